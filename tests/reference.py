@@ -1,0 +1,104 @@
+"""The model in float64, pair by pair from the formulas in docs/method.md. It shares no code with the package."""
+
+import cmath
+import math
+
+import torch
+
+
+def documents_of(positions):
+    """A position that does not increase starts a new document."""
+    documents = [0]
+    for earlier, later in zip(positions, positions[1:], strict=False):
+        documents.append(documents[-1] + (later <= earlier))
+    return documents
+
+
+def attention_offset(config, m, n):
+    """The offset at which the query at m sees the key at n of its own document, or None."""
+    size = config.attention_block_size
+    if n > m:
+        return None
+    if not config.blockwise or m // size - n // size <= 1:
+        return m - n
+    return size + m % size - n if n < config.num_sink_tokens else None
+
+
+def pair_factor(config, scheme, i, t):
+    if scheme == "alibi":
+        return 1
+    d = config.head_dim
+    theta = config.rope_parameters["rope_theta"] ** (-2 * i / d)
+    zeta = (2 * i / d + config.xpos_gamma) / (1 + config.xpos_gamma) if scheme == "xpos" else 1
+    return cmath.exp(1j * t * theta) * zeta ** (t / config.xpos_scale_base)
+
+
+def scores(config, scheme, q, k, offsets):
+    """[heads, queries, keys], from q and k of [seq, heads, head_dim]. Hidden pairs are scored at offset 0."""
+    half = config.head_dim // 2
+    factors = [[[pair_factor(config, scheme, i, t or 0) for i in range(half)] for t in row] for row in offsets]
+    q, k = torch.complex(q[..., :half], q[..., half:]), torch.complex(k[..., :half], k[..., half:])
+    products = torch.einsum("mhi,nhi,mni->hmn", q, k.conj(), torch.tensor(factors, dtype=torch.complex128))
+    return products.real / math.sqrt(config.head_dim)
+
+
+def rms_norm(x, eps):
+    return x / (x.pow(2).mean(-1, keepdim=True) + eps).sqrt()
+
+
+def forward(config, weights, ids, positions=None, record=None):
+    """Logits of one row of real tokens. `record` collects each attention layer's scores, -inf where hidden."""
+    positions = list(range(len(ids))) if positions is None else [int(position) for position in positions]
+    tokens = list(zip(positions, documents_of(positions), strict=True))
+    heads, eps = config.num_attention_heads, config.rms_norm_eps
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+
+    def in_heads(x):
+        x = x.view(len(ids), -1, config.head_dim)
+        return x.repeat_interleave(heads // x.shape[1], dim=1)
+
+    def offset_table(rule):
+        offsets = [[rule(m, n) if ours == theirs else None for n, theirs in tokens] for m, ours in tokens]
+        visible = torch.tensor([[t is not None for t in row] for row in offsets])
+        return offsets, visible, torch.tensor([[t or 0 for t in row] for row in offsets], dtype=torch.float64)
+
+    x = weights["model.embed_tokens.weight"][ids]
+    for index in range(config.num_hidden_layers):
+        layer = f"model.layers.{index}"
+        normed = rms_norm(x, eps) * weights[f"{layer}.input_layernorm.weight"]
+        q, k, v = (in_heads(linear(normed, f"{layer}.self_attn.{name}_proj")) for name in "qkv")
+
+        if index in (config.retention_layers or []):
+            offsets, visible, t = offset_table(lambda m, n: m - n if n <= m else None)
+            decay = torch.stack([(1 - 2 ** (-5 - h)) ** t for h in range(heads)])
+            mixed = torch.einsum("hmn,nhd->mhd", scores(config, "rope", q, k, offsets) * decay * visible, v)
+            gate = torch.nn.functional.silu(linear(normed, f"{layer}.self_attn.g_proj"))
+            mixed = gate * rms_norm(mixed, eps).flatten(1)
+        else:
+            offsets, visible, t = offset_table(lambda m, n: attention_offset(config, m, n))
+            score = scores(config, config.position_embedding_type, q, k, offsets)
+            if config.position_embedding_type == "alibi":
+                score = score - torch.stack([t * 2 ** (-8 * (h + 1) / heads) for h in range(heads)])
+            score = score.masked_fill(~visible, -math.inf)
+            if record is not None:
+                record.append(score)
+            mixed = torch.einsum("hmn,nhd->mhd", score.softmax(-1), v).flatten(1)
+
+        x = x + linear(mixed, f"{layer}.self_attn.o_proj")
+        normed = rms_norm(x, eps) * weights[f"{layer}.post_attention_layernorm.weight"]
+        gated = torch.nn.functional.silu(linear(normed, f"{layer}.mlp.gate_proj"))
+        x = x + linear(gated * linear(normed, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
+
+    head = weights["model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"]
+    return (rms_norm(x, eps) * weights["model.norm.weight"]) @ head.T
+
+
+def weights_of(model):
+    return {name: weight.detach().double().cpu().requires_grad_() for name, weight in model.named_parameters()}
+
+
+def logits(model, ids, positions=None, record=None):
+    with torch.no_grad():
+        return forward(model.config, weights_of(model), ids.cpu(), positions, record)

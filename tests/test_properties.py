@@ -1,0 +1,91 @@
+"""Random models against random padding, packing, gaps in positions and ways of feeding the cache."""
+
+import reference
+import torch
+from helpers import assert_close, random_ids, tiny_model
+from hypothesis import given
+from hypothesis import strategies as st
+
+from xpos_hf import XPosCache
+
+
+@st.composite
+def models(draw):
+    block = draw(st.integers(1, 5))
+    return tiny_model(
+        attention_block_size=block,
+        num_sink_tokens=draw(st.integers(0, block)),
+        blockwise=draw(st.sampled_from([True, True, True, False])),
+        position_embedding_type=draw(st.sampled_from(["xpos", "xpos", "rope", "alibi"])),
+        retention_layers=draw(st.sampled_from([None, None, None, [0], [0, 1]])),
+        attn_implementation=draw(st.sampled_from([None, None, "eager"])),
+    )
+
+
+@st.composite
+def batches(draw):
+    """Ids, a mask, positions or None, and the real tokens' positions for each row."""
+    rows, width = draw(st.integers(1, 3)), draw(st.integers(1, 40))
+    rng = draw(st.randoms(use_true_random=True))
+    holes, restarts, gaps = (draw(st.sampled_from([0, 0, 0.1, 0.5])) for _ in range(3))
+    mask = torch.tensor([[rng.random() >= holes for _ in range(width)] for _ in range(rows)])
+    for row in mask if draw(st.booleans()) else ():
+        row[: rng.randint(0, width)] = False
+    if not (restarts or gaps):
+        return random_ids(rows, width), mask, None, mask.cumsum(1) - 1
+    positions = torch.zeros(rows, width, dtype=torch.long)
+    for row in range(rows):
+        position = rng.choice([-1, -1, 2, 10**9])
+        for column in mask[row].nonzero():
+            position += rng.randint(2, 9) if rng.random() < gaps else 1
+            position = positions[row, column] = rng.choice([0, 0, 1, 3]) if rng.random() < restarts else position
+    return random_ids(rows, width), mask, positions, positions
+
+
+def expected_logits(model, ids, mask, positions):
+    expected = torch.zeros(*ids.shape, model.config.vocab_size, dtype=torch.float64)
+    for row, real in enumerate(mask):
+        if real.any():
+            expected[row, real] = reference.logits(model, ids[row, real], positions[row, real])
+    return expected
+
+
+@given(models(), batches(), st.data())
+@torch.no_grad()
+def test_any_way_of_feeding_a_batch_matches_the_reference(model, batch, data):
+    ids, mask, given_positions, positions = batch
+    expected, width = expected_logits(model, ids, mask, positions), ids.shape[1]
+    cache = XPosCache(model.config, static=model.config.blockwise and data.draw(st.booleans()))
+    start = 0
+    while start < width:
+        stop = min(width, start + data.draw(st.sampled_from([1, 1, 1, 3, 7, 25, 40])))
+        logits = model(
+            ids[:, start:stop],
+            attention_mask=mask[:, :stop],
+            position_ids=None if given_positions is None else given_positions[:, start:stop],
+            cache=cache,
+            logits_to_keep=data.draw(st.sampled_from([0, 1, 1, 3])),
+            prefill_chunk_size=data.draw(st.sampled_from([None, None, None, 1, 5])),
+        ).logits
+        kept = slice(stop - logits.shape[1], stop)
+        assert logits.isfinite().all()
+        if mask[:, kept].any():
+            assert_close(logits[mask[:, kept]], expected[:, kept][mask[:, kept]])
+        start = stop
+    assert cache.get_seq_length() == width
+
+
+@given(models(), batches())
+def test_each_document_equals_its_solo_run(model, batch):
+    ids, mask, given_positions, positions = batch
+    logits = model(ids, attention_mask=mask, position_ids=given_positions, use_cache=False).logits
+    for row, real in enumerate(mask):
+        if not real.any():
+            continue
+        documents = torch.tensor(reference.documents_of(positions[row, real].tolist()))
+        for document in documents.unique()[:3]:
+            columns = real.nonzero()[:, 0][documents == document]
+            solo = model(ids[row, columns][None], position_ids=positions[row, columns][None]).logits[0]
+            assert_close(logits[row, columns], solo)
+    logits.square().mean().backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())

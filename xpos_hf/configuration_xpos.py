@@ -1,0 +1,176 @@
+"""The model's configuration: Llama's fields, and those of xPos, blocks, sinks and retention."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.activations import ACT2FN
+
+POSITION_SCHEMES = ("xpos", "rope", "alibi")
+
+# The RoPE scalings whose frequencies do not depend on the input's length, with the parameters that each needs.
+ROPE_SCALINGS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings"),
+}
+
+_UNLIMITED = 2**31 - 1
+
+
+class XPosConfig(PreTrainedConfig):
+    """Configuration of a Llama-shaped decoder with xPos and blockwise causal attention.
+
+    Fields that are not listed mean what they mean in `LlamaConfig`.
+
+    Args:
+        training_length: The span that attention is trained on.
+        attention_block_size: Width of a block; a token sees its own block and the one before. Defaults to half of
+            `training_length`, so that no offset exceeds those seen in training.
+        blockwise: `False` gives full causal attention, for comparisons.
+        position_embedding_type: `"xpos"`, or the baselines `"rope"` and `"alibi"`.
+        xpos_gamma: Sets the decay of the fastest-turning pair of dimensions.
+        xpos_scale_base: Tokens over which each pair decays by its factor. Defaults to half of `training_length`.
+        num_sink_tokens: Leading tokens of a document that stay visible to all of it; at most one block.
+        retention_layers: Indices of the layers that use retention instead of attention.
+        max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
+    """
+
+    model_type = "xpos"
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]
+
+    vocab_size: int = 32000
+    hidden_size: int = 768
+    intermediate_size: int = 2048
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    num_key_value_heads: int = None  # type: ignore[assignment]
+    head_dim: int = None  # type: ignore[assignment]
+    hidden_act: str = "silu"
+    initializer_range: float = 0.02
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    attention_dropout: float = 0.0
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = 1
+    eos_token_id: int | list[int] | None = 2
+    rope_parameters: dict[str, Any] = None  # type: ignore[assignment]
+    max_position_embeddings: int = _UNLIMITED
+
+    training_length: int = 1024
+    attention_block_size: int = None  # type: ignore[assignment]
+    blockwise: bool = True
+    position_embedding_type: str = "xpos"
+    xpos_gamma: float = 0.4
+    xpos_scale_base: float = None  # type: ignore[assignment]
+    num_sink_tokens: int = 0
+    retention_layers: list[int] | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._check_integers(1, "hidden_size", "num_attention_heads", "training_length")
+        derived = {
+            "num_key_value_heads": self.num_attention_heads,
+            "head_dim": self.hidden_size // self.num_attention_heads,
+            "attention_block_size": self.training_length // 2,
+            "xpos_scale_base": self.training_length // 2,
+        }
+        if self.head_dim is None and self.hidden_size % self.num_attention_heads:
+            raise _refusal("hidden_size", self.hidden_size, "a multiple of num_attention_heads, or head_dim be given")
+        for name, default in derived.items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
+        if isinstance(self.retention_layers, tuple | range):
+            self.retention_layers = list(self.retention_layers)
+        self._complete_rope_parameters(kwargs.pop("rope_scaling", None), kwargs.pop("rope_theta", None))
+        self._check()
+        super().__post_init__(**kwargs)
+        self._check_rope()
+
+    def _check(self) -> None:
+        """Refuse values that cannot work. The model calls this again, since overrides arrive after `__post_init__`."""
+        self._check_integers(1, "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+        self._check_integers(1, "num_attention_heads", "num_key_value_heads", "head_dim")
+        self._check_integers(1, "training_length", "attention_block_size")
+        self._check_integers(0, "num_sink_tokens")
+        for name in ("xpos_gamma", "xpos_scale_base", "rms_norm_eps", "initializer_range"):
+            _check_positive(name, getattr(self, name))
+        for name in ("blockwise", "attention_bias", "mlp_bias", "tie_word_embeddings"):
+            if not isinstance(getattr(self, name), bool):
+                raise _refusal(name, getattr(self, name), "True or False")
+        _check_choice("position_embedding_type", self.position_embedding_type, POSITION_SCHEMES)
+        _check_choice("hidden_act", self.hidden_act, ACT2FN)
+
+        if not (isinstance(self.attention_dropout, int | float) and 0 <= self.attention_dropout < 1):
+            raise _refusal("attention_dropout", self.attention_dropout, "at least 0 and below 1")
+        if self.head_dim % 2:
+            raise _refusal("head_dim", self.head_dim, "even (by default it is hidden_size / num_attention_heads)")
+        if self.num_attention_heads % self.num_key_value_heads:
+            allowed = f"a divisor of num_attention_heads ({self.num_attention_heads})"
+            raise _refusal("num_key_value_heads", self.num_key_value_heads, allowed)
+        if self.num_sink_tokens > self.attention_block_size:
+            allowed = f"from 0 to attention_block_size ({self.attention_block_size})"
+            raise _refusal("num_sink_tokens", self.num_sink_tokens, allowed)
+        layers = [] if self.retention_layers is None else self.retention_layers
+        valid = range(self.num_hidden_layers)
+        if not isinstance(layers, list | tuple) or not all(type(index) is int and index in valid for index in layers):
+            raise _refusal("retention_layers", layers, f"a list of layer indices from 0 to {valid[-1]}")
+        self._check_rope()
+        self._check_decay_fits(torch.float32)
+
+    def _check_decay_fits(self, dtype: torch.dtype) -> None:
+        """Keys grow by up to ζ_0^(-B/s) within a block; leave the other half of the exponent's range to the data."""
+        if self.position_embedding_type != "xpos":
+            return
+        growth = math.log1p(1 / self.xpos_gamma) * self.attention_block_size
+        smallest = growth / (math.log(torch.finfo(dtype).max) / 2)
+        if self.xpos_scale_base < smallest:
+            allowed = f"at least {smallest:.4g} for blocks of {self.attention_block_size} in {dtype}, or keys overflow"
+            raise _refusal("xpos_scale_base", self.xpos_scale_base, allowed)
+
+    def _check_integers(self, minimum: int, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if type(value) is not int or value < minimum:
+                raise _refusal(name, value, f"an integer of at least {minimum}")
+
+    def _complete_rope_parameters(self, scaling: Any = None, theta: float | None = None) -> None:
+        given = scaling or self.rope_parameters or {}
+        if not isinstance(given, dict):
+            raise _refusal("rope_parameters", given, "a dictionary such as {'rope_theta': 10000.0}")
+        defaults = {"rope_type": given.get("type", "default"), "rope_theta": 10000.0 if theta is None else theta}
+        self.rope_parameters = defaults | given
+
+    def _check_rope(self) -> None:
+        self._complete_rope_parameters()
+        rope = self.rope_parameters
+        _check_choice("rope_parameters['rope_type']", rope["rope_type"], ROPE_SCALINGS)
+        for name in ("rope_theta", *ROPE_SCALINGS[rope["rope_type"]]):
+            _check_positive(f"rope_parameters['{name}']", rope.get(name))
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise _refusal("rope_parameters['partial_rotary_factor']", rope["partial_rotary_factor"], "1")
+
+    def _validate_yarn_rope_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """The stock check warns unless `factor` follows from `max_position_embeddings`, which is only a hint here."""
+
+
+def _check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise _refusal(name, value, "a number above 0")
+
+
+def _check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise _refusal(name, value, "one of " + ", ".join(map(repr, choices)))
+
+
+def _refusal(name: str, value: Any, allowed: str) -> ValueError:
+    return ValueError(f"{name} must be {allowed}; got {value!r}.")
+
+
+XPosConfig.register_for_auto_class()

@@ -1,0 +1,142 @@
+"""Everything that ties the model to `generate()`, including the private hooks. The decoding loops are the stock ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+from transformers.generation.configuration_utils import GenerationMode
+
+from .cache import XPosCache
+
+
+def check_cache_type(cache: Any) -> None:
+    # A checkpoint's own copy of XPosCache is another class, so isinstance will not do.
+    if not hasattr(cache, "_admit"):
+        raise ValueError(
+            f"xPos models cannot use a {type(cache).__name__}. Leave the cache out, or pass an XPosCache: one that "
+            "the model returned, or XPosCache(model.config)."
+        )
+
+
+class XPosGenerationMixin(GenerationMixin):
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """`GenerationMixin.generate`. Of a long prompt, the model reads only the part that can change the result."""
+        _check_cache_implementation(kwargs.get("cache_implementation"))
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        try:
+            result = super().generate(*args, **kwargs)
+            cache = getattr(result, "cache", cache)
+            return result
+        finally:
+            # Assisted decoding leaves recording on, and a reused cache would grow without bound.
+            if cache is not None and getattr(cache, "_recording", False) and not cache._drafts_only:
+                cache.crop(0)
+                cache._recording = False
+
+    def _prepare_cache_for_generation(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: GenerationMode,
+        batch_size: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        implementation, cache = generation_config.cache_implementation, model_kwargs.get("cache")
+        _check_cache_implementation(implementation)
+        _check_padding(model_kwargs.get("attention_mask"))
+
+        # The model's own forward feeds the chunks, after it has left out those that cannot matter.
+        if generation_config.prefill_chunk_size is not None:
+            model_kwargs["prefill_chunk_size"] = generation_config.prefill_chunk_size
+            generation_config.prefill_chunk_size = None
+
+        if cache is not None:
+            if implementation is not None or generation_config.use_cache is False:
+                raise ValueError("When you pass a cache, leave out cache_implementation and use_cache=False.")
+            _adopt(cache, batch_size, max(generation_config.num_beams, generation_config.num_return_sequences))
+        elif generation_config.use_cache is not False:
+            cache = model_kwargs["cache"] = XPosCache(self.config, static=implementation == "static")
+        if cache is not None and generation_config.is_assistant:
+            cache.crop(0)
+            cache.activate_past_recording()
+            cache._drafts_only = True
+
+    def _get_candidate_generator(
+        self, *args: Any, input_ids: Tensor, model_kwargs: dict[str, Any], **kwargs: Any
+    ) -> Any:
+        """Refuse the inputs on which the stock assisted loop loses its drafts or cuts the mask."""
+        mask = model_kwargs.get("attention_mask")
+        drafts_at_once = input_ids.shape[1] > 0 or kwargs.get("assistant_model") is not None
+        if (mask is not None and mask.shape[1] != input_ids.shape[1]) or (
+            drafts_at_once and model_kwargs.get("inputs_embeds") is not None
+        ):
+            raise ValueError("For this decoding, pass the whole text as input_ids, and no inputs_embeds.")
+        return super()._get_candidate_generator(*args, input_ids=input_ids, model_kwargs=model_kwargs, **kwargs)
+
+    def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
+        """The model counts on from its cache, which spares the loop a copy of all positions at every step."""
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        next_sequence_length: int | None = None,
+        cache: XPosCache | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        is_first_iteration: bool | None = False,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        cache = kwargs.pop("past_key_values", cache)
+        if is_first_iteration and cache is not None and (seen := cache.get_seq_length()):
+            # Assisted decoding would feed the cached tokens a second time.
+            given = (input_ids if inputs_embeds is None else inputs_embeds).shape[1]
+            next_sequence_length = (given if attention_mask is None else attention_mask.shape[1]) - seen
+            if not 0 < next_sequence_length <= given:
+                raise ValueError(
+                    f"The cache already holds {seen} tokens. Pass generate() the whole text: those tokens, and at "
+                    "least one more."
+                )
+        return super().prepare_inputs_for_generation(
+            input_ids,
+            next_sequence_length=next_sequence_length,
+            cache=cache,
+            attention_mask=attention_mask,
+            inputs_embeds=inputs_embeds,
+            is_first_iteration=is_first_iteration,
+            **kwargs,
+        )
+
+    @staticmethod
+    def create_masks_for_generate(attention_mask: Tensor | None, inputs_embeds: Tensor, **kwargs: Any) -> Tensor | None:
+        """For a static cache: only the new columns of the 2D mask, whose shape is the same at every step."""
+        if attention_mask is None:
+            return None
+        return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
+
+
+def _check_cache_implementation(name: str | None) -> None:
+    if name not in (None, "dynamic", "static"):
+        raise ValueError(
+            f"xPos models do not support cache_implementation={name!r}. Leave it out, as the default cache is "
+            "already bounded, or use 'static' for torch.compile."
+        )
+
+
+def _check_padding(mask: Tensor | None) -> None:
+    if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
+        raise ValueError(
+            "generate() cannot continue a row that ends in padding. Pad on the left: tokenizer(..., "
+            "padding_side='left'). If the prompt really ends with the pad token, pass an attention_mask of ones."
+        )
+
+
+def _adopt(cache: Any, batch_size: int, copies: int) -> None:
+    """Make a caller's cache ready for the loop."""
+    check_cache_type(cache)
+    cache._is_user_defined = True
+    if copies > 1 and cache.batch_size == batch_size:
+        cache.batch_repeat_interleave(copies)
+    if not cache._static and not torch.is_inference_mode_enabled():  # Steps write in place.
+        cache._map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)

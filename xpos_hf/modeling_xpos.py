@@ -1,0 +1,274 @@
+"""A Llama-shaped decoder with xPos and blockwise causal attention.
+
+This file, and those that it imports, are saved with every checkpoint. They import only torch, Transformers and each
+other, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+from transformers.utils.generic import merge_with_config_defaults
+from transformers.utils.output_capturing import capture_outputs
+
+from .attention import FUSED_ATTENTION, XPosAttention
+from .cache import XPosCache
+from .configuration_xpos import XPosConfig
+from .generation import XPosGenerationMixin, check_cache_type
+from .layout import Frame, Layout
+from .planning import plan
+from .positions import Blocks, Tokens, locate, real_tokens
+from .retention import Decay, XPosRetention
+from .rotation import PositionEncoding
+from .skipping import find_window
+
+# Retention depends on the whole prompt, which therefore goes through the layers in pieces of this many tokens.
+_RETENTION_PIECE = 1024
+
+_accept_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+
+
+class XPosRMSNorm(nn.Module):
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+        self.eps = config.rms_norm_eps
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.weight * nn.functional.rms_norm(hidden_states, hidden_states.shape[-1:], eps=self.eps)
+
+
+class XPosMLP(nn.Module):
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
+        self.act_fn = ACT2FN[config.hidden_act]
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
+
+
+class XPosDecoderLayer(GradientCheckpointingLayer):
+    def __init__(self, config: XPosConfig, layer_idx: int) -> None:
+        super().__init__()
+        kind = XPosRetention if layer_idx in (config.retention_layers or ()) else XPosAttention
+        self.self_attn = kind(config, layer_idx)
+        self.mlp = XPosMLP(config)
+        self.input_layernorm = XPosRMSNorm(config)
+        self.post_attention_layernorm = XPosRMSNorm(config)
+
+    def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: XPosCache | None = None) -> Tensor:
+        attended, _ = self.self_attn(self.input_layernorm(hidden_states), layout=layout, cache=cache)
+        if layout.outputs is not None:
+            hidden_states = layout.outputs(hidden_states)
+        hidden_states = hidden_states + attended
+        return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
+
+
+class XPosPreTrainedModel(PreTrainedModel):
+    config: XPosConfig
+    config_class = XPosConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["XPosDecoderLayer"]
+    _skip_keys_device_placement = ["cache", "past_key_values", "layout"]
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+    _can_record_outputs = {"hidden_states": XPosDecoderLayer, "attentions": XPosAttention}
+
+    def __init__(self, config: XPosConfig) -> None:
+        config._check()
+        # Saving names only the saved class, and the other auto class would then need the package.
+        config.auto_map = {
+            "AutoConfig": "configuration_xpos.XPosConfig",
+            "AutoModel": "modeling_xpos.XPosModel",
+            "AutoModelForCausalLM": "modeling_xpos.XPosForCausalLM",
+        }
+        super().__init__(config)
+
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        if attn_implementation not in (None, FUSED_ATTENTION, "sdpa", "eager"):
+            raise ValueError(
+                f"attn_implementation must be {FUSED_ATTENTION!r} (or 'sdpa', which is the same) or 'eager'; got "
+                f"{attn_implementation!r}, which cannot apply xPos's blocks."
+            )
+        return "eager" if attn_implementation == "eager" or self.config.output_attentions else FUSED_ATTENTION
+
+
+class XPosModel(XPosPreTrainedModel):
+    """The decoder without a head."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.layers = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = XPosRMSNorm(config)
+        self.gradient_checkpointing = False
+        self._encoding = PositionEncoding(config)
+        self.post_init()
+
+    @_accept_past_key_values
+    @merge_with_config_defaults
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """Arguments are those of `LlamaModel`, with these differences.
+
+        Args:
+            attention_mask: `[batch, seq]`, with 0 on padding, wherever it stands.
+            position_ids: `[batch, seq]`. A position that does not increase starts a new document. By default they
+                count each row's real tokens, going on from the cache.
+            cache: An `XPosCache`.
+        """
+        config, inputs = self.config, _checked_inputs(input_ids, inputs_embeds, position_ids, kwargs)
+        batch_size, length = inputs.shape[:2]
+        cache = self._checked_cache(cache, use_cache, batch_size)
+        seen, last = (0, None) if cache is None else (cache._seen, cache._last)
+        from_zero = last is None and position_ids is None
+        real = real_tokens(attention_mask, batch_size, length, seen)
+        last = Tokens.before_start(batch_size, inputs.device) if last is None else last
+        tokens = locate(last, seen, length, real, position_ids, config.attention_block_size)
+        if cache is not None:
+            cache._advance(length, inputs.device)
+
+        attentions = kwargs.get("output_attentions", config.output_attentions)
+        weight_columns = (length if cache is None else cache.get_seq_length()) if attentions else None
+        every_column = attentions or kwargs.get("output_hidden_states", config.output_hidden_states)
+        wanted = length if every_column else min(kwargs.get("_last_columns") or length, length)
+
+        blocks, window = Blocks.of(config), None
+        if wanted < length and blocks.bounded and not config.retention_layers:
+            window = find_window(tokens, real is not None, wanted, blocks, len(self.layers))
+        if window is not None:
+            inputs = inputs[torch.arange(batch_size, device=inputs.device)[:, None], window.index]
+            tokens, from_zero = window.tokens, False
+            if cache is not None:
+                cache._floor = blocks.horizon(tokens.take(torch.full_like(last.column, tokens.width - wanted)))
+
+        piece = kwargs.get("prefill_chunk_size") or (_RETENTION_PIECE if config.retention_layers else tokens.width)
+        borders = [*range(0, tokens.width - wanted + 1, piece), tokens.width]
+        memory = XPosCache(config) if cache is None and len(borders) > 2 else cache
+        spans = window.spans if window is not None and len(borders) == 2 else None
+        padded = real is not None or window is not None
+        for start, stop in pairwise(borders):
+            hidden_states = inputs[:, start:stop] if input_ids is None else self.embed_tokens(inputs[:, start:stop])
+            frame = self._frame(hidden_states, blocks, weight_columns)
+            part = tokens if len(borders) == 2 else tokens.cut(start, stop)
+            layouts = plan(config, frame, part, memory, padded=padded, from_zero=from_zero, spans=spans)
+            for layer, layout in zip(self.layers, layouts, strict=True):
+                hidden_states = layer(hidden_states, layout=layout, cache=memory)
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
+
+    def _checked_cache(self, cache: XPosCache | None, use_cache: bool | None, batch_size: int) -> XPosCache | None:
+        if cache is None:
+            return XPosCache(self.config) if use_cache else None
+        check_cache_type(cache)
+        cache._check_fits(self.config, batch_size)
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            raise ValueError("A cache cannot be used while training with activation checkpointing.")
+        return cache
+
+    def _frame(self, hidden_states: Tensor, blocks: Blocks, weight_columns: int | None) -> Frame:
+        config, dtype, device_type = self.config, hidden_states.dtype, hidden_states.device.type
+        if self._encoding.settings != PositionEncoding.settings_of(config):
+            config._check()
+            self._encoding = PositionEncoding(config)
+        if torch.is_autocast_enabled(device_type) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device_type)
+        if dtype == torch.float16:
+            config._check_decay_fits(dtype)
+        eager = self._check_and_adjust_attn_implementation(config._attn_implementation) == "eager"
+        return Frame(blocks, self._encoding, dtype, eager or weight_columns is not None, weight_columns)
+
+
+class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
+    """The decoder with a language-modelling head."""
+
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model = XPosModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @_accept_past_key_values
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """Arguments are those of `XPosModel.forward`, and these.
+
+        Args:
+            labels: `[batch, seq]`, shifted inside the model; -100 is ignored.
+            logits_to_keep: How many of the last columns get logits, or which; 0 is all. Given a number, the model
+                reads only the part of the input that those logits depend on.
+        """
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            _last_columns=max(logits_to_keep, 0) if isinstance(logits_to_keep, int) else 0,
+            **kwargs,
+        )
+        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
+
+
+def _checked_inputs(
+    input_ids: Tensor | None, inputs_embeds: Tensor | None, position_ids: Tensor | None, kwargs: dict[str, Any]
+) -> Tensor:
+    inputs, rank = (inputs_embeds, 3) if input_ids is None else (input_ids, 2)
+    if inputs is None or (input_ids is not None and inputs_embeds is not None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    if inputs.ndim != rank or 0 in inputs.shape:
+        raise ValueError(f"The input must be a batch of at least one token; got the shape {tuple(inputs.shape)}.")
+    if kwargs.get("is_causal") is False:
+        raise ValueError("is_causal=False is not supported: xPos decays only towards the past.")
+    if position_ids is None and (kwargs.get("cu_seq_lens_q") is not None or kwargs.get("seq_idx") is not None):
+        raise ValueError("Packed documents are told apart by position_ids that restart. Pass those too.")
+    return inputs
+
+
+XPosModel.register_for_auto_class("AutoModel")
+XPosForCausalLM.register_for_auto_class("AutoModelForCausalLM")
