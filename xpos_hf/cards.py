@@ -1,0 +1,136 @@
+"""Model cards, from one template."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+
+from .errors import InputError
+from .folders import write_atomically
+from .loading import load_config, reach
+from .terminal import printable
+
+_SCHEMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi"}
+_RESULTS_START, _RESULTS_END = "<!-- evaluation -->", "<!-- end of evaluation -->"
+_INHERITED = ("license", "license_name", "license_link", "language")
+
+
+def as_text(text: object) -> str:
+    """One line of Markdown that shows `text` as it is."""
+    escaped = re.sub(r"[\\`*_\[\]<>|#&~$!]", r"\\\g<0>", _one_line(text))
+    return re.sub(r"^[-+=]|(?<=^\d)\.", r"\\\g<0>", escaped)
+
+
+def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(as_text, row)) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+def write_training_card(
+    folder: Path, name: str, model: Any, recipe: dict[str, Any], source: str, results: Mapping[str, str]
+) -> None:
+    given, base = recipe["card"], recipe["start_from"]
+    metadata = inherited_metadata(base) if base else {}
+    if base and not Path(base).exists():
+        metadata |= {"base_model": base, "base_model_relation": "finetune"}
+    if given["license"]:
+        metadata = {key: value for key, value in metadata.items() if not key.startswith("license")}
+    metadata |= {key: _one_line(given[key]) for key in ("license", "language") if given[key]}
+
+    # The card shows what was set. Paths of the author's machine mean nothing to a reader.
+    shown = {key: dict(recipe[key]) for key in ("model", "training", "data", "lora")}
+    shown["data"]["tokenizer"] = recipe["data"]["tokenizer"] and public_name(recipe["data"]["tokenizer"])
+    shown["data"] = {key: value for key, value in shown["data"].items() if value is not None}
+    shown = {key: value for key, value in shown.items() if value and (key != "lora" or value["rank"])}
+    text = _render(
+        name,
+        model.config,
+        metadata,
+        parameters=model.num_parameters(),
+        tuned_from=base and as_text(public_name(base)),
+        data=as_text(given["data_name"] or public_name(source)),
+        notes=given["notes"] and as_text(given["notes"]),
+        recipe=_fenced("yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)),
+        results=markdown_table(list(results), [list(results.values())]) if results else None,
+    )
+    write_atomically(folder / "README.md", text)
+
+
+def write_conversion_card(folder: Path, name: str, config: Any, source: str, parameters: int) -> None:
+    metadata = inherited_metadata(source) | ({} if Path(source).exists() else {"base_model": source})
+    text = _render(name, config, metadata, parameters=parameters, converted_from=as_text(public_name(source)))
+    write_atomically(folder / "README.md", text)
+
+
+def add_results(folder: Path, markdown: str) -> None:
+    """Put an evaluation in a card, in the place of any earlier one. The rest of the card stays as it is."""
+    text = _card_text(folder, folder.resolve().name)
+    section = f"{_RESULTS_START}\n## Evaluation\n\n{markdown}\n{_RESULTS_END}"
+    text, found = re.subn(f"{_RESULTS_START}.*?{_RESULTS_END}", lambda _: section, text, count=1, flags=re.DOTALL)
+    write_atomically(folder / "README.md", text if found else f"{text.rstrip()}\n\n{section}\n")
+
+
+def card_for_repo(folder: Path, repo_id: str) -> str:
+    """The folder's card, with the repository's name in the loading example."""
+    return re.sub(r"(?m)^model_name = .*$", lambda _: f"model_name = {repo_id!r}", _card_text(folder, repo_id), count=1)
+
+
+def inherited_metadata(source: str) -> dict[str, Any]:
+    """The licence and language in another model's card."""
+    card = Path(source, "README.md")
+    if Path(source).is_dir() and not card.is_file():
+        return {}
+    try:
+        loaded = ModelCard(card.read_text("utf-8-sig")) if card.is_file() else ModelCard.load(source)
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    kept = (*_INHERITED, "base_model") if card.is_file() and "xpos" in (loaded.data.get("tags") or ()) else _INHERITED
+    return {key: loaded.data.get(key) for key in kept if loaded.data.get(key)}
+
+
+def public_name(name: str) -> str:
+    """A Hub name as it is; of a path, only the last part."""
+    return Path(name).resolve().name if Path(name).exists() or Path(name).is_absolute() else name
+
+
+def _card_text(folder: Path, name: str) -> str:
+    if not (folder / "README.md").is_file():
+        return _render(name, load_config(folder), {})
+    try:
+        return (folder / "README.md").read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise InputError(f"{folder / 'README.md'} is not UTF-8. Save it in that encoding.") from None
+
+
+def _render(name: str, config: Any, metadata: dict[str, Any], **facts: Any) -> str:
+    if config.model_type != "xpos":
+        raise InputError(f"{name} has no card, and is no xPos model that one could be written for.")
+    retention = len(set(config.retention_layers or ()))
+    tags = ["xpos", "custom_code", *["retention"] * bool(retention)]
+    data = ModelCardData(library_name="transformers", pipeline_tag="text-generation", tags=tags, **metadata)
+    # Backticks are spelled as escapes, so that no name can close the code block.
+    card = ModelCard.from_template(
+        data,
+        template_str=resources.files("xpos_hf").joinpath("templates/model_card.md").read_text(encoding="utf-8"),
+        title=as_text(name),
+        name_literal=repr(name).replace("`", r"\x60"),
+        config=config,
+        scheme=_SCHEMES[config.position_embedding_type],
+        retention=retention,
+        reach=reach(config),
+        **facts,
+    )
+    return re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n"
+
+
+def _one_line(text: object) -> str:
+    return printable(" ".join(str(text).split()))
+
+
+def _fenced(language: str, code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}{fence}"

@@ -1,0 +1,66 @@
+"""Documents in parts of bounded size, so that memory does not depend on the longest one."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any, TypedDict
+
+from ..errors import InputError
+
+PART_CHARACTERS = 1 << 14
+
+# Strings, or rows with a "text": a `Dataset`, a `Corpus` or a list.
+Documents = Iterable[str | Mapping[str, Any]]
+
+# Tokenizers do not merge across the start of a word, so cutting there leaves the tokens as they would be.
+_BEFORE_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
+_BEFORE_LAST_LINE_END = re.compile(r".*\w(?=\n)", re.DOTALL)
+
+
+class Part(TypedDict):
+    text: str
+    continues: bool  # Whether the next part belongs to the same document.
+
+
+def parts_of(documents: Documents) -> Iterator[Part]:
+    if isinstance(documents, str):
+        raise InputError("Expected documents, such as a list of strings or load_documents(path), not one string.")
+    for document in documents:
+        row = {"text": document} if isinstance(document, str) else document
+        text, start = row["text"], 0
+        while len(text) - start > 2 * PART_CHARACTERS:
+            stop = _safe_cut(text, start)
+            yield Part(text=text[start:stop], continues=True)
+            start = stop
+        yield Part(text=text[start:], continues=bool(row.get("continues")))
+
+
+def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:
+    """A plain text file. Line breaks around a separator belong to the separator."""
+    buffer, at_start = "", True
+
+    def part(text: str, continues: bool) -> Part:
+        nonlocal at_start
+        if separator:
+            text = text.lstrip("\n") if at_start else text
+            text = text if continues else text.rstrip("\n")
+        at_start = not continues
+        return Part(text=text, continues=continues)
+
+    while block := stream.read(PART_CHARACTERS):
+        if "\0" in block:
+            raise InputError("it holds NUL bytes, so it is not text in this encoding. Try --encoding utf-16-le.")
+        *finished, buffer = (buffer + block).split(separator) if separator else [buffer + block]
+        for text in finished:
+            yield part(text, continues=False)
+        while len(buffer) > 2 * PART_CHARACTERS:
+            stop = _safe_cut(buffer, 0)
+            yield part(buffer[:stop], continues=True)
+            buffer = buffer[stop:]
+    if buffer.strip() or not (separator and at_start):
+        yield part(buffer, continues=False)
+
+
+def _safe_cut(text: str, start: int) -> int:
+    stop = start + PART_CHARACTERS
+    match = _BEFORE_LAST_WORD.match(text, start, stop) or _BEFORE_LAST_LINE_END.match(text, start, stop)
+    return match.end() if match else stop

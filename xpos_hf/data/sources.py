@@ -1,0 +1,130 @@
+"""Which files a source stands for: a file, a folder, a glob or a Hub dataset, and its splits."""
+
+import glob
+import logging
+import os
+import re
+from pathlib import Path, PurePath
+
+from datasets import load_dataset_builder
+
+from ..errors import InputError, first_line
+
+logger = logging.getLogger(__name__)
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zst": "zstd", ".zstd": "zstd"}
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+
+_UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub")
+_DATASET_METADATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_SPLIT_ALIASES = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
+_SPLIT_NAME = re.compile(r"(?:^|[-_.])(train|training|validation|valid|val|dev|test)(?:[-_.]?\d.*)?$")
+
+
+def format_of(file: str) -> tuple[str, str | None]:
+    """The suffix that names the format, and the compression."""
+    path = PurePath(file.lower())
+    compression = COMPRESSIONS.get(path.suffix)
+    return (path.with_suffix("") if compression else path).suffix, compression
+
+
+def find_splits(source: str, config: str | None) -> dict[str, list[str]]:
+    """The files of each split. A source that names no splits is all "train"."""
+    path = Path(source).expanduser()
+    if path.is_dir() and (config is not None or _declares_configs(path)):
+        return _dataset_splits(str(path), config)
+    if path.is_dir():
+        return _by_split(_files_in(path), path)
+    if path.is_file():
+        files = [path]
+    elif any(character in source for character in "*?["):
+        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+        files = _without_metadata([match for match in matches if match.is_file()])
+        if not files:
+            raise InputError(f"No file matches {source}.")
+    elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and format_of(source)[0] not in TEXT_SUFFIXES + ROW_SUFFIXES:
+        return _dataset_splits(source, config)
+    else:
+        raise InputError(f"There is no file or folder {source}.")
+
+    if config is not None:
+        raise InputError(f"Only a dataset has configs, and {source} is none. Leave out --config.")
+    for file in files:
+        if format_of(file.name)[0] in _UNREADABLE:
+            raise InputError(f"Cannot read {file}. Unpack it, or save it as text, JSON, CSV or Parquet.")
+    return _by_split(files, Path(os.path.commonpath([file.parent for file in files])))
+
+
+def choose_split(splits: dict[str, list[str]], name: str | None, source: str) -> str:
+    if name is None and len(splits) == 1:
+        return next(iter(splits))
+    wanted = "train" if name is None else name
+    for spelling in (wanted, _SPLIT_ALIASES.get(wanted.lower(), wanted.lower())):
+        if spelling in splits:
+            return spelling
+    raise InputError(f"{source} has no split {wanted!r}. Choose with --split from: {', '.join(splits)}.")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    found: list[Path] = []
+    visited = set()
+    for root, subfolders, names in os.walk(folder, followlinks=True):
+        visited.add(Path(root).resolve())
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith((".", "__MACOSX")) and Path(root, name).resolve() not in visited
+        ]
+        found += [Path(root, name) for name in names if not name.startswith(".")]
+    files = sorted(file for file in found if format_of(file.name)[0] in TEXT_SUFFIXES + ROW_SUFFIXES)
+    if not files:
+        suffixes = ", ".join(TEXT_SUFFIXES + ROW_SUFFIXES)
+        raise InputError(f"{folder} holds no file ending in {suffixes}. To read others as plain text, give a glob.")
+    if others := sorted(set(found) - set(files)):
+        logger.warning("Left out %d file(s) of other types, such as %s.", len(others), others[0])
+    return _without_metadata(files)
+
+
+def _without_metadata(files: list[Path]) -> list[Path]:
+    """Beside tables, a README describes the data. Among other text files, it is one of them."""
+    data = [file for file in files if file.name.lower() not in _DATASET_METADATA]
+    if not data or any(format_of(file.name)[0] not in ROW_SUFFIXES for file in data):
+        return files
+    if len(data) < len(files):
+        names = sorted({file.name for file in set(files) - set(data)})
+        logger.warning("Left out as a description of the data: %s.", ", ".join(names))
+    return data
+
+
+def _by_split(files: list[Path], root: Path) -> dict[str, list[str]]:
+    """Names count as splits only if every file has one, so that `test.md` among other notes stays in the corpus."""
+    splits: dict[str, list[str]] = {}
+    for file in files:
+        *folders, name = file.relative_to(root).as_posix().lower().split("/")
+        suffix, compression = format_of(name)
+        stem = (PurePath(name).stem if compression else name).removesuffix(suffix)
+        match = next(filter(None, map(_SPLIT_NAME.search, [*folders, stem])), None)
+        if match is None:
+            return {"train": [str(file) for file in files]}
+        splits.setdefault(_SPLIT_ALIASES.get(match[1], match[1]), []).append(str(file))
+    return splits
+
+
+def _declares_configs(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and re.match(rb"---\r?\n(?:(?!---).*\n)*?configs:", card.read_bytes()) is not None
+
+
+def _dataset_splits(name: str, config: str | None) -> dict[str, list[str]]:
+    """`datasets` finds the files, but does not read them: its CSV and JSON loaders turn "007" into 7."""
+    try:
+        data_files = load_dataset_builder(name, config).config.data_files
+    except Exception as error:  # The Hub, the network and the card each have errors of their own.
+        what = "Cannot open the dataset" if Path(name).is_dir() else "There is no file, folder or reachable Hub dataset"
+        raise InputError(f"{what} {name}: {first_line(error)}") from error
+    splits = {str(split): list(files) for split, files in data_files.items()}
+    for file in (file for files in splits.values() for file in files):
+        if format_of(file)[0] not in TEXT_SUFFIXES + ROW_SUFFIXES:
+            raise InputError(f"Cannot read {file}: it is not text, JSON, CSV or Parquet.")
+    return splits

@@ -1,0 +1,82 @@
+"""Line plots that read well at the width of a README."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib import rc_context, ticker
+from matplotlib.figure import Figure
+
+from .terminal import printable
+
+# Okabe and Ito's colours, which stay distinct for colour-blind readers.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_STYLE: Any = {"font.size": 11, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+
+
+class Line(NamedTuple):
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    spread: Sequence[float] | None = None
+    colour: int | None = None
+    dashed: bool = False
+
+
+def plot_lines(
+    path: Path,
+    lines: Sequence[Line],
+    *,
+    title: str,
+    x_label: str,
+    y_label: str,
+    log_x: bool = False,
+    log_y: bool = False,
+    marks: Mapping[float, str] | None = None,
+) -> None:
+    """`marks` are labelled vertical rules, such as the training length."""
+    with rc_context(_STYLE):
+        figure = Figure(figsize=(8, 4.2 + 0.22 * -(-len(lines) // 3)), dpi=110, layout="constrained")
+        axes = figure.subplots()
+        handles = []
+        for index, line in enumerate(lines):
+            colour = _COLOURS[(index if line.colour is None else line.colour) % len(_COLOURS)]
+            style: Any = {"color": colour, "linestyle": "--" if line.dashed else "-", "markersize": 4}
+            handles += axes.plot(line.x, line.y, marker="o" if len(line.x) <= 24 else None, **style)
+            if line.spread is not None:
+                low, high = ([y + side * s for y, s in zip(line.y, line.spread, strict=True)] for side in (-1, 1))
+                axes.fill_between(line.x, low, high, color=colour, alpha=0.15, linewidth=0)
+        for x, label in (marks or {}).items():
+            axes.axvline(x, color="grey", linestyle=":", linewidth=1.2)
+            place = {"xycoords": ("data", "axes fraction"), "xytext": (4, -2), "textcoords": "offset points"}
+            axes.annotate(label, (x, 1), color="dimgrey", verticalalignment="top", fontsize=10, **place)  # type: ignore[arg-type]
+
+        plain = ticker.FuncFormatter(lambda value, _: f"{value:,.10g}")
+        if log_x:
+            axes.set_xscale("log", base=2)
+        if log_y:
+            axes.set_yscale("log")
+            low_y, high_y = axes.get_ylim()
+            narrow = ticker.MaxNLocator(7, steps=[1, 2, 5, 10])
+            steps = (1.0,) if high_y > 1000 * low_y else (1.0, 2.0, 5.0)
+            axes.yaxis.set_major_locator(narrow if high_y < 6 * low_y else ticker.LogLocator(subs=steps))
+            axes.yaxis.set_minor_locator(ticker.NullLocator())
+            axes.yaxis.set_major_formatter(plain)
+        axes.xaxis.set_major_formatter(plain)
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.set_title(title, loc="left")
+        axes.grid(alpha=0.25)
+
+        # Given outright, since matplotlib would hide a label that starts with an underscore.
+        labels = ["\u200b" + printable(line.label) for line in lines]
+        columns = max(1, min(3, 80 // (max(map(len, labels), default=0) + 6)))
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+        figure.savefig(path)
+
+
+def plot_training(history: Sequence[Mapping[str, float]], path: Path) -> None:
+    lines = []
+    for key, label in (("loss", "training"), ("eval_loss", "validation")):
+        entries = [entry for entry in history if key in entry]
+        lines.append(Line(label, [entry["step"] for entry in entries], [entry[key] for entry in entries]))
+    plot_lines(path, lines, title="Loss", x_label="Step", y_label="Nats per token")

@@ -1,0 +1,21 @@
+# About 124M parameters and 2.6B tokens, for one GPU.
+model:
+  vocab_size: 50304
+  hidden_size: 768
+  intermediate_size: 2048
+  num_hidden_layers: 12
+  num_attention_heads: 12
+  tie_word_embeddings: true
+  training_length: 1024
+training:
+  max_steps: 5000
+  per_device_train_batch_size: 16
+  gradient_accumulation_steps: 32  # Half a million tokens a step on one device. Divide by the number of devices.
+  learning_rate: 6e-4
+  lr_scheduler_type: cosine
+  warmup_steps: 0.03
+  weight_decay: 0.1
+  adam_beta2: 0.95
+  logging_steps: 10
+  eval_steps: 250
+  save_steps: 250

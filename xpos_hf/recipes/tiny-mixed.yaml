@@ -1,0 +1,24 @@
+# `tiny`, with retention in its first and last layers and attention between them.
+model:
+  vocab_size: 2048
+  hidden_size: 128
+  intermediate_size: 384
+  num_hidden_layers: 3
+  num_attention_heads: 4
+  tie_word_embeddings: true
+  training_length: 256
+  retention_layers: [0, 2]
+data:
+  tokenizer_characters: 10_000_000
+  validation_tokens: 32_768
+training:
+  max_steps: 1000
+  per_device_train_batch_size: 8
+  learning_rate: 3e-3
+  lr_scheduler_type: cosine
+  warmup_steps: 0.05
+  weight_decay: 0.1
+  adam_beta2: 0.95
+  logging_steps: 50
+  eval_steps: 250
+  save_steps: 250

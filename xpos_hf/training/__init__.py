@@ -1,0 +1,6 @@
+"""Pretraining and tuning with the stock `Trainer`, from a recipe."""
+
+from .recipe import Recipe, load_recipe
+from .run import train
+
+__all__ = ["Recipe", "load_recipe", "train"]

@@ -1,0 +1,85 @@
+"""A run's folder: whose it is, whether it has finished, and which checkpoints are whole."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..folders import require_unused, write_atomically
+
+# Trainer does not upload files whose names start with an underscore.
+_RECORD = "_run.json"
+_MANIFEST = "_manifest.json"
+_FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
+        """Refuses a folder that this run may not use. `identity` is all that decides the run's weights."""
+        self.path, self._identity = path, json.loads(json.dumps(identity))
+        self.resumes = False
+        if not (path / _RECORD).is_file():
+            require_unused(path)
+        elif not overwrite:
+            self._check_resumable(json.loads((path / _RECORD).read_text(encoding="utf-8")))
+            self.resumes = True
+
+    def _check_resumable(self, record: dict[str, Any]) -> None:
+        remedy = "Choose another --output, or pass --overwrite to replace it."
+        if record["format"] > _FORMAT:
+            raise InputError(f"{self.path} was written by a newer xpos-hf. Upgrade to resume it.")
+        if record["finished"]:
+            raise InputError(f"{self.path} holds a finished run. {remedy}")
+        theirs, ours = record["identity"], self._identity
+        if changed := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key)):
+            raise InputError(f"{self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
+
+    def claim(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not self.resumes:
+            for entry in self.path.iterdir():
+                if entry.is_dir() and not entry.is_symlink():
+                    shutil.rmtree(entry)
+                elif entry.name != _RECORD:
+                    entry.unlink()
+        self._record(finished=False)
+
+    def finish(self) -> None:
+        self._record(finished=True)
+
+    def _record(self, finished: bool) -> None:
+        record = {"format": _FORMAT, "finished": finished, "identity": self._identity}
+        write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
+
+
+def seal(checkpoint: Path) -> None:
+    """List a checkpoint's files, once every process has written its part."""
+    files = (file for file in checkpoint.rglob("*") if file.is_file() and file.name != _MANIFEST)
+    sizes = {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
+    write_atomically(checkpoint / _MANIFEST, json.dumps(sizes))
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        sizes = json.loads((checkpoint / _MANIFEST).read_text(encoding="utf-8"))
+        return all((checkpoint / name).stat().st_size == size for name, size in sizes.items())
+    except (FileNotFoundError, json.JSONDecodeError):
+        return False
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    found = [entry for entry in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", entry.name)]
+    return sorted(found, key=lambda entry: int(entry.name.split("-")[1]))
+
+
+def last_whole_checkpoint(folder: Path) -> Path | None:
+    return next(filter(_is_whole, reversed(_checkpoints(folder))), None)
+
+
+def remove_broken_checkpoints(folder: Path) -> None:
+    """Trainer would count them among those to keep, and delete whole ones instead."""
+    for checkpoint in _checkpoints(folder):
+        if not _is_whole(checkpoint):
+            shutil.rmtree(checkpoint)

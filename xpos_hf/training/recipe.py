@@ -1,0 +1,170 @@
+"""Recipes: everything about a run but its data and its folder."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers import TrainingArguments
+
+from ..configuration_xpos import XPosConfig
+from ..errors import InputError
+from ..loading import StrPath
+from .values import Unquoted, convert, kinds_of, parse_yaml
+
+_MAX_RECIPE_BYTES = 1_000_000
+
+_NOT_FOR_RECIPES = {
+    "training.output_dir": "Use --output.",
+    "training.resume_from_checkpoint": "The same command resumes by itself.",
+    "training.hub_token": "Recipes are saved and published; use `hf auth login` or HF_TOKEN.",
+    "training.save_only_model": "A run could not resume without its optimizer.",
+}
+
+
+@dataclass
+class DataSettings:
+    text_column: str | None = None
+    config: str | None = None
+    split: str | None = None
+    separator: str | None = None
+    encoding: str = "utf-8"
+    streaming: bool = False
+    tokenizer: str | None = None
+    tokenizer_characters: int = 100_000_000
+    row_length: int | None = None
+    separate_documents: bool = True
+    validation_split: str | None = None
+    validation_fraction: float = 0.02
+    validation_tokens: int = 262_144
+
+
+@dataclass
+class LoraSettings:
+    rank: int = 0
+    alpha: float = 32
+    dropout: float = 0.0
+    target_modules: list[str] = field(default_factory=lambda: ["q_proj", "k_proj", "v_proj", "o_proj"])
+
+
+@dataclass
+class CardSettings:
+    license: str | None = None
+    language: str | None = None
+    data_name: str | None = None
+    notes: str | None = None
+
+
+@dataclass
+class Recipe:
+    """`model` holds fields of `XPosConfig`, and `training` those of `TrainingArguments`. See docs/training.md."""
+
+    start_from: str | None = None
+    model: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
+    data: DataSettings = field(default_factory=DataSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    card: CardSettings = field(default_factory=CardSettings)
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)
+
+
+_SECTIONS = {
+    "model": XPosConfig,
+    "training": TrainingArguments,
+    "data": DataSettings,
+    "lora": LoraSettings,
+    "card": CardSettings,
+}
+_KINDS = {"start_from": {"str", "None"}} | {
+    f"{section}.{entry.name}": kinds_of(entry.type)
+    for section, fields in _SECTIONS.items()
+    for entry in dataclasses.fields(fields)
+    if entry.init
+}
+for _derived in ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "rope_parameters"):
+    _KINDS[f"model.{_derived}"].add("None")
+
+
+def shipped_recipes() -> dict[str, Any]:
+    return {file.name.removesuffix(".yaml"): file for file in resources.files("xpos_hf").joinpath("recipes").iterdir()}
+
+
+def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """A shipped recipe by name, or a YAML file, with overrides such as `{"training.max_steps": 100}`."""
+    result = Recipe()
+    try:
+        for key, value in _flatten(parse_yaml(_read(recipe))):
+            _assign(result, key, value)
+    except InputError as error:
+        raise InputError(f"Recipe {recipe}: {error}") from None
+    for key, value in (overrides or {}).items():
+        _assign(result, key, value)
+    for name in ("tokenizer_characters", "row_length", "validation_tokens"):
+        if (value := getattr(result.data, name)) is not None and value < 2:
+            raise InputError(f"data.{name} must be at least 2; got {value}.")
+    return result
+
+
+def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
+    """Overrides from `KEY=VALUE` strings. Only lists and mappings are read as YAML, so that text stays text."""
+    overrides = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as training.max_steps=100; got {setting!r}.")
+        structured = value.lstrip().startswith(("[", "{")) and _KINDS.get(_normal(key), set()) & {"list", "dict"}
+        try:
+            overrides[key] = parse_yaml(value) if structured else Unquoted(value)
+        except InputError as error:
+            raise InputError(f"--set {key}: {error}") from None
+    return overrides
+
+
+def _read(recipe: StrPath) -> str:
+    shipped = shipped_recipes()
+    if str(recipe).lower() in shipped:
+        return shipped[str(recipe).lower()].read_text(encoding="utf-8")
+    if not Path(recipe).is_file():
+        raise InputError(f"there is no such file, and the shipped recipes are {', '.join(sorted(shipped))}.")
+    if Path(recipe).stat().st_size > _MAX_RECIPE_BYTES:
+        raise InputError(f"it is larger than {_MAX_RECIPE_BYTES:,} bytes.")
+    try:
+        return Path(recipe).read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise InputError("it is not UTF-8. Save it in that encoding.") from None
+
+
+def _flatten(document: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(document, dict):
+        raise InputError(f"it must be a mapping with the sections {', '.join(_SECTIONS)}.")
+    for key, value in document.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{name}", entry) for name, entry in value.items())
+        elif _normal(key) not in _SECTIONS:
+            yield key, value
+        elif value not in ("", "null", "~"):
+            raise InputError(f"{key} must hold indented `name: value` lines; got {value!r}.")
+
+
+def _normal(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _assign(recipe: Recipe, key: str, value: Any) -> None:
+    key = _normal(key)
+    if key in _NOT_FOR_RECIPES:
+        raise InputError(f"{key} cannot be set. {_NOT_FOR_RECIPES[key]}")
+    if key not in _KINDS:
+        elsewhere = [known for known in _KINDS if known.split(".")[-1] == key.split(".")[-1]]
+        nearest = elsewhere or difflib.get_close_matches(key, _KINDS, n=1, cutoff=0)
+        raise InputError(f"{key} is not a known key. Did you mean {nearest[0]}?")
+    section, _, name = key.rpartition(".")
+    target = getattr(recipe, section) if section else recipe
+    fields = target if isinstance(target, dict) else vars(target)
+    fields[name] = convert(key, list(value) if isinstance(value, tuple) else value, _KINDS[key])
