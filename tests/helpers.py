@@ -1,6 +1,13 @@
 """Tiny models that react strongly to positions, and comparisons."""
 
+import json
+import os
+import random
+import subprocess
+import sys
+
 import torch
+from safetensors.torch import load_file
 
 from xpos_hf import XPosConfig, XPosForCausalLM
 
@@ -54,3 +61,56 @@ def assert_close(actual, expected, tolerance=1e-4):
 def stored_bytes(cache):
     tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values, layer.state)]
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)
+
+
+def sentences(count, words=40, seed=0):
+    """Documents of made-up text."""
+    rng, vocabulary = random.Random(seed), ["the", "cat", "dog", "sat", "ran", "on", "under", "a", "mat", "café", "and"]
+    return [f"{index}: " + " ".join(rng.choices(vocabulary, k=words)) + "." for index in range(count)]
+
+
+def write_documents(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+# Overrides that make the `tiny` recipe run in a second.
+QUICK = {
+    "model.vocab_size": 300,
+    "model.hidden_size": 32,
+    "model.intermediate_size": 48,
+    "model.num_hidden_layers": 2,
+    "model.training_length": 32,
+    "training.max_steps": 20,
+    "training.per_device_train_batch_size": 4,
+    "training.learning_rate": 1e-2,
+    "training.logging_steps": 5,
+    "training.eval_steps": 10,
+    "training.save_steps": 5,
+}
+
+
+def as_options(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def weights_in(folder):
+    return torch.cat([weight.flatten() for _, weight in sorted(load_file(folder / "model.safetensors").items())])
+
+
+def python(*arguments, env=None, cwd=None, check=True):
+    """A new process. It cannot reach a Hub unless `env` names one."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | (env or {})
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0 or not check, result.stderr[-4000:]
+    return result
+
+
+WITHOUT_PACKAGE = "import sys; sys.modules['xpos_hf'] = None\n"
+
+# For a new process on Linux: how many MiB the resident memory has peaked at.
+PEAK_MIB = """
+def peak_mib():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+"""

@@ -2,14 +2,16 @@
 
 import cmath
 import math
+from itertools import pairwise
 
 import torch
+from helpers import assert_close
 
 
 def documents_of(positions):
     """A position that does not increase starts a new document."""
     documents = [0]
-    for earlier, later in zip(positions, positions[1:], strict=False):
+    for earlier, later in pairwise(positions):
         documents.append(documents[-1] + (later <= earlier))
     return documents
 
@@ -102,3 +104,18 @@ def weights_of(model):
 def logits(model, ids, positions=None, record=None):
     with torch.no_grad():
         return forward(model.config, weights_of(model), ids.cpu(), positions, record)
+
+
+def assert_matches(model, ids, positions=None):
+    """Logits and every gradient, within 1e-4 of the largest value of each."""
+    weights = weights_of(model)
+    expected = forward(model.config, weights, ids, positions)
+    direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+    (expected * direction).sum().backward()
+    for use_cache in (False, True):
+        model.zero_grad()
+        actual = model(ids[None], position_ids=positions, use_cache=use_cache).logits[0]
+        (actual * direction).sum().backward()
+        assert_close(actual, expected)
+        for name, weight in model.named_parameters():
+            assert_close(weight.grad, weights[name].grad)

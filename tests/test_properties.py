@@ -2,11 +2,16 @@
 
 import reference
 import torch
-from helpers import assert_close, random_ids, tiny_model
+from helpers import error, random_ids, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
 from xpos_hf import XPosCache
+
+
+def assert_close(actual, expected):
+    """In float64, so that no fault can hide in rounding."""
+    assert error(actual, expected) < 1e-9
 
 
 @st.composite
@@ -19,7 +24,7 @@ def models(draw):
         position_embedding_type=draw(st.sampled_from(["xpos", "xpos", "rope", "alibi"])),
         retention_layers=draw(st.sampled_from([None, None, None, [0], [0, 1]])),
         attn_implementation=draw(st.sampled_from([None, None, "eager"])),
-    )
+    ).double()
 
 
 @st.composite

@@ -59,7 +59,10 @@ class XPosAttention(Projections):
         if isinstance(layout, Step):
             return _attend_step(query, key, value, layout, dropout)
         return layout.restore(
-            [_attend_fused(*tiles.gather(query, key, value), tiles, layout.scaling, dropout) for tiles in layout.tiles()]
+            [
+                _attend_fused(*tiles.gather(query, key, value), tiles, layout.scaling, dropout)
+                for tiles in layout.tiles()
+            ]
         )
 
 

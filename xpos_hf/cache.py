@@ -166,6 +166,9 @@ class XPosCache(Cache):
         if self.batch_size not in (-1, batch_size):
             raise ValueError(f"The cache holds {self.batch_size} rows, but the input has {batch_size}.")
 
+    def _last_or_start(self, rows: Tensor) -> Tokens:
+        return Tokens.before_start(len(rows), rows.device) if self._last is None else self._last
+
     def _advance(self, columns: int, device: torch.device) -> None:
         if self._static and isinstance(self._seen, int):  # A Python integer would recompile the graph at every step.
             self._seen = _replace(None, torch.zeros((), dtype=torch.long, device=device), static=True)
@@ -173,7 +176,11 @@ class XPosCache(Cache):
 
     def _admit(self, tokens: Tokens, padded: bool, stored: Span | None) -> tuple[Write, Tokens | None]:
         """Record new tokens. Returns how layers store their keys, and the tokens of the keys that they then get."""
-        self._last = self._replace_tokens(self._last, tokens.cut(-1, None).map(torch.clone))
+        if padded:
+            last = self._last_or_start(tokens.position).then(tokens).last_real()
+        else:
+            last = tokens.cut(-1, None).map(torch.clone)
+        self._last = self._replace_tokens(self._last, last)
         if not self._has_attention:
             return Write(), None
         evicts = self._blocks.bounded and not self._recording
@@ -233,8 +240,7 @@ class XPosCache(Cache):
         if not self.is_croppable or self._held is None or self._last is None:
             raise ValueError("A static cache, or one with retention layers, cannot be cropped. Keep a copy.deepcopy.")
         held = self._held.only(self._held.column < length)
-        candidates = Tokens.before_start(self.batch_size, held.column.device).then(held)
-        last = candidates.take(candidates.column.argmax(dim=1, keepdim=True))
+        last = Tokens.before_start(self.batch_size, held.column.device).then(held).last_real()
         floor = self._floor if self._recording else self._blocks.horizon(self._last)
         needed_from = self._blocks.horizon(last._replace(position=last.position + 1))
         # A draft model's tokens are verified, so it may forget.
@@ -269,7 +275,7 @@ def _replace(old: Tensor | None, new: Tensor, static: bool) -> Tensor:
         return new
     if old is not None and old.shape == new.shape:
         return old.copy_(new.detach())
-    new = new.detach().contiguous()
+    new = new.detach().clone(memory_format=torch.contiguous_format)
     if not torch.compiler.is_compiling():
         torch._dynamo.mark_static_address(new)
     return new

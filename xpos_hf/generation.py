@@ -1,4 +1,4 @@
-"""Everything that ties the model to `generate()`, including the private hooks. The decoding loops are the stock ones."""
+"""The hooks that tie the model to `generate()`, some of them private. The decoding loops are the stock ones."""
 
 from typing import Any
 

@@ -147,6 +147,7 @@ class Tiling(Layout):
         self._first_key = torch.searchsorted(key_time, frame.blocks.horizon(self._queries).contiguous())
         self._first_sink = torch.searchsorted(key_time, self._queries.document.contiguous())
         self._starts = opens.nonzero()
+        torch._check(self._starts.shape[0] > 0)  # torch.compile cannot tell by itself.
         if frame.blocks.bounded:
             self._all_tiles = self._build(self._starts, min(2 * size, keys.width))
         else:
@@ -173,7 +174,8 @@ class Tiling(Layout):
         row, start = starts[:, :1], starts[:, 1:]
 
         # Seats beyond a tile's last query repeat its first one.
-        column = (start + torch.arange(self._width, device=device)).clamp(max=self._queries.width - 1)
+        column = start + torch.arange(self._width, device=device)
+        column = torch.where(column < self._queries.width, column, start)
         column = torch.where(self._tile[row, column] == self._tile[row, start], column, start)
         queries = self._queries.map(lambda field: field[row, column])
 

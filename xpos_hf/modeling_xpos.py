@@ -4,13 +4,17 @@ This file, and those that it imports, are saved with every checkpoint. They impo
 other, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
 """
 
+import os
+import re
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
@@ -95,6 +99,16 @@ class XPosPreTrainedModel(PreTrainedModel):
             "AutoModelForCausalLM": "modeling_xpos.XPosForCausalLM",
         }
         super().__init__(config)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Save the weights and the code. A folder named like `checkpoint-500` also gets the code put beside it.
+
+        In the middle of training, Trainer pushes the folder around its checkpoints, and copies no code there.
+        """
+        super().save_pretrained(save_directory, *args, **kwargs)
+        folder = Path(save_directory)
+        if re.fullmatch(r"checkpoint-\d+", folder.name) and kwargs.get("is_main_process", True):
+            custom_object_save(self, folder.parent)
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         if attn_implementation not in (None, FUSED_ATTENTION, "sdpa", "eager"):

@@ -56,6 +56,10 @@ class Tokens(NamedTuple):
         """Turn all other tokens into padding."""
         return Tokens(self.position, self.document, self.column.masked_fill(~kept, -1))
 
+    def last_real(self) -> "Tokens":
+        """Of each row; its first token if it has no real one."""
+        return self.take(self.column.argmax(dim=1, keepdim=True))
+
     def then(self, later: "Tokens") -> "Tokens":
         return Tokens(*[torch.cat(pair, dim=1) for pair in zip(self, later, strict=True)])
 

@@ -38,7 +38,9 @@ class Decay:
     def __init__(self, frame: Frame, tokens: Tokens, last: Tokens) -> None:
         self.turn = frame.encoding.turn_without_decay(tokens.position, frame.dtype)
         self.scaling = frame.encoding.scaling
-        log_decay = frame.encoding.table("retention_log_decay", tokens.position.device, frame.dtype)[:, None, None, None]
+        log_decay = frame.encoding.table("retention_log_decay", tokens.position.device, frame.dtype)[
+            :, None, None, None
+        ]
 
         def factor(later: Tokens, earlier: Tokens, kept: Tensor | None = None) -> Tensor:
             linked = later.document == earlier.document

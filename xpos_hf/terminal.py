@@ -2,9 +2,13 @@
 
 import logging
 import re
+import sys
+from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -16,9 +20,20 @@ def printable(text: str) -> str:
     return _CONTROL_CODES.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def progress_bar(enabled: bool = True) -> Progress:
+def progress_bar(enabled: bool = True, transient: bool = False) -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    return Progress(*columns, console=console, disable=not enabled, redirect_stdout=False)
+    return Progress(*columns, console=console, disable=not enabled, transient=transient, redirect_stdout=False)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """On standard output, since tables are results."""
+    figures = (Column(name, justify="right", no_wrap=True) for name in header[1:])
+    table = Table(Column(header[0], overflow="fold"), *figures, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    output = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    output.print(f"\n{title}", style="bold")
+    output.print(table)
 
 
 class _SayOnce(logging.Handler):

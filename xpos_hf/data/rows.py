@@ -179,7 +179,9 @@ def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if any(_same_name(cell, wanted or "text") for cell in cells) and (len(cells) > 1 or delimiter == "|"):
-                above = csv.reader((earlier for at, earlier in filled[:_TITLE_LINES] if at < number), delimiter=delimiter)
+                above = csv.reader(
+                    (earlier for at, earlier in filled[:_TITLE_LINES] if at < number), delimiter=delimiter
+                )
                 if wanted or len(cells) == 1 or all(sum(map(bool, row)) < len(cells) for row in above):
                     return number, delimiter if len(cells) > 1 else "\x1f", cells
             elif sum(map(bool, cells)) > sum(map(bool, widest[2])):

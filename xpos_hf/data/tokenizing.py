@@ -52,17 +52,19 @@ def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return list(takewhile(lambda token: token != first, tokenizer("a")["input_ids"]))
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """Text that spells a special token stays text, or it could end a document."""
-    options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
+def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str], special: bool = False) -> list[list[int]]:
+    """Unless `special`, text that spells a special token stays text, since it could end a document."""
+    options = {"add_special_tokens": False, "split_special_tokens": not special, "return_attention_mask": False}
     return tokenizer(texts, verbose=False, **options)["input_ids"]
 
 
-def tokenize(documents: Documents, tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[list[int], bool]]:
+def tokenize(
+    documents: Documents, tokenizer: PreTrainedTokenizerBase, special: bool = False
+) -> Iterator[tuple[list[int], bool]]:
     """The tokens of each part, and whether its document continues."""
     opening, at_start = opening_tokens(tokenizer), True
     for batch in _batches(documents):
-        for part, tokens in zip(batch, encode(tokenizer, [part["text"] for part in batch]), strict=True):
+        for part, tokens in zip(batch, encode(tokenizer, [part["text"] for part in batch], special), strict=True):
             yield opening + tokens if at_start else tokens, part["continues"]
             at_start = not part["continues"]
 

@@ -1,5 +1,6 @@
 """A run's folder: whose it is, whether it has finished, and which checkpoints are whole."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -8,22 +9,30 @@ from typing import Any
 
 from ..errors import InputError
 from ..folders import require_unused, write_atomically
+from .recipe import Recipe
 
 # Trainer does not upload files whose names start with an underscore.
 _RECORD = "_run.json"
 _MANIFEST = "_manifest.json"
 _FORMAT = 1
 
+# Settings that cannot change the weights, and so may change when a run is resumed.
+_INCIDENTAL = (
+    *("card.", "data.validation_tokens", "training.hub_", "training.push_to_hub", "training.report_to"),
+    *("training.log", "training.save_", "training.eval_", "training.disable_tqdm", "training.run_name"),
+    *("training.per_device_eval_batch_size", "training.ddp_timeout"),
+)
+
 
 class RunFolder:
-    def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
-        """Refuses a folder that this run may not use. `identity` is all that decides the run's weights."""
-        self.path, self._identity = path, json.loads(json.dumps(identity))
-        self.resumes = False
+    def __init__(self, path: Path, recipe: Recipe, data: str, devices: int, overwrite: bool) -> None:
+        """Refuses a folder that this run may not use."""
+        self.path, self.resumes = path, False
+        self._identity = _identity_of(recipe) | {"the data": data, "the number of devices": devices}
         if not (path / _RECORD).is_file():
             require_unused(path)
         elif not overwrite:
-            self._check_resumable(json.loads((path / _RECORD).read_text(encoding="utf-8")))
+            self._check_resumable(_read_record(path))
             self.resumes = True
 
     def _check_resumable(self, record: dict[str, Any]) -> None:
@@ -52,6 +61,32 @@ class RunFolder:
     def _record(self, finished: bool) -> None:
         record = {"format": _FORMAT, "finished": finished, "identity": self._identity}
         write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
+
+
+def is_finished(path: Path, recipe: Recipe) -> bool:
+    """Whether the folder holds a finished run of this recipe."""
+    if not (path / _RECORD).is_file():
+        return False
+    record = _read_record(path)
+    settings = {key: value for key, value in record["identity"].items() if not key.startswith("the ")}
+    return record["finished"] and settings == _identity_of(recipe)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads((path / _RECORD).read_text(encoding="utf-8"))
+    except ValueError:
+        raise InputError(f"{path / _RECORD} is damaged. Choose another --output, or pass --overwrite.") from None
+
+
+def _identity_of(recipe: Recipe) -> dict[str, Any]:
+    """Only what differs from the defaults, so that a setting added later does not strand an unfinished run."""
+    settings: dict[str, Any] = {"start_from": recipe.start_from}
+    defaults = dataclasses.asdict(Recipe())
+    for section, values in dataclasses.asdict(recipe).items():
+        if isinstance(values, dict):
+            settings |= {f"{section}.{key}": v for key, v in values.items() if v != defaults[section].get(key)}
+    return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}
 
 
 def seal(checkpoint: Path) -> None:

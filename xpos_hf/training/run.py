@@ -27,13 +27,6 @@ from .trainer import RecipeTrainer, training_arguments
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-# Settings that cannot change the weights, and so may change when a run is resumed.
-_INCIDENTAL = (
-    *("card.", "data.validation_tokens", "training.hub_", "training.push_to_hub", "training.report_to"),
-    *("training.log", "training.save_", "training.eval_", "training.disable_tqdm", "training.run_name"),
-    *("training.per_device_eval_batch_size", "training.ddp_timeout"),
-)
-
 
 def train(recipe: Recipe, source: StrPath, output: StrPath, *, overwrite: bool = False) -> dict[str, float]:
     """Train, or resume, and leave the model, tokenizer, card, recipe and loss plot in `output`.
@@ -128,8 +121,7 @@ def _prepare(
     data, output = recipe.data, Path(args.output_dir)
     reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding")}
     corpus = Corpus.open(source, split=data.split, **reading)
-    identity = _identity(recipe) | {"the data": corpus._identity, "the number of devices": args.world_size}
-    folder = RunFolder(output, identity, overwrite)
+    folder = RunFolder(output, recipe, corpus._identity, args.world_size, overwrite)
     if args.push_to_hub:
         hub.create_repo(args.hub_model_id or output.resolve().name, private=args.hub_private_repo)
 
@@ -159,16 +151,6 @@ def _prepare(
     if checkpoint is not None:
         logger.info("Resuming from %s.", checkpoint)
     return folder, tokenizer, texts, checkpoint
-
-
-def _identity(recipe: Recipe) -> dict[str, Any]:
-    """Only what differs from the defaults, so that a setting added later does not strand an unfinished run."""
-    settings: dict[str, Any] = {"start_from": recipe.start_from}
-    defaults = dataclasses.asdict(Recipe())
-    for section, values in dataclasses.asdict(recipe).items():
-        if isinstance(values, dict):
-            settings |= {f"{section}.{key}": v for key, v in values.items() if v != defaults[section].get(key)}
-    return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}
 
 
 def _pack(

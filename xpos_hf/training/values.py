@@ -60,7 +60,12 @@ def convert(key: str, value: Any, kinds: set[str]) -> Any:
         return convert(key, Unquoted(value), kinds)
     else:
         word = value.strip().lower()
-        if isinstance(value, Unquoted) and word in _NULLS and "None" in kinds and (word != "none" or "str" not in kinds):
+        if (
+            isinstance(value, Unquoted)
+            and word in _NULLS
+            and "None" in kinds
+            and (word != "none" or "str" not in kinds)
+        ):
             return None
         if "bool" in kinds and word in _BOOLEANS:
             return _BOOLEANS[word]

@@ -1,0 +1,51 @@
+"""Clocks and memory gauges for the benchmarks."""
+
+import platform
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+Name = TypeVar("Name")
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = now()
+    work()
+    return now() - start
+
+
+def take_turns(contenders: Mapping[Name, Callable[[], float]], rounds: int, warm_up: bool = True) -> dict[Name, float]:
+    """Each contender's median result. They alternate, so that a slow spell of the machine hits all alike."""
+    results = [[measure() for measure in contenders.values()] for _ in range(rounds + warm_up)][warm_up:]
+    return dict(zip(contenders, map(median, zip(*results, strict=True)), strict=True))
+
+
+def peak_mib(work: Callable[[], Any], device: torch.device) -> float:
+    """The most tensor memory that `work` holds at once, beyond what was there before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return float(torch.tensor([0, *(event.nbytes() for event in changes)]).cumsum(0).max()) / 2**20
+
+
+def describe_machine(device: torch.device) -> str:
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{hardware}, {torch.get_num_threads()} threads, {versions}"

@@ -1,0 +1,151 @@
+"""The paper's comparison of xPos, RoPE and ALiBi at small scale, with retention beside them.
+
+    python scripts/reproduce_paper.py --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...]
+
+Every kind of model gets the same recipe, and for each seed the same rows in the same order. The same command goes on
+where it was stopped. The tables are written to DIR/summary.md, and the plots beside it.
+"""
+
+import argparse
+import json
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+
+from xpos_hf import cards
+from xpos_hf.errors import InputError
+from xpos_hf.evaluation import evaluate
+from xpos_hf.plots import Line, plot_lines
+from xpos_hf.terminal import show_messages
+from xpos_hf.training import load_recipe, train
+from xpos_hf.training.folder import is_finished
+from xpos_hf.training.recipe import parse_settings
+
+NAMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi", "retention": "Retention", "mixed": "Mixed"}
+SCHEMES = list(NAMES)[:3]
+
+# For each kind and mask, one result of `evaluate` per seed.
+Runs = dict[tuple[str, str], list[dict[str, Any]]]
+
+
+def settings_of(kind: str, layers: int) -> dict[str, Any]:
+    if kind in SCHEMES:
+        return {} if kind == "xpos" else {"model.position_embedding_type": kind}
+    return {"model.retention_layers": list(range(0, layers, 1 if kind == "retention" else 2))}
+
+
+def run_one(args: argparse.Namespace, job: tuple[str, int]) -> dict[str, Any]:
+    kind, seed = job
+    show_messages()
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.jobs))
+    given = parse_settings(args.set)
+    shape = load_recipe(args.recipe, given).model
+    recipe = load_recipe(args.recipe, given | settings_of(kind, shape["num_hidden_layers"]) | {"training.seed": seed})
+    folder, length = args.output / f"{kind}-seed{seed}", shape["training_length"]
+    if not is_finished(folder, recipe):
+        train(recipe, args.data, folder)
+
+    def measured(name: str, **options: Any) -> list[dict[str, Any]]:
+        if not (folder / name / "results.json").exists():
+            masks = ["blockwise", "full"] if kind in SCHEMES else None
+            evaluate(folder, args.data, folder / name, masks=masks, progress=False, **options)
+        return json.loads((folder / name / "results.json").read_text(encoding="utf-8"))["models"]
+
+    lengths = [length * quarters // 4 for quarters in (1, 2, 4, 8, 16, 32, 64)]
+    distances = [length * sixteenths // 16 for sixteenths in (0, 1, 4, 8, 16, 32)]
+    by_length = measured(
+        "by-length", lengths=lengths, distances=distances, measures=["perplexity", "recall"], update_card=True
+    )
+    resolution = measured("resolution", lengths=[length, 2 * length], measures=["resolution"])
+    return {
+        mask: first | second for mask, first, second in zip(("blockwise", "full"), by_length, resolution, strict=False)
+    }
+
+
+def label(kind: str, mask: str) -> str:
+    return f"{NAMES[kind]}, {mask}" if kind in SCHEMES else NAMES[kind]
+
+
+def statistics(results: list[dict[str, Any]], measure: str, value: str) -> dict[int, tuple[float, float]]:
+    """The mean and standard deviation over seeds, by length or distance."""
+    columns = {int(key): [result[measure][key][value] for result in results] for key in results[0][measure]}
+    return {key: (fmean(values), stdev(values)) for key, values in columns.items()}
+
+
+def table(runs: Runs, measure: str, value: str, digits: int) -> str:
+    rows = {label(*key): statistics(results, measure, value) for key, results in runs.items() if results[0][measure]}
+    cells = [[name, *(f"{m:z.{digits}f} ± {s:.{digits}f}" for m, s in row.values())] for name, row in rows.items()]
+    return cards.markdown_table(["Model", *next(iter(rows.values()))], cells)
+
+
+def lines(runs: Runs, measure: str, value: str) -> list[Line]:
+    curves = []
+    for (kind, mask), results in runs.items():
+        points = {key: point for key, point in statistics(results, measure, value).items() if key > 0}
+        means, spreads = zip(*points.values(), strict=True)
+        curves.append(Line(label(kind, mask), list(points), means, spreads, list(NAMES).index(kind), mask == "full"))
+    return curves
+
+
+def report(runs: Runs, output: Path) -> str:
+    first = runs["xpos", "blockwise"][0]
+    marks = {first["config"]["training_length"]: "training length"}
+    attention = {key: results for key, results in runs.items() if key[0] in SCHEMES}
+    blockwise = {key: results for key, results in runs.items() if key[1] == "blockwise"}
+    perplexity = partial(
+        plot_lines, x_label="Length (tokens)", y_label="Perplexity", log_x=True, log_y=True, marks=marks
+    )
+    title = f"mean ± standard deviation of {len(runs['xpos', 'blockwise'])} seeds"
+    perplexity(output / "perplexity.png", lines(attention, "perplexity", "perplexity"), title=f"Perplexity, {title}")
+    perplexity(output / "retention.png", lines(blockwise, "perplexity", "perplexity"), title=f"Perplexity, {title}")
+    plot_lines(
+        output / "recall.png",
+        lines(blockwise, "recall", "gain"),
+        title=f"Recall, {title}",
+        x_label="Tokens between the two copies",
+        y_label="Fall in loss (nats per token)",
+        log_x=True,
+        marks=marks | {first["reach"]: "reach"},
+    )
+    tables = {
+        "Perplexity by length": table(runs, "perplexity", "perplexity", 1),
+        "Attention resolution by length": table(runs, "resolution", "mean", 4),
+        "Recall by distance": table(runs, "recall", "gain", 3),
+    }
+    return "\n".join(f"## {name}\n\n{text}\n" for name, text in tables.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", required=True, help="as for `xpos-hf train`; it needs a validation or test split")
+    parser.add_argument("--output", required=True, type=Path)
+    parser.add_argument("--recipe", default="tiny")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    args = parser.parse_args()
+    if args.seeds < 2 or args.jobs < 1:
+        parser.error("a spread takes at least 2 seeds, and the work at least 1 job")
+
+    jobs = [(kind, seed) for seed in range(args.seeds) for kind in NAMES]
+    runs: Runs = {}
+    try:
+        with ProcessPoolExecutor(args.jobs, mp_context=get_context("spawn")) as pool:
+            for (kind, _), by_mask in zip(jobs, pool.map(partial(run_one, args), jobs), strict=True):
+                for mask, result in by_mask.items():
+                    runs.setdefault((kind, mask), []).append(result)
+    except InputError as error:
+        parser.exit(1, f"Error: {error}\n")
+    summary = report(runs, args.output)
+    (args.output / "summary.md").write_text(summary, encoding="utf-8")
+    print(summary)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+import sys
+from itertools import islice
+
+import pytest
+from helpers import PEAK_MIB, python, sentences
+
+from xpos_hf.data import collate_rows, hold_out, pack_documents
+from xpos_hf.errors import InputError
+
+
+def joined(parts):
+    return "".join(part["text"] + "|" * (not part["continues"]) for part in parts).split("|")[:-1]
+
+
+@pytest.mark.parametrize("separate", [True, False])
+def test_rows_hold_every_token_and_no_document_predicts_the_next(tokenizer, separate):
+    documents = [*sentences(5, words=9), "It spells <|endoftext|> out.", *sentences(1, words=20_000)]
+    eos = tokenizer.eos_token_id
+    tokens = [token for text in documents for token in [*tokenizer(text, split_special_tokens=True).input_ids, eos]]
+    batch = collate_rows(
+        list(pack_documents(documents, tokenizer, 16, separate_documents=separate, keep_remainder=True))
+    )
+    ids, positions, labels = (batch[name].flatten().tolist() for name in ("input_ids", "position_ids", "labels"))
+    assert tokens.count(eos) == len(documents)
+    tokens = tokens[:-1] if len(tokens) % 16 == 1 else tokens  # One token alone in a row has nothing to predict.
+    assert ids[: len(tokens)] == tokens
+    for index, token in enumerate(tokens):
+        restarts = index % 16 == 0 or (separate and tokens[index - 1] == eos)
+        assert (positions[index], labels[index]) == ((0, -100) if restarts else (positions[index - 1] + 1, token))
+    assert set(labels[len(tokens) :]) <= {-100}
+
+
+def test_a_stream_shuffles_and_repeats_the_same_rows(tokenizer):
+    rows = list(pack_documents(sentences(9), tokenizer, 16)["input_ids"])
+    stream = pack_documents(sentences(9), tokenizer, 16, streaming=True)
+    streamed = [list(row["input_ids"]) for row in islice(stream, 2 * len(rows))]
+    assert sorted(streamed[: len(rows)]) == sorted(streamed[len(rows) :]) == sorted(rows)
+    assert streamed[: len(rows)] != rows
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_too_little_text_is_refused_with_its_token_count(tokenizer, streaming):
+    with pytest.raises(InputError, match=f"only {len(tokenizer('the cat').input_ids) + 1} tokens"):
+        pack_documents(["the cat"], tokenizer, 16, streaming=streaming)
+
+
+@pytest.mark.parametrize(("words", "separate", "warns"), [(3, True, True), (3, False, False), (40, True, False)])
+def test_short_documents_get_a_warning(tokenizer, caplog, words, separate, warns):
+    pack_documents(sentences(20, words), tokenizer, 16, training_length=16, separate_documents=separate)
+    assert ("shorter than training_length" in caplog.text) == warns
+
+
+def test_whole_documents_are_held_out():
+    documents = [*sentences(50), *sentences(1, words=20_000)]
+    training, validation = map(joined, hold_out(documents, fraction=0.01))
+    assert sorted(training + validation) == sorted(documents)
+    assert 0.008 < len("".join(validation)) / len("".join(documents)) <= 0.01
+    assert list(map(joined, hold_out(["a long one", "short"]))) == [["a long one"], ["short"]]
+
+
+def test_the_end_of_an_only_document_is_held_out():
+    [document] = sentences(1, words=20_000)
+    [training], [validation] = map(joined, hold_out([document], fraction=0.1))
+    assert training + validation == document
+    assert len(validation) == len(document) // 10
+
+
+PREPARE = """
+from xpos_hf.data import Corpus, hold_out, pack_documents, train_tokenizer
+
+for name in ("small.txt", "large.txt"):
+    training, _ = hold_out(Corpus.open(name))
+    pack_documents(training, train_tokenizer(training, 300, max_characters=10**5), 256)
+    print(peak_mib())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_follow_the_size_of_one_text_file(tmp_path):
+    """Tokenized whole, the larger file would take more than a gigabyte."""
+    [text] = sentences(1, words=250_000)
+    (tmp_path / "small.txt").write_text(text)
+    (tmp_path / "large.txt").write_text(text * 10)
+    small, large = map(float, python("-c", PEAK_MIB + PREPARE, cwd=tmp_path).stdout.split())
+    assert large < 1.5 * small

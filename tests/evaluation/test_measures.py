@@ -1,0 +1,108 @@
+import math
+
+import pytest
+import reference
+import torch
+from helpers import assert_close, random_ids, sentences, tiny_model
+
+from xpos_hf.errors import InputError
+from xpos_hf.evaluation import (
+    attention_resolution,
+    design_curve,
+    document_perplexity,
+    leading_tokens,
+    perplexity_by_length,
+    recall_by_distance,
+    scoring,
+)
+from xpos_hf.evaluation.perplexity import Sample
+from xpos_hf.evaluation.resolution import mean_scores
+
+
+def own_loss(model, ids):
+    return model(ids[None], labels=ids[None]).loss.item()
+
+
+@pytest.mark.parametrize("length", [6, 10, 24])
+def test_perplexity_is_the_models_own_loss_on_the_same_targets(length):
+    model, tokens = tiny_model(), random_ids(3, 25)
+    pieces = [row[start : start + length + 1] for row in tokens for start in range(0, 24, length)]
+    nats = sum(own_loss(model, piece) * (len(piece) - 1) for piece in pieces)
+    result = perplexity_by_length(model, Sample(tokens, 100, 3), [length])[length]
+    assert result.perplexity == pytest.approx(math.exp(nats / 72), rel=1e-5)
+    assert result.bits_per_byte == pytest.approx(nats / math.log(2) / 100, rel=1e-5)
+    first = [own_loss(model, piece[:2]) for piece in pieces if len(piece) > length]
+    assert result.loss_by_position[0] == pytest.approx(sum(first) / len(first), rel=1e-5)
+
+
+def test_documents_that_are_too_short_are_counted_or_explained(tokenizer):
+    text = "the café and the cat"
+    tokens = tokenizer(text).input_ids
+    sample = leading_tokens(["the", text, text + " sat"], tokenizer, len(tokens) - 1)
+    assert (sample.tokens.tolist(), sample.documents_read) == ([tokens, tokens], 3)
+    assert sample.target_bytes == 2 * len(text.removeprefix(tokenizer.decode(tokens[:1])).encode())
+    with pytest.raises(InputError, match=f"Lengths up to {len(tokens) - 1} would work"):
+        leading_tokens(["the", text], tokenizer, 99)
+
+
+@pytest.mark.parametrize("fields", [{}, {"num_sink_tokens": 2}, {"retention_layers": [0]}])
+def test_a_whole_document_goes_through_the_cache_with_the_result_of_one_pass(tokenizer, monkeypatch, fields):
+    monkeypatch.setattr(scoring, "TOKENS_AT_ONCE", 30)
+    model, [text], widths = tiny_model(vocab_size=300, **fields), sentences(1, words=200), []
+    expected = own_loss(model, torch.tensor(tokenizer(text).input_ids))
+    model.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    assert document_perplexity(model, tokenizer, [text]).loss == pytest.approx(expected, rel=1e-5)
+    assert max(widths) <= 30
+
+
+def test_resolution_of_known_curves():
+    assert attention_resolution(torch.tensor([math.log(3), 0, -math.inf]) + 1000) == pytest.approx(7 / 16, rel=1e-4)
+    assert attention_resolution(torch.zeros(5)) == 0
+    assert attention_resolution(design_curve(8193)) == pytest.approx(0.42069, abs=1e-5)
+    assert attention_resolution(design_curve(8193, scale_base=None)) == pytest.approx(0.41164, abs=1e-5)
+    for curve in (torch.zeros(2, 2), torch.tensor([0, math.nan]), torch.tensor([])):
+        with pytest.raises(InputError):
+            attention_resolution(curve)
+
+
+@pytest.mark.parametrize("length", [7, 22])
+@pytest.mark.parametrize("at_once", [9, 4096])
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"num_sink_tokens": 2}, {"blockwise": False}, {"position_embedding_type": "alibi"}, {"retention_layers": [0]}],
+)
+def test_mean_scores_match_the_references_dense_ones(monkeypatch, fields, at_once, length):
+    monkeypatch.setattr(scoring, "TOKENS_AT_ONCE", at_once)
+    model, rows, records = tiny_model(**fields), random_ids(2, length), [[], []]
+    for row, record in zip(rows, records, strict=True):
+        reference.logits(model, row, record=record)
+    block = torch.arange(length) // 4
+    displaced = (block[:, None] - block > 1) & model.config.blockwise
+    for curve, *dense in zip(mean_scores(model, rows).values(), *records, strict=True):
+        scores = torch.stack(dense).masked_fill(displaced, -math.inf)
+        diagonals = [scores.diagonal(-t, -2, -1) for t in range(length)]
+        expected = torch.stack([diagonal[diagonal.isfinite()].mean() for diagonal in diagonals])
+        assert torch.equal(curve == -math.inf, expected.isnan())
+        assert_close(curve[curve.isfinite()], expected[curve.isfinite()])
+
+
+@pytest.mark.parametrize("blockwise", [True, False])
+def test_recall_is_zero_exactly_beyond_the_reach(blockwise):
+    model = tiny_model(blockwise=blockwise, num_sink_tokens=2)
+    recall = recall_by_distance(model, Sample(random_ids(2, 90), 1, 2), [2, 12], passage_tokens=4)
+    assert recall[2].standard_error > 1e-3
+    assert (abs(recall[12].gain) + recall[12].standard_error < 1e-6) == blockwise
+
+
+def test_a_model_that_copies_has_a_large_recall():
+    class Copier(torch.nn.Module):
+        """Bets on the token that stood 10 places before the next one."""
+
+        config, device = tiny_model().config, "cpu"
+
+        def forward(self, ids, use_cache):
+            return type("Output", (), {"logits": 5.0 * torch.nn.functional.one_hot(ids.roll(9, 1), 50)})
+
+    recall = recall_by_distance(Copier(), Sample(random_ids(2, 90), 1, 2), [6, 7], passage_tokens=4)
+    assert recall[6].gain > 4.5
+    assert abs(recall[7].gain) < 0.5

@@ -1,0 +1,106 @@
+import io
+import json
+import shutil
+
+import pytest
+from helpers import QUICK, as_options, sentences
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+from xpos_hf import completion
+from xpos_hf.terminal import printable
+
+
+def test_train_logs_its_progress(command, tmp_path):
+    (tmp_path / "text.txt").write_bytes("\n==\n".join(sentences(40)).encode("cp1252"))
+    reading = ["--data", tmp_path / "text.txt", "--encoding", "cp1252", "--separator", r"\n==\n"]
+    code, _, errors = command("train", "tiny", *reading, "--output", tmp_path / "run", *as_options(QUICK))
+    assert code == 0
+    for words in ("39 document(s)", "step 20/20  loss", "tokens/s", "left", "validation perplexity"):
+        assert words in errors
+
+
+def test_generate_streams_what_the_model_generates(command, trained, tmp_path, monkeypatch):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(trained), AutoTokenizer.from_pretrained(trained)
+    prompt = "\n".join(sentences(400))
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    expected = tokenizer.decode(model.generate(ids, max_new_tokens=9)[0, -9:]) + "\n"
+    saved = ("\ufeff" + prompt.replace("\n", "\r\n")).encode()
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(saved)))
+    for given in (["--prompt", prompt], ["--prompt-file", tmp_path / "prompt.txt"], ["--prompt-file", "-"]):
+        code, output, errors = command("generate", trained, *given, "--max-new-tokens", 9)
+        assert (code, output) == (0, expected)
+        assert f"of its {ids.shape[1]:,} tokens, at most the last 48 can count" in errors
+
+
+def test_a_seed_repeats_a_sample(command, trained):
+    options = ["--prompt", "the", "--temperature", 1.5, "--top-p", 0.9, "--max-new-tokens", 20]
+    first, again, other = (command("generate", trained, *options, "--seed", seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert first[2] == ""
+
+
+def test_eval_compares_masks_and_other_architectures(command, trained, corpus, tokenizer, tmp_path):
+    ours, gpt = shutil.copytree(trained, tmp_path / "[red]_ours $x^$"), tmp_path / "gpt"
+    GPT2LMHeadModel(GPT2Config(vocab_size=300, n_positions=100, n_embd=8, n_layer=1, n_head=1)).save_pretrained(gpt)
+    tokenizer.save_pretrained(gpt)
+    options = ["--data", corpus, "--lengths", "32, 128", "--max-documents", 3]
+    code, output, _ = command("eval", ours, gpt, *options, "--mask", "blockwise,full,8", "--output", tmp_path / "out")
+    assert code == 0
+
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    blockwise, full, narrow, other = (entry["perplexity"] for entry in results["models"])
+    assert blockwise["32"]["loss"] == pytest.approx(full["32"]["loss"], rel=1e-6)
+    assert len({blockwise["128"]["loss"], full["128"]["loss"], narrow["128"]["loss"]}) == 3
+    assert list(other) == ["32"]
+    assert results["models"][3]["recall"]
+    assert "[red]_ours $x^$, blocks of 8" in output
+    assert f"{full['128']['perplexity']:.2f}" in output
+    assert results["versions"].keys() == {"xpos-hf", "torch", "transformers"}
+    plots = {"perplexity", "resolution", "recall", "loss_by_position", "loss_in_block", "design_curve"}
+    assert {file.stem for file in (tmp_path / "out").glob("*.png")} == plots
+
+    command("eval", ours, *options, "--measures", "perplexity,documents", "--update-card", "-o", tmp_path / "again")
+    assert f"| {blockwise['128']['perplexity']:.2f} |" in (ours / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate {model} --prompt=", "prompt is empty"),
+        ("generate {model}", "one of --prompt and --prompt-file"),
+        ("generate {model} --prompt-file {new}", "No such file"),
+        ("generate {model} --prompt-file {empty}", "Is a directory"),
+        ("generate {model} --prompt-file {model}/loss.png", "--encoding"),
+        ("generate {model} --prompt-file {huge}", "limit of 20 MB"),
+        ("generate {empty} --prompt a", "holds no model"),
+        ("generate {new} --prompt a", "There is no folder"),
+        ("train tinny --data {data} -o {new}", "shipped recipes are"),
+        ("train tiny --data {new} -o {new}", "no file or folder"),
+        ("train tiny --data {data} -o {new} --set model.hiden_size=3", "model.hidden_size?"),
+        ("train tiny --data {data} -o {new} --set model.head_dim=3", "head_dim must be even"),
+        ("train tiny --data {data} -o {new} --set training.optim=best", "best"),
+        ("train tiny --data {data} -o {new} --set max_steps", "KEY=VALUE"),
+        ("train tiny --data {data} -o {data}", "is a file"),
+        ("train tune --data {data} -o {new}", "--from"),
+        ("eval {model} --data {data} -o {new} --lengths 9999", "would work"),
+        ("eval {model} --data {data} -o {new} --lengths 1,024", "whole numbers"),
+        ("eval {model} --data {data} -o {new} --mask wide", "A mask is"),
+        ("eval {model} --data {data} -o {model}", "not empty"),
+        ("convert {model} -o {new}", "xpos model"),
+        ("demo -o {model}", "not empty"),
+    ],
+)
+def test_bad_input_gets_one_line(command, trained, corpus, tmp_path, arguments, message):
+    paths = {"model": trained, "data": corpus, **{name: tmp_path / name for name in ("new", "empty", "huge")}}
+    paths["empty"].mkdir()
+    with paths["huge"].open("wb") as file:
+        file.truncate(completion.MAX_PROMPT_BYTES + 1)
+    code, output, errors = command(*(word.format(**paths) for word in arguments.split()))
+    assert (code, output, errors.count("\n")) == (1, "", 1)
+    assert message in errors
+    assert not paths["new"].exists()
+
+
+def test_control_codes_are_spelled_out():
+    assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"

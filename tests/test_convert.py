@@ -1,0 +1,136 @@
+import json
+import sys
+
+import pytest
+import torch
+from helpers import PEAK_MIB, SHAPE, assert_close, enlarge, python, random_ids
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from xpos_hf.convert import convert
+from xpos_hf.errors import InputError
+
+ORIGINAL = {"original_max_position_embeddings": 16}
+SCALINGS = {
+    "default": {},
+    "linear": {"factor": 2.0},
+    "llama3": {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    "yarn": {"factor": 4.0, **ORIGINAL},
+}
+
+
+def source(folder, family="llama", dtype=torch.float32, shard="1GB", **fields):
+    config = AutoConfig.for_model(family, **SHAPE | {"max_position_embeddings": 64} | fields)
+    model = enlarge(AutoModelForCausalLM.from_config(config, dtype=dtype))
+    model.save_pretrained(folder, max_shard_size=shard)
+    return model
+
+
+def assert_same_logits(model, tmp_path):
+    convert(tmp_path / "source", tmp_path / "out", decay=False, block_size=4)
+    ours, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", blockwise=False, output_loading_info=True)
+    assert not any(report.values())
+    assert_close(ours(random_ids(2, 30)).logits, model(random_ids(2, 30)).logits)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+def test_rope_with_full_attention_gives_the_sources_logits(tmp_path, family, scaling):
+    rope = {"rope_type": scaling, "rope_theta": 500.0, **SCALINGS[scaling]}
+    assert_same_logits(source(tmp_path / "source", family, rope_parameters=rope, head_dim=8), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 12},
+        {"family": "qwen2", "tie_word_embeddings": True, "shard": "10KB"},
+        {"rope_parameters": {"rope_type": "yarn", "factor": None, **ORIGINAL}, "head_dim": 8},
+    ],
+)
+def test_biases_ties_shards_and_an_implied_factor(tmp_path, fields):
+    assert_same_logits(source(tmp_path / "source", **fields), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "block"),
+    [({}, 32), ({"max_position_embeddings": 8192}, 1024), ({"family": "mistral", "sliding_window": 20}, 10)],
+)
+def test_defaults(tmp_path, fields, block):
+    source(tmp_path / "source", **fields)
+    config = convert(tmp_path / "source", tmp_path / "out")
+    assert (config.attention_block_size, config.xpos_scale_base, config.training_length) == (block, block, 2 * block)
+    assert (config.position_embedding_type, config.num_sink_tokens) == ("xpos", 4)
+
+
+def test_the_dtype_tokenizer_settings_and_licence_are_kept(tmp_path, tokenizer):
+    source(tmp_path / "base", dtype=torch.bfloat16, vocab_size=300)
+    tokenizer.save_pretrained(tmp_path / "base")
+    (tmp_path / "base/chat_template.jinja").write_text("{{ messages[0].content }}!")
+    (tmp_path / "base/generation_config.json").write_text('{"do_sample": true, "top_k": 7, "max_length": 64}')
+    (tmp_path / "base/README.md").write_text("---\nlicense: other\nlicense_name: mine\n---\n")
+    (tmp_path / "base/LICENSE").write_text("Terms")
+    convert(tmp_path / "base", tmp_path / "out")
+
+    model, card = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), ModelCard.load(tmp_path / "out/README.md")
+    assert (model.dtype, model.generation_config.top_k) == (torch.bfloat16, 7)
+    assert model.generate(random_ids(1, 500)).shape == (1, 520)
+    messages = [{"role": "user", "content": "the cat"}]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(messages, tokenize=False) == "the cat!"
+    assert (card.data.license, card.data.license_name) == ("other", "mine")
+    assert "This is base with other attention" in card.text
+    assert (tmp_path / "out/LICENSE").read_text() == "Terms"
+
+
+@pytest.mark.parametrize(
+    ("config", "weights", "message"),
+    [
+        ({"model_type": "gemma"}, {}, "gemma model"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "'dynamic'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, {}, "quantized"),
+        ({}, {"model.norm.weight": None}, "lacks 1 weight"),
+        ({}, {"extra.weight": torch.ones(1)}, "extra.weight"),
+    ],
+)
+def test_a_refusal_leaves_nothing_behind(tmp_path, config, weights, message):
+    folder = tmp_path / "source"
+    source(folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    weights = load_file(folder / "model.safetensors") | weights
+    save_file({name: w.clone() for name, w in weights.items() if w is not None}, folder / "model.safetensors")
+    with pytest.raises(InputError, match=message):
+        convert(folder, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+MEASURE = """
+from xpos_hf.convert import convert
+convert("small", "warm-up")
+before = peak_mib()
+convert("large", "out")
+print(peak_mib() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_under_one_and_a_half_checkpoints(tmp_path):
+    source(tmp_path / "small")
+    source(tmp_path / "large", vocab_size=600_000)
+    size = (tmp_path / "large/model.safetensors").stat().st_size / 2**20
+    assert float(python("-c", PEAK_MIB + MEASURE, cwd=tmp_path).stdout) < 1.5 * size
+
+
+@pytest.mark.download
+def test_a_converted_chat_model_answers_from_beyond_its_blocks(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    convert(name, tmp_path, block_size=64)
+    card = ModelCard.load(tmp_path / "README.md")
+    assert (card.data.base_model, card.data.license) == (name, "apache-2.0")
+    small_talk = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hello! How can I help?"}]
+    messages = [*small_talk * 15, {"role": "user", "content": "What is the capital of France?"}]
+    [reply] = pipeline("text-generation", str(tmp_path), dtype=torch.float32)(
+        messages, max_new_tokens=12, do_sample=False
+    )
+    assert "Paris" in reply["generated_text"][-1]["content"]

@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf.errors import InputError
+from xpos_hf.training import load_recipe
+from xpos_hf.training.recipe import parse_settings, shipped_recipes
+from xpos_hf.training.trainer import training_arguments
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_work_and_survive_saving(name, tmp_path):
+    recipe = load_recipe(name)
+    assert training_arguments(recipe, tmp_path).max_steps == recipe.training["max_steps"]
+    (tmp_path / "saved.yaml").write_text(recipe.to_yaml())
+    assert load_recipe(tmp_path / "saved.yaml") == recipe
+    with torch.device("meta"):
+        millions = XPosForCausalLM(XPosConfig(**recipe.model)).num_parameters() / 1e6
+    assert name != "small" or round(millions) == 124
+
+
+def test_values_are_read_by_their_fields_type(tmp_path):
+    text = "\ufeffTraining:\r\n  Learning_Rate: 3e-4\r\n  max_steps: 1e3\r\n  save_strategy: no\r\n  run_name: 007\r\n"
+    text += "model.blockwise: No\r\nlora:\r\ncard:\r\n  language: no\r\n"
+    (tmp_path / "recipe.yaml").write_bytes(text.encode())
+    settings = ["model.retention_layers=0,2", "model.rope_parameters={rope_theta: 5e5}", "card.notes=[a]: b # c"]
+    recipe = load_recipe(tmp_path / "recipe.yaml", parse_settings([*settings, "training.report_to=none"]))
+    expected = {"learning_rate": 3e-4, "max_steps": 1000, "save_strategy": "no", "run_name": "007", "report_to": "none"}
+    assert recipe.training == expected
+    assert recipe.model == {"blockwise": False, "retention_layers": [0, 2], "rope_parameters": {"rope_theta": 5e5}}
+    assert (recipe.card.language, recipe.card.notes) == ("no", "[a]: b # c")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model:\n  hiden_size: 8", r"Did you mean model.hidden_size\?"),
+        ("max_steps: 8", r"Did you mean training.max_steps\?"),
+        ("training:\n  max_steps: 2.5", "must be a whole number"),
+        ("training:\n  learning_rate: 0,001", "must be a number"),
+        ("training:\n  seed: 1\n  seed: 2", "line 3 gives seed a second time"),
+        ("training:\n\tseed: 1", "line 2.*spaces"),
+        ("training:\n  hub_token: secret", "HF_TOKEN"),
+        ("- a", "must be a mapping"),
+        ("a: &a [*a]", "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "recipe.yaml")

@@ -1,0 +1,59 @@
+"""Continuing a prompt, with the text streamed to standard output."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TextStreamer, set_seed
+
+from .data.tokenizing import tokenize
+from .errors import InputError
+from .loading import reach
+from .terminal import printable
+
+logger = logging.getLogger(__name__)
+
+# About six times the length of War and Peace.
+MAX_PROMPT_BYTES = 20_000_000
+
+
+def read_prompt(path: Path, encoding: str = "utf-8") -> str:
+    """From a file, or from standard input for `-`."""
+    if str(path) == "-":
+        data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    else:
+        with path.open("rb") as file:
+            data = file.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise InputError(f"The prompt is larger than the limit of {MAX_PROMPT_BYTES // 10**6} MB.")
+    try:
+        return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except (UnicodeError, LookupError):
+        raise InputError(f"Cannot read {path} as {encoding.upper()}. Name its encoding with --encoding.") from None
+
+
+def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None = None, **options: Any) -> None:
+    """`options` go to `generate()`."""
+    # In parts, since a tokenizer takes a hundred times a text's size in memory.
+    ids = torch.cat([torch.tensor(part, dtype=torch.long) for part, _ in tokenize([prompt], tokenizer, special=True)])
+    limit = reach(model.config)
+    if limit is not None and len(ids) > limit + model.config.num_sink_tokens:
+        sinks = f" and the first {model.config.num_sink_tokens}" * bool(model.config.num_sink_tokens)
+        logger.warning(
+            "The start of the prompt is out of the model's reach: of its %s tokens, at most the last %s%s can count.",
+            f"{len(ids):,}",
+            f"{limit:,}",
+            sinks,
+        )
+    if seed is not None:
+        set_seed(seed)
+    ids = ids[None].to(model.device)
+    streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
+
+
+class _Streamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(printable(text), stream_end)

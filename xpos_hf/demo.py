@@ -1,0 +1,74 @@
+"""From nothing to a trained model that works far past its training length, with no network and no GPU."""
+
+import sysconfig
+import tempfile
+import tokenize
+from pathlib import Path
+
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from .completion import stream_completion
+from .evaluation import leading_tokens, perplexity_by_length
+from .folders import all_or_nothing
+from .plots import Line, plot_lines
+from .terminal import print_table, printable
+from .training import load_recipe, train
+
+_LENGTH = 128
+_SETTINGS = {
+    "model.vocab_size": 1024,
+    "model.training_length": _LENGTH,
+    "model.intermediate_size": 256,
+    "data.validation_tokens": 16_384,
+    "training.max_steps": 400,
+    "training.per_device_train_batch_size": 12,
+    "training.eval_steps": 200,
+    "training.save_strategy": "no",
+    "card.data_name": "the source code of Python's standard library, by the Python project's contributors",
+}
+_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+
+
+def run_demo(output: Path) -> None:
+    sources = _standard_library()
+    held_out = sources[::12]
+    with all_or_nothing(output) as folder, tempfile.TemporaryDirectory() as data:
+        training = [text for index, text in enumerate(sources) if index % 12]
+        for split, texts in (("train", training), ("validation", held_out)):
+            Dataset.from_dict({"text": texts}).to_parquet(Path(data, f"{split}.parquet"))
+        train(load_recipe("tiny", _SETTINGS), data, folder)
+
+    tokenizer = AutoTokenizer.from_pretrained(output)
+    model = AutoModelForCausalLM.from_pretrained(output)
+    lengths = [_LENGTH * factor for factor in (1, 2, 4, 8, 16)]
+    sample = leading_tokens(held_out, tokenizer, lengths[-1], max_documents=16)
+    perplexities = [result.perplexity for result in perplexity_by_length(model, sample, lengths).values()]
+    rows = [[str(n), f"{n // _LENGTH}×", f"{value:.2f}"] for n, value in zip(lengths, perplexities, strict=True)]
+    print_table(f"On {len(sample.tokens)} held-out files", ["Length", "Training length", "Perplexity"], rows)
+
+    prompt = max(held_out, key=len)[:20_000].rpartition("\n    def ")[0] + "\n    def"
+    print(f"\nA prompt of {len(tokenizer(prompt)['input_ids']):,} tokens ends with:\n\n{printable(prompt[-200:])}")
+    print("\nThe model goes on:\n", flush=True)
+    stream_completion(model, tokenizer, prompt, seed=0, max_new_tokens=80, do_sample=True, temperature=0.7)
+
+    plot_lines(
+        output / "perplexity.png",
+        [Line("xPos, blockwise", lengths, perplexities)],
+        title="Held-out perplexity by length",
+        x_label="Length (tokens)",
+        y_label="Perplexity",
+        log_x=True,
+        marks={_LENGTH: "training length"},
+    )
+    print(f"\nThe model, its card and perplexity.png are in {printable(str(output))}.")
+
+
+def _standard_library() -> list[str]:
+    """Without tests and generated tables."""
+    root, texts = Path(sysconfig.get_path("stdlib")), []
+    for path in sorted(root.rglob("*.py")):
+        if not _LEFT_OUT & set(path.relative_to(root).parts):
+            with tokenize.open(path) as file:
+                texts.append(file.read())
+    return [text for text in texts if text.strip()]

@@ -1,0 +1,137 @@
+"""Results as tables and plots."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from .. import cards
+from ..plots import Line, plot_lines
+from .resolution import attention_resolution, design_curve
+
+Results = dict[str, Any]
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+_TABLES = (
+    ("Perplexity by length", "perplexity", "perplexity", ".2f"),
+    ("Bits per byte by length", "perplexity", "bits_per_byte", ".3f"),
+    ("Attention resolution by length (mean of the attention layers only)", "resolution", "mean", ".4f"),
+    ("Recall by distance (fall in loss, nats per token)", "recall", "gain", "z.3f"),
+    ("Perplexity of whole documents", "documents", "perplexity", ".2f"),
+)
+
+
+def tables(results: Results) -> Iterator[Table]:
+    for title, measure, value, style in _TABLES:
+        entries = [entry for entry in results["models"] if entry.get(measure)]
+        keys = sorted({key for entry in entries for key in entry[measure]}, key=lambda key: key.zfill(12))
+        rows = [
+            [entry["label"], *(format(entry[measure][k][value], style) if k in entry[measure] else "" for k in keys)]
+            for entry in entries
+        ]
+        if rows:
+            yield Table(title, ["Model", *keys], rows)
+
+
+def as_markdown(results: Results) -> str:
+    settings = results["settings"]
+    data = cards.as_text(settings["data"]) + (f" ({cards.as_text(settings['split'])})" if settings["split"] else "")
+    used = results["models"][0]["documents_used"]
+    parts = [
+        f"Measured with `xpos-hf eval` on the first {settings['targets']:,} tokens of {used} document(s) of {data}."
+    ]
+    parts += [f"{table.title}:\n\n{cards.markdown_table(table.header, table.rows)}" for table in tables(results)]
+    return "\n\n".join(parts)
+
+
+def draw_plots(results: Results, folder: Path) -> None:
+    entries = results["models"]
+    configs = [entry["config"] for entry in entries if "config" in entry]
+    trained = {config["training_length"]: "training length" for config in configs}
+    reaches = {entry["reach"]: "reach" for entry in entries if entry["reach"]}
+
+    def lines(measure: str, value: str, spread: str | None = None) -> list[Line]:
+        return [
+            Line(
+                entry["label"],
+                [int(key) for key in entry[measure]],
+                [point[value] for point in entry[measure].values()],
+                [point[spread] for point in entry[measure].values()] if spread else None,
+                colour=index,
+            )
+            for index, entry in enumerate(entries)
+            if entry.get(measure)
+        ]
+
+    def draw(name: str, curves: list[Line], title: str, x_label: str, y_label: str, **options: Any) -> None:
+        if curves:
+            options = {"log_x": True, "marks": trained} | options
+            plot_lines(folder / f"{name}.png", curves, title=title, x_label=x_label, y_label=y_label, **options)
+
+    length = "Length (tokens)"
+    draw("perplexity", lines("perplexity", "perplexity"), "Perplexity by length", length, "Perplexity", log_y=True)
+    draw("resolution", lines("resolution", "mean"), "Attention resolution by length", length, "R, mean of layers")
+    draw(
+        "recall",
+        lines("recall", "gain", "standard_error"),
+        "Recall by distance, ± one standard error",
+        "Tokens between the two copies",
+        "Fall in loss (nats per token)",
+        marks=reaches | trained,
+    )
+    by_position = [_loss_by_position(entry, index) for index, entry in enumerate(entries) if entry.get("perplexity")]
+    draw("loss_by_position", by_position, "Loss by position", "Position", "Nats per token", log_x=False)
+    in_block = [_loss_in_block(entry, index) for index, entry in enumerate(entries) if _has_borders(entry)]
+    title = "Loss by position in the block, from the third block on"
+    draw("loss_in_block", in_block, title, "Position in the block", "Nats per token", log_x=False, marks={})
+    if configs:
+        config = configs[0]
+        settings = config["head_dim"], config["xpos_gamma"], config["xpos_scale_base"]
+        plot_design(folder / "design_curve.png", max(results["settings"]["lengths"]) + 1, *settings, marks=trained)
+
+
+def plot_design(
+    path: Path, length: int, head_dim: int, gamma: float, scale_base: float, marks: dict[float, str] | None = None
+) -> None:
+    curves = []
+    for colour, name, base in ((1, "RoPE", None), (0, "xPos", scale_base)):
+        curve = design_curve(length, head_dim=head_dim, gamma=gamma, scale_base=base)
+        curves.append(
+            Line(f"{name}, R = {attention_resolution(curve):.5f}", range(length), curve.tolist(), None, colour)
+        )
+    title = f"Design curve: head size {head_dim}, γ = {gamma:g}, scale base {scale_base:g}"
+    plot_lines(path, curves, title=title, x_label="Offset (tokens)", y_label="Expected score", marks=marks)
+
+
+def _longest_curve(entry: dict[str, Any]) -> list[float]:
+    return list(entry["perplexity"].values())[-1]["loss_by_position"]
+
+
+def _has_borders(entry: dict[str, Any]) -> bool:
+    config = entry.get("config", {})
+    measured = config.get("blockwise") and entry.get("perplexity")
+    return bool(measured) and len(_longest_curve(entry)) >= 3 * config["attention_block_size"]
+
+
+def _loss_by_position(entry: dict[str, Any], colour: int) -> Line:
+    return _smoothed(entry["label"], _longest_curve(entry), 64, colour)
+
+
+def _loss_in_block(entry: dict[str, Any], colour: int) -> Line:
+    """All blocks laid over one another, so that a seam at their borders adds up while the noise does not."""
+    size, losses = entry["config"]["attention_block_size"], _longest_curve(entry)
+    return _smoothed(entry["label"], [fmean(losses[2 * size + at :: size]) for at in range(size)], 16, colour)
+
+
+def _smoothed(label: str, values: list[float], points: int, colour: int) -> Line:
+    step = -(-len(values) // points)
+    starts = range(0, len(values), step)
+    return Line(
+        label, [at + (step - 1) / 2 for at in starts], [fmean(values[at : at + step]) for at in starts], None, colour
+    )

@@ -1,0 +1,95 @@
+"""Attention resolution: how steadily a layer's mean score falls with distance (Sun et al., 2022)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention import tile_scores
+from ..cache import XPosCache
+from ..configuration_xpos import XPosConfig
+from ..errors import InputError
+from ..rotation import frequencies, log_decay_per_token
+from .perplexity import Sample, cut_pieces
+from .scoring import batches, in_pieces, inference
+
+
+def attention_resolution(scores: Tensor | Sequence[float]) -> float:
+    """R = Σ e^s[t] · (e^s[t] - e^s[t+1]) / (Σ e^s[t])², for mean scores s at the offsets t = 0, 1, ...
+
+    An offset at which no pair is visible has the score -inf.
+    """
+    curve = torch.as_tensor(scores, dtype=torch.float64, device="cpu").detach()
+    if curve.ndim != 1 or not len(curve) or not curve.max().isfinite():
+        raise InputError("Scores must be a one-dimensional curve with a finite maximum and no NaN.")
+    weights = curve.softmax(0)
+    return float((weights[:-1] * (weights[:-1] - weights[1:])).sum())
+
+
+def design_curve(
+    length: int, *, head_dim: int = 64, gamma: float = 0.4, scale_base: float | None = 512, theta: float = 10000.0
+) -> Tensor:
+    """The paper's model-free score, Σ_i cos(t·θ_i)·ζ_i^(t/s), for t below `length`. No scale base gives RoPE's."""
+    config = XPosConfig(
+        head_dim=head_dim,
+        attention_block_size=1,
+        position_embedding_type="rope" if scale_base is None else "xpos",
+        xpos_gamma=gamma,
+        xpos_scale_base=scale_base,
+        rope_parameters={"rope_theta": theta},
+    )
+    offsets = torch.arange(length, dtype=torch.float64)[:, None]
+    return ((offsets * frequencies(config)[0]).cos() * (offsets * log_decay_per_token(config)).exp()).sum(1)
+
+
+def resolution_by_length(
+    model: Any, sample: Sample, lengths: Sequence[int], *, progress: bool = False
+) -> dict[int, dict[int, float]]:
+    """For each length, the R of each attention layer by its index. Retention layers have no softmax, and so no R."""
+    results = {}
+    for length in lengths:
+        curves = mean_scores(model, cut_pieces(sample, length)[:, :-1], progress)
+        results[length] = {layer: attention_resolution(curve) for layer, curve in curves.items()}
+    return results
+
+
+def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, Tensor]:
+    """Each attention layer's mean score by offset, over heads, rows and visible pairs, summed tile by tile."""
+    if model.config.model_type != "xpos":
+        raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
+    layers = [module for module in model.modules() if hasattr(module, "_attend_in_blocks")]
+    length = rows.shape[1]
+    sums = {layer.layer_idx: torch.zeros(2, length, dtype=torch.float64) for layer in layers}
+
+    def collect(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any], output: Any) -> None:
+        layout, query = kwargs["layout"], layer._project(args[0], kwargs["layout"])[0]
+        key, value = kwargs["cache"].returned
+        for tiles in layout.tiles():
+            scores = tile_scores(*tiles.gather(query, key, value)[:2], tiles, layout.scaling).mean(1)
+            # Sinks are left out where they are displaced, and seats that repeat a tile's first query are not counted.
+            counted = layout.frame.blocks._replace(sinks=0).visible(tiles.queries, tiles.keys)
+            counted[:, 1:] &= (tiles.queries.column[:, 1:] != tiles.queries.column[:, :1])[..., None]
+            offsets = (tiles.queries.position[..., None] - tiles.keys.position[:, None, :])[counted].cpu()
+            sums[layer.layer_idx][0] += offsets.bincount(scores[counted].cpu().double(), minlength=length)
+            sums[layer.layer_idx][1] += offsets.bincount(minlength=length)
+
+    hooks = [layer.register_forward_hook(collect, with_kwargs=True) for layer in layers]
+    try:
+        with inference(model):
+            for batch in batches(rows, f"Resolution at {length}", progress) if layers else ():
+                cache = _ObservedCache(model.config)
+                for piece in in_pieces(batch.to(model.device)):
+                    model.get_decoder()(piece, cache=cache)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {layer: (total / count).masked_fill(count == 0, -torch.inf) for layer, (total, count) in sums.items()}
+
+
+class _ObservedCache(XPosCache):
+    """Remembers the keys and values that it last gave to a layer."""
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.returned = super().update(*args, **kwargs)
+        return self.returned

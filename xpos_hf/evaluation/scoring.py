@@ -1,0 +1,70 @@
+"""Running a causal model over rows of tokens, in bounded memory where the model allows it."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..terminal import console, progress_bar
+
+TOKENS_AT_ONCE = 4096
+
+
+@contextmanager
+def inference(model: Any) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def longest_input(model: Any) -> float:
+    """Models with a learned table of positions, such as GPT-2, cannot read past its end."""
+    config = model.config.get_text_config()
+    if getattr(config, "rope_parameters", None):
+        return torch.inf
+    return getattr(config, "max_position_embeddings", None) or torch.inf
+
+
+def batches(rows: Tensor, description: str, progress: bool) -> Iterator[Tensor]:
+    if progress and not console.is_terminal:  # A log file gets a line in place of a bar.
+        console.print(description)
+    parts = rows.split(max(1, TOKENS_AT_ONCE // rows.shape[1]))
+    with progress_bar(progress and console.is_terminal, transient=True) as bar:
+        yield from bar.track(parts, description=description)
+
+
+def in_pieces(ids: Tensor) -> tuple[Tensor, ...]:
+    """Of about equal width, so that none is a single token."""
+    return ids.tensor_split(-(-ids.shape[1] // TOKENS_AT_ONCE), dim=1)
+
+
+def token_losses(model: Any, ids: Tensor, last: int | None = None) -> Tensor:
+    """The loss of each of `ids[:, 1:]`, or of the `last` so many, in nats: `[batch, seq - 1]`, on the CPU."""
+    ids = ids.to(model.device)
+    inputs, targets = ids[:, :-1], ids[:, 1:]
+    if last is not None:
+        options = {"logits_to_keep": last} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        return _cross_entropy(model(inputs, use_cache=False, **options).logits[:, -last:], targets[:, -last:])
+    if model.config.model_type != "xpos" or inputs.shape[1] <= TOKENS_AT_ONCE:
+        return _cross_entropy(model(inputs, use_cache=False).logits, targets)
+
+    cache, losses = None, []
+    for piece, piece_targets in zip(in_pieces(inputs), in_pieces(targets), strict=True):
+        output = model(piece, cache=cache, use_cache=True)
+        cache = output.cache
+        losses.append(_cross_entropy(output.logits, piece_targets))
+    return torch.cat(losses, dim=1)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """In slices, since log-probabilities are as large as the logits."""
+    slices = zip(logits.flatten(0, 1).split(512), targets.flatten().split(512), strict=True)
+    losses = [torch.nn.functional.cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices]
+    return torch.cat(losses).view_as(targets).cpu().double()

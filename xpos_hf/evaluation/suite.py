@@ -1,0 +1,195 @@
+"""All measures, for several models and masks, saved in one folder."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from .. import cards
+from ..data import Corpus
+from ..data.sources import find_splits
+from ..errors import InputError
+from ..folders import all_or_nothing, require_unused
+from ..loading import StrPath, load_config, load_for_inference, load_tokenizer, reach
+from . import report
+from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
+from .recall import recall_by_distance, tokens_needed
+from .resolution import resolution_by_length
+from .scoring import longest_input
+
+logger = logging.getLogger(__name__)
+
+MEASURES = ("perplexity", "resolution", "recall", "documents")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    lengths: Sequence[int]
+    distances: Sequence[int] | None
+    measures: Sequence[str]
+    max_documents: int | None
+    progress: bool
+
+
+def evaluate(
+    models: StrPath | Sequence[StrPath],
+    source: StrPath,
+    output: StrPath,
+    *,
+    lengths: Sequence[int] | None = None,
+    distances: Sequence[int] | None = None,
+    masks: Sequence[str | int] | None = None,
+    measures: Sequence[str] = MEASURES[:3],
+    targets: int | None = None,
+    max_documents: int | None = 32,
+    update_card: bool = False,
+    progress: bool = True,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Write `results.json` and plots to `output`, and return the results.
+
+    Args:
+        models: Folders or Hub names of any causal language models.
+        lengths: By default from a quarter of the first model's training length to four times it.
+        distances: For recall. By default the powers of two that fit the documents.
+        masks: For xPos models: "blockwise", "full" or a block size, each. By default the model's own.
+        measures: Any of "perplexity", "resolution", "recall" and "documents", which scores documents whole.
+        targets: How many leading tokens of each document are scored. By default the longest length.
+        update_card: Also put the tables in the card of each model, which must be a folder.
+        reading: Options of `load_documents`. The split is "validation" or "test" where the source has one.
+    """
+    names = [str(name) for name in ([models] if isinstance(models, str | Path) else models)]
+    require_unused(Path(output))
+    configs = [load_config(name) for name in names]
+    if lengths is None:
+        base = getattr(configs[0], "training_length", 1024)
+        lengths = [max(2, base * quarters // 4) for quarters in (1, 2, 4, 8, 16)]
+    plan = _Plan(sorted(set(lengths)), distances, measures, max_documents, progress)
+    _check(plan, names, update_card)
+    variants = [list(_variants(name, config, masks)) for name, config in zip(names, configs, strict=True)]
+    if reading.get("split") is None:
+        splits = find_splits(str(source), reading.get("config"))
+        reading["split"] = next((split for split in ("validation", "test") if split in splits), None)
+    corpus = Corpus.open(source, **reading)
+
+    targets = targets or max(plan.lengths)
+    tokenizers = [load_tokenizer(name) for name in names]
+    samples = [leading_tokens(corpus, tokenizer, targets, max_documents=max_documents) for tokenizer in tokenizers]
+    settings = {"data": cards.public_name(str(source)), **reading, **asdict(plan), "targets": targets}
+    del settings["progress"]
+    versions = {package: version(package) for package in ("xpos-hf", "torch", "transformers")}
+    results: dict[str, Any] = {"format": 1, "settings": settings, "versions": versions, "models": []}
+
+    for name, label, tokenizer, sample, its_variants in zip(
+        names, _labels(names), tokenizers, samples, variants, strict=True
+    ):
+        logger.info("%s: %d of %d documents read are long enough.", label, len(sample.tokens), sample.documents_read)
+        for suffix, overrides in its_variants:
+            model = load_for_inference(name, **overrides)
+            entry = {"label": label + suffix, "model": name} | _describe(model, sample)
+            results["models"].append(entry | _measure(model, sample, plan))
+            if "documents" in measures:
+                results["models"][-1]["documents"] = _whole_documents(model, tokenizer, corpus, plan)
+
+    with all_or_nothing(Path(output)) as folder:
+        (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        report.draw_plots(results, folder)
+    for name in names if update_card else ():
+        own = results | {"models": [entry for entry in results["models"] if entry["model"] == name]}
+        cards.add_results(Path(name), report.as_markdown(own))
+    return results
+
+
+def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
+    if not plan.lengths or plan.lengths[0] < 1:
+        raise InputError("Lengths must be at least 1.")
+    if plan.max_documents is not None and plan.max_documents < 1:
+        raise InputError("The number of documents must be at least 1.")
+    if unknown := [measure for measure in plan.measures if measure not in MEASURES]:
+        raise InputError(f"There is no measure {unknown[0]!r}. Choose from {', '.join(MEASURES)}.")
+    if update_card and not all(Path(name).is_dir() for name in names):
+        raise InputError("Only the card of a model in a folder can be updated.")
+
+
+def _variants(name: str, config: Any, masks: Sequence[str | int] | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A suffix for the label, and overrides for the config, for each mask."""
+    if masks and config.model_type != "xpos":
+        logger.warning("%s is no xPos model, and keeps its own mask.", name)
+    if not masks or config.model_type != "xpos":
+        yield "", {}
+        return
+    for mask in (str(mask).lower() for mask in masks):
+        if mask in ("blockwise", "full"):
+            yield f", {mask}", {"blockwise": mask == "blockwise"}
+            continue
+        if not mask.isdecimal():
+            raise InputError(f"A mask is 'blockwise', 'full' or a block size; got {mask!r}.")
+        try:
+            replace(config, attention_block_size=int(mask))
+        except ValueError as error:
+            raise InputError(f"{name}: {error}") from None
+        yield f", blocks of {mask}", {"blockwise": True, "attention_block_size": int(mask)}
+
+
+def _labels(names: list[str]) -> list[str]:
+    short = [cards.public_name(name) for name in names]
+    return short if len(set(short)) == len(short) else names
+
+
+def _describe(model: Any, sample: Sample) -> dict[str, Any]:
+    config = model.config
+    entry = {
+        "device": model.device.type,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "documents_used": len(sample.tokens),
+        "documents_read": sample.documents_read,
+        "reach": reach(config),
+    }
+    if config.model_type == "xpos":
+        fields = ("training_length", "blockwise", "attention_block_size", "position_embedding_type", "head_dim")
+        fields += ("xpos_gamma", "xpos_scale_base", "num_sink_tokens", "retention_layers", "rope_parameters")  # type: ignore[assignment]
+        entry["config"] = {field: getattr(config, field) for field in fields}
+    return entry
+
+
+def _measure(model: Any, sample: Sample, plan: _Plan) -> dict[str, Any]:
+    """Lengths become strings here, as they are in JSON."""
+    limit, measured = longest_input(model), {}
+    lengths = [length for length in plan.lengths if length <= limit]
+    if len(lengths) < len(plan.lengths):
+        logger.warning("%s cannot read more than %d tokens. Longer lengths are left out.", model.name_or_path, limit)
+    if "perplexity" in plan.measures:
+        by_length = perplexity_by_length(model, sample, lengths, progress=plan.progress)
+        measured["perplexity"] = {str(length): asdict(result) for length, result in by_length.items()}
+        for length, result in measured["perplexity"].items():  # Shorter curves are the start of the longest.
+            kept = result["loss_by_position"] if int(length) == lengths[-1] else []
+            result["loss_by_position"] = [round(loss, 4) for loss in kept]
+    if "resolution" in plan.measures and model.config.model_type == "xpos":
+        by_layer = resolution_by_length(model, sample, lengths, progress=plan.progress)
+        measured["resolution"] = {
+            str(length): {"mean": fmean(layers.values()), "layers": {str(i): r for i, r in layers.items()}}
+            for length, layers in by_layer.items()
+            if layers
+        }
+    if "recall" in plan.measures:
+        wanted = plan.distances or [2**power for power in range(4, int(math.log2(plan.lengths[-1])) + 1)]
+        room = min(limit, math.inf if plan.distances else sample.tokens.shape[1])
+        if distances := sorted(distance for distance in set(wanted) if tokens_needed(model, distance) <= room):
+            recall = recall_by_distance(model, sample, distances, progress=plan.progress)
+            measured["recall"] = {str(distance): asdict(result) for distance, result in recall.items()}
+        else:
+            logger.warning("Recall is left out: it needs a length of %d or more.", tokens_needed(model, 16))
+    return measured
+
+
+def _whole_documents(model: Any, tokenizer: Any, corpus: Corpus, plan: _Plan) -> dict[str, Any]:
+    if model.config.model_type != "xpos":
+        logger.warning("%s is no xPos model, and cannot read whole documents in bounded memory.", model.name_or_path)
+        return {}
+    result = document_perplexity(model, tokenizer, corpus, max_documents=plan.max_documents, progress=plan.progress)
+    return {"whole": asdict(result)}
