@@ -42,7 +42,7 @@ class Bench:
     def model(self, name: str, **options: Any) -> Any:
         shape = self.shape | {"bos_token_id": None, "eos_token_id": None} | options
         stock = shape | {"max_position_embeddings": 2**22}
-        layers = list(range(shape["num_hidden_layers"]))
+        layers = list(range(self.shape["num_hidden_layers"]))
         config = {
             "xpos": lambda: XPosConfig(**shape, training_length=self.length),
             "retention": lambda: XPosConfig(**shape, training_length=self.length, retention_layers=layers),

@@ -49,7 +49,7 @@ class XPosAttention(Projections):
 
     def _project(self, hidden_states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
         """Turned queries and keys, and values, each `[batch, heads, seq, head_dim]`."""
-        wanted = hidden_states if layout.outputs is None else layout.outputs(hidden_states)
+        wanted = hidden_states if layout.outputs is None else layout.outputs.of(hidden_states)
         query = rotate(self._heads(self.q_proj(wanted)), layout.query_turn)
         key = rotate(self._heads(self.k_proj(hidden_states)), layout.key_turn)
         return query.transpose(1, 2), key.transpose(1, 2), self._heads(self.v_proj(hidden_states)).transpose(1, 2)

@@ -60,7 +60,7 @@ class XPosCacheLayer(CacheLayerMixin):
             return states if held is None else torch.cat([held, states], dim=2)
 
         everything = after_held(new)
-        kept = everything if write.stored is None else after_held(write.stored(new, dim=2))
+        kept = everything if write.stored is None else after_held(write.stored.of(new, dim=2))
         self.store(name, kept if write.ring is None else kept.gather(2, _spread(write.ring, kept)))
         return everything
 
@@ -175,7 +175,7 @@ class XPosCache(Cache):
         self._seen += columns
 
     def _admit(self, tokens: Tokens, padded: bool, stored: Span | None) -> tuple[Write, Tokens | None]:
-        """Record new tokens. Returns how layers store their keys, and the tokens of the keys that they then get."""
+        """Record new tokens. Returns how layers store their keys, and the tokens of the keys that they hold."""
         if padded:
             last = self._last_or_start(tokens.position).then(tokens).last_real()
         else:
@@ -188,13 +188,14 @@ class XPosCache(Cache):
         if evicts and tokens.width == 1 and self._held is not None and (self._static or not torch.is_grad_enabled()):
             return self._admit_one(tokens, padded), self._held
 
-        kept = tokens if stored is None else tokens.map(stored)
-        kept = everything = kept.map(torch.clone) if self._held is None else self._held.then(kept)
+        kept = tokens if stored is None else tokens.map(stored.of)
+        kept = kept.map(torch.clone) if self._held is None else self._held.then(kept)
+        past = None if self._held is None else kept.cut(0, self._held.width)  # A static `_held` is overwritten below.
         ring = None
         if evicts and (self._static or kept.width > self._blocks.slots):
             ring, kept = self._fill_ring(kept)
         self._held, self._is_ring = self._replace_tokens(self._held, kept), ring is not None
-        return Write(stored=stored, ring=ring), everything
+        return Write(stored=stored, ring=ring), past
 
     def _admit_one(self, token: Tokens, padded: bool) -> Write:
         self._settle()

@@ -6,7 +6,6 @@ other, and subclass none of Llama's layers, so that a checkpoint outlives change
 
 import os
 import re
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +25,13 @@ from transformers.utils.output_capturing import capture_outputs
 from .attention import FUSED_ATTENTION, XPosAttention
 from .cache import XPosCache
 from .configuration_xpos import XPosConfig
+from .feed import Feed
 from .generation import XPosGenerationMixin, check_cache_type
 from .layout import Frame, Layout
 from .planning import plan
-from .positions import Blocks, Tokens, locate, real_tokens
+from .positions import Blocks
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
-from .skipping import find_window
-
-# Retention depends on the whole prompt, which therefore goes through the layers in pieces of this many tokens.
-_RETENTION_PIECE = 1024
 
 _accept_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
@@ -74,7 +70,7 @@ class XPosDecoderLayer(GradientCheckpointingLayer):
     def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: XPosCache | None = None) -> Tensor:
         attended, _ = self.self_attn(self.input_layernorm(hidden_states), layout=layout, cache=cache)
         if layout.outputs is not None:
-            hidden_states = layout.outputs(hidden_states)
+            hidden_states = layout.outputs.of(hidden_states)
         hidden_states = hidden_states + attended
         return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
 
@@ -152,41 +148,22 @@ class XPosModel(XPosPreTrainedModel):
                 count each row's real tokens, going on from the cache.
             cache: An `XPosCache`.
         """
-        config, inputs = self.config, _checked_inputs(input_ids, inputs_embeds, position_ids, kwargs)
-        batch_size, length = inputs.shape[:2]
-        cache = self._checked_cache(cache, use_cache, batch_size)
-        seen, last = (0, None) if cache is None else (cache._seen, cache._last)
-        from_zero = last is None and position_ids is None
-        real = real_tokens(attention_mask, batch_size, length, seen)
-        last = Tokens.before_start(batch_size, inputs.device) if last is None else last
-        tokens = locate(last, seen, length, real, position_ids, config.attention_block_size)
-        if cache is not None:
-            cache._advance(length, inputs.device)
+        inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, kwargs)
+        cache = self._checked_cache(cache, use_cache, len(inputs))
+        feed = Feed.of(inputs, attention_mask, position_ids, cache, self.config)
 
-        attentions = kwargs.get("output_attentions", config.output_attentions)
-        weight_columns = (length if cache is None else cache.get_seq_length()) if attentions else None
-        every_column = attentions or kwargs.get("output_hidden_states", config.output_hidden_states)
-        wanted = length if every_column else min(kwargs.get("_last_columns") or length, length)
+        attentions = kwargs.get("output_attentions", self.config.output_attentions)
+        weight_columns = (feed.width if cache is None else cache.get_seq_length()) if attentions else None
+        if attentions or kwargs.get("output_hidden_states", self.config.output_hidden_states):
+            pieces = [feed]
+        else:
+            wanted = min(kwargs.get("_last_columns") or feed.width, feed.width)
+            pieces = feed.for_last(wanted, kwargs.get("prefill_chunk_size"), cache, self.config)
 
-        blocks, window = Blocks.of(config), None
-        if wanted < length and blocks.bounded and not config.retention_layers:
-            window = find_window(tokens, real is not None, wanted, blocks, len(self.layers))
-        if window is not None:
-            inputs = inputs[torch.arange(batch_size, device=inputs.device)[:, None], window.index]
-            tokens, from_zero = window.tokens, False
-            if cache is not None:
-                cache._floor = blocks.horizon(tokens.take(torch.full_like(last.column, tokens.width - wanted)))
-
-        piece = kwargs.get("prefill_chunk_size") or (_RETENTION_PIECE if config.retention_layers else tokens.width)
-        borders = [*range(0, tokens.width - wanted + 1, piece), tokens.width]
-        memory = XPosCache(config) if cache is None and len(borders) > 2 else cache
-        spans = window.spans if window is not None and len(borders) == 2 else None
-        padded = real is not None or window is not None
-        for start, stop in pairwise(borders):
-            hidden_states = inputs[:, start:stop] if input_ids is None else self.embed_tokens(inputs[:, start:stop])
-            frame = self._frame(hidden_states, blocks, weight_columns)
-            part = tokens if len(borders) == 2 else tokens.cut(start, stop)
-            layouts = plan(config, frame, part, memory, padded=padded, from_zero=from_zero, spans=spans)
+        memory = XPosCache(self.config) if cache is None and len(pieces) > 1 else cache
+        for piece in pieces:
+            hidden_states = piece.inputs if input_ids is None else self.embed_tokens(piece.inputs)
+            layouts = plan(piece, memory, self._frame(hidden_states, weight_columns), self.config)
             for layer, layout in zip(self.layers, layouts, strict=True):
                 hidden_states = layer(hidden_states, layout=layout, cache=memory)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
@@ -200,7 +177,7 @@ class XPosModel(XPosPreTrainedModel):
             raise ValueError("A cache cannot be used while training with activation checkpointing.")
         return cache
 
-    def _frame(self, hidden_states: Tensor, blocks: Blocks, weight_columns: int | None) -> Frame:
+    def _frame(self, hidden_states: Tensor, weight_columns: int | None) -> Frame:
         config, dtype, device_type = self.config, hidden_states.dtype, hidden_states.device.type
         if self._encoding.settings != PositionEncoding.settings_of(config):
             config._check()
@@ -210,7 +187,7 @@ class XPosModel(XPosPreTrainedModel):
         if dtype == torch.float16:
             config._check_decay_fits(dtype)
         eager = self._check_and_adjust_attn_implementation(config._attn_implementation) == "eager"
-        return Frame(blocks, self._encoding, dtype, eager or weight_columns is not None, weight_columns)
+        return Frame(Blocks.of(config), self._encoding, dtype, eager or weight_columns is not None, weight_columns)
 
 
 class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):

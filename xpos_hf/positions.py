@@ -107,7 +107,7 @@ class Span(NamedTuple):
     head: int
     tail: int
 
-    def __call__(self, states: Tensor, dim: int = 1) -> Tensor:
+    def of(self, states: Tensor, dim: int = 1) -> Tensor:
         width = states.shape[dim]
         if self.head + self.tail >= width:
             return states

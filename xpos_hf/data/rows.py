@@ -145,7 +145,7 @@ def read_table(stream: IO[str], wanted: str | None) -> Iterator[str]:
     # Many programs write tabs and single columns without quoting, and then a quotation mark is text.
     literal = delimiter not in ",;|" and not _is_quoted_properly(body, delimiter, whole=size <= _SAMPLE_CHARACTERS)
     padded = f"{delimiter} " in sample[header_line]
-    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     rows = csv.reader(chain(body, lines), delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
     try:
         for row in rows:

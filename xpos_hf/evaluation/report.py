@@ -71,7 +71,8 @@ def draw_plots(results: Results, folder: Path) -> None:
 
     def draw(name: str, curves: list[Line], title: str, x_label: str, y_label: str, **options: Any) -> None:
         if curves:
-            options = {"log_x": True, "marks": trained} | options
+            options.setdefault("log_x", True)
+            options.setdefault("marks", trained)
             plot_lines(folder / f"{name}.png", curves, title=title, x_label=x_label, y_label=y_label, **options)
 
     length = "Length (tokens)"

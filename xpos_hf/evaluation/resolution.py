@@ -66,7 +66,8 @@ def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, T
         layout, query = kwargs["layout"], layer._project(args[0], kwargs["layout"])[0]
         key, value = kwargs["cache"].returned
         for tiles in layout.tiles():
-            scores = tile_scores(*tiles.gather(query, key, value)[:2], tiles, layout.scaling).mean(1)
+            tile_query, tile_key, _ = tiles.gather(query, key, value)
+            scores = tile_scores(tile_query, tile_key, tiles, layout.scaling).mean(1)
             # Sinks are left out where they are displaced, and seats that repeat a tile's first query are not counted.
             counted = layout.frame.blocks._replace(sinks=0).visible(tiles.queries, tiles.keys)
             counted[:, 1:] &= (tiles.queries.column[:, 1:] != tiles.queries.column[:, :1])[..., None]

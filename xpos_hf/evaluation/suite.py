@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -63,7 +64,7 @@ def evaluate(
         update_card: Also put the tables in the card of each model, which must be a folder.
         reading: Options of `load_documents`. The split is "validation" or "test" where the source has one.
     """
-    names = [str(name) for name in ([models] if isinstance(models, str | Path) else models)]
+    names = [str(name) for name in ([models] if isinstance(models, str | os.PathLike) else models)]
     require_unused(Path(output))
     configs = [load_config(name) for name in names]
     if lengths is None:
