@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 
 import pytest
@@ -83,6 +84,8 @@ def test_eval_compares_masks_and_other_architectures(command, trained, corpus, t
         ("train tiny --data {data} -o {new} --set max_steps", "KEY=VALUE"),
         ("train tiny --data {data} -o {data}", "is a file"),
         ("train tune --data {data} -o {new}", "--from"),
+        ("train tune --data {data} -o {new} --from {model} --set model.num_hidden_layers=1", "would not fit"),
+        ("eval {model} --data {data} -o {new} --lengths 32 --targets 16", "at least 32 targets"),
         ("eval {model} --data {data} -o {new} --lengths 9999", "would work"),
         ("eval {model} --data {data} -o {new} --lengths 1,024", "whole numbers"),
         ("eval {model} --data {data} -o {new} --mask wide", "A mask is"),
@@ -97,6 +100,7 @@ def test_bad_input_gets_one_line(command, trained, corpus, tmp_path, arguments, 
     with paths["huge"].open("wb") as file:
         file.truncate(completion.MAX_PROMPT_BYTES + 1)
     code, output, errors = command(*(word.format(**paths) for word in arguments.split()))
+    errors = re.sub(".*may be on training text.\n", "", errors)
     assert (code, output, errors.count("\n")) == (1, "", 1)
     assert message in errors
     assert not paths["new"].exists()

@@ -191,6 +191,8 @@ def test_cropping_is_exact_or_refused(model):
     ids = random_ids(1, 23)
     expected, cache = model(ids).logits, model(ids).cache
     cache.crop(-3)
+    with pytest.raises(ValueError, match="cannot go back to 19"):
+        cache.crop(-1)
     assert_close(model(ids[:, 20:], cache=cache).logits, expected[:, 20:])
     with pytest.raises(ValueError, match="cannot go back to 19"):
         cache.crop(-4)
@@ -280,3 +282,39 @@ def test_a_prompt_that_adds_nothing_to_its_cache_is_refused():
     model, ids = tiny_model(), random_ids(1, 9)
     with pytest.raises(ValueError, match="at least one more"):
         generate(model, ids, cache=model(ids).cache)
+
+
+@pytest.mark.parametrize("cached", [5, 18])
+def test_continuing_with_only_the_new_tokens_and_the_whole_mask(cached):
+    model, ids = tiny_model(), random_ids(1, 23)
+    output = generate(model, ids[:, cached:], attention_mask=torch.ones_like(ids), cache=model(ids[:, :cached]).cache)
+    assert_close(torch.cat(output.logits), torch.cat(generate(model, ids).logits))
+
+
+@every_model
+def test_a_second_turn_after_one_row_ended_early(model):
+    ids = random_ids(2, 9)
+    early_token = int(generate(model, ids, 1, suppress_tokens=[0]).sequences[0, -1])
+    first = generate(model, ids, 6, eos_token_id=early_token, suppress_tokens=[0])
+    ids = torch.cat([first.sequences, random_ids(2, 2)], dim=1)
+    with pytest.raises(ValueError, match="other cached tokens as padding"):
+        model(ids[:, -3:], attention_mask=ids != 0, cache=first.cache)
+    assert_equals_one_pass(model, generate(model, ids, attention_mask=(ids != 0).long(), cache=first.cache))
+
+
+@pytest.mark.parametrize("drafter", [{"assistant_model": tiny_model(1)}, {"assistant_early_exit": 1}])
+def test_drafting_after_a_pad_token_that_is_text(drafter):
+    model, ids = tiny_model(), random_ids(1, 23)
+    ids[0, -1] = 0
+    drafted, plain = (generate(model, ids, attention_mask=torch.ones_like(ids), **more) for more in (drafter, {}))
+    assert torch.equal(drafted.sequences, plain.sequences)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.float16)])
+@torch.no_grad()
+def test_a_cache_outlives_the_mode_that_it_was_made_in(mode, static):
+    model, ids = tiny_model(), random_ids(1, 23)
+    with mode():
+        cache = model(ids[:, :-1], cache=XPosCache(model.config, static=static)).cache
+    assert_close(model(ids[:, -1:], cache=cache).logits, model(ids).logits[:, -1:], tolerance=1e-2)  # Keys in fp16.

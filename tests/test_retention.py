@@ -104,3 +104,10 @@ def test_a_long_prompt_goes_through_whole_in_pieces_with_a_state_of_fixed_size()
     assert_close(output.logits, expected)
     assert widths == [1024, 1024, 952]
     assert stored_bytes(output.cache) == stored_bytes(model(ids[:, :5]).cache) == 2 * 8 * 8 * 8 * 4
+
+
+def test_a_long_row_under_activation_checkpointing_keeps_its_state():
+    model, ids = tiny_model(retention_layers=[0]).train(), random_ids(1, 1040)
+    expected = model(ids).logits[:, -8:]
+    model.activation_checkpointing_enable()
+    assert_close(model(ids, use_cache=False, logits_to_keep=8).logits, expected)

@@ -50,11 +50,14 @@ class XPosCacheLayer(CacheLayerMixin):
 
     def _write(self, name: str, new: Tensor, write: Write) -> Tensor:
         held = getattr(self, name)
+        if held is not None and held.dtype != new.dtype:  # Autocast was switched on or off.
+            held = held.to(new.dtype)
+            setattr(self, name, held)
         if write.slot is not None:
             index = _spread(write.slot, new)
             if write.real is not None:
                 new = torch.where(_spread(write.real, new), new, held.gather(2, index))
-            return held.scatter_(2, index, new.to(held.dtype))
+            return held.scatter_(2, index, new)
 
         def after_held(states: Tensor) -> Tensor:
             return states if held is None else torch.cat([held, states], dim=2)
@@ -95,7 +98,8 @@ class XPosCache(Cache):
         self._seen: int | Tensor = 0
         self._held: Tokens | None = None
         self._last: Tokens | None = None
-        self._floor: Tensor | None = None  # While recording: the time from which no key is missing.
+        self._floor: Tensor | None = None  # The time before which keys may have been dropped, as last noted.
+        self._padding: Tensor | None = None  # How many of each row's columns were padding.
         self._is_ring = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -127,7 +131,7 @@ class XPosCache(Cache):
         if self._static:
             raise ValueError("A static cache cannot take draft tokens back. Use the default cache for this decoding.")
         if not self._recording:
-            self._floor = None if self._last is None else self._blocks.horizon(self._last)
+            self._raise_floor(self._last)
         self._recording = True
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -138,7 +142,7 @@ class XPosCache(Cache):
             self._take_back(length)
         if self._held is not None and self._last is not None and self._blocks.bounded:
             self._settle()
-            self._floor = self._blocks.horizon(self._last)
+            self._raise_floor(self._last)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._map(lambda tensor: tensor.index_select(0, beam_idx.to(tensor.device)))
@@ -169,10 +173,26 @@ class XPosCache(Cache):
     def _last_or_start(self, rows: Tensor) -> Tokens:
         return Tokens.before_start(len(rows), rows.device) if self._last is None else self._last
 
-    def _advance(self, columns: int, device: torch.device) -> None:
-        if self._static and isinstance(self._seen, int):  # A Python integer would recompile the graph at every step.
-            self._seen = _replace(None, torch.zeros((), dtype=torch.long, device=device), static=True)
-        self._seen += columns
+    def _leave_inference_mode(self) -> None:
+        """Steps write in place, which tensors made in inference mode allow only there."""
+        if self._last is not None and _is_frozen(self._last.position):
+            self._map(torch.clone)
+            if isinstance(self._seen, Tensor):
+                self._seen = _replace(None, self._seen, static=True)
+
+    def _agrees_with(self, attention_mask: Tensor) -> bool:
+        """Whether a mask of the whole text has as much padding in the cached columns as the cache was told of."""
+        padding = (attention_mask[:, : self.get_seq_length()] == 0).count_nonzero(dim=1)
+        return self._padding is None or torch.equal(padding.to(self._padding.device), self._padding)
+
+    def _advance(self, tokens: Tokens, padded: bool) -> None:
+        if self._padding is None:
+            self._padding = _replace(None, tokens.column.new_zeros(len(tokens.column)), self._static)
+            if self._static:  # A Python integer would recompile the graph at every step.
+                self._seen = _replace(None, tokens.column.new_zeros(()), static=True)
+        self._seen += tokens.width
+        if padded:
+            self._padding = _replace(self._padding, self._padding + (~tokens.real).count_nonzero(dim=1), self._static)
 
     def _admit(self, tokens: Tokens, padded: bool, stored: Span | None) -> tuple[Write, Tokens | None]:
         """Record new tokens. Returns how layers store their keys, and the tokens of the keys that they hold."""
@@ -242,7 +262,9 @@ class XPosCache(Cache):
             raise ValueError("A static cache, or one with retention layers, cannot be cropped. Keep a copy.deepcopy.")
         held = self._held.only(self._held.column < length)
         last = Tokens.before_start(self.batch_size, held.column.device).then(held).last_real()
-        floor = self._floor if self._recording else self._blocks.horizon(self._last)
+        if not self._recording:
+            self._raise_floor(self._last)
+        floor = self._floor
         needed_from = self._blocks.horizon(last._replace(position=last.position + 1))
         # A draft model's tokens are verified, so it may forget.
         if floor is not None and self._blocks.bounded and not self._drafts_only and (needed_from < floor).any():
@@ -250,7 +272,16 @@ class XPosCache(Cache):
                 f"The cache cannot go back to {length} tokens, since the block before them has been dropped. Call "
                 "activate_past_recording() first, or keep a copy.deepcopy of the cache."
             )
+        if self._padding is not None:
+            real = (self._held.column >= length).sum(dim=1)
+            self._padding = self._padding - (self.get_seq_length() - length - real)
         self._held, self._last, self._seen = held, last, length
+
+    def _raise_floor(self, query: Tokens | None) -> None:
+        """Note that what lies beyond this query's horizon may be gone."""
+        if query is not None:
+            horizon = self._blocks.horizon(query)
+            self._floor = horizon if self._floor is None else torch.maximum(self._floor, horizon)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> None:
         """Apply a function to everything that has one entry per row."""
@@ -264,6 +295,8 @@ class XPosCache(Cache):
             self._last = self._replace_tokens(self._last, self._last.map(function))
         if self._floor is not None:
             self._floor = function(self._floor)
+        if self._padding is not None:
+            self._padding = _replace(self._padding, function(self._padding), self._static)
 
     def _replace_tokens(self, old: Tokens | None, new: Tokens) -> Tokens:
         olds = (None, None, None) if old is None else old
@@ -274,12 +307,16 @@ def _replace(old: Tensor | None, new: Tensor, static: bool) -> Tensor:
     """CUDA graphs replay on fixed addresses, so a static cache overwrites its tensors."""
     if not static:
         return new
-    if old is not None and old.shape == new.shape:
+    if old is not None and old.shape == new.shape and not _is_frozen(old):
         return old.copy_(new.detach())
     new = new.detach().clone(memory_format=torch.contiguous_format)
     if not torch.compiler.is_compiling():
         torch._dynamo.mark_static_address(new)
     return new
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
 def _spread(index: Tensor, states: Tensor) -> Tensor:

@@ -31,7 +31,13 @@ def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -
 
 
 def write_training_card(
-    folder: Path, name: str, model: Any, recipe: dict[str, Any], source: str, results: Mapping[str, str]
+    folder: Path,
+    name: str,
+    config: Any,
+    parameters: int,
+    recipe: dict[str, Any],
+    source: str,
+    results: Mapping[str, str],
 ) -> None:
     given, base = recipe["card"], recipe["start_from"]
     metadata = inherited_metadata(base) if base else {}
@@ -48,9 +54,9 @@ def write_training_card(
     shown = {key: value for key, value in shown.items() if value and (key != "lora" or value["rank"])}
     text = _render(
         name,
-        model.config,
+        config,
         metadata,
-        parameters=model.num_parameters(),
+        parameters=parameters,
         tuned_from=base and as_text(public_name(base)),
         data=as_text(given["data_name"] or public_name(source)),
         notes=given["notes"] and as_text(given["notes"]),
@@ -94,7 +100,8 @@ def inherited_metadata(source: str) -> dict[str, Any]:
 
 def public_name(name: str) -> str:
     """A Hub name as it is; of a path, only the last part."""
-    return Path(name).resolve().name if Path(name).exists() or Path(name).is_absolute() else name
+    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).exists()
+    return name if on_hub else Path(name).resolve().name
 
 
 def _card_text(folder: Path, name: str) -> str:

@@ -10,7 +10,7 @@ from transformers import TextStreamer, set_seed
 
 from .data.tokenizing import tokenize
 from .errors import InputError
-from .loading import reach
+from .loading import longest_input, reach
 from .terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     """`options` go to `generate()`."""
     # In parts, since a tokenizer takes a hundred times a text's size in memory.
     ids = torch.cat([torch.tensor(part, dtype=torch.long) for part, _ in tokenize([prompt], tokenizer, special=True)])
+    if len(ids) + options["max_new_tokens"] > (longest := longest_input(model)):
+        raise InputError(f"This model reads at most {longest:,} tokens, and the prompt alone has {len(ids):,}.")
     limit = reach(model.config)
     if limit is not None and len(ids) > limit + model.config.num_sink_tokens:
         sinks = f" and the first {model.config.num_sink_tokens}" * bool(model.config.num_sink_tokens)

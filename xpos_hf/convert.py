@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from . import cards
 from .configuration_xpos import XPosConfig
 from .errors import InputError, first_line
-from .folders import all_or_nothing, require_unused
+from .folders import LEGAL_FILES, all_or_nothing, copy_legal_files, require_unused
 from .loading import StrPath, load_config, load_tokenizer
 from .modeling_xpos import XPosForCausalLM
 
@@ -33,7 +32,6 @@ _SHARED_FIELDS = (
 )
 _TOKEN_FIELDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 _INDEX = "model.safetensors.index.json"
-_LEGAL_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 
 
 def convert(
@@ -65,12 +63,12 @@ def convert(
     with all_or_nothing(output) as folder:
         try:
             _copy_weights(files, folder, model, zero_biases=original.model_type == "qwen2")
-        except (SafetensorError, FileNotFoundError, json.JSONDecodeError) as error:
-            raise InputError(f"The weights in {source} are damaged or incomplete: {first_line(error)}") from error
+            _copy_settings(source, files, folder, config)
+        except (SafetensorError, FileNotFoundError, json.JSONDecodeError, UnicodeError) as error:
+            raise InputError(f"The files in {source} are damaged or incomplete: {first_line(error)}") from error
         config.architectures = [type(model).__name__]
         config.save_pretrained(folder)
         custom_object_save(model, folder)
-        _copy_settings(source, files, folder, config)
         cards.write_conversion_card(folder, output.resolve().name, config, source, model.num_parameters())
     return config
 
@@ -117,7 +115,7 @@ def _fetch(source: str) -> Path:
     if Path(source).is_dir():
         return Path(source)
     try:
-        return Path(snapshot_download(source, allow_patterns=["model*.safetensors", "*.json", *_LEGAL_FILES]))
+        return Path(snapshot_download(source, allow_patterns=["model*.safetensors", "*.json", *LEGAL_FILES]))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot download {source}: {first_line(error)}") from error
 
@@ -127,7 +125,7 @@ def _copy_weights(source: Path, folder: Path, model: XPosForCausalLM, zero_biase
     if (source / "model.safetensors").is_file():
         names = ["model.safetensors"]
     elif (source / _INDEX).is_file():
-        names = sorted(set(json.loads((source / _INDEX).read_text(encoding="utf-8"))["weight_map"].values()))
+        names = sorted(set(json.loads((source / _INDEX).read_text(encoding="utf-8-sig"))["weight_map"].values()))
     else:
         raise InputError("The model has no safetensors weights. Load it and save_pretrained it first.")
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
@@ -158,11 +156,10 @@ def _copy_weights(source: Path, folder: Path, model: XPosForCausalLM, zero_biase
 
 
 def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig) -> None:
-    for file in (file for pattern in _LEGAL_FILES for file in files.glob(pattern) if file.is_file()):
-        shutil.copyfile(file, folder / file.name)
+    copy_legal_files(files, folder)
 
     if (files / "generation_config.json").is_file():
-        generation = json.loads((files / "generation_config.json").read_text(encoding="utf-8"))
+        generation = json.loads((files / "generation_config.json").read_text(encoding="utf-8-sig"))
         # These belong to the old attention: one would refuse long prompts, the other ask for a stock cache.
         for name in generation.keys() & {"max_length", "cache_implementation"}:
             logger.warning("Left out the generation setting %s=%s.", name, generation.pop(name))

@@ -21,9 +21,8 @@ _SETTINGS = {
     "model.training_length": _LENGTH,
     "model.intermediate_size": 256,
     "data.validation_tokens": 16_384,
-    "training.max_steps": 400,
-    "training.per_device_train_batch_size": 12,
-    "training.eval_steps": 200,
+    "training.max_steps": 500,
+    "training.per_device_train_batch_size": 16,
     "training.save_strategy": "no",
     "card.data_name": "the source code of Python's standard library, by the Python project's contributors",
 }

@@ -51,7 +51,19 @@ class Feed(NamedTuple):
         last = Tokens.before_start(batch_size, inputs.device) if last is None else last
         tokens = locate(last, seen, length, real, position_ids, config.attention_block_size)
         if cache is not None:
-            cache._advance(length, inputs.device)
+            # Steps are spared a look at the whole mask.
+            checked = length > 1 and not torch.compiler.is_compiling()
+            if (
+                checked
+                and attention_mask is not None
+                and attention_mask.shape[1] > length
+                and not cache._agrees_with(attention_mask)
+            ):
+                raise ValueError(
+                    "attention_mask marks other cached tokens as padding than it did when they were cached. Pass "
+                    "the whole text, and no cache."
+                )
+            cache._advance(tokens, real is not None)
         return cls(inputs, tokens, real is not None, from_zero)
 
     @property
@@ -68,7 +80,7 @@ class Feed(NamedTuple):
         elif blocks.bounded and self.width - wanted >= blocks.slots:
             feed = self._within_reach(wanted, blocks, config.num_hidden_layers)
             if cache is not None:
-                cache._floor = blocks.horizon(feed.tokens.cut(0, feed.width - wanted + 1).cut(-1, None))
+                cache._raise_floor(feed.tokens.cut(feed.width - wanted, feed.width - wanted + 1))
 
         borders = [*range(0, feed.width - wanted + 1, piece or feed.width), feed.width]
         if len(borders) == 2:

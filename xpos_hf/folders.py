@@ -3,17 +3,49 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from transformers.dynamic_module_utils import get_relative_import_files
+
 from .errors import InputError
+
+# Marks a training run's folder. Trainer does not upload files whose names start with an underscore.
+RUN_RECORD = "_run.json"
+
+LEGAL_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
+
+# Named one by one, since a folder may also hold optimizer states, logs and the user's own files.
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"),
+    *("tokenizer.*", "tokenizer_config.json", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "recipe.yaml", "loss.png"),
+)
+
+_SCRATCH = ".xpos-unfinished-"
+
+
+def files_matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+
+
+def model_files(folder: Path) -> set[Path]:
+    """A saved model's weights, settings, tokenizer and code."""
+    entry = folder / "modeling_xpos.py"
+    code = {entry, *map(Path, get_relative_import_files(entry))} if entry.is_file() else set()
+    return code | files_matching(folder, _MODEL_FILES)
+
+
+def copy_legal_files(source: Path, target: Path) -> None:
+    for file in files_matching(source, LEGAL_FILES):
+        shutil.copyfile(file, target / file.name)
 
 
 def require_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Choose a new or empty folder for the output.")
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and any(not entry.name.startswith(_SCRATCH) for entry in folder.iterdir()):
         raise InputError(f"{folder} is not empty. Choose a new or empty folder for the output.")
 
 
@@ -23,7 +55,7 @@ def all_or_nothing(folder: Path) -> Iterator[Path]:
     require_unused(folder)
     folder = folder.resolve()
     existed = folder.exists()
-    scratch = (folder if existed else folder.parent) / f".{folder.name}-{uuid.uuid4().hex[:8]}"
+    scratch = (folder if existed else folder.parent) / f"{_SCRATCH}{uuid.uuid4().hex[:8]}"
     scratch.mkdir(parents=True)
     try:
         yield scratch

@@ -15,7 +15,7 @@ def check_cache_type(cache: Any) -> None:
     if not hasattr(cache, "_admit"):
         raise ValueError(
             f"xPos models cannot use a {type(cache).__name__}. Leave the cache out, or pass an XPosCache: one that "
-            "the model returned, or XPosCache(model.config)."
+            "the model returned, or XPosCache(model.config). Prefix tuning is not supported; use LoRA."
         )
 
 
@@ -24,6 +24,9 @@ class XPosGenerationMixin(GenerationMixin):
         """`GenerationMixin.generate`. Of a long prompt, the model reads only the part that can change the result."""
         _check_cache_implementation(kwargs.get("cache_implementation"))
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        if getattr(kwargs.get("generation_config"), "is_assistant", False) and kwargs.get("attention_mask") is None:
+            # The main model found no padding. Left to guess, ours would take pad tokens in the text for it.
+            kwargs["attention_mask"] = torch.ones_like(kwargs["input_ids"])
         try:
             result = super().generate(*args, **kwargs)
             cache = getattr(result, "cache", cache)
@@ -56,6 +59,10 @@ class XPosGenerationMixin(GenerationMixin):
             if implementation is not None or generation_config.use_cache is False:
                 raise ValueError("When you pass a cache, leave out cache_implementation and use_cache=False.")
             _adopt(cache, batch_size, max(generation_config.num_beams, generation_config.num_return_sequences))
+            if model_kwargs.get("attention_mask") is None and cache.get_seq_length():
+                # generate() drops a mask of ones, whose width tells the whole text from its new part alone.
+                shape = cache.batch_size, generation_config._mask_length
+                model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=self.device)
         elif generation_config.use_cache is not False:
             cache = model_kwargs["cache"] = XPosCache(self.config, static=implementation == "static")
         if cache is not None and generation_config.is_assistant:
@@ -98,6 +105,12 @@ class XPosGenerationMixin(GenerationMixin):
                     f"The cache already holds {seen} tokens. Pass generate() the whole text: those tokens, and at "
                     "least one more."
                 )
+            if attention_mask is not None and not cache._agrees_with(attention_mask):
+                # As when a row that ended early was fed pad tokens, which this mask hides. Rereading is cheap.
+                if attention_mask.shape[1] != given:
+                    raise ValueError("attention_mask has other padding than the cache. Pass generate() the whole text.")
+                cache.reset()
+                next_sequence_length = given
         return super().prepare_inputs_for_generation(
             input_ids,
             next_sequence_length=next_sequence_length,
@@ -136,7 +149,6 @@ def _adopt(cache: Any, batch_size: int, copies: int) -> None:
     """Make a caller's cache ready for the loop."""
     check_cache_type(cache)
     cache._is_user_defined = True
+    cache._leave_inference_mode()
     if copies > 1 and cache.batch_size == batch_size:
         cache.batch_repeat_interleave(copies)
-    if not cache._static and not torch.is_inference_mode_enabled():  # Steps write in place.
-        cache._map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)

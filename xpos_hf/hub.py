@@ -5,18 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, RepoUrl, get_token
-from transformers.dynamic_module_utils import get_relative_import_files
 
 from . import cards
 from .errors import InputError, first_line
+from .folders import LEGAL_FILES, files_matching, model_files
 from .loading import StrPath, load_config
-
-# Named one by one, since a folder may also hold optimizer states, logs and the user's own files.
-_PUBLISHED = (
-    *("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"),
-    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "recipe.yaml", "loss.png", "LICENSE*", "NOTICE*"),
-)
 
 
 def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision: str | None = None) -> str:
@@ -28,11 +21,9 @@ def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     load_config(folder)
-    entry = folder / "modeling_xpos.py"
-    if not entry.is_file() or not any(folder.glob("model*.safetensors")):
+    if not (folder / "modeling_xpos.py").is_file() or not any(folder.glob("model*.safetensors")):
         raise InputError(f"{folder} holds no saved xPos model: its weights or its code are missing.")
-    files = {entry, *map(Path, get_relative_import_files(entry))}
-    files |= {file for pattern in _PUBLISHED for file in folder.glob(pattern) if file.is_file()}
+    files = model_files(folder) | files_matching(folder, LEGAL_FILES)
 
     url = create_repo(repo_id, private=private)
     operations = [CommitOperationAdd(file.relative_to(folder).as_posix(), file) for file in sorted(files)]

@@ -53,6 +53,14 @@ def reach(config: Any) -> int | None:
     return (config.num_hidden_layers + 1) * config.attention_block_size
 
 
+def longest_input(model: Any) -> float:
+    """Models with a learned table of positions, such as GPT-2, cannot read past its end."""
+    config = model.config.get_text_config()
+    if getattr(config, "rope_parameters", None):
+        return torch.inf
+    return getattr(config, "max_position_embeddings", None) or torch.inf
+
+
 def _load(auto_class: Any, kind: str, name: StrPath, **kwargs: Any) -> Any:
     path = Path(name)
     if path.is_file():

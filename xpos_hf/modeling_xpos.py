@@ -158,13 +158,15 @@ class XPosModel(XPosPreTrainedModel):
             pieces = [feed]
         else:
             wanted = min(kwargs.get("_last_columns") or feed.width, feed.width)
-            pieces = feed.for_last(wanted, kwargs.get("prefill_chunk_size"), cache, self.config)
+            # Checkpointed layers get no cache, which is what would link the pieces.
+            size = feed.width if self._checkpoints_layers() else kwargs.get("prefill_chunk_size")
+            pieces = feed.for_last(wanted, size, cache, self.config)
 
         memory = XPosCache(self.config) if cache is None and len(pieces) > 1 else cache
         for piece in pieces:
             hidden_states = piece.inputs if input_ids is None else self.embed_tokens(piece.inputs)
             layouts = plan(piece, memory, self._frame(hidden_states, weight_columns), self.config)
-            for layer, layout in zip(self.layers, layouts, strict=True):
+            for layer, layout in zip(self.layers, layouts, strict=False):  # An early exit plans fewer layers.
                 hidden_states = layer(hidden_states, layout=layout, cache=memory)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
 
@@ -173,9 +175,13 @@ class XPosModel(XPosPreTrainedModel):
             return XPosCache(self.config) if use_cache else None
         check_cache_type(cache)
         cache._check_fits(self.config, batch_size)
-        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+        if self._checkpoints_layers():
             raise ValueError("A cache cannot be used while training with activation checkpointing.")
+        cache._leave_inference_mode()
         return cache
+
+    def _checkpoints_layers(self) -> bool:
+        return self.gradient_checkpointing and self.training and torch.is_grad_enabled()
 
     def _frame(self, hidden_states: Tensor, weight_columns: int | None) -> Frame:
         config, dtype, device_type = self.config, hidden_states.dtype, hidden_states.device.type

@@ -88,6 +88,7 @@ def test_compressed_files(tmp_path, suffix, compress):
         ("a.txt", "\ufeffOne\r\n\r\nTwo\r\n", ["One\n\nTwo\n"]),
         ("a.jsonl", '{"text": 1.50}\n{"text": 10}', ["1.50", "10"]),
         ("a.tsv", 'id\ttext\n1\t"Well," he said\n2\t"Go"\n', ['"Well," he said', '"Go"']),
+        ("a.tsv", 'id\ttext\n1\t"It was late\n2\tso we left."\n', ['"It was late', 'so we left."']),
         ("a.csv", "text\nOne, two; three\n", ["One, two; three"]),
         ("a.csv", 'id, text\n1, "One, two"\n', ["One, two"]),
     ],
@@ -128,10 +129,18 @@ def test_folders_and_globs(tmp_path, caplog):
     assert [row["text"] for row in load_documents(tmp_path / "sub", streaming=True)] == ["b"]
 
 
-def test_splits_by_name(tmp_path):
-    write(tmp_path, {"README.md": "About", "train-00-of-01.jsonl": '"a"', "valid.jsonl": '"b"'})
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train-00-of-01.jsonl": '"a"', "valid.jsonl": '"b"'},
+        {"train/x.txt": "a", "validation/x.txt": "b"},
+        {"wiki.train.txt": "a", "dev_data.txt": "b"},
+    ],
+)
+def test_splits_by_name(tmp_path, files):
+    write(tmp_path, {"README.md": "About", "LICENSE.txt": "Terms", "run/_run.json": "{}"} | files)
     assert (texts(tmp_path), texts(tmp_path, split="validation")) == (["a"], ["b"])
-    with pytest.raises(InputError, match="train, validation"):
+    with pytest.raises(InputError, match="from: (train, validation|validation, train)"):
         texts(tmp_path, split="test")
 
 
@@ -145,6 +154,12 @@ def test_a_dataset_with_configs_keeps_its_text(tmp_path):
         texts(tmp_path)
 
 
+@pytest.mark.parametrize(("name", "method"), [("a.arrow", "to_feather"), ("a.parquet.gzip", "to_parquet")])
+def test_tables_from_pandas(tmp_path, name, method):
+    getattr(datasets.Dataset.from_dict({"id": range(8), "Text": TEXTS}).to_pandas(), method)(tmp_path / name)
+    assert texts(tmp_path) == TEXTS
+
+
 def test_a_dataset_saved_to_disk(tmp_path):
     datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": TEXTS})).save_to_disk(tmp_path)
     assert texts(tmp_path) == TEXTS
@@ -154,12 +169,18 @@ def test_a_dataset_saved_to_disk(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "title;body\nx;y\n", "--text-column; the columns are 'title', 'body'"),
+        ("a.csv", ",content\n0,x\n", "the columns are '', 'content'"),
+        ("a.jsonl", '{"content": "x", "authors": [{"name": "y"}]}', "--text-column"),
+        ("a.jsonl", '{"id": "a", "body": null}\n{"id": "b", "body": "x"}', "--text-column"),
+        ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "x"}', "line 2.*--text-column"),
+        ("a.jsonl", '{"text": "x"}\n{"content": "y"}', "line 2.*--text-column"),
+        ("a.json", '{"version": "1", "train": ["x"], "test": ["y"]}', "--text-column"),
         ("a.csv", "kind,body\ntext,y\n", "--text-column"),
         ("a.jsonl", '{"title": "x", "body": "y"}', "--text-column; the columns are 'title', 'body'"),
         ("a.csv", "id,text\n1,x\n2,y, z\n", "line 3: it has 3 cells"),
         ("a.csv", 'id,text\n1,"x\n2,y\n', "line 3"),
         ("a.jsonl", '{"text": "x"}\n\n{"text": y}\n', "line 3 is not valid JSON"),
-        ("a.jsonl", '{"id": 1, "text": ["x"]}', "is a list"),
+        ("a.jsonl", '{"text": ["x"]}\n{"text": ["y"]}', "is a list"),
         ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),
         ("a.json", '["x", "y"', "cut short"),
         ("a.txt", "café".encode("cp1252"), "a.txt is not UTF-8.*--encoding"),

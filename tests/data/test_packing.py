@@ -55,7 +55,12 @@ def test_whole_documents_are_held_out():
     training, validation = map(joined, hold_out(documents, fraction=0.01))
     assert sorted(training + validation) == sorted(documents)
     assert 0.008 < len("".join(validation)) / len("".join(documents)) <= 0.01
-    assert list(map(joined, hold_out(["a long one", "short"]))) == [["a long one"], ["short"]]
+    assert list(map(joined, hold_out(["a long one", "short"], 0.1))) == [["a long one"], ["short"]]
+
+
+def test_a_scrap_is_not_all_that_is_held_out():
+    assert joined(hold_out(["todo", "a" * 999, "b" * 1000])[1]) == ["todo", "a" * 999]
+    assert joined(hold_out(["todo", "a" * 996])[1]) == ["todo", "a" * 16]
 
 
 def test_the_end_of_an_only_document_is_held_out():

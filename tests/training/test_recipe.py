@@ -49,3 +49,7 @@ def test_mistakes_are_named(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_recipe(tmp_path / "recipe.yaml")
+
+
+def test_epochs_replace_a_recipes_steps():
+    assert "max_steps" not in load_recipe("tiny", {"training.num_train_epochs": 2}).training

@@ -84,7 +84,7 @@ def test_a_resumed_run_reaches_the_weights_of_an_unbroken_one(tmp_path, monkeypa
     (tmp_path / "broken/checkpoint-15/optimizer.pt").write_bytes(b"cut short")
     steps, step = [], Trainer.training_step
     monkeypatch.setattr(Trainer, "training_step", lambda *args: steps.append(1) or step(*args))
-    train(recipe, corpus, tmp_path / "broken")
+    train(recipe, corpus, tmp_path / "broken", overwrite=True)  # Which resumes too, as a requeued job must.
     assert len(steps) <= 20
     assert torch.equal(weights_in(tmp_path / "broken"), weights_in(tmp_path / "unbroken"))
 
@@ -103,13 +103,19 @@ def test_other_work_is_never_overwritten_unasked(trained, corpus, tmp_path, monk
         train(quick(), corpus, run)
     with pytest.raises(InputError, match="too few"):
         train(quick(model__training_length=10**5), corpus, run, overwrite=True)
+    with pytest.raises(InputError, match="beta"):
+        train(quick(training__adam_beta2=1.5), corpus, run, overwrite=True)
     with pytest.raises(InputError, match="not empty"):
         train(quick(), corpus, tmp_path, overwrite=True)
     assert torch.equal(weights_in(run), weights_in(trained))
 
+    (run / "notes.md").write_text("Mine")
     interrupt(monkeypatch, 10)
     with pytest.raises(KeyboardInterrupt):
         train(quick(training__seed=1), corpus, run, overwrite=True)
+    assert (run / "notes.md").exists()
+    assert not (run / "model.safetensors").exists()
+    assert json.loads((run / "checkpoint-5/config.json").read_text())["use_cache"]
     with pytest.raises(InputError, match=r"differs in training\.seed"):
         train(quick(), corpus, run)
     with pytest.raises(InputError, match="differs in the data"):

@@ -87,11 +87,16 @@ class Corpus:
 
     @property
     def _identity(self) -> str:
-        """Survives moving or copying the files."""
+        """Survives moving or copying the files. Of one above a gigabyte, it covers evenly spaced blocks."""
+        block = 1 << 20
 
         def summary(file: str) -> tuple[int, int]:
+            size, checksum = os.path.getsize(file), 0
             with open(file, "rb") as stream:
-                return os.path.getsize(file), zlib.crc32(stream.read(1 << 20))
+                for start in range(0, size, max(block, size // 1024)):
+                    stream.seek(start)
+                    checksum = zlib.crc32(stream.read(block), checksum)
+            return size, checksum
 
         return digest([summary(file) if os.path.isfile(file) else file for file in self._files])
 

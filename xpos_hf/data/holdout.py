@@ -1,5 +1,6 @@
 """Setting validation text aside, in a way that also works on a stream."""
 
+import logging
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from ..errors import InputError
 from .caching import digest, fingerprint_of
 from .parts import Documents, Part, parts_of
+
+logger = logging.getLogger(__name__)
 
 # Validation text is drawn from this much of the start of a corpus.
 _SURVEY_CHARACTERS = 200_000_000
@@ -44,9 +47,9 @@ class _Side:
 
 
 def hold_out(documents: Documents, fraction: float = 0.02, seed: int = 0) -> tuple[Documents, Documents]:
-    """Split into training and validation text: whole documents at random, or the end of an only document.
+    """Split into training and validation text: whole documents at random, or the end of an only long one.
 
-    At least one document is held out. `documents` must give the same text each time that it is iterated.
+    `documents` must give the same text each time that it is iterated.
     """
     if not 0 < fraction < 1:
         raise InputError(f"The validation fraction must lie between 0 and 1; got {fraction}.")
@@ -61,14 +64,24 @@ def hold_out(documents: Documents, fraction: float = 0.02, seed: int = 0) -> tup
         if at >= _SURVEY_CHARACTERS or len(spans) >= _SURVEY_DOCUMENTS:
             break
 
-    budget = int(at * fraction)
-    chosen = []
-    if len(spans) < 2:
-        chosen = [(at - budget, at)]
-    else:
-        for start, stop in random.Random(seed).sample(spans, len(spans)):
-            if stop - start <= budget:
-                chosen.append((start, stop))
-                budget -= stop - start
-    ranges = tuple(sorted(chosen or [min(spans, key=lambda span: span[1] - span[0])]))
+    if at > start:  # The survey ended inside a document.
+        spans = [(0, at)] if start < at * fraction else spans
+    ranges = tuple(sorted(_choose(spans, max(1, int(at * fraction)), seed)))
+    size = sum(stop - start for start, stop in ranges)
+    level = logging.WARNING if size > 5 * fraction * at else logging.INFO
+    logger.log(level, "Holding out %s of %s characters for validation.", f"{size:,}", f"{at:,}")
     return _Side(documents, ranges, inside=False), _Side(documents, ranges, inside=True)
+
+
+def _choose(documents: list[tuple[int, int]], budget: int, seed: int) -> list[tuple[int, int]]:
+    chosen, too_long, left = [], [], budget
+    for start, stop in random.Random(seed).sample(documents, len(documents)):
+        if stop - start <= left:
+            chosen.append((start, stop))
+            left -= stop - start
+        else:
+            too_long.append((start, stop))
+    if 2 * left <= budget or not too_long:
+        return chosen
+    start, stop = min(too_long, key=lambda span: span[1] - span[0])
+    return [*chosen, (start if len(too_long) > 1 else stop - left, stop)]

@@ -2,9 +2,10 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
@@ -12,12 +13,15 @@ import pyarrow.parquet as pq
 
 from ..errors import InputError
 
+logger = logging.getLogger(__name__)
+
 # About fifteen times the length of War and Peace.
 MAX_ROW_CHARACTERS = 50_000_000
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_CHARACTERS = 1 << 20
 _TITLE_LINES = 20
+_ROW_KEYS = ("data", "rows", "records", "documents", "examples", "items", "texts")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -35,10 +39,14 @@ def find_column(names: Sequence[str], wanted: str | None, with_text: Sequence[st
     if not matches and wanted is None:
         matches = list(with_text)
     if len(matches) != 1:
-        problem = "it is not clear which column holds the text" if wanted is None else f"no one column is {wanted!r}"
-        listed = ", ".join(repr(column[:40]) for column in names[:30])
-        raise InputError(f"{problem}. Name it with --text-column; the columns are {listed}.")
+        raise _unclear_column(names, wanted)
     return matches[0]
+
+
+def _unclear_column(names: Sequence[str], wanted: str | None) -> InputError:
+    problem = "it is not clear which column holds the text" if wanted is None else f"no one column is {wanted!r}"
+    listed = ", ".join(repr(column[:40]) for column in names[:30])
+    return InputError(f"{problem}. Name it with --text-column; the columns are {listed}.")
 
 
 def _same_name(column: str, name: str) -> bool:
@@ -46,6 +54,8 @@ def _same_name(column: str, name: str) -> bool:
 
 
 def read_arrow(stream: IO[bytes], wanted: str | None, parquet: bool) -> Iterator[str]:
+    if not parquet and stream.read(8) != b"ARROW1\0\0":  # Arrow's file format is this, and then its stream format.
+        stream.seek(0)
     reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) if parquet else pa.ipc.open_stream(stream)
     schema = reader.schema_arrow if parquet else reader.schema
     with_text = [field.name for field in schema if _holds_text(field.type)]
@@ -67,35 +77,44 @@ class _Number(str):
 
 
 def read_json(stream: IO[str], wanted: str | None) -> Iterator[str]:
-    """JSON Lines, or a JSON list: of strings, of objects, or under one key of an object."""
-    column = None
-    for line, value in _json_values(stream):
+    """JSON Lines or a JSON list, of strings or of objects; or one object that wraps such a list."""
+    values = _json_values(stream)
+    first = list(islice(values, 2))
+    if len(first) == 1:
+        first = [(first[0][0], row) for row in _unwrap(first[0][1], wanted)]
+    column, guessed = None, False
+    for line, row in chain(first, values):
         try:
-            for row in _unwrap(value, wanted):
-                if isinstance(row, dict) and row:
-                    if column is None:
-                        column = find_column(list(row), wanted, [key for key in row if type(row[key]) is str])
-                    row = row[column] if column in row else next((row[k] for k in row if _same_name(k, column)), "")
-                if row not in (None, {}) and not isinstance(row, str):
-                    raise InputError(f"the text is a {type(row).__name__}, not a string. See --text-column.")
-                text = str(row or "")
-                if re.search("[\ud800-\udfff]", text):
-                    raise InputError("the text holds half of a surrogate pair, which is no character.")
-                yield text
+            if isinstance(row, dict) and row:
+                # Beside anything but numbers, a lone string may well be an id or a title.
+                others = [key for key, cell in row.items() if not isinstance(cell, _Number | bool)]
+                if column is None:
+                    column = find_column(list(row), wanted, others)
+                    guessed = not _same_name(column, wanted or "text")
+                keys = [column] if column in row else [key for key in row if _same_name(key, column)]
+                if (guessed or not keys) and any(row[key] for key in others if key not in keys):
+                    raise _unclear_column(list(row), wanted)
+                row = row[keys[0]] if keys else None
+            if row not in (None, {}) and not isinstance(row, str):
+                raise InputError(f"the text is a {type(row).__name__}, not a string. See --text-column.")
+            if row and re.search("[\ud800-\udfff]", row):
+                raise InputError("the text holds half of a surrogate pair, which is no character.")
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
+        yield str(row or "")
 
 
 def _unwrap(value: Any, wanted: str | None) -> Iterable[Any]:
+    """The rows of a file that holds a single value."""
     if not isinstance(value, dict):
         return [value]
-    text = [cell for key, cell in value.items() if _same_name(key, wanted or "text")]
-    if text and isinstance(text[0], dict) and all(key.isdigit() for key in text[0]):  # As pandas saves a table.
-        return text[0].values()
-    if text and all(isinstance(cell, list) for cell in value.values()):  # A list for each column.
-        return text[0]
-    tables = [cell for cell in value.values() if isinstance(cell, list) and cell and isinstance(cell[0], dict)]
-    return tables[0] if not text and len(tables) == 1 else [value]
+    text = next((cell for key, cell in value.items() if _same_name(key, wanted or "text")), None)
+    if isinstance(text, dict) and all(key.isdigit() for key in text):  # As pandas saves a table.
+        return text.values()
+    if text is not None:
+        return text if isinstance(text, list) else [value]
+    lists = [key for key, cell in value.items() if isinstance(cell, list)]
+    return value[lists[0]] if len(lists) == 1 and (len(value) == 1 or lists[0].lower() in _ROW_KEYS) else [value]
 
 
 def _json_values(stream: IO[str]) -> Iterator[tuple[int, Any]]:
@@ -142,8 +161,10 @@ def read_table(stream: IO[str], wanted: str | None) -> Iterator[str]:
 
     header_line, delimiter, header = _find_header(sample, wanted)
     index, body = header.index(find_column(header, wanted)), sample[header_line + 1 :]
+    if titles := [line.strip() for line in sample[:header_line] if line.strip(_DELIMITERS + " \n")]:
+        logger.warning("Skipped %d line(s) above a header as titles, such as %r.", len(titles), titles[0][:60])
     # Many programs write tabs and single columns without quoting, and then a quotation mark is text.
-    literal = delimiter not in ",;|" and not _is_quoted_properly(body, delimiter, whole=size <= _SAMPLE_CHARACTERS)
+    literal = delimiter not in ",;|" and not _is_quoted(body, delimiter, len(header), size <= _SAMPLE_CHARACTERS)
     padded = f"{delimiter} " in sample[header_line]
     quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     rows = csv.reader(chain(body, lines), delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
@@ -184,14 +205,16 @@ def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[
                 )
                 if wanted or len(cells) == 1 or all(sum(map(bool, row)) < len(cells) for row in above):
                     return number, delimiter if len(cells) > 1 else "\x1f", cells
-            elif sum(map(bool, cells)) > sum(map(bool, widest[2])):
+            elif max((at for at, cell in enumerate(cells) if cell), default=0) >= len(widest[2]):
                 widest = number, delimiter, cells
     return widest
 
 
-def _is_quoted_properly(lines: list[str], delimiter: str, whole: bool) -> bool:
+def _is_quoted(lines: list[str], delimiter: str, columns: int, whole: bool) -> bool:
     try:
-        list(csv.reader(lines, delimiter=delimiter, strict=True))
+        rows = list(csv.reader(lines, delimiter=delimiter, strict=True))
     except csv.Error as error:
         return not whole and "end of data" in str(error)
-    return True
+    # Quotation marks that would join lines, each of which is a full row, are speech.
+    full_rows = columns > 1 and all(line.count(delimiter) == columns - 1 for line in lines if line.strip())
+    return not (full_rows and len(rows) < len(lines))

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from datasets import load_dataset_builder
 
 from ..errors import InputError, first_line
+from ..folders import RUN_RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -17,14 +18,16 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 
 _UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub")
-_DATASET_METADATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_METADATA = re.compile(r"(readme|licen[cs]e|citation)(\.txt|\.md|\.rst)?|(dataset_infos?|dataset_dict|state)\.json")
 _SPLIT_ALIASES = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
-_SPLIT_NAME = re.compile(r"(?:^|[-_.])(train|training|validation|valid|val|dev|test)(?:[-_.]?\d.*)?$")
+_SPLIT_NAME = re.compile(r"(?:^|[-_.])(train|training|validation|valid|val|dev|test)(?:$|[-_.\d])")
 
 
 def format_of(file: str) -> tuple[str, str | None]:
     """The suffix that names the format, and the compression."""
     path = PurePath(file.lower())
+    if path.name.endswith(".parquet.gzip"):  # pandas's name for a Parquet file with compression inside.
+        return ".parquet", None
     compression = COMPRESSIONS.get(path.suffix)
     return (path.with_suffix("") if compression else path).suffix, compression
 
@@ -74,7 +77,9 @@ def _files_in(folder: Path) -> list[Path]:
         subfolders[:] = [
             name
             for name in subfolders
-            if not name.startswith((".", "__MACOSX")) and Path(root, name).resolve() not in visited
+            if not name.startswith((".", "__MACOSX"))
+            and Path(root, name).resolve() not in visited
+            and not Path(root, name, RUN_RECORD).exists()  # A run's output may lie inside its data's folder.
         ]
         found += [Path(root, name) for name in names if not name.startswith(".")]
     files = sorted(file for file in found if format_of(file.name)[0] in TEXT_SUFFIXES + ROW_SUFFIXES)
@@ -87,28 +92,35 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _without_metadata(files: list[Path]) -> list[Path]:
-    """Beside tables, a README describes the data. Among other text files, it is one of them."""
-    data = [file for file in files if file.name.lower() not in _DATASET_METADATA]
-    if not data or any(format_of(file.name)[0] not in ROW_SUFFIXES for file in data):
+    """Beside tables or splits, a README or a licence describes the data. Among other text files, it is one of them."""
+    data = [file for file in files if not _METADATA.fullmatch(file.name.lower())]
+    if not data or len(data) == len(files):
         return files
-    if len(data) < len(files):
-        names = sorted({file.name for file in set(files) - set(data)})
-        logger.warning("Left out as a description of the data: %s.", ", ".join(names))
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    splits = {_split_of(file, root) for file in data}
+    if not all(format_of(file.name)[0] in ROW_SUFFIXES for file in data) and (None in splits or "train" not in splits):
+        return files
+    names = sorted({file.name for file in set(files) - set(data)})
+    logger.warning("Left out as a description of the data: %s.", ", ".join(names))
     return data
+
+
+def _split_of(file: Path, root: Path) -> str | None:
+    *folders, name = file.relative_to(root).as_posix().lower().split("/")
+    match = next(filter(None, map(_SPLIT_NAME.search, [*folders, name])), None)
+    return match and _SPLIT_ALIASES.get(match[1], match[1])
 
 
 def _by_split(files: list[Path], root: Path) -> dict[str, list[str]]:
     """Names count as splits only if every file has one, so that `test.md` among other notes stays in the corpus."""
     splits: dict[str, list[str]] = {}
     for file in files:
-        *folders, name = file.relative_to(root).as_posix().lower().split("/")
-        suffix, compression = format_of(name)
-        stem = (PurePath(name).stem if compression else name).removesuffix(suffix)
-        match = next(filter(None, map(_SPLIT_NAME.search, [*folders, stem])), None)
-        if match is None:
-            return {"train": [str(file) for file in files]}
-        splits.setdefault(_SPLIT_ALIASES.get(match[1], match[1]), []).append(str(file))
-    return splits
+        splits.setdefault(_split_of(file, root) or "", []).append(str(file))
+    if "" in splits and "train" in splits and len(splits) > 2:
+        logger.warning(
+            "Reading all splits as one, since %s belongs to none. Move it to keep them apart.", splits[""][0]
+        )
+    return {"train": [str(file) for file in files]} if "" in splits else splits
 
 
 def _declares_configs(folder: Path) -> bool:

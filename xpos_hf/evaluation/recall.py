@@ -25,8 +25,8 @@ class Recall:
     standard_error: float
 
 
-def tokens_needed(model: Any, distance: int, passage_tokens: int = PASSAGE_TOKENS) -> int:
-    return _lead(model) + distance + 2 * passage_tokens
+def tokens_needed(config: Any, distance: int, passage_tokens: int = PASSAGE_TOKENS) -> int:
+    return _lead(config) + distance + 2 * passage_tokens
 
 
 def recall_by_distance(
@@ -43,10 +43,10 @@ def recall_by_distance(
     The text around them is the document's own, and every distance scores the same passages.
     """
     documents, width = sample.tokens.shape
-    window = tokens_needed(model, max(distances), passage_tokens)
+    window = tokens_needed(model.config, max(distances), passage_tokens)
     if window > width or min(distances) < 0:
         raise InputError(
-            f"Distances in this sample must be from 0 to {width - tokens_needed(model, 0, passage_tokens)}."
+            f"Distances in this sample must be from 0 to {width - tokens_needed(model.config, 0, passage_tokens)}."
         )
     if trials < 2:
         raise InputError(f"Recall needs at least 2 trials; got {trials}.")
@@ -56,8 +56,8 @@ def recall_by_distance(
     others = texts.roll(1, dims=0)[:, :passage_tokens]
 
     def losses(planted: Tensor, distance: int) -> Tensor:
-        rows = texts[:, -tokens_needed(model, distance, passage_tokens) :].clone()
-        rows[:, _lead(model) : _lead(model) + passage_tokens] = planted
+        rows = texts[:, -tokens_needed(model.config, distance, passage_tokens) :].clone()
+        rows[:, _lead(model.config) : _lead(model.config) + passage_tokens] = planted
         parts = batches(rows, f"Recall at {distance}", progress)
         return torch.cat([token_losses(model, part, last=passage_tokens).mean(1) for part in parts])
 
@@ -69,5 +69,5 @@ def recall_by_distance(
     return results
 
 
-def _lead(model: Any) -> int:
-    return max(_LEAD_TOKENS, getattr(model.config, "num_sink_tokens", 0))
+def _lead(config: Any) -> int:
+    return max(_LEAD_TOKENS, getattr(config, "num_sink_tokens", 0))

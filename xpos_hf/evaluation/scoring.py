@@ -24,14 +24,6 @@ def inference(model: Any) -> Iterator[None]:
         model.train(was_training)
 
 
-def longest_input(model: Any) -> float:
-    """Models with a learned table of positions, such as GPT-2, cannot read past its end."""
-    config = model.config.get_text_config()
-    if getattr(config, "rope_parameters", None):
-        return torch.inf
-    return getattr(config, "max_position_embeddings", None) or torch.inf
-
-
 def batches(rows: Tensor, description: str, progress: bool) -> Iterator[Tensor]:
     if progress and not console.is_terminal:  # A log file gets a line in place of a bar.
         console.print(description)

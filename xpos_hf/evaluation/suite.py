@@ -16,12 +16,11 @@ from ..data import Corpus
 from ..data.sources import find_splits
 from ..errors import InputError
 from ..folders import all_or_nothing, require_unused
-from ..loading import StrPath, load_config, load_for_inference, load_tokenizer, reach
+from ..loading import StrPath, load_config, load_for_inference, load_tokenizer, longest_input, reach
 from . import report
 from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance, tokens_needed
 from .resolution import resolution_by_length
-from .scoring import longest_input
 
 logger = logging.getLogger(__name__)
 
@@ -69,16 +68,25 @@ def evaluate(
     configs = [load_config(name) for name in names]
     if lengths is None:
         base = getattr(configs[0], "training_length", 1024)
-        lengths = [max(2, base * quarters // 4) for quarters in (1, 2, 4, 8, 16)]
+        lengths = [min(max(2, base * quarters // 4), targets or 2**62) for quarters in (1, 2, 4, 8, 16)]
     plan = _Plan(sorted(set(lengths)), distances, measures, max_documents, progress)
     _check(plan, names, update_card)
     variants = [list(_variants(name, config, masks)) for name, config in zip(names, configs, strict=True)]
     if reading.get("split") is None:
         splits = find_splits(str(source), reading.get("config"))
         reading["split"] = next((split for split in ("validation", "test") if split in splits), None)
+        if reading["split"] is None:
+            logger.warning("%s has no validation or test split, so the scores may be on training text.", source)
     corpus = Corpus.open(source, **reading)
 
-    targets = targets or max(plan.lengths)
+    # By default the sample is as long as the measures need.
+    by_length = {"perplexity", "resolution"} & set(measures) or ("recall" in measures and not distances)
+    needed = [max(plan.lengths) if by_length else 1]
+    if distances and "recall" in measures:
+        needed += [tokens_needed(config, max(distances)) - 1 for config in configs]
+    targets = targets or max(needed)
+    if targets < max(needed):
+        raise InputError(f"These lengths and distances need at least {max(needed)} targets; got {targets}.")
     tokenizers = [load_tokenizer(name) for name in names]
     samples = [leading_tokens(corpus, tokenizer, targets, max_documents=max_documents) for tokenizer in tokenizers]
     settings = {"data": cards.public_name(str(source)), **reading, **asdict(plan), "targets": targets}
@@ -86,18 +94,20 @@ def evaluate(
     versions = {package: version(package) for package in ("xpos-hf", "torch", "transformers")}
     results: dict[str, Any] = {"format": 1, "settings": settings, "versions": versions, "models": []}
 
-    for name, label, tokenizer, sample, its_variants in zip(
-        names, _labels(names), tokenizers, samples, variants, strict=True
-    ):
-        logger.info("%s: %d of %d documents read are long enough.", label, len(sample.tokens), sample.documents_read)
-        for suffix, overrides in its_variants:
-            model = load_for_inference(name, **overrides)
-            entry = {"label": label + suffix, "model": name} | _describe(model, sample)
-            results["models"].append(entry | _measure(model, sample, plan))
-            if "documents" in measures:
-                results["models"][-1]["documents"] = _whole_documents(model, tokenizer, corpus, plan)
-
     with all_or_nothing(Path(output)) as folder:
+        for name, label, tokenizer, sample, its_variants in zip(
+            names, _labels(names), tokenizers, samples, variants, strict=True
+        ):
+            logger.info(
+                "%s: %d of %d documents read are long enough.", label, len(sample.tokens), sample.documents_read
+            )
+            for suffix, overrides in its_variants:
+                model = load_for_inference(name, **overrides)
+                entry = {"label": label + suffix, "model": name} | _describe(model, sample)
+                results["models"].append(entry | _measure(model, sample, plan))
+                if "documents" in measures:
+                    results["models"][-1]["documents"] = _whole_documents(model, tokenizer, corpus, plan)
+
         (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         report.draw_plots(results, folder)
     for name in names if update_card else ():
@@ -111,8 +121,8 @@ def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
         raise InputError("Lengths must be at least 1.")
     if plan.max_documents is not None and plan.max_documents < 1:
         raise InputError("The number of documents must be at least 1.")
-    if unknown := [measure for measure in plan.measures if measure not in MEASURES]:
-        raise InputError(f"There is no measure {unknown[0]!r}. Choose from {', '.join(MEASURES)}.")
+    if not plan.measures or not set(plan.measures) <= set(MEASURES):
+        raise InputError(f"Measures must be among {', '.join(MEASURES)}; got {', '.join(plan.measures) or 'none'}.")
     if update_card and not all(Path(name).is_dir() for name in names):
         raise InputError("Only the card of a model in a folder can be updated.")
 
@@ -180,11 +190,11 @@ def _measure(model: Any, sample: Sample, plan: _Plan) -> dict[str, Any]:
     if "recall" in plan.measures:
         wanted = plan.distances or [2**power for power in range(4, int(math.log2(plan.lengths[-1])) + 1)]
         room = min(limit, math.inf if plan.distances else sample.tokens.shape[1])
-        if distances := sorted(distance for distance in set(wanted) if tokens_needed(model, distance) <= room):
+        if distances := sorted(distance for distance in set(wanted) if tokens_needed(model.config, distance) <= room):
             recall = recall_by_distance(model, sample, distances, progress=plan.progress)
             measured["recall"] = {str(distance): asdict(result) for distance, result in recall.items()}
         else:
-            logger.warning("Recall is left out: it needs a length of %d or more.", tokens_needed(model, 16))
+            logger.warning("Recall is left out: it needs a length of %d or more.", tokens_needed(model.config, 16))
     return measured
 
 

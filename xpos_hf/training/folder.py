@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..folders import require_unused, write_atomically
+from ..folders import RUN_RECORD, model_files, require_unused, write_atomically
 from .recipe import Recipe
 
-# Trainer does not upload files whose names start with an underscore.
-_RECORD = "_run.json"
 _MANIFEST = "_manifest.json"
 _FORMAT = 1
 
@@ -29,11 +27,15 @@ class RunFolder:
         """Refuses a folder that this run may not use."""
         self.path, self.resumes = path, False
         self._identity = _identity_of(recipe) | {"the data": data, "the number of devices": devices}
-        if not (path / _RECORD).is_file():
+        if not (path / RUN_RECORD).is_file():
             require_unused(path)
-        elif not overwrite:
+            return
+        try:
             self._check_resumable(_read_record(path))
             self.resumes = True
+        except InputError:
+            if not overwrite:
+                raise
 
     def _check_resumable(self, record: dict[str, Any]) -> None:
         remedy = "Choose another --output, or pass --overwrite to replace it."
@@ -46,13 +48,16 @@ class RunFolder:
             raise InputError(f"{self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
 
     def claim(self) -> None:
+        """Clear away what an earlier run wrote, or what a stopped one left broken. The user's own files stay."""
         self.path.mkdir(parents=True, exist_ok=True)
+        for checkpoint in _checkpoints(self.path):
+            # Trainer would count a broken one among those to keep, and delete whole ones instead.
+            if not self.resumes or not _is_whole(checkpoint):
+                shutil.rmtree(checkpoint)
         if not self.resumes:
-            for entry in self.path.iterdir():
-                if entry.is_dir() and not entry.is_symlink():
-                    shutil.rmtree(entry)
-                elif entry.name != _RECORD:
-                    entry.unlink()
+            shutil.rmtree(self.path / "adapter", ignore_errors=True)
+            for file in model_files(self.path):
+                file.unlink()
         self._record(finished=False)
 
     def finish(self) -> None:
@@ -60,12 +65,12 @@ class RunFolder:
 
     def _record(self, finished: bool) -> None:
         record = {"format": _FORMAT, "finished": finished, "identity": self._identity}
-        write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
+        write_atomically(self.path / RUN_RECORD, json.dumps(record, indent=2))
 
 
 def is_finished(path: Path, recipe: Recipe) -> bool:
     """Whether the folder holds a finished run of this recipe."""
-    if not (path / _RECORD).is_file():
+    if not (path / RUN_RECORD).is_file():
         return False
     record = _read_record(path)
     settings = {key: value for key, value in record["identity"].items() if not key.startswith("the ")}
@@ -74,9 +79,10 @@ def is_finished(path: Path, recipe: Recipe) -> bool:
 
 def _read_record(path: Path) -> dict[str, Any]:
     try:
-        return json.loads((path / _RECORD).read_text(encoding="utf-8"))
-    except ValueError:
-        raise InputError(f"{path / _RECORD} is damaged. Choose another --output, or pass --overwrite.") from None
+        record = json.loads((path / RUN_RECORD).read_text(encoding="utf-8"))
+        return {key: record[key] for key in ("format", "finished", "identity")}
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path / RUN_RECORD} is damaged. Choose another --output, or pass --overwrite.") from None
 
 
 def _identity_of(recipe: Recipe) -> dict[str, Any]:
@@ -111,10 +117,3 @@ def _checkpoints(folder: Path) -> list[Path]:
 
 def last_whole_checkpoint(folder: Path) -> Path | None:
     return next(filter(_is_whole, reversed(_checkpoints(folder))), None)
-
-
-def remove_broken_checkpoints(folder: Path) -> None:
-    """Trainer would count them among those to keep, and delete whole ones instead."""
-    for checkpoint in _checkpoints(folder):
-        if not _is_whole(checkpoint):
-            shutil.rmtree(checkpoint)

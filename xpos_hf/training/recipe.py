@@ -19,6 +19,7 @@ from .values import Unquoted, convert, kinds_of, parse_yaml
 _MAX_RECIPE_BYTES = 1_000_000
 
 _NOT_FOR_RECIPES = {
+    "model.dtype": "Weights are trained in fp32; training.bf16 sets the arithmetic's precision.",
     "training.output_dir": "Use --output.",
     "training.resume_from_checkpoint": "The same command resumes by itself.",
     "training.hub_token": "Recipes are saved and published; use `hf auth login` or HF_TOKEN.",
@@ -103,6 +104,8 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
             _assign(result, key, value)
     except InputError as error:
         raise InputError(f"Recipe {recipe}: {error}") from None
+    if "training.num_train_epochs" in map(_normal, overrides or ()):  # The recipe's max_steps would win over it.
+        result.training.pop("max_steps", None)
     for key, value in (overrides or {}).items():
         _assign(result, key, value)
     for name in ("tokenizer_characters", "row_length", "validation_tokens"):

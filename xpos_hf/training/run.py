@@ -16,16 +16,22 @@ from ..configuration_xpos import XPosConfig
 from ..data import Corpus, collate_rows, hold_out, pack_documents, train_tokenizer
 from ..data.parts import Documents
 from ..data.sources import find_splits
-from ..errors import InputError
+from ..errors import InputError, first_line
+from ..folders import copy_legal_files
 from ..loading import StrPath, load_config, load_model, load_tokenizer
 from ..modeling_xpos import XPosForCausalLM
 from ..plots import plot_training
-from .folder import RunFolder, last_whole_checkpoint, remove_broken_checkpoints
+from .folder import RunFolder, last_whole_checkpoint
 from .recipe import Recipe
-from .trainer import RecipeTrainer, training_arguments
+from .trainer import SETUP_ERRORS, RecipeTrainer, training_arguments
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+
+_SHAPE_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "attention_bias", "mlp_bias", "tie_word_embeddings", "retention_layers"),
+)
 
 
 def train(recipe: Recipe, source: StrPath, output: StrPath, *, overwrite: bool = False) -> dict[str, float]:
@@ -44,24 +50,41 @@ def train(recipe: Recipe, source: StrPath, output: StrPath, *, overwrite: bool =
     folder, tokenizer, texts, checkpoint = _on_main_process(args, lambda: _prepare(recipe, source, args, overwrite))
     training_rows, validation_rows = _pack(recipe, tokenizer, texts, args)  # From the cache, by now.
 
-    set_seed(args.seed)
-    model = _build_model(recipe, tokenizer)
-    trainer = RecipeTrainer(
-        model=_with_lora(model, recipe) if recipe.lora.rank else model,
-        args=args,
-        train_dataset=training_rows,
-        eval_dataset=validation_rows,
-        data_collator=collate_rows,
-        processing_class=tokenizer,
-    )
+    started = False
 
     def write_card(results: dict[str, str]) -> None:
         name = args.hub_model_id or output.resolve().name
-        cards.write_training_card(output, name, model, dataclasses.asdict(recipe), str(source), results)
+        cards.write_training_card(output, name, config, parameters, dataclasses.asdict(recipe), str(source), results)
 
-    if args.should_save:
-        write_card({})  # For pushes in the middle of training.
-    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    def take_folder() -> None:
+        """Only now, so that a setting which fails leaves an earlier run as it was."""
+        nonlocal started
+        started = True
+        if args.should_save:
+            folder.claim()
+            (output / "recipe.yaml").write_text(recipe.to_yaml(), encoding="utf-8")
+            write_card({})  # For pushes in the middle of training.
+            if recipe.start_from is not None:
+                copy_legal_files(Path(recipe.start_from), output)
+
+    try:
+        set_seed(args.seed)
+        model = _build_model(recipe, tokenizer)
+        config, parameters = model.config, model.num_parameters()
+        trainer = RecipeTrainer(
+            take_folder,
+            model=_with_lora(model, recipe) if recipe.lora.rank else model,
+            args=args,
+            train_dataset=training_rows,
+            eval_dataset=validation_rows,
+            data_collator=collate_rows,
+            processing_class=tokenizer,
+        )
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    except SETUP_ERRORS as error:
+        if started or isinstance(error, InputError):
+            raise
+        raise InputError(f"The recipe cannot work: {first_line(error)}") from error
     metrics = {name: _final_validation(trainer)[name] for name in ("eval_loss", "eval_perplexity")}
     _save(trainer, recipe, output)
 
@@ -81,11 +104,11 @@ def _on_main_process(args: TrainingArguments, work: Callable[[], Result]) -> Res
     if args.process_index == 0:
         try:
             outcome = work()
-        except InputError as error:
+        except (InputError, OSError) as error:
             outcome = error
     if args.world_size > 1:
         [outcome] = broadcast_object_list([outcome])
-    if isinstance(outcome, InputError):
+    if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
@@ -107,6 +130,9 @@ def _config(recipe: Recipe, **from_tokenizer: Any) -> Any:
         config = load_config(recipe.start_from)
         if config.model_type != "xpos":
             raise InputError(f"{recipe.start_from} is a {config.model_type} model. Run `xpos-hf convert` on it first.")
+        for name in _SHAPE_FIELDS:
+            if recipe.model.get(name, getattr(config, name)) != getattr(config, name):
+                raise InputError(f"model.{name} differs from that of {recipe.start_from}, whose weights would not fit.")
         config.update(recipe.model)
         config._check()
         return config
@@ -117,7 +143,7 @@ def _config(recipe: Recipe, **from_tokenizer: Any) -> Any:
 def _prepare(
     recipe: Recipe, source: StrPath, args: TrainingArguments, overwrite: bool
 ) -> tuple[RunFolder, PreTrainedTokenizerBase, tuple[Documents, Documents], Path | None]:
-    """Everything that can be refused, before the folder is touched."""
+    """Read, check and tokenize, without touching the folder."""
     data, output = recipe.data, Path(args.output_dir)
     reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding")}
     corpus = Corpus.open(source, split=data.split, **reading)
@@ -144,10 +170,6 @@ def _prepare(
         raise InputError(f"The tokenizer has more token types than the model in {recipe.start_from}.")
     logger.info("Tokenizing.")
     _pack(recipe, tokenizer, texts, args)
-
-    folder.claim()
-    remove_broken_checkpoints(output)
-    (output / "recipe.yaml").write_text(recipe.to_yaml(), encoding="utf-8")
     if checkpoint is not None:
         logger.info("Resuming from %s.", checkpoint)
     return folder, tokenizer, texts, checkpoint
@@ -191,8 +213,9 @@ def _with_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
     except ImportError:
         raise InputError("LoRA needs PEFT: pip install peft.") from None
     lora = recipe.lora
+    targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
     settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=lora.target_modules, **settings))
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **settings))
 
 
 def _final_validation(trainer: RecipeTrainer) -> dict[str, float]:
@@ -204,7 +227,6 @@ def _final_validation(trainer: RecipeTrainer) -> dict[str, float]:
 
 
 def _save(trainer: RecipeTrainer, recipe: Recipe, output: Path) -> None:
-    trainer.model.config.use_cache = True
     if not recipe.lora.rank:
         trainer.save_model(_internal_call=True)  # Otherwise it would push, with the stock card.
         return

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from .folder import last_whole_checkpoint, seal
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
+
+# What Transformers, PEFT and torch raise for a setting that is wrong, or that needs a package which is missing.
+SETUP_ERRORS = (ValueError, TypeError, ImportError, RuntimeError)
 
 
 def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
@@ -47,25 +51,32 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         if settings.get(name, 1) < 1:
             raise InputError(f"training.{name} must be at least 1; got {settings[name]}.")
-    if settings.get("learning_rate", 0) < 0 or settings.get("max_steps") == 0:
-        raise InputError("training.learning_rate must not be negative, and training.max_steps must not be 0.")
+    if settings.get("max_steps") == 0 or (
+        settings.get("max_steps", -1) < 0 and settings.get("num_train_epochs", 1) <= 0
+    ):
+        raise InputError("There is nothing to train: set training.max_steps or training.num_train_epochs above 0.")
     if recipe.data.streaming and settings.get("max_steps", -1) < 1:
         raise InputError("A stream has no length. Set training.max_steps.")
     if settings.get("fsdp") and device == "cpu":
         logger.warning("Trainer shards only on accelerators. On the CPU, training.fsdp runs plain DDP.")
     try:
         return TrainingArguments(output_dir=str(output), **settings)
-    except (ValueError, TypeError) as error:
+    except SETUP_ERRORS as error:
         raise InputError(f"The recipe's training section cannot work: {first_line(error)}") from error
 
 
 class RecipeTrainer(Trainer):
     """The stock loop. It adds perplexity to what `report_to` receives, and swaps the callbacks that print."""
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(callbacks=[_Report(), _Guard()], **kwargs)
+    def __init__(self, on_ready: Callable[[], None], **kwargs: Any) -> None:
+        """`on_ready` is called before the first step, when everything has been set up."""
+        super().__init__(callbacks=[_Guard(on_ready), _Report()], **kwargs)
+        self.model.config.use_cache = True  # Trainer turns it off, and would save it so.
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().compute_loss(model, {**inputs, "use_cache": False}, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "eval_loss" in logs:
@@ -107,6 +118,12 @@ class _Report(TrainerCallback):
 
 class _Guard(TrainerCallback):
     """Stops before anything that is not finite is saved, and seals each checkpoint."""
+
+    def __init__(self, on_ready: Callable[[], None]) -> None:
+        self.on_ready = on_ready
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_ready()
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         if control.should_save or control.should_training_stop:
