@@ -22,7 +22,7 @@ _INHERITED = ("license", "license_name", "license_link", "language")
 def as_text(text: object) -> str:
     """One line of Markdown that shows `text` as it is."""
     escaped = re.sub(r"[\\`*_\[\]<>|#&~$!]", r"\\\g<0>", _one_line(text))
-    return re.sub(r"^[-+=]|(?<=^\d)\.", r"\\\g<0>", escaped)
+    return re.sub(r"^(\d*)([-+.)])(?!\d)", r"\1\\\2", escaped)  # These would open a list.
 
 
 def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

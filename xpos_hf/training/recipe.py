@@ -26,6 +26,11 @@ _NOT_FOR_RECIPES = {
     "training.save_only_model": "A run could not resume without its optimizer.",
 }
 
+_KEYWORD_FIELDS = (
+    *("position_embedding_type", "hidden_act", "lr_scheduler_type", "optim"),
+    *("eval_strategy", "save_strategy", "logging_strategy", "hub_strategy"),
+)
+
 
 @dataclass
 class DataSettings:
@@ -138,7 +143,7 @@ def _read(recipe: StrPath) -> str:
     if Path(recipe).stat().st_size > _MAX_RECIPE_BYTES:
         raise InputError(f"it is larger than {_MAX_RECIPE_BYTES:,} bytes.")
     try:
-        return Path(recipe).read_text(encoding="utf-8-sig")
+        return Path(recipe).read_text(encoding="utf-8-sig").replace("\N{NO-BREAK SPACE}", " ")
     except UnicodeError:
         raise InputError("it is not UTF-8. Save it in that encoding.") from None
 
@@ -171,3 +176,5 @@ def _assign(recipe: Recipe, key: str, value: Any) -> None:
     target = getattr(recipe, section) if section else recipe
     fields = target if isinstance(target, dict) else vars(target)
     fields[name] = convert(key, list(value) if isinstance(value, tuple) else value, _KINDS[key])
+    if name in _KEYWORD_FIELDS:
+        fields[name] = fields[name].lower()
