@@ -39,6 +39,10 @@ class Bench:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def reach(self) -> int:
+        return (self.shape["num_hidden_layers"] + 1) * self.length // 2
+
     def model(self, name: str, **options: Any) -> Any:
         shape = self.shape | {"bos_token_id": None, "eos_token_id": None} | options
         stock = shape | {"max_position_embeddings": 2**22}
@@ -120,13 +124,16 @@ def first_token(model: Any, ids: Tensor, **options: Any) -> Callable[[], Any]:
     return partial(model.generate, ids, max_new_tokens=1, pad_token_id=0, **options)
 
 
+def million(bench: Bench) -> Rows:
+    """Our first token after 1,048,576 tokens, against ours after (L+1)·B"""
+    model = bench.for_inference("xpos")
+    huge, short = first_token(model, bench.ids(1, 2**20)), first_token(model, bench.ids(1, bench.reach))
+    yield from bench.race("First token", huge, short, 31)
+
+
 def prompts(bench: Bench) -> Rows:
     """The first token, against Mistral with its best prefill_chunk_size"""
     ours, mistral = bench.for_inference("xpos"), bench.for_inference("mistral")
-    reach = (bench.shape["num_hidden_layers"] + 1) * bench.length // 2
-    huge, short = first_token(ours, bench.ids(1, 2**20)), first_token(ours, bench.ids(1, reach))
-    yield from bench.race(f"1,048,576 tokens, against our own {reach:,}", huge, short, 15)
-
     trial = bench.ids(1, 8 * bench.length)
     sizes = [bench.length * halves // 2 for halves in (1, 2, 4)]
     times = take_turns({n: partial(seconds, first_token(mistral, trial, prefill_chunk_size=n)) for n in sizes}, 1)
@@ -152,7 +159,7 @@ def prompts(bench: Bench) -> Rows:
             y_label="Seconds",
             log_x=True,
             log_y=True,
-            marks={reach: "xPos's reach"},
+            marks={bench.reach: "xPos's reach"},
         )
 
     rows = [bench.ids(1, 32_768 - 4001 * row)[0] for row in range(8)]
@@ -190,7 +197,7 @@ def decoding(bench: Bench) -> Rows:
             for name, model in {"ours": ours, **peers}.items()
             for cache in (caches if bench.on_gpu or name != "ours" else caches[:1])
         }
-        times = take_turns(contenders, 5 if rows == 1 else 3)
+        times = take_turns(contenders, 11 if rows == 1 else 3)
         our_time = min(time for (name, _), time in times.items() if name == "ours")
         peer_time, (kernel, cache) = min((time, key) for key, time in times.items() if key[0] != "ours")
         rates = f"{rows / our_time:,.0f} tokens/s", f"{rows / peer_time:,.0f} tokens/s"
@@ -201,11 +208,11 @@ def decoding(bench: Bench) -> Rows:
 def steady(bench: Bench) -> Rows:
     """Our decoding late in a text, against our decoding at its start"""
     model = bench.for_inference("xpos")
-    token, start, million = bench.ids(1, 1), bench.ids(1, bench.length), bench.ids(1, 2**20)
+    token, start, huge = bench.ids(1, 1), bench.ids(1, bench.length), bench.ids(1, 2**20)
     reply = model.generate(start, max_new_tokens=10_000, pad_token_id=0, return_dict_in_generate=True)
     caches = {
         "start": model(start).cache,
-        "after 1,048,576 tokens": model(million, logits_to_keep=1).cache,
+        "after 1,048,576 tokens": model(huge, logits_to_keep=1).cache,
         "10,000 tokens into a reply": reply.cache,
     }
     times = take_turns({name: partial(seconds, partial(model, token, cache=c)) for name, c in caches.items()}, 300)
@@ -220,7 +227,7 @@ def steady(bench: Bench) -> Rows:
                 model.generate(ids, max_new_tokens=50, pad_token_id=0)
         return median(later - earlier for earlier, later in list(pairwise(ticks))[1::2])
 
-    late, early = between_passes(million), between_passes(start)
+    late, early = between_passes(huge), between_passes(start)
     yield "The loop's own work after 1,048,576 tokens", f"{late * 1000:.2f} ms", f"{early * 1000:.2f} ms", ""
 
 
@@ -244,7 +251,7 @@ def retention(bench: Bench) -> Rows:
     yield "Cache of one row", f"{sizes[0]:,.0f} KiB", f"{sizes[1]:,.0f} KiB", f"1/{sizes[1] / sizes[0]:.0f} the size"
 
 
-SECTIONS = {section.__name__: section for section in (length, training, prompts, decoding, steady, retention)}
+SECTIONS = {section.__name__: section for section in (length, training, million, prompts, decoding, steady, retention)}
 
 
 def main() -> None:

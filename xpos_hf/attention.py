@@ -119,17 +119,18 @@ def _attend_fused(query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, scali
 
 
 def _attend_step(query: Tensor, key: Tensor, value: Tensor, step: Step, dropout: float) -> Tensor:
-    """`query` is `[batch, heads, 2, head_dim]`: turned for its own block, and for the one before and the sinks."""
-    batch, heads, turns, head_dim = query.shape
-    kv_heads, slots = key.shape[1], step.bias.shape[-1]
-    grouped = (query * step.scaling).reshape(batch, kv_heads, -1, head_dim)
-    scores = (grouped @ key[:, :, :slots].mT).view(batch, heads, turns, slots)
-    if turns == 2:
-        scores = torch.where(step.in_own_block.to(scores.device), *scores.chunk(2, dim=2))
-    weights = (scores + step.bias.to(scores.device)).softmax(dim=-1).to(value.dtype)
+    """A fused kernel cannot share one softmax between the query's two turns, and gains little on one token."""
+    batch, heads, turns, slots = step.bias.shape
+    if slots < key.shape[2]:
+        key, value = key[:, :, :slots], value[:, :, :slots]
+    key, value = key.flatten(0, 1), value.flatten(0, 1)
+    groups, _, head_dim = key.shape  # Query heads that share keys become rows of one product.
+    bias = step.bias.to(query.device).view(groups, -1, slots)
+    scores = torch.baddbmm(bias, query.reshape(groups, -1, head_dim), key.mT, alpha=step.scaling)
+    weights = scores.view(-1, turns * slots).softmax(dim=-1)
     if dropout:
         weights = nn.functional.dropout(weights, dropout)
-    return (weights.view(batch, kv_heads, -1, slots) @ value[:, :, :slots]).view(batch, 1, heads, head_dim)
+    return torch.bmm(weights.view(groups, -1, slots), value).view(batch, 1, heads, turns, head_dim).sum(dim=3)
 
 
 def _per_query_head(states: Tensor, query: Tensor) -> Tensor:

@@ -54,9 +54,9 @@ class XPosCacheLayer(CacheLayerMixin):
             held = held.to(new.dtype)
             setattr(self, name, held)
         if write.slot is not None:
-            index = _spread(write.slot, new)
+            index = write.slot.to(new.device).expand_as(new)
             if write.real is not None:
-                new = torch.where(_spread(write.real, new), new, held.gather(2, index))
+                new = torch.where(write.real.to(new.device), new, held.gather(2, index))
             return held.scatter_(2, index, new)
 
         def after_held(states: Tensor) -> Tensor:
@@ -223,17 +223,19 @@ class XPosCache(Cache):
         slot, real = self._slot_of(token), token.real if padded else None
         for held, new in zip(self._held, token, strict=True):
             held.scatter_(1, slot, new if real is None else torch.where(real, new, held.gather(1, slot)))
-        return Write(slot=slot, real=real)
+        return Write(slot=slot.view(-1, 1, 1, 1), real=None if real is None else real.view(-1, 1, 1, 1))
 
-    def _slots_in_use(self) -> int | None:
+    def _in_use(self, held: Tokens) -> Tokens:
         """Short texts leave the end of the ring empty, and a step need not read it."""
         if self._last is None or self._static or not self._is_ring or torch.compiler.is_compiling():
-            return None
-        return self._blocks.sinks + max(int(self._last.position.max()), 0) + 1
+            return held
+        used = self._blocks.sinks + max(int(self._last.position.max()), 0) + 1
+        return held.cut(0, used) if used < held.width else held
 
     def _slot_of(self, tokens: Tokens) -> Tensor:
         size, sinks, position = self._blocks.size, self._blocks.sinks, tokens.position.clamp(min=0)
-        return torch.where(position < sinks, position, sinks + position % (2 * size))
+        slot = position % (2 * size)
+        return torch.where(position < sinks, position, sinks + slot) if sinks else slot
 
     def _fill_ring(self, tokens: Tokens) -> tuple[Tensor, Tokens]:
         """For each slot, the index in `tokens` of what the last token sees there; and those tokens."""

@@ -24,9 +24,6 @@ class XPosGenerationMixin(GenerationMixin):
         """`GenerationMixin.generate`. Of a long prompt, the model reads only the part that can change the result."""
         _check_cache_implementation(kwargs.get("cache_implementation"))
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
-        if getattr(kwargs.get("generation_config"), "is_assistant", False) and kwargs.get("attention_mask") is None:
-            # The main model found no padding. Left to guess, ours would take pad tokens in the text for it.
-            kwargs["attention_mask"] = torch.ones_like(kwargs["input_ids"])
         try:
             result = super().generate(*args, **kwargs)
             cache = getattr(result, "cache", cache)
@@ -81,6 +78,16 @@ class XPosGenerationMixin(GenerationMixin):
         ):
             raise ValueError("For this decoding, pass the whole text as input_ids, and no inputs_embeds.")
         return super()._get_candidate_generator(*args, input_ids=input_ids, model_kwargs=model_kwargs, **kwargs)
+
+    def _prepare_attention_mask_for_generation(
+        self, inputs: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]
+    ) -> Tensor:
+        """The stock guess makes five copies of the prompt, which takes as long as our reading it."""
+        ids, pad = model_kwargs.get("input_ids", inputs), generation_config.pad_token_id
+        # An assistant is given the main model's mask. If there is none, pad tokens in the text are text.
+        if ids.shape[1] == 0 or (pad is not None and not generation_config.is_assistant and (ids == pad).any()):
+            return super()._prepare_attention_mask_for_generation(inputs, generation_config, model_kwargs)
+        return torch.ones((), dtype=torch.long, device=ids.device).expand(ids.shape[:2])
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """The model counts on from its cache, which spares the loop a copy of all positions at every step."""

@@ -111,16 +111,23 @@ class WholeRows(Layout):
 
 
 class Step(Layout):
-    """One query per row, against the first `keys.width` slots of the cache."""
+    """One query per row, against the first `keys.width` slots of the cache.
 
-    def __init__(self, frame: Frame, query: Tokens, keys: Tokens) -> None:
+    The query is turned twice: for its own block, and for the block before and the sinks. The bias,
+    `[batch, heads, 2, keys]`, shows each key to the right one, and one softmax spans both.
+    """
+
+    def __init__(self, frame: Frame, query: Tokens, keys: Tokens, heads: int) -> None:
         super().__init__(frame)
-        place = query.position % frame.blocks.size
-        behind = frame.blocks.behind(query, keys)
-        self.query_turn = frame.turn("query", torch.cat([place, place + frame.blocks.size], dim=1))
+        size = frame.blocks.size
+        place = query.position % size
+        is_earlier = keys.time < query.time - place
+        self.query_turn = frame.turn("query", torch.cat([place, place + size], dim=1))
         self.key_turn = frame.turn("key", place)
-        self.in_own_block = (behind == 0)[:, None, None, :]
-        self.bias = frame.bias(query, keys, behind)
+        bias = frame.bias(query, keys, is_earlier)
+        if frame.encoding.rotates:
+            bias = bias.masked_fill(torch.stack([is_earlier, ~is_earlier], dim=1)[:, None], -torch.inf)
+        self.bias = bias.expand(-1, heads, -1, -1).contiguous()
 
 
 class Tiling(Layout):

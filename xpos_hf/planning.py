@@ -36,7 +36,7 @@ def plan(feed: Feed, cache: XPosCache | None, frame: Frame, config: XPosConfig) 
             attention[-1].outputs = writes
     elif len(layouts) < len(layers):
         if cache is not None and past is not None and feed.width == 1 and frame.blocks.bounded and not frame.eager:
-            shared: Layout = Step(frame, tokens, keys_with(tokens).cut(0, cache._slots_in_use()))
+            shared: Layout = Step(frame, tokens, cache._in_use(keys_with(tokens)), config.num_attention_heads)
         elif past is None and _within_two_blocks(feed, frame):
             causal = not feed.padded and (feed.from_zero or known((tokens.document == 0).all()))
             shared = WholeRows(frame, tokens, causal, cached=cache is not None)

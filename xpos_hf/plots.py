@@ -52,7 +52,9 @@ def plot_lines(
             axes.annotate(label, (x, 1), color="dimgrey", verticalalignment="top", fontsize=10, **place)  # type: ignore[arg-type]
 
         plain = ticker.FuncFormatter(lambda value, _: f"{value:,.10g}")
-        if log_x:
+        if log_x and any(0 in line.x for line in lines):
+            axes.set_xscale("symlog", base=2, linthresh=8)
+        elif log_x:
             axes.set_xscale("log", base=2)
         if log_y:
             axes.set_yscale("log")

@@ -147,13 +147,12 @@ def locate(
 ) -> Tokens:
     """Place `length` new columns after `seen` earlier ones, whose last token per row was `last`."""
     batch_size, device = last.position.shape[0], last.position.device
-    count = torch.arange(1, length + 1, device=device).expand(batch_size, -1)
-    column = count + (seen - 1)
+    column = torch.arange(length, device=device).add_(seen).expand(batch_size, -1)
     if real is not None:
         real = real.to(device)
         column = column.masked_fill(~real, -1)
     if position_ids is None:
-        position = last.position + (count if real is None else real.cumsum(1))
+        position = column + (last.position + 1 - seen) if real is None else last.position + real.cumsum(1)
         return Tokens(position, last.document.expand(-1, length), column)
 
     if position_ids.is_floating_point() or position_ids.shape not in ((length,), (1, length), (batch_size, length)):
@@ -165,7 +164,8 @@ def locate(
     if known(((position < 0) & (column >= 0)).any()):
         raise ValueError("position_ids must not be negative, except on padding.")
     if real is not None:
-        position = torch.cat([last.position, position], dim=1).gather(1, (count * real).cummax(1).values)
+        latest_real = (torch.arange(1, length + 1, device=device) * real).cummax(1).values
+        position = torch.cat([last.position, position], dim=1).gather(1, latest_real)
     previous = torch.cat([last.position, position[:, :-1]], dim=1)
     restarts = (position <= previous) & (column >= 0)
     document = last.document + (restarts * (previous // block_size + 1) * block_size).cumsum(1)

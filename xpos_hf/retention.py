@@ -78,7 +78,7 @@ class XPosRetention(Projections):
     def forward(self, hidden_states: Tensor, layout: Decay, cache: XPosCache | None = None) -> tuple[Tensor, None]:
         gate = nn.functional.silu(self.g_proj(hidden_states))
         # No softmax bounds these sums, so they would overflow fp16.
-        precise = layout.turn.dtype
+        precise = layout.carry.dtype
         query = rotate(self._heads(self.q_proj(hidden_states)).to(precise), layout.turn).transpose(1, 2)
         key = rotate(self._heads(self.k_proj(hidden_states)).to(precise), layout.turn).transpose(1, 2)
         value = self._heads(self.v_proj(hidden_states)).to(precise).transpose(1, 2)

@@ -14,20 +14,21 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from .configuration_xpos import XPosConfig
 
-# Cosines and signed sines, `[..., 2, head_dim]`, with any decay folded in. ALiBi turns nothing.
-Turn = Tensor | None
+# Cosines and signed sines, each `[batch, seq, 1, head_dim]`, with any decay folded in. ALiBi turns nothing.
+Turn = tuple[Tensor, ...] | None
 
 
 def rotate(states: Tensor, turn: Turn) -> Tensor:
-    """Apply `turn`, `[batch, seq, 2, head_dim]`, to `[batch, seq, heads, head_dim]`, rounding only at the end."""
+    """Turn `[batch, seq, heads, head_dim]`, rounding only at the end."""
     if turn is None:
         return states
-    cos, sin = turn.to(states.device).chunk(2, dim=-2)
-    return torch.addcmul(states * cos, states.roll(states.shape[-1] // 2, dims=-1), sin).to(states.dtype)
+    cos, sin = turn if turn[0].device == states.device else (part.to(states.device) for part in turn)
+    turned = torch.addcmul(states * cos, states.roll(states.shape[-1] // 2, dims=-1), sin)
+    return turned if turned.dtype == states.dtype else turned.to(states.dtype)
 
 
-def as_turn(angle: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-    """From one angle and one length per pair."""
+def _cos_and_sin(angle: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+    """`[..., 2, head_dim]`, from one angle and one length per pair."""
     cos, sin = angle.cos() * scale, angle.sin() * scale
     return torch.cat([cos, cos, -sin, sin], dim=-1).unflatten(-1, (2, -1))
 
@@ -94,7 +95,7 @@ class PositionEncoding:
 
     def turn(self, role: str, place: Tensor, dtype: torch.dtype) -> Turn:
         """For a "query" at -B .. 2B-1, or a "key" at -B .. B-1."""
-        return self.table(role, place.device, dtype)[place + self.block_size] if self.rotates else None
+        return self.table(role, place.device, dtype)[place + self.block_size].chunk(2, dim=-2) if self.rotates else None
 
     def move_keys_back(self, blocks: Tensor, dtype: torch.dtype) -> Turn:
         """Move keys that are already turned back by any number of blocks. Far ones underflow harmlessly."""
@@ -102,13 +103,13 @@ class PositionEncoding:
             return None
         distinct, index = blocks.unique(return_inverse=True)
         turns = self._turn(-self.block_size * distinct.cpu(), sign=-1)
-        return turns.to(torch.promote_types(dtype, torch.float32)).to(blocks.device)[index]
+        return turns.to(torch.promote_types(dtype, torch.float32)).to(blocks.device)[index].chunk(2, dim=-2)
 
-    def turn_without_decay(self, position: Tensor, dtype: torch.dtype) -> Tensor:
+    def turn_without_decay(self, position: Tensor, dtype: torch.dtype) -> Turn:
         """RoPE at any position. The integer product wraps around with the circle, so no precision is lost."""
         phase = position[..., None] * self.table("phase_step", position.device, dtype)
-        return as_turn(phase.to(torch.promote_types(dtype, torch.float32)) * (math.tau / 2.0**64))
+        return _cos_and_sin(phase.to(torch.promote_types(dtype, torch.float32)) * (math.tau / 2.0**64)).chunk(2, dim=-2)
 
     def _turn(self, places: Tensor, sign: int) -> Tensor:
         places = places.double()[:, None]
-        return as_turn(places * self.frequencies, (sign * places * self.log_decay).exp())
+        return _cos_and_sin(places * self.frequencies, (sign * places * self.log_decay).exp())
