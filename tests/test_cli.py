@@ -91,7 +91,7 @@ def test_eval_compares_masks_and_other_architectures(command, trained, corpus, t
         ("eval {model} --data {data} -o {new} --mask wide", "A mask is"),
         ("eval {model} --data {data} -o {model}", "not empty"),
         ("convert {model} -o {new}", "xpos model"),
-        ("demo -o {model}", "not empty"),
+        ("demo -o {model}", "finished run"),
     ],
 )
 def test_bad_input_gets_one_line(command, trained, corpus, tmp_path, arguments, message):

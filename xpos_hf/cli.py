@@ -21,6 +21,7 @@ app = typer.Typer(
 
 _READING = "Reading the data"
 Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.", show_default=False)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
 Source = Annotated[str, Option("--data", help="A file, a folder, a glob or a Hub dataset.", show_default=False)]
 TextColumn = Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_READING)]
 Split = Annotated[str | None, Option(help="The split to read.", rich_help_panel=_READING)]
@@ -32,11 +33,11 @@ Separator = Annotated[
 
 
 @app.command()
-def demo(output: Output = Path("xpos-demo")) -> None:
+def demo(output: Output = Path("xpos-demo"), overwrite: Overwrite = False) -> None:
     """Train a tiny model on Python's own source, and run it at 16 times its training length."""
     from .demo import run_demo
 
-    run_demo(output)
+    run_demo(output, overwrite)
 
 
 @app.command()
@@ -47,7 +48,7 @@ def train(
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")] = None,
     start_from: Annotated[str | None, Option("--from", help="An xPos checkpoint to start from.")] = None,
     tokenizer: Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")] = False,
+    overwrite: Overwrite = False,
     text_column: TextColumn = None,
     split: Split = None,
     config: Config = None,

@@ -5,12 +5,11 @@ import tempfile
 import tokenize
 from pathlib import Path
 
-from datasets import Dataset
+import datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .completion import stream_completion
 from .evaluation import leading_tokens, perplexity_by_length
-from .folders import all_or_nothing
 from .plots import Line, plot_lines
 from .terminal import print_table, printable
 from .training import load_recipe, train
@@ -29,14 +28,15 @@ _SETTINGS = {
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
-def run_demo(output: Path) -> None:
+def run_demo(output: Path, overwrite: bool) -> None:
+    datasets.disable_progress_bars()
     sources = _standard_library()
     held_out = sources[::12]
-    with all_or_nothing(output) as folder, tempfile.TemporaryDirectory() as data:
+    with tempfile.TemporaryDirectory() as data:
         training = [text for index, text in enumerate(sources) if index % 12]
         for split, texts in (("train", training), ("validation", held_out)):
-            Dataset.from_dict({"text": texts}).to_parquet(Path(data, f"{split}.parquet"))
-        train(load_recipe("tiny", _SETTINGS), data, folder)
+            datasets.Dataset.from_dict({"text": texts}).to_parquet(Path(data, f"{split}.parquet"))
+        train(load_recipe("tiny", _SETTINGS), data, output, overwrite=overwrite)
 
     tokenizer = AutoTokenizer.from_pretrained(output)
     model = AutoModelForCausalLM.from_pretrained(output)

@@ -99,11 +99,13 @@ class WholeRows(Layout):
     def __init__(self, frame: Frame, tokens: Tokens, causal: bool, cached: bool) -> None:
         super().__init__(frame)
         size = frame.blocks.size
-        place = tokens.position[: 1 if causal and known((tokens.position == tokens.position[0]).all()) else None]
-        place = place.clamp(min=0) - size
+        place = tokens.position.clamp(min=0) - size
+        if known((place == place[0]).all()):  # Then one row of each table serves the batch.
+            place = place[:1]
         self.query_turn = frame.turn("query", place)
         self.key_turn = frame.turn("key", place % size if cached else place)
         bias = None if causal and frame.encoding.rotates else frame.bias(tokens, tokens)
+        # Keys for a cache are turned to their own block first, and those of block 0 moved back afterwards.
         self._tiles = Tiles(tokens, tokens, bias, frame.turn("key", place // size * size) if cached else None)
 
     def tiles(self) -> Iterator[Tiles]:

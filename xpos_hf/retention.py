@@ -24,7 +24,9 @@ _STATE_INTERVAL = 512
 
 
 class Decay:
-    """The factors of one forward pass, each `[batch, heads, chunks, ...]`, shared by all retention layers.
+    """The factors of one forward pass, shared by all retention layers.
+
+    Each is `[batch, heads, chunks, queries, keys]`, with 1 where it does not vary; for one token, without `chunks`.
 
     Attributes:
         within: From key to query inside a chunk.
@@ -38,33 +40,49 @@ class Decay:
     def __init__(self, frame: Frame, tokens: Tokens, last: Tokens) -> None:
         self.turn = frame.encoding.turn_without_decay(tokens.position, frame.dtype)
         self.scaling = frame.encoding.scaling
-        log_decay = frame.encoding.table("retention_log_decay", tokens.position.device, frame.dtype)[
-            :, None, None, None
-        ]
+        self._log_decay = frame.encoding.table("retention_log_decay", tokens.position.device, frame.dtype)
+        if tokens.width == 1:
+            self._plan_step(tokens, last)
+        else:
+            self._plan_chunks(tokens, last)
 
-        def factor(later: Tokens, earlier: Tokens, kept: Tensor | None = None) -> Tensor:
-            linked = later.document == earlier.document
-            linked = linked if kept is None else linked & kept
-            distance = (later.position - earlier.position) * linked
-            return (log_decay * distance[:, None]).exp() * linked[:, None]
+    def _plan_step(self, token: Tokens, last: Tokens) -> None:
+        ahead = token.position % _STATE_INTERVAL
+        moved = token.position - ahead - _state_of(last).position
+        linked = torch.stack([token.document == last.document, token.real, token.real], dim=1)
+        factors = self._factor(torch.stack([moved, -ahead, ahead], dim=1), linked)
+        self.carry, self.write, self.read = factors.chunk(3, dim=2)
 
-        self.chunk_size = min(CHUNK_SIZE, tokens.width)
-        if missing := -tokens.width % self.chunk_size:
+    def _plan_chunks(self, tokens: Tokens, last: Tokens) -> None:
+        self.chunk_size = size = min(CHUNK_SIZE, tokens.width)
+        if missing := -tokens.width % size:
             filler = tokens.cut(-1, None).map(lambda field: field.expand(-1, missing))
             tokens = tokens.then(filler.only(torch.zeros_like(filler.real)))
-        rows = tokens.map(lambda field: field.unflatten(1, (-1, self.chunk_size, 1)))
-
-        ends = last.then(tokens.map(lambda field: field[:, self.chunk_size - 1 :: self.chunk_size]))
-        states = ends._replace(position=ends.position - ends.position % _STATE_INTERVAL)
-        states = states.map(lambda field: field[:, :, None, None])
+        rows = tokens.map(lambda field: field.unflatten(1, (-1, size, 1)))
+        columns = rows.map(lambda field: field.mT)
+        ends = last.then(tokens.map(lambda field: field[:, size - 1 :: size]))
+        states = _state_of(ends).map(lambda field: field[:, :, None, None])
         before, after = states.cut(0, -1), states.cut(1, None)
 
-        self.carry = factor(after, before)
-        self.write = factor(after, rows, rows.real)
-        self.read = factor(rows, after if tokens.width == 1 else before)
-        if tokens.width > 1:
-            columns = rows.map(lambda field: field.mT)
-            self.within = factor(rows, columns, columns.real & (columns.position <= rows.position))
+        def between(later: Tokens, earlier: Tokens, kept: Tensor | bool = True) -> Tensor:
+            return self._factor(later.position - earlier.position, (later.document == earlier.document) & kept)
+
+        self.carry, self.write, self.read = (
+            between(after, before),
+            between(after, rows, rows.real),
+            between(rows, before),
+        )
+        self.within = between(rows, columns, columns.real & (columns.position <= rows.position))
+
+    def _factor(self, distance: Tensor, linked: Tensor) -> Tensor:
+        """g_h^distance where linked, and 0 elsewhere, with the heads after the batch."""
+        log_decay = self._log_decay.view(-1, *[1] * (distance.ndim - 1))
+        return (log_decay * (distance * linked)[:, None]).exp() * linked[:, None]
+
+
+def _state_of(tokens: Tokens) -> Tokens:
+    """Where the state stands after each of these tokens."""
+    return Tokens(tokens.position - tokens.position % _STATE_INTERVAL, tokens.document, tokens.column)
 
 
 class XPosRetention(Projections):
@@ -99,9 +117,9 @@ class XPosRetention(Projections):
 
 
 def _retain_recurrent(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
-    carry, write, read = (factor[:, :, 0].to(query.device) for factor in (decay.carry, decay.write, decay.read))
-    state = torch.addcmul(state * carry, (key * write).mT, value)
-    return (query * read) @ state, state
+    device = query.device
+    state = torch.addcmul(state * decay.carry.to(device), (key * decay.write.to(device)).mT, value)
+    return (query * decay.read.to(device)) @ state, state
 
 
 def _retain_chunkwise(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:

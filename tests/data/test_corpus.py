@@ -140,7 +140,7 @@ def test_folders_and_globs(tmp_path, caplog):
 def test_splits_by_name(tmp_path, files):
     write(tmp_path, {"README.md": "About", "LICENSE.txt": "Terms", "run/_run.json": "{}"} | files)
     assert (texts(tmp_path), texts(tmp_path, split="validation")) == (["a"], ["b"])
-    with pytest.raises(InputError, match="from: (train, validation|validation, train)"):
+    with pytest.raises(InputError, match=r"from: (train, validation|validation, train)"):
         texts(tmp_path, split="test")
 
 

@@ -20,8 +20,8 @@ def test_shipped_recipes_work_and_survive_saving(name, tmp_path):
 
 
 def test_values_are_read_by_their_fields_type(tmp_path):
-    text = "\ufeffTraining:\r\n  Learning_Rate: 3e-4\r\n  max_steps: 1e3\r\n  save_strategy:\u00a0No\r\n  run_name: 007\r\n"
-    text += "model.blockwise: No\r\nlora:\r\ncard:\r\n  language: no\r\n"
+    text = "\ufeffTraining:\r\n  Learning_Rate: 3e-4\r\n  max_steps: 1e3\r\n  save_strategy:\u00a0No\r\n"
+    text += "  run_name: 007\r\nmodel.blockwise: No\r\nlora:\r\ncard:\r\n  language: no\r\n"
     (tmp_path / "recipe.yaml").write_bytes(text.encode())
     settings = ["model.retention_layers=0,2", "model.rope_parameters={rope_theta: 5e5}", "card.notes=[a]: b # c"]
     recipe = load_recipe(tmp_path / "recipe.yaml", parse_settings([*settings, "training.report_to=none"]))

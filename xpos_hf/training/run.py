@@ -15,7 +15,7 @@ from .. import cards, hub
 from ..configuration_xpos import XPosConfig
 from ..data import Corpus, collate_rows, hold_out, pack_documents, train_tokenizer
 from ..data.parts import Documents
-from ..data.sources import find_splits
+from ..data.sources import choose_split, find_splits
 from ..errors import InputError, first_line
 from ..folders import copy_legal_files
 from ..loading import StrPath, load_config, load_model, load_tokenizer
@@ -146,18 +146,22 @@ def _prepare(
     """Read, check and tokenize, without touching the folder."""
     data, output = recipe.data, Path(args.output_dir)
     reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding")}
-    corpus = Corpus.open(source, split=data.split, **reading)
+    splits = find_splits(str(source), data.config)
+    corpus = Corpus.open(source, split=choose_split(splits, data.split, str(source)), **reading)
     folder = RunFolder(output, recipe, corpus._identity, args.world_size, overwrite)
     if args.push_to_hub:
         hub.create_repo(args.hub_model_id or output.resolve().name, private=args.hub_private_repo)
 
     validation_split = data.validation_split
     if validation_split is None:
-        offered = find_splits(str(source), data.config).get("validation")
+        offered = splits.get("validation")
         validation_split = "validation" if offered and tuple(offered) != corpus._files else None
+    if len(splits) > 1:
+        logger.info("The data has the splits %s. Training on %s.", ", ".join(splits), data.split or "train")
     if validation_split is None:
         texts = hold_out(corpus, data.validation_fraction)
     else:
+        logger.info("Validating on the split %r.", validation_split)
         texts = corpus, Corpus.open(source, split=validation_split, **reading)
 
     checkpoint = last_whole_checkpoint(output) if folder.resumes else None
