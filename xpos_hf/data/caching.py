@@ -5,6 +5,7 @@ import json
 import logging
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from datasets.exceptions import DatasetGenerationError
 from filelock import FileLock
 
 from ..folders import write_atomically
+from ..terminal import console, progress_bar
 
 # Change this when the same files and options would give other rows.
 _VERSION = 1
@@ -35,11 +37,16 @@ def cached_dataset(
     folder = Path(datasets.config.HF_DATASETS_CACHE, "xpos_hf", fingerprint)
     folder.mkdir(parents=True, exist_ok=True)
     logger, remarks, record = logging.getLogger(__package__), BufferingHandler(10**6), folder / "remarks.json"
-    with FileLock(folder / "building.lock"):
+
+    def tracked_rows() -> Iterator[Any]:
+        with progress_bar(console.is_terminal, transient=True) as bar:
+            yield from bar.track(rows(), description="Writing rows")
+
+    with FileLock(folder / "building.lock"), _without_stock_bar():
         logger.addHandler(remarks)
         try:
             dataset = datasets.Dataset.from_generator(
-                rows, features, str(folder), fingerprint=fingerprint, writer_batch_size=rows_per_write
+                tracked_rows, features, str(folder), fingerprint=fingerprint, writer_batch_size=rows_per_write
             )
         except DatasetGenerationError as error:
             raise (error.__cause__ or error) from None
@@ -54,3 +61,15 @@ def cached_dataset(
         else:
             write_atomically(record, json.dumps([(entry.levelno, entry.getMessage()) for entry in remarks.buffer]))
     return dataset
+
+
+@contextmanager
+def _without_stock_bar() -> Iterator[None]:
+    """It calls every dataset a train split, and runs into our messages."""
+    was_shown = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if was_shown:
+            datasets.enable_progress_bars()

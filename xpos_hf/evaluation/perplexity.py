@@ -80,7 +80,7 @@ def document_perplexity(
 ) -> Perplexity:
     """Score each document whole. An xPos model reads it through its cache, with the result of one pass."""
     total, count, size = 0.0, 0, 0
-    with inference(model), progress_bar(progress) as bar:
+    with inference(model), progress_bar(progress, transient=True) as bar:
         whole = islice(_document_tokens(documents, tokenizer, math.inf), max_documents)
         for tokens in bar.track(whole, description="Whole documents"):
             if len(tokens) > 1:
