@@ -1,5 +1,6 @@
 import copy
 import warnings
+import weakref
 
 import pytest
 import reference
@@ -318,3 +319,17 @@ def test_a_cache_outlives_the_mode_that_it_was_made_in(mode, static):
     with mode():
         cache = model(ids[:, :-1], cache=XPosCache(model.config, static=static)).cache
     assert_close(model(ids[:, -1:], cache=cache).logits, model(ids).logits[:, -1:], tolerance=1e-2)  # Keys in fp16.
+
+
+def test_a_layers_mask_is_freed_before_the_layer_after_next():
+    model, layouts, alive = tiny_model(num_hidden_layers=5), [], []
+
+    def watch(_, args, kwargs):
+        layouts.append(weakref.ref(kwargs["layout"]))
+        alive.append(sum(layout() is not None for layout in layouts))
+
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(watch, with_kwargs=True)
+    generate(model, random_ids(1, 100), 1)
+    assert len(alive) == 5
+    assert max(alive) <= 2

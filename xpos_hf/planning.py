@@ -1,16 +1,17 @@
 """Choosing each layer's layout for one pass, and telling the cache what that pass will store."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 from .cache import XPosCache
 from .configuration_xpos import XPosConfig
 from .feed import Feed
 from .layout import Frame, Layout, Step, Tiling, WholeRows
-from .positions import Tokens, known
+from .positions import Span, Tokens, known
 from .retention import Decay
 
 
-def plan(feed: Feed, cache: XPosCache | None, frame: Frame, config: XPosConfig) -> list[Layout | Decay]:
+def plan(feed: Feed, cache: XPosCache | None, frame: Frame, config: XPosConfig) -> Iterable[Layout | Decay]:
     """One layout for each layer."""
     tokens, layers = feed.tokens, range(config.num_hidden_layers)
     layouts: dict[int, Layout | Decay] = {}
@@ -25,27 +26,30 @@ def plan(feed: Feed, cache: XPosCache | None, frame: Frame, config: XPosConfig) 
 
     def keys_with(new: Tokens) -> Tokens:
         """The keys that a layer gets from the cache. One that is written in place is among the past ones."""
-        return new if past is None else past if write is not None and write.slot is not None else past.then(new)
+        if past is None or write is None:
+            return new
+        return past.then(new) if write.slot is None else past
 
-    attention: list[Layout] = []
-    if feed.spans:
-        for reads, writes in pairwise(feed.spans):
-            attention.append(
-                Tiling(frame, tokens.map(writes.of), tokens.map(reads.of), keys_with(tokens.map(reads.of)))
-            )
-            attention[-1].outputs = writes
-    elif len(layouts) < len(layers):
-        if cache is not None and past is not None and feed.width == 1 and frame.blocks.bounded and not frame.eager:
-            shared: Layout = Step(frame, tokens, cache._in_use(keys_with(tokens)), config.num_attention_heads)
-        elif past is None and _within_two_blocks(feed, frame):
-            causal = not feed.padded and (feed.from_zero or known((tokens.document == 0).all()))
-            shared = WholeRows(frame, tokens, causal, cached=cache is not None)
-        else:
-            shared = Tiling(frame, tokens, tokens, keys_with(tokens))
-        attention = [shared] * len(layers)
-    for layout in attention:
-        layout.write = write
-    return [layouts[layer] if layer in layouts else attention[layer] for layer in layers]
+    def narrowing(reads: Span, writes: Span) -> Layout:
+        new_keys = tokens.map(reads.of)
+        layout = Tiling(frame, tokens.map(writes.of), new_keys, keys_with(new_keys))
+        layout.outputs, layout.write = writes, write
+        return layout
+
+    if feed.spans:  # Each has its own mask, and in a deep model they would together outweigh the activations.
+        return (narrowing(reads, writes) for reads, writes in pairwise(feed.spans))
+    if len(layouts) == len(layers):
+        return list(layouts.values())
+
+    if cache is not None and past is not None and feed.width == 1 and frame.blocks.bounded and not frame.eager:
+        shared: Layout = Step(frame, tokens, cache._in_use(keys_with(tokens)), config.num_attention_heads)
+    elif past is None and _within_two_blocks(feed, frame):
+        causal = not feed.padded and (feed.from_zero or known((tokens.document == 0).all()))
+        shared = WholeRows(frame, tokens, causal, cached=cache is not None)
+    else:
+        shared = Tiling(frame, tokens, tokens, keys_with(tokens))
+    shared.write = write
+    return [layouts.get(layer, shared) for layer in layers]
 
 
 def _within_two_blocks(feed: Feed, frame: Frame) -> bool:

@@ -59,8 +59,8 @@ def test_whole_documents_are_held_out():
 
 
 def test_a_scrap_is_not_all_that_is_held_out():
-    assert joined(hold_out(["todo", "a" * 999, "b" * 1000])[1]) == ["todo", "a" * 999]
-    assert joined(hold_out(["todo", "a" * 996])[1]) == ["todo", "a" * 16]
+    assert joined(hold_out(["note", "a" * 999, "b" * 1000])[1]) == ["note", "a" * 999]
+    assert joined(hold_out(["note", "a" * 996])[1]) == ["note", "a" * 16]
 
 
 def test_the_end_of_an_only_document_is_held_out():
