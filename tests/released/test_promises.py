@@ -1,0 +1,75 @@
+"""Programs written against a release keep working, and what users stored with it still opens."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import WITHOUT_PACKAGE, assert_close, python, weights_in
+from interface import describe_interface
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, Trainer
+
+from xpos_hf.training import load_recipe, train
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Written by commit ef58938."""
+    shutil.unpack_archive(HERE / "format-1.tar.xz", tmp_path, filter="data")
+    return tmp_path
+
+
+def test_the_public_interface_is_as_listed():
+    """A line may be added to interface.txt on purpose. None may go."""
+    listed, actual = set((HERE / "interface.txt").read_text().splitlines()), set(describe_interface())
+    assert sorted(listed - actual) == []
+    assert sorted(actual - listed) == []
+
+
+@pytest.mark.parametrize("name", ["sinks", "retention", "full"])
+@pytest.mark.filterwarnings("error")
+def test_a_released_checkpoint_gives_its_logits_and_tokens(stored, name):
+    model, report = AutoModelForCausalLM.from_pretrained(stored / name, output_loading_info=True)
+    expected = load_file(stored / f"{name}.safetensors")
+    assert type(model).__module__ == "xpos_hf.modeling_xpos"
+    assert not any(report.values())
+    assert_close(model(expected["ids"]).logits, expected["logits"], 1e-5)
+    assert torch.equal(model.generate(expected["ids"], max_new_tokens=12), expected["generated"])
+
+
+OLD_BESIDE_NEW = """
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+expected, models = load_file("sinks.safetensors"), []
+for folder in sys.argv[1:]:
+    models.append(AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True))
+    for model in models:
+        assert type(model).__module__.startswith("transformers_modules")
+        torch.testing.assert_close(model(expected["ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
+        assert torch.equal(model.generate(expected["ids"], max_new_tokens=12), expected["generated"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [("sinks", "new"), ("new", "sinks")])
+def test_a_released_checkpoint_runs_on_its_own_code_beside_a_new_one(stored, order):
+    AutoModelForCausalLM.from_pretrained(stored / "sinks").save_pretrained(stored / "new")
+    python("-c", WITHOUT_PACKAGE + OLD_BESIDE_NEW, *order, cwd=stored, env={"HF_HOME": str(stored / "home")})
+
+
+@pytest.mark.parametrize("given_as", ["the same command", "its recipe.yaml"])
+def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch, given_as):
+    recipe = load_recipe(stored / "run/recipe.yaml")
+    if given_as == "the same command":
+        recipe = load_recipe("tiny", json.loads((stored / "settings.json").read_text()))
+    steps, step = [], Trainer.training_step
+    monkeypatch.setattr(Trainer, "training_step", lambda *args: steps.append(1) or step(*args))
+    train(recipe, stored / "corpus.jsonl", stored / "run")
+    assert len(steps) == 10
+    assert_close(weights_in(stored / "run"), load_file(stored / "unbroken.safetensors")["weights"])
