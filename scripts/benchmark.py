@@ -20,8 +20,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 
 from xpos_hf import XPosConfig
-from xpos_hf.plots import Line, plot_lines
-from xpos_hf.terminal import print_table
+from xpos_hf.support.plots import Line, plot_lines
+from xpos_hf.support.terminal import print_table
 
 Rows = Iterator[tuple[str, str, str, str]]
 

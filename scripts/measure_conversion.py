@@ -22,8 +22,8 @@ from xpos_hf.convert import convert
 from xpos_hf.data import Corpus
 from xpos_hf.evaluation import leading_tokens, recall_by_distance
 from xpos_hf.evaluation.scoring import token_losses
-from xpos_hf.folders import write_atomically
-from xpos_hf.loading import best_device, load_for_inference, load_tokenizer
+from xpos_hf.support.folders import write_atomically
+from xpos_hf.support.loading import best_device, load_for_inference, load_tokenizer
 
 LONG = 32_768
 

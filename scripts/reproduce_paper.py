@@ -18,11 +18,11 @@ from typing import Any
 
 import torch
 
-from xpos_hf import cards
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
-from xpos_hf.plots import Line, plot_lines
-from xpos_hf.terminal import show_messages
+from xpos_hf.hub import cards
+from xpos_hf.support.plots import Line, plot_lines
+from xpos_hf.support.terminal import show_messages
 from xpos_hf.training import load_recipe, train
 from xpos_hf.training.folder import is_finished
 from xpos_hf.training.recipe import parse_settings

@@ -14,8 +14,8 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 from filelock import FileLock
 
-from ..folders import write_atomically
-from ..terminal import console, progress_bar
+from ..support.folders import write_atomically
+from ..support.terminal import console, progress_bar
 
 # Change this when the same files and options would give other rows.
 _VERSION = 1

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from datasets import load_dataset_builder
 
 from ..errors import InputError, first_line
-from ..folders import RUN_RECORD
+from ..support.folders import RUN_RECORD
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data.parts import Documents, parts_of
 from ..data.tokenizing import encode, opening_tokens
 from ..errors import InputError
-from ..terminal import progress_bar
+from ..support.terminal import progress_bar
 from .scoring import batches, inference, token_losses
 
 

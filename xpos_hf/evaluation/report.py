@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from .. import cards
-from ..plots import Line, plot_lines
+from ..hub import cards
+from ..support.plots import Line, plot_lines
 from .resolution import attention_resolution, design_curve
 
 Results = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..terminal import console, progress_bar
+from ..support.terminal import console, progress_bar
 
 TOKENS_AT_ONCE = 4096
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .. import cards
 from ..data import Corpus
 from ..data.sources import find_splits
 from ..errors import InputError
-from ..folders import all_or_nothing, require_unused
-from ..loading import StrPath, load_config, load_for_inference, load_tokenizer, longest_input, reach
+from ..hub import cards
+from ..support.folders import all_or_nothing, require_unused
+from ..support.loading import StrPath, load_config, load_for_inference, load_tokenizer, longest_input, reach
 from . import report
 from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance, tokens_needed

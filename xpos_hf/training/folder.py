@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..folders import RUN_RECORD, model_files, require_unused, write_atomically
+from ..support.folders import RUN_RECORD, model_files, require_unused, write_atomically
 from .recipe import Recipe
 
 _MANIFEST = "_manifest.json"

@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 
 from ..configuration_xpos import XPosConfig
 from ..errors import InputError
-from ..loading import StrPath
+from ..support.loading import StrPath
 from .values import Unquoted, convert, kinds_of, parse_yaml
 
 _MAX_RECIPE_BYTES = 1_000_000
@@ -98,7 +98,9 @@ for _derived in ("num_key_value_heads", "head_dim", "attention_block_size", "xpo
 
 
 def shipped_recipes() -> dict[str, Any]:
-    return {file.name.removesuffix(".yaml"): file for file in resources.files("xpos_hf").joinpath("recipes").iterdir()}
+    return {
+        file.name.removesuffix(".yaml"): file for file in resources.files(__package__).joinpath("recipes").iterdir()
+    }
 
 
 def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> Recipe:

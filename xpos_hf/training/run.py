@@ -11,16 +11,16 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from .. import cards, hub
 from ..configuration_xpos import XPosConfig
 from ..data import Corpus, collate_rows, hold_out, pack_documents, train_tokenizer
 from ..data.parts import Documents
 from ..data.sources import choose_split, find_splits
 from ..errors import InputError, first_line
-from ..folders import copy_legal_files
-from ..loading import StrPath, load_config, load_model, load_tokenizer
+from ..hub import cards, pushing
 from ..modeling_xpos import XPosForCausalLM
-from ..plots import plot_training
+from ..support.folders import copy_legal_files
+from ..support.loading import StrPath, load_config, load_model, load_tokenizer
+from ..support.plots import plot_training
 from .folder import RunFolder, last_whole_checkpoint
 from .recipe import Recipe
 from .trainer import SETUP_ERRORS, RecipeTrainer, training_arguments
@@ -150,7 +150,7 @@ def _prepare(
     corpus = Corpus.open(source, split=choose_split(splits, data.split, str(source)), **reading)
     folder = RunFolder(output, recipe, corpus._identity, args.world_size, overwrite)
     if args.push_to_hub:
-        hub.create_repo(args.hub_model_id or output.resolve().name, private=args.hub_private_repo)
+        pushing.create_repo(args.hub_model_id or output.resolve().name, private=args.hub_private_repo)
 
     validation_split = data.validation_split
     if validation_split is None:
@@ -257,7 +257,7 @@ def _results(trainer: RecipeTrainer, metrics: dict[str, float]) -> dict[str, str
 def _push(trainer: RecipeTrainer, output: Path) -> None:
     args = trainer.args
     try:
-        url = hub.push(output, trainer.hub_model_id, private=args.hub_private_repo, revision=args.hub_revision)
+        url = pushing.push(output, trainer.hub_model_id, private=args.hub_private_repo, revision=args.hub_revision)
     except InputError as error:
         raise InputError(f"{error} The model is safe in {output}: send it later with `xpos-hf push`.") from error
     logger.info("Pushed to %s", url)

@@ -13,8 +13,8 @@ from accelerate.utils import gather_object, wait_for_everyone
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
 from ..errors import InputError, first_line
-from ..loading import best_device
-from ..terminal import console, progress_bar
+from ..support.loading import best_device
+from ..support.terminal import console, progress_bar
 from .folder import last_whole_checkpoint, seal
 from .recipe import Recipe
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import sentences
 from transformers import AutoModelForCausalLM
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def examples(page):

@@ -8,11 +8,11 @@ from pathlib import Path
 import datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ..evaluation import leading_tokens, perplexity_by_length
+from ..support.plots import Line, plot_lines
+from ..support.terminal import print_table, printable
+from ..training import load_recipe, train
 from .completion import stream_completion
-from .evaluation import leading_tokens, perplexity_by_length
-from .plots import Line, plot_lines
-from .terminal import print_table, printable
-from .training import load_recipe, train
 
 _LENGTH = 128
 _SETTINGS = {

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, RepoUrl, get_token
 
+from ..errors import InputError, first_line
+from ..support.folders import LEGAL_FILES, files_matching, model_files
+from ..support.loading import StrPath, load_config
 from . import cards
-from .errors import InputError, first_line
-from .folders import LEGAL_FILES, files_matching, model_files
-from .loading import StrPath, load_config
 
 
 def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision: str | None = None) -> str:

@@ -13,14 +13,12 @@ from safetensors.torch import save_file
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from . import cards
-from .configuration_xpos import XPosConfig
-from .errors import InputError, first_line
-from .folders import LEGAL_FILES, all_or_nothing, copy_legal_files, require_unused
-from .loading import StrPath, load_config, load_tokenizer
-from .modeling_xpos import XPosForCausalLM
-
-__all__ = ["convert"]
+from ..configuration_xpos import XPosConfig
+from ..errors import InputError, first_line
+from ..hub import cards
+from ..modeling_xpos import XPosForCausalLM
+from ..support.folders import LEGAL_FILES, all_or_nothing, copy_legal_files, require_unused
+from ..support.loading import StrPath, load_config, load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from .errors import InputError, first_line
+from ..errors import InputError, first_line
 
 StrPath = str | os.PathLike[str]
 

@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from .errors import InputError
-from .folders import write_atomically
-from .loading import load_config, reach
-from .terminal import printable
+from ..errors import InputError
+from ..support.folders import write_atomically
+from ..support.loading import load_config, reach
+from ..support.terminal import printable
 
 _SCHEMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi"}
 _RESULTS_START, _RESULTS_END = "<!-- evaluation -->", "<!-- end of evaluation -->"
@@ -122,7 +122,7 @@ def _render(name: str, config: Any, metadata: dict[str, Any], **facts: Any) -> s
     # Backticks are spelled as escapes, so that no name can close the code block.
     card = ModelCard.from_template(
         data,
-        template_str=resources.files("xpos_hf").joinpath("templates/model_card.md").read_text(encoding="utf-8"),
+        template_str=resources.files(__package__).joinpath("model_card.md").read_text(encoding="utf-8"),
         title=as_text(name),
         name_literal=repr(name).replace("`", r"\x60"),
         config=config,

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import TextStreamer, set_seed
 
-from .data.tokenizing import tokenize
-from .errors import InputError
-from .loading import longest_input, reach
-from .terminal import printable
+from ..data.tokenizing import tokenize
+from ..errors import InputError
+from ..support.loading import longest_input, reach
+from ..support.terminal import printable
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from helpers import QUICK
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from xpos_hf import cards
+from xpos_hf.hub import cards
 from xpos_hf.training import load_recipe, train
 
 

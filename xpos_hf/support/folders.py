@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .errors import InputError
+from ..errors import InputError
 
 # Marks a training run's folder. Trainer does not upload files whose names start with an underscore.
 RUN_RECORD = "_run.json"

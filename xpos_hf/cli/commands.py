@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from .errors import InputError, first_line
-from .terminal import console, print_table, printable, show_messages
+from ..errors import InputError, first_line
+from ..support.terminal import console, print_table, printable, show_messages
 
 app = typer.Typer(
     help="Language models with xPos position embeddings and blockwise causal attention.",
@@ -59,8 +59,8 @@ def train(
     ] = False,
 ) -> None:
     """Train a model from a recipe. The same command resumes a run that was stopped."""
-    from . import training
-    from .training.recipe import parse_settings
+    from .. import training
+    from ..training.recipe import parse_settings
 
     reading = _reading(text_column, split, config, separator, encoding)
     reading |= _given(tokenizer=tokenizer, streaming=streaming or None)
@@ -92,8 +92,8 @@ def evaluate(
     encoding: Encoding = None,
 ) -> None:
     """Measure perplexity by length, attention resolution and recall by distance."""
-    from . import evaluation
-    from .evaluation.report import tables
+    from .. import evaluation
+    from ..evaluation.report import tables
 
     results = evaluation.evaluate(
         models,
@@ -127,8 +127,8 @@ def generate(
     encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
 ) -> None:
     """Continue a prompt of any length, on standard output."""
+    from ..support.loading import load_for_inference, load_tokenizer
     from .completion import read_prompt, stream_completion
-    from .loading import load_for_inference, load_tokenizer
 
     if (prompt is None) == (prompt_file is None):
         raise InputError("Give one of --prompt and --prompt-file.")
@@ -154,7 +154,7 @@ def convert(
     decay: Annotated[bool, Option(help="Apply xPos's decay, or keep pure RoPE.")] = True,
 ) -> None:
     """Give a pretrained RoPE model xPos and blockwise attention."""
-    from .convert import convert
+    from ..convert import convert
 
     config = convert(model, output, block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base, decay=decay)
     blocks = f"blocks of {config.attention_block_size} tokens and {config.num_sink_tokens} sinks"
@@ -168,7 +168,7 @@ def push(
     private: Annotated[bool, Option("--private", help="Make the repository private.")] = False,
 ) -> None:
     """Upload a model's weights, code, tokenizer and card to the Hub."""
-    from .hub import push
+    from ..hub import push
 
     print(push(folder, repo_id, private=private or None))
 

@@ -7,8 +7,8 @@ import pytest
 from helpers import QUICK, as_options, sentences
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from xpos_hf import completion
-from xpos_hf.terminal import printable
+from xpos_hf.cli import completion
+from xpos_hf.support.terminal import printable
 
 
 def test_train_logs_its_progress(command, tmp_path):

@@ -1,0 +1,5 @@
+"""The `xpos-hf` command."""
+
+from .commands import app, main
+
+__all__ = ["app", "main"]

@@ -1,0 +1,1 @@
+"""What the workflows share: output folders, loading, the terminal and plots."""
