@@ -8,6 +8,8 @@ import sys
 
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosConfig, XPosForCausalLM
 
@@ -36,6 +38,26 @@ def enlarge(model, seed=0):
 def tiny_model(seed=0, **overrides):
     """Blocks of 4 tokens."""
     return enlarge(XPosForCausalLM(XPosConfig(**{**SHAPE, "training_length": 8, **overrides})), seed)
+
+
+def llama_twin(model):
+    llama = LlamaForCausalLM(LlamaConfig(**SHAPE)).eval()
+    llama.load_state_dict(model.state_dict())
+    return llama
+
+
+class KernelLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.largest, self.names, self.dtypes = 0, set(), set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        outputs = result if isinstance(result, tuple | list) else [result]
+        self.largest = max([self.largest, *(out.numel() for out in outputs if isinstance(out, torch.Tensor))])
+        self.dtypes |= {out.dtype for out in outputs if isinstance(out, torch.Tensor)}
+        self.names.add(str(function))
+        return result
 
 
 def random_ids(*shape, seed=0):
@@ -106,6 +128,9 @@ def python(*arguments, env=None, cwd=None, check=True):
     assert result.returncode == 0 or not check, result.stderr[-4000:]
     return result
 
+
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+TORCHRUN += ["--local-addr=127.0.0.1"]
 
 WITHOUT_PACKAGE = "import sys; sys.modules['xpos_hf'] = None\n"
 

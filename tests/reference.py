@@ -71,6 +71,9 @@ def forward(config, weights, ids, positions=None, record=None):
         layer = f"model.layers.{index}"
         normed = rms_norm(x, eps) * weights[f"{layer}.input_layernorm.weight"]
         q, k, v = (in_heads(linear(normed, f"{layer}.self_attn.{name}_proj")) for name in "qkv")
+        if config.qk_norm:
+            q = rms_norm(q, eps) * weights[f"{layer}.self_attn.q_norm.weight"]
+            k = rms_norm(k, eps) * weights[f"{layer}.self_attn.k_norm.weight"]
 
         if index in (config.retention_layers or []):
             offsets, visible, t = offset_table(lambda m, n: m - n if n <= m else None)

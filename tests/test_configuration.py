@@ -71,3 +71,25 @@ def test_a_decay_too_steep_for_fp16_is_refused_there_only():
         model(ids)
     with pytest.raises(ValueError, match="xpos_scale_base"):
         model.half()(ids)
+
+
+@pytest.mark.parametrize(
+    ("fields", "nearest"),
+    [
+        ({"attention_blocksize": 2}, "attention_block_size"),
+        ({"sliding_window": 8}, "attention_block_size"),
+        ({"layer_types": ["full_attention"] * 12}, "retention_layers"),
+        ({"num_sinks": 2}, "num_sink_tokens"),
+        ({"rope_parameters": {"theta": 5.0}}, "rope_theta"),
+    ],
+)
+def test_a_setting_that_would_vanish_names_the_nearest_field(fields, nearest):
+    with pytest.warns(UserWarning, match=f"Did you mean {nearest}"):
+        XPosConfig(**fields)
+
+
+@pytest.mark.filterwarnings("error")
+def test_settings_that_any_model_takes_get_no_warning(tmp_path):
+    general = {"num_labels": 3, "problem_type": "regression", "output_hidden_states": True, "classifier_dropout": 0.2}
+    tiny_model(**general, sep_token_id=3, rope_theta=50.0, dtype="float32").save_pretrained(tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.num_labels == 3

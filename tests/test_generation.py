@@ -155,7 +155,8 @@ def test_only_the_blocks_that_matter_are_read(model):
     assert torch.equal(output.sequences[:, :-1], ids)
     assert output.cache.get_seq_length() == 100_000
     assert stored_bytes(output.cache) == ring_bytes(model)
-    assert all(field.untyped_storage().nbytes() < 200 for field in (*output.cache._held, *output.cache._last))
+    history = output.cache.history
+    assert all(field.untyped_storage().nbytes() < 200 for field in (*history.slots, *history.last))
 
     widths.clear()
     with pytest.warns(UserWarning, match="default `max_length`"):  # As for any model, when no length is given.
@@ -259,12 +260,31 @@ def test_sampling_from_padded_rows_in_16_bits(model, dtype):
     assert torch.stack(output.logits).isfinite().all()
 
 
+@pytest.mark.parametrize("mode", ["weights", "autocast", "static", "eager"])
+@pytest.mark.parametrize("scheme", ["rope", "alibi"])
+@torch.no_grad()
+def test_decoding_in_bf16_is_as_precise_as_one_pass_when_scores_are_large(scheme, mode):
+    """Qwen2's biases add hundreds to every score, in the pairs that hardly rotate."""
+    fields = {"attention_bias": True, "rope_parameters": {"rope_theta": 1e12}, "position_embedding_type": scheme}
+    model, ids = tiny_model(**fields, attn_implementation="eager" if mode == "eager" else None), random_ids(4, 30)
+    for layer in model.model.layers:
+        for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            projection.weight[3::8], projection.bias[3::8] = 0, 24
+    expected = torch.stack([reference.logits(model.bfloat16(), row) for row in ids])
+    with torch.autocast("cpu", torch.bfloat16, enabled=mode == "autocast"):
+        model.to(torch.float32 if mode == "autocast" else torch.bfloat16)
+        cache = XPosCache(model.config, static=mode == "static")
+        steps = torch.cat([model(column, cache=cache).logits for column in ids.split(1, dim=1)], dim=1)
+        whole = model(ids).logits
+    assert (steps - expected).norm() < 1.3 * (whole - expected).norm() < 0.05 * expected.norm()
+
+
 @pytest.mark.parametrize(
     ("fields", "options", "message"),
     [
         ({}, {"attention_mask": torch.tensor([[1, 1, 1, 0]])}, "padding_side='left'"),
         ({}, {"cache": DynamicCache()}, "pass an XPosCache"),
-        ({}, {"cache": XPosCache(tiny_model(training_length=16).config)}, "other blocks"),
+        ({}, {"cache": XPosCache(tiny_model(training_length=16).config)}, "other attention_block_size"),
         ({}, {"cache_implementation": "offloaded"}, "Leave it out"),
         ({}, {"cache_implementation": "quantized"}, "Leave it out"),
         ({}, {"cache_implementation": "paged"}, "Leave it out"),

@@ -3,12 +3,11 @@ import copy
 import pytest
 import reference
 import torch
-from helpers import SHAPE, assert_close, enlarge, error, left_padded, random_ids, tiny_model
-from torch.utils._python_dispatch import TorchDispatchMode
+from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded, llama_twin, random_ids, tiny_model
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from xpos_hf import XPosConfig, XPosForCausalLM
-from xpos_hf.attention import blockwise_attention_forward
+from xpos_hf import XPosConfig, XPosForCausalLM, rotation
+from xpos_hf.kernels import blockwise_attention_forward
 
 SCHEMES = ["xpos", "rope", "alibi"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -31,6 +30,7 @@ def test_logits_and_gradients_match_the_reference(scheme, blockwise, sinks, impl
         {"num_key_value_heads": 4, "tie_word_embeddings": True},
         {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True},
         {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 6, "position_embedding_type": "alibi"},
+        {"qk_norm": True, "retention_layers": [1]},
         {"xpos_gamma": 0.1, "xpos_scale_base": 2.5, "rope_parameters": {"rope_theta": 50.0}},
     ],
 )
@@ -44,12 +44,6 @@ def test_other_shapes_match_the_reference(shape):
 def test_the_reference_notices_a_wrong_setting(wrong):
     ids = random_ids(21)
     assert error(tiny_model(**wrong)(ids[None]).logits[0], reference.logits(tiny_model(), ids)) > 1e-2
-
-
-def llama_twin(model):
-    llama = LlamaForCausalLM(LlamaConfig(**SHAPE)).eval()
-    llama.load_state_dict(model.state_dict())
-    return llama
 
 
 def test_rope_with_full_attention_is_llama():
@@ -109,19 +103,6 @@ def test_padding_gives_finite_logits_and_gradients(width, scheme, dtype):
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
-class KernelLog(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.largest, self.names = 0, set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        outputs = result if isinstance(result, tuple | list) else [result]
-        self.largest = max([self.largest, *(out.numel() for out in outputs if isinstance(out, torch.Tensor))])
-        self.names.add(str(function))
-        return result
-
-
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed", "tiny documents"])
 def test_training_runs_on_fused_kernels_in_linear_memory(kind):
     def largest_tensor(length):
@@ -167,6 +148,28 @@ def test_attention_weights_have_a_column_for_every_token(sinks):
     last = model(ids[None, 17:], cache=first.cache, output_attentions=True)
     assert_close(torch.cat(first.attentions), expected[..., :17, :17])
     assert_close(torch.cat(last.attentions), expected[..., 17:, :])
+
+
+def test_attention_weights_keep_their_layers_index_beside_retention():
+    model, ids, scores = tiny_model(retention_layers=[0]), random_ids(18), []
+    reference.logits(model, ids, record=scores)
+    retention, attention = model(ids[None], output_attentions=True).attentions
+    assert retention is None
+    assert_close(attention[0], scores[0].softmax(-1))
+
+
+def test_rotations_without_a_table_match_the_reference(monkeypatch):
+    monkeypatch.setattr(rotation, "MAX_TABLE_SIZE", 0)
+    for length in (7, 21):
+        reference.assert_matches(tiny_model(num_sink_tokens=1), random_ids(length))
+
+
+@pytest.mark.parametrize("name", ["sdpa", "eager", "xpos_blockwise"])
+def test_the_attention_implementation_reads_back(name):
+    assert tiny_model(attn_implementation=name).config._attn_implementation == name
+    model = tiny_model()
+    model.set_attn_implementation(name)
+    assert model.config._attn_implementation == name
 
 
 def test_logits_to_keep_by_count_and_by_index():

@@ -23,6 +23,7 @@ def models(draw):
         blockwise=draw(st.sampled_from([True, True, True, False])),
         position_embedding_type=draw(st.sampled_from(["xpos", "xpos", "rope", "alibi"])),
         retention_layers=draw(st.sampled_from([None, None, None, [0], [0, 1]])),
+        qk_norm=draw(st.booleans()),
         attn_implementation=draw(st.sampled_from([None, None, "eager"])),
     ).double()
 

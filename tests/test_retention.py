@@ -6,8 +6,7 @@ import torch
 from helpers import assert_close, error, random_ids, stored_bytes, tiny_model
 
 from xpos_hf import retention
-from xpos_hf.layout import Frame
-from xpos_hf.positions import Blocks, Tokens, locate
+from xpos_hf.positions import Tokens, locate
 from xpos_hf.rotation import PositionEncoding, rotate
 
 EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8, "retention_layers": [0, 1]}
@@ -71,7 +70,7 @@ def test_the_state_is_as_accurate_after_a_million_tokens_as_after_a_thousand(mon
     """Against the sum itself, in float64, with heads so slow that they still hold the first token."""
     monkeypatch.setattr(retention, "CHUNK_SIZE", 16)  # Quicker with so small a head, and no more accurate.
     config = tiny_model(num_attention_heads=24, num_key_value_heads=24, head_dim=2, retention_layers=[0]).config
-    frame = Frame(Blocks.of(config), PositionEncoding(config), torch.float32, False, None)
+    encoding = PositionEncoding.from_config(config).to(torch.device("cpu"), torch.float32, slice(None))
     generator = torch.Generator().manual_seed(0)
     key, value = torch.randn(2, 1, 2**20, 1, 2, generator=generator)
     query = torch.tensor([0.6, 0.8]).view(1, 1, 1, 2)
@@ -81,13 +80,13 @@ def test_the_state_is_as_accurate_after_a_million_tokens_as_after_a_thousand(mon
         borders = [*range(0, length - 600, 8192), *range(length - 600, length + 1)]
         for start, stop in pairwise(borders):
             tokens = locate(last, start, stop - start, None, None, 4)
-            decay, last = retention.Decay(frame, tokens, last), tokens.cut(-1, None)
-            inputs = rotate(query, decay.turn), rotate(key[:, start:stop], decay.turn), value[:, start:stop]
-            retain = retention._retain_recurrent if stop - start == 1 else retention._retain_chunkwise
+            decay, last = retention.Decay(tokens, last, encoding), tokens.slice(-1, None)
+            inputs = rotate(query, decay.cos_sin), rotate(key[:, start:stop], decay.cos_sin), value[:, start:stop]
+            retain = retention.retain_recurrent if stop - start == 1 else retention.retain_chunkwise
             output, state = retain(*(x.transpose(1, 2).expand(-1, 24, -1, -1) for x in inputs), state, decay)
         offset = torch.arange(length - 1, -1, -1, dtype=torch.float64)
-        turned = complex(*query.flatten().tolist()) * torch.exp(1j * offset)
-        score = (turned * torch.view_as_complex(key[0, :length, 0].double()).conj()).real
+        rotated = complex(*query.flatten().tolist()) * torch.exp(1j * offset)
+        score = (rotated * torch.view_as_complex(key[0, :length, 0].double()).conj()).real
         expected = [(score * (1 - 2 ** (-5 - h)) ** offset) @ value[0, :length, 0].double() for h in range(24)]
         return max(error(output[0, head, 0], expected[head]) for head in range(24))
 

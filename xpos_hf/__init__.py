@@ -1,14 +1,32 @@
-"""xPos language models for Transformers. Importing the package registers them with the auto classes."""
+"""xPos language models for Transformers. Importing the package registers them with the auto classes, and with PEFT."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+import transformers
 
 from .attention import XPosAttention
 from .cache import XPosCache
 from .configuration_xpos import XPosConfig
-from .modeling_xpos import XPosForCausalLM, XPosModel
+from .modeling_xpos import (
+    AUTO_CLASSES,
+    XPosForCausalLM,
+    XPosForQuestionAnswering,
+    XPosForSequenceClassification,
+    XPosForTokenClassification,
+    XPosModel,
+)
+from .support.peft_defaults import register_peft_defaults
 
-__all__ = ["XPosAttention", "XPosCache", "XPosConfig", "XPosForCausalLM", "XPosModel"]
+__all__ = [
+    "XPosAttention",
+    "XPosCache",
+    "XPosConfig",
+    "XPosForCausalLM",
+    "XPosForQuestionAnswering",
+    "XPosForSequenceClassification",
+    "XPosForTokenClassification",
+    "XPosModel",
+]
 
-AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=True)
-AutoModel.register(XPosConfig, XPosModel, exist_ok=True)
-AutoModelForCausalLM.register(XPosConfig, XPosForCausalLM, exist_ok=True)
+transformers.AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=True)
+for _auto_class, _model in AUTO_CLASSES.items():
+    getattr(transformers, _auto_class).register(XPosConfig, _model, exist_ok=True)
+register_peft_defaults(XPosConfig.model_type)

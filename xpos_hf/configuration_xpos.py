@@ -1,12 +1,14 @@
-"""The model's configuration: Llama's fields, and those of xPos, blocks, sinks and retention."""
+"""The model's configuration. Transformers saves this file by itself, so it imports no other of ours."""
 
+import difflib
 import math
+import re
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
-from transformers.activations import ACT2FN
 
 POSITION_SCHEMES = ("xpos", "rope", "alibi")
 
@@ -18,7 +20,18 @@ ROPE_SCALINGS = {
     "yarn": ("factor", "original_max_position_embeddings"),
 }
 
-_UNLIMITED = 2**31 - 1
+# What Transformers and its tools add to any config, and other models' names for our fields.
+_GENERAL_KEYS = re.compile(
+    r"_.*|.*_(token_id|config|version)|auto_map|model_type|is_causal|tokenizer_class|task_specific_params"
+    r"|finetuning_task|(classifier|hidden)_dropout|token_classification_bias|tie_last_hidden_states"
+)
+_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_SYNONYMS = {"sliding_window": "attention_block_size", "layer_types": "retention_layers"}
+
+_ATTENTION_SETTINGS = (
+    *("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "xpos_gamma", "xpos_scale_base"),
+    *("position_embedding_type", "qk_norm", "blockwise", "attention_block_size", "num_sink_tokens"),
+)
 
 
 class XPosConfig(PreTrainedConfig):
@@ -32,10 +45,11 @@ class XPosConfig(PreTrainedConfig):
             `training_length`, so that no offset exceeds those seen in training.
         blockwise: `False` gives full causal attention, for comparisons.
         position_embedding_type: `"xpos"`, or the baselines `"rope"` and `"alibi"`.
-        xpos_gamma: Sets the decay of the fastest-turning pair of dimensions.
+        xpos_gamma: Sets the decay of the fastest-rotating pair of dimensions.
         xpos_scale_base: Tokens over which each pair decays by its factor. Defaults to half of `training_length`.
         num_sink_tokens: Leading tokens of a document that stay visible to all of it; at most one block.
         retention_layers: Indices of the layers that use retention instead of attention.
+        qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
     """
 
@@ -61,7 +75,7 @@ class XPosConfig(PreTrainedConfig):
     bos_token_id: int | None = 1
     eos_token_id: int | list[int] | None = 2
     rope_parameters: dict[str, Any] = None  # type: ignore[assignment]
-    max_position_embeddings: int = _UNLIMITED
+    max_position_embeddings: int = 2**31 - 1
 
     training_length: int = 1024
     attention_block_size: int = None  # type: ignore[assignment]
@@ -71,6 +85,7 @@ class XPosConfig(PreTrainedConfig):
     xpos_scale_base: float = None  # type: ignore[assignment]
     num_sink_tokens: int = 0
     retention_layers: list[int] | None = None
+    qk_norm: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_integers(1, "hidden_size", "num_attention_heads", "training_length")
@@ -88,23 +103,36 @@ class XPosConfig(PreTrainedConfig):
         if isinstance(self.retention_layers, tuple | range):
             self.retention_layers = list(self.retention_layers)
         self._complete_rope_parameters(kwargs.pop("rope_scaling", None), kwargs.pop("rope_theta", None))
-        self._check()
+        self.check_values()
         super().__post_init__(**kwargs)
-        self._check_rope()
+        self.check_values()
 
-    def _check(self) -> None:
+    @property
+    def base_model_tp_plan(self) -> dict[str, str]:
+        """Qwen3's plan for tensor parallelism, and retention's gate."""
+        split = [f"self_attn.{name}_proj" for name in ("qkvg" if self.retention_layers else "qkv")]
+        plan = dict.fromkeys([*split, "mlp.gate_proj", "mlp.up_proj"], "colwise")
+        plan |= dict.fromkeys(["self_attn.o_proj", "mlp.down_proj"], "rowwise")
+        plan |= {f"self_attn.{name}_norm": "replicated_with_grad_allreduce" for name in "qk" if self.qk_norm}
+        return {f"layers.*.{name}": style for name, style in plan.items()}
+
+    def attention_settings(self) -> dict[str, Any]:
+        """All that a layer's cached keys and the position encoding depend on."""
+        fields = vars(self)
+        nested = {"retention_layers": set(self.retention_layers or ()), "rope_parameters": dict(self.rope_parameters)}
+        return {name: fields.get(name) for name in _ATTENTION_SETTINGS} | nested
+
+    def check_values(self) -> None:
         """Refuse values that cannot work. The model calls this again, since overrides arrive after `__post_init__`."""
-        self._check_integers(1, "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-        self._check_integers(1, "num_attention_heads", "num_key_value_heads", "head_dim")
-        self._check_integers(1, "training_length", "attention_block_size")
+        self._check_integers(1, "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
+        self._check_integers(1, "num_attention_heads", "num_key_value_heads", "training_length", "attention_block_size")
         self._check_integers(0, "num_sink_tokens")
         for name in ("xpos_gamma", "xpos_scale_base", "rms_norm_eps", "initializer_range"):
             _check_positive(name, getattr(self, name))
-        for name in ("blockwise", "attention_bias", "mlp_bias", "tie_word_embeddings"):
+        for name in ("blockwise", "qk_norm", "attention_bias", "mlp_bias", "tie_word_embeddings"):
             if not isinstance(getattr(self, name), bool):
                 raise _refusal(name, getattr(self, name), "True or False")
-        _check_choice("position_embedding_type", self.position_embedding_type, POSITION_SCHEMES)
-        _check_choice("hidden_act", self.hidden_act, ACT2FN)
+        check_choice("position_embedding_type", self.position_embedding_type, POSITION_SCHEMES)
 
         if not (isinstance(self.attention_dropout, int | float) and 0 <= self.attention_dropout < 1):
             raise _refusal("attention_dropout", self.attention_dropout, "at least 0 and below 1")
@@ -120,10 +148,20 @@ class XPosConfig(PreTrainedConfig):
         valid = range(self.num_hidden_layers)
         if not isinstance(layers, list | tuple) or not all(type(index) is int and index in valid for index in layers):
             raise _refusal("retention_layers", layers, f"a list of layer indices from 0 to {valid[-1]}")
-        self._check_rope()
-        self._check_decay_fits(torch.float32)
+        self._complete_rope_parameters()
+        rope = self.rope_parameters
+        check_choice("rope_parameters['rope_type']", rope["rope_type"], ROPE_SCALINGS)
+        for name in ("rope_theta", *ROPE_SCALINGS[rope["rope_type"]]):
+            _check_positive(f"rope_parameters['{name}']", rope.get(name))
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise _refusal("rope_parameters['partial_rotary_factor']", rope["partial_rotary_factor"], "1")
+        self.check_decay_fits(torch.float32)
 
-    def _check_decay_fits(self, dtype: torch.dtype) -> None:
+        _warn_of_unknown([name for name in vars(self) if not _GENERAL_KEYS.fullmatch(name)], self.__dataclass_fields__)
+        if rope["rope_type"] != "yarn":  # Which has many optional parameters.
+            _warn_of_unknown(rope, [*_ROPE_KEYS, *ROPE_SCALINGS[rope["rope_type"]]])
+
+    def check_decay_fits(self, dtype: torch.dtype) -> None:
         """Keys grow by up to ζ_0^(-B/s) within a block; leave the other half of the exponent's range to the data."""
         if self.position_embedding_type != "xpos":
             return
@@ -135,8 +173,7 @@ class XPosConfig(PreTrainedConfig):
 
     def _check_integers(self, minimum: int, *names: str) -> None:
         for name in names:
-            value = getattr(self, name)
-            if type(value) is not int or value < minimum:
+            if type(value := getattr(self, name)) is not int or value < minimum:
                 raise _refusal(name, value, f"an integer of at least {minimum}")
 
     def _complete_rope_parameters(self, scaling: Any = None, theta: float | None = None) -> None:
@@ -146,17 +183,14 @@ class XPosConfig(PreTrainedConfig):
         defaults = {"rope_type": given.get("type", "default"), "rope_theta": 10000.0 if theta is None else theta}
         self.rope_parameters = defaults | given
 
-    def _check_rope(self) -> None:
-        self._complete_rope_parameters()
-        rope = self.rope_parameters
-        _check_choice("rope_parameters['rope_type']", rope["rope_type"], ROPE_SCALINGS)
-        for name in ("rope_theta", *ROPE_SCALINGS[rope["rope_type"]]):
-            _check_positive(f"rope_parameters['{name}']", rope.get(name))
-        if rope.get("partial_rotary_factor", 1) != 1:
-            raise _refusal("rope_parameters['partial_rotary_factor']", rope["partial_rotary_factor"], "1")
-
     def _validate_yarn_rope_parameters(self, *args: Any, **kwargs: Any) -> None:
         """The stock check warns unless `factor` follows from `max_position_embeddings`, which is only a hint here."""
+
+
+def _warn_of_unknown(names: Collection[str], known: Collection[str]) -> None:
+    for name in (name for name in names if name not in known):
+        nearest = _SYNONYMS.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        warnings.warn(f"XPosConfig ignores the setting {name}. Did you mean {nearest}?", stacklevel=1)
 
 
 def _check_positive(name: str, value: Any) -> None:
@@ -164,7 +198,7 @@ def _check_positive(name: str, value: Any) -> None:
         raise _refusal(name, value, "a number above 0")
 
 
-def _check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise _refusal(name, value, "one of " + ", ".join(map(repr, choices)))
 

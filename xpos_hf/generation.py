@@ -4,19 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
-from transformers.generation.configuration_utils import GenerationMode
 
 from .cache import XPosCache
-
-
-def check_cache_type(cache: Any) -> None:
-    # A checkpoint's own copy of XPosCache is another class, so isinstance will not do.
-    if not hasattr(cache, "_admit"):
-        raise ValueError(
-            f"xPos models cannot use a {type(cache).__name__}. Leave the cache out, or pass an XPosCache: one that "
-            "the model returned, or XPosCache(model.config). Prefix tuning is not supported; use LoRA."
-        )
+from .compat import GenerationMixin, checked_cache
 
 
 class XPosGenerationMixin(GenerationMixin):
@@ -24,29 +14,26 @@ class XPosGenerationMixin(GenerationMixin):
         """`GenerationMixin.generate`. Of a long prompt, the model reads only the part that can change the result."""
         _check_cache_implementation(kwargs.get("cache_implementation"))
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        backup = checked_cache(cache).backup() if cache is not None else None
         try:
             result = super().generate(*args, **kwargs)
-            cache = getattr(result, "cache", cache)
+            cache, backup = getattr(result, "cache", cache), None
             return result
         finally:
-            # Assisted decoding leaves recording on, and a reused cache would grow without bound.
-            if cache is not None and getattr(cache, "_recording", False) and not cache._drafts_only:
-                cache.crop(0)
-                cache._recording = False
+            if cache is not None:
+                cache.end_generation(backup)
 
     def _prepare_cache_for_generation(
-        self,
-        generation_config: GenerationConfig,
-        model_kwargs: dict[str, Any],
-        generation_mode: GenerationMode,
-        batch_size: int,
-        *args: Any,
-        **kwargs: Any,
+        self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **_: Any
     ) -> None:
         implementation, cache = generation_config.cache_implementation, model_kwargs.get("cache")
         _check_cache_implementation(implementation)
-        _check_padding(model_kwargs.get("attention_mask"))
-
+        mask = model_kwargs.get("attention_mask")
+        if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
+            raise ValueError(
+                "generate() cannot continue a row that ends in padding. Pad on the left: tokenizer(..., "
+                "padding_side='left'). If the prompt really ends with the pad token, pass an attention_mask of ones."
+            )
         # The model's own forward feeds the chunks, after it has left out those that cannot matter.
         if generation_config.prefill_chunk_size is not None:
             model_kwargs["prefill_chunk_size"] = generation_config.prefill_chunk_size
@@ -55,17 +42,18 @@ class XPosGenerationMixin(GenerationMixin):
         if cache is not None:
             if implementation is not None or generation_config.use_cache is False:
                 raise ValueError("When you pass a cache, leave out cache_implementation and use_cache=False.")
-            _adopt(cache, batch_size, max(generation_config.num_beams, generation_config.num_return_sequences))
-            if model_kwargs.get("attention_mask") is None and cache.get_seq_length():
+            cache._is_user_defined = True
+            copies = max(generation_config.num_beams, generation_config.num_return_sequences)
+            if copies > 1 and cache.batch_size == batch_size:
+                cache.batch_repeat_interleave(copies)
+            if mask is None and cache.get_seq_length():
                 # generate() drops a mask of ones, whose width tells the whole text from its new part alone.
                 shape = cache.batch_size, generation_config._mask_length
                 model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=self.device)
         elif generation_config.use_cache is not False:
             cache = model_kwargs["cache"] = XPosCache(self.config, static=implementation == "static")
-        if cache is not None and generation_config.is_assistant:
-            cache.crop(0)
-            cache.activate_past_recording()
-            cache._drafts_only = True
+        if cache is not None:
+            cache.begin_generation(generation_config.is_assistant)
 
     def _get_candidate_generator(
         self, *args: Any, input_ids: Tensor, model_kwargs: dict[str, Any], **kwargs: Any
@@ -80,7 +68,7 @@ class XPosGenerationMixin(GenerationMixin):
         return super()._get_candidate_generator(*args, input_ids=input_ids, model_kwargs=model_kwargs, **kwargs)
 
     def _prepare_attention_mask_for_generation(
-        self, inputs: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]
+        self, inputs: Tensor, generation_config: Any, model_kwargs: dict[str, Any]
     ) -> Tensor:
         """The stock guess makes five copies of the prompt, which takes as long as our reading it."""
         ids, pad = model_kwargs.get("input_ids", inputs), generation_config.pad_token_id
@@ -103,29 +91,23 @@ class XPosGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
-        if is_first_iteration and cache is not None and (seen := cache.get_seq_length()):
+        if is_first_iteration and cache is not None and cache.history is not None:
             # Assisted decoding would feed the cached tokens a second time.
-            given = (input_ids if inputs_embeds is None else inputs_embeds).shape[1]
+            seen, given = cache.get_seq_length(), (input_ids if inputs_embeds is None else inputs_embeds).shape[1]
             next_sequence_length = (given if attention_mask is None else attention_mask.shape[1]) - seen
             if not 0 < next_sequence_length <= given:
                 raise ValueError(
                     f"The cache already holds {seen} tokens. Pass generate() the whole text: those tokens, and at "
                     "least one more."
                 )
-            if attention_mask is not None and not cache._agrees_with(attention_mask):
+            if attention_mask is not None and not cache.history.agrees_with(attention_mask):
                 # As when a row that ended early was fed pad tokens, which this mask hides. Rereading is cheap.
                 if attention_mask.shape[1] != given:
                     raise ValueError("attention_mask has other padding than the cache. Pass generate() the whole text.")
                 cache.reset()
                 next_sequence_length = given
         return super().prepare_inputs_for_generation(
-            input_ids,
-            next_sequence_length=next_sequence_length,
-            cache=cache,
-            attention_mask=attention_mask,
-            inputs_embeds=inputs_embeds,
-            is_first_iteration=is_first_iteration,
-            **kwargs,
+            input_ids, next_sequence_length, cache, attention_mask, inputs_embeds, is_first_iteration, **kwargs
         )
 
     @staticmethod
@@ -142,20 +124,3 @@ def _check_cache_implementation(name: str | None) -> None:
             f"xPos models do not support cache_implementation={name!r}. Leave it out, as the default cache is "
             "already bounded, or use 'static' for torch.compile."
         )
-
-
-def _check_padding(mask: Tensor | None) -> None:
-    if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
-        raise ValueError(
-            "generate() cannot continue a row that ends in padding. Pad on the left: tokenizer(..., "
-            "padding_side='left'). If the prompt really ends with the pad token, pass an attention_mask of ones."
-        )
-
-
-def _adopt(cache: Any, batch_size: int, copies: int) -> None:
-    """Make a caller's cache ready for the loop."""
-    check_cache_type(cache)
-    cache._is_user_defined = True
-    cache._leave_inference_mode()
-    if copies > 1 and cache.batch_size == batch_size:
-        cache.batch_repeat_interleave(copies)

@@ -1,188 +1,167 @@
-"""How queries and keys are arranged for the attention kernel. A layout is planned once and serves many layers.
+"""How the planned queries and keys are arranged for a kernel. One layout serves all layers that share a plan.
 
-Keys arrive turned to their place in their own block, which is also how the cache keeps them. Those of an earlier
-block are then moved back by whole blocks, so every score is measured from the start of the query's block.
-
-- `Tiling` is the general case: it gathers up to B queries, with the keys that they see, into each tile.
-- `WholeRows` serves rows within the first two blocks, as in training. It gathers nothing, and mostly needs no mask.
-- `Step` serves one new token per row. It turns the query twice, and so leaves cached keys alone.
+Keys arrive rotated to their offset in their own block, which is also how the cache keeps them. Those of an earlier
+block are then rotated back by whole blocks, so that every score is measured from the start of the query's block.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .cache import Write
-from .positions import Blocks, Span, Tokens, known
-from .rotation import PositionEncoding, Turn, rotate
-
-_NEVER = torch.iinfo(torch.long).max
+from .planning import Plan
+from .positions import Tokens, holds_eagerly
+from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate
 
 # Full attention builds its masks for this many tiles at a time, to keep memory linear in length.
 _TILES_AT_ONCE = 4
 
 
-@dataclass(frozen=True)
-class Frame:
-    """What all layouts of one forward pass share."""
+class Backend(NamedTuple):
+    """How one pass computes attention."""
 
-    blocks: Blocks
     encoding: PositionEncoding
-    dtype: torch.dtype
     eager: bool
-    weight_columns: int | None  # The width of the attention weights, if they are wanted.
-
-    def turn(self, role: str, place: Tensor) -> Turn:
-        return self.encoding.turn(role, place, self.dtype)
-
-    def turn_in_own_block(self, role: str, tokens: Tokens) -> Turn:
-        return self.turn(role, tokens.position % self.blocks.size)
-
-    def bias(self, queries: Tokens, keys: Tokens, key_behind: Tensor | None = None) -> Tensor:
-        """The additive mask, with ALiBi's slopes if it has them: `[tiles, 1 or heads, queries, keys]`."""
-        visible = self.blocks.visible(queries, keys)
-        visible[..., 0] |= ~queries.real  # A query that sees no key would give NaN.
-        bias = torch.zeros((), dtype=self.dtype, device=visible.device)
-        if not self.encoding.rotates:
-            query_place, key_place, size = queries.position, keys.position, self.blocks.size
-            if key_behind is not None:
-                query_place, key_place = query_place % size, key_place % size - key_behind * size
-            slope = self.encoding.table("alibi_slope", visible.device, self.dtype)[:, None, None]
-            bias = (slope * (key_place[:, None, None, :] - query_place[:, None, :, None])).to(self.dtype)
-        return torch.where(visible[:, None], bias, -torch.inf)
+    weight_columns: int  # The width of the attention weights, or 0 if they are not wanted.
 
 
-@dataclass
-class Tiles:
+class Tiles(NamedTuple):
     """The input of one kernel call. Without indices, each row is a tile; without a bias, it is plainly causal."""
 
     queries: Tokens
     keys: Tokens
     bias: Tensor | None
-    key_turn: Turn = None
+    key_cos_sin: CosSin = None
     query_index: Tensor | None = None
     key_index: Tensor | None = None
 
     def gather(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From `[batch, heads, seq, head_dim]` to `[tiles, heads, width, head_dim]`."""
         query = _pick(query.transpose(1, 2), self.query_index)
-        key = rotate(_pick(key.transpose(1, 2), self.key_index), self.key_turn)
+        key = rotate(_pick(key.transpose(1, 2), self.key_index), self.key_cos_sin)
         value = _pick(value.transpose(1, 2), self.key_index)
         return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
 
 class Layout:
-    """A plain class, as FSDP would round the tables in a dataclass or a tuple to the precision of the weights."""
+    """A plain class, as FSDP would round the tensors in a dataclass or a tuple to the precision of the weights."""
 
-    query_turn: Turn
-    key_turn: Turn
-    outputs: Span | None = None  # The columns whose outputs are wanted, if not all.
-    write: Write | None = None  # How the new keys enter the cache.
+    query_cos_sin: CosSin
+    key_cos_sin: CosSin
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
-        self.scaling = frame.encoding.scaling if frame.encoding.rotates else frame.encoding.head_dim**-0.5
+    def __init__(self, plan: Plan, layer: int, backend: Backend) -> None:
+        self.write, self.backend, self.encoding = plan.write, backend, backend.encoding
+        self.rule, self.queries, self.new_keys, self.keys, self.query_columns = plan.visibility(layer)
+        self.scaling = self.encoding.rope_scaling if self.encoding.rotates else self.encoding.head_dim**-0.5
 
     def tiles(self) -> Iterator[Tiles]:
         raise NotImplementedError
 
-    def restore(self, results: list[Tensor]) -> Tensor:
+    def merge(self, results: list[Tensor]) -> Tensor:
         """From one `[tiles, heads, width, n]` for each of `tiles()` to `[batch, seq, heads, n]`."""
         return results[0].transpose(1, 2)
 
+    def _bias(self, queries: Tokens, keys: Tokens, blocks_back: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The additive mask, with ALiBi's slopes if it has them: `[tiles, 1 or heads, queries, keys]`."""
+        visible = self.rule.visible(queries, keys)
+        visible[..., 0] |= ~queries.is_real  # A query that sees no key would give NaN.
+        bias = torch.zeros((), dtype=dtype, device=visible.device)
+        if not self.encoding.rotates:
+            query_offset, key_offset, size = queries.position, keys.position, self.rule.size
+            if blocks_back is not None:
+                query_offset, key_offset = query_offset % size, key_offset % size - blocks_back * size
+            distance = query_offset[:, None, :, None] - key_offset[:, None, None, :]
+            bias = (-self.encoding.alibi_slope[:, None, None] * distance).to(dtype)
+        return torch.where(visible[:, None], bias, -torch.inf)
+
 
 class WholeRows(Layout):
-    """Rows whose positions all lie below 2B, measured from B."""
+    """Rows within the first two blocks, as in training. Nothing is gathered, and mostly no mask is needed."""
 
-    def __init__(self, frame: Frame, tokens: Tokens, causal: bool, cached: bool) -> None:
-        super().__init__(frame)
-        size = frame.blocks.size
-        place = tokens.position.clamp(min=0) - size
-        if known((place == place[0]).all()):  # Then one row of each table serves the batch.
-            place = place[:1]
-        self.query_turn = frame.turn("query", place)
-        self.key_turn = frame.turn("key", place % size if cached else place)
-        bias = None if causal and frame.encoding.rotates else frame.bias(tokens, tokens)
-        # Keys for a cache are turned to their own block first, and those of block 0 moved back afterwards.
-        self._tiles = Tiles(tokens, tokens, bias, frame.turn("key", place // size * size) if cached else None)
+    def __init__(self, plan: Plan, layer: int, backend: Backend) -> None:
+        super().__init__(plan, layer, backend)
+        tokens, encoding, size, cached = self.queries, self.encoding, self.rule.size, plan.after.slots.width > 0
+        offset = tokens.position.clamp(min=0) - size  # From the start of the second block.
+        if holds_eagerly((offset == offset[0]).all()):  # Then one row of rotations serves the batch.
+            offset = offset[:1]
+        self.query_cos_sin = encoding.cos_sin(offset, QUERY)
+        self.key_cos_sin = encoding.cos_sin(offset % size if cached else offset, KEY)
+        causal = not plan.padded and (plan.from_zero or holds_eagerly((tokens.document_start == 0).all()))
+        bias = None if causal and encoding.rotates else self._bias(tokens, tokens, None, encoding.dtype)
+        self._tiles = Tiles(tokens, tokens, bias, encoding.cos_sin(offset // size * size, KEY) if cached else None)
 
     def tiles(self) -> Iterator[Tiles]:
         yield self._tiles
 
 
-class Step(Layout):
-    """One query per row, against the first `keys.width` slots of the cache.
+class SingleQuery(Layout):
+    """One new token per row. It is rotated twice, so that the cached keys need not be touched.
 
-    The query is turned twice: for its own block, and for the block before and the sinks. The bias,
+    One rotation is for its own block, and one for the block before and the sinks. The `bias`,
     `[batch, heads, 2, keys]`, shows each key to the right one, and one softmax spans both.
     """
 
-    def __init__(self, frame: Frame, query: Tokens, keys: Tokens, heads: int) -> None:
-        super().__init__(frame)
-        size = frame.blocks.size
-        place = query.position % size
-        is_earlier = keys.time < query.time - place
-        self.query_turn = frame.turn("query", torch.cat([place, place + size], dim=1))
-        self.key_turn = frame.turn("key", place)
-        bias = frame.bias(query, keys, is_earlier)
-        if frame.encoding.rotates:
+    def __init__(self, plan: Plan, layer: int, backend: Backend) -> None:
+        super().__init__(plan, layer, backend)
+        encoding, offset = self.encoding, self.queries.position % self.rule.size
+        is_earlier = self.keys.row_position < self.queries.row_position - offset
+        self.query_cos_sin = encoding.cos_sin(torch.cat([offset, offset + self.rule.size], dim=1), QUERY)
+        self.key_cos_sin = encoding.cos_sin(offset, KEY)
+        bias = self._bias(self.queries, self.keys, is_earlier, encoding.log_decay.dtype)
+        if encoding.rotates:
             bias = bias.masked_fill(torch.stack([is_earlier, ~is_earlier], dim=1)[:, None], -torch.inf)
-        self.bias = bias.expand(-1, heads, -1, -1).contiguous()
+        self.bias = bias.expand(-1, len(encoding.alibi_slope), -1, -1).contiguous()
 
 
-class Tiling(Layout):
-    """Any queries against any keys, in any order. Queries are among the new keys, and those among all keys."""
+class Tiled(Layout):
+    """Any queries against any keys. Up to B queries, with the keys that they see, are gathered into each tile."""
 
-    def __init__(self, frame: Frame, queries: Tokens, new_keys: Tokens, keys: Tokens) -> None:
-        super().__init__(frame)
-        self.query_turn = frame.turn_in_own_block("query", queries)
-        self.key_turn = frame.turn_in_own_block("key", new_keys)
-        self._padding = None if known(queries.real.all()) else ~queries.real
-        self._queries, query_order, _ = _in_order(queries)
-        self._keys, key_order, key_time = _in_order(keys)
-        self._query_order, self._key_order = _flat(query_order), _flat(key_order)
+    def __init__(self, plan: Plan, layer: int, backend: Backend) -> None:
+        super().__init__(plan, layer, backend)
+        rule, encoding, queries = self.rule, self.encoding, self.queries
+        self.query_cos_sin = encoding.cos_sin(queries.position % rule.size, QUERY)
+        self.key_cos_sin = encoding.cos_sin(self.new_keys.position % rule.size, KEY)
+        self._padding = None if holds_eagerly(queries.is_real.all()) else ~queries.is_real[..., None, None]
+        self._queries, self._query_order, _ = _sorted(queries)
+        self._keys, self._key_order, key_position = _sorted(self.keys)
 
-        size = frame.blocks.size
-        rank = _rank_in_tile(self._queries, size, has_past=keys.width > queries.width)
-        opens = (rank == 0) & self._queries.real
+        rank = _rank_in_tile(self._queries, rule.size, has_past=self.keys.width > queries.width)
+        opens = (rank == 0) & self._queries.is_real
         opens[:, 0] = True
         self._tile = opens.flatten().cumsum(0).view_as(opens) - 1
-        self._width = min(size, queries.width)
-        seat = self._tile * self._width + rank * self._queries.real
-        self._seat = torch.empty_like(seat).scatter(1, query_order, seat)
+        self._width = _at_most(rule.size, queries.width)
+        output_index = self._tile * self._width + rank * self._queries.is_real
+        self._output_index = torch.empty_like(output_index).scatter(1, self._query_order, output_index)
 
-        self._first_key = torch.searchsorted(key_time, frame.blocks.horizon(self._queries).contiguous())
-        self._first_sink = torch.searchsorted(key_time, self._queries.document.contiguous())
-        self._starts = opens.nonzero()
+        self._first_key = torch.searchsorted(key_position, rule.window_start(self._queries).contiguous())
+        self._first_sink = torch.searchsorted(key_position, self._queries.document_start.contiguous())
+        self._starts, self._all_tiles = opens.nonzero(), None
         torch._check(self._starts.shape[0] > 0)  # torch.compile cannot tell by itself.
-        if frame.blocks.bounded:
-            self._all_tiles = self._build(self._starts, min(2 * size, keys.width))
+        if rule.blockwise:
+            self._all_tiles = self._build(self._starts, _at_most(2 * rule.size, self.keys.width))
+        elif torch.compiler.is_exporting():
+            self._all_tiles = self._build(self._starts, self.keys.width)
         else:
-            self._keys_seen = torch.searchsorted(key_time, self._queries.time.contiguous()) - self._first_key
+            self._keys_seen = torch.searchsorted(key_position, self._queries.row_position) - self._first_key
 
     def tiles(self) -> Iterator[Tiles]:
-        if self.frame.blocks.bounded:
+        if self._all_tiles is not None:
             yield self._all_tiles
             return
         for starts in self._starts.split(_TILES_AT_ONCE):
-            earlier_keys = int(self._keys_seen[starts[:, 0], starts[:, 1]].max())
-            yield self._build(starts, max(earlier_keys, 0) + self._width)
+            yield self._build(starts, max(int(self._keys_seen[starts[:, 0], starts[:, 1]].max()), 0) + self._width)
 
-    def restore(self, results: list[Tensor]) -> Tensor:
-        seats = results[0].transpose(1, 2) if len(results) == 1 else torch.cat([r.transpose(1, 2) for r in results])
-        restored = _pick(seats, self._seat)
-        if self._padding is None:
-            return restored
-        return restored.masked_fill(self._padding[:, :, None, None].to(restored.device), 0)
+    def merge(self, results: list[Tensor]) -> Tensor:
+        outputs = results[0].transpose(1, 2) if len(results) == 1 else torch.cat([r.transpose(1, 2) for r in results])
+        merged = _pick(outputs, self._output_index)
+        return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
 
     def _build(self, starts: Tensor, key_width: int) -> Tiles:
-        """The tiles that open at `starts`, `[tiles, 2]`: a row, and a column among that row's ordered queries."""
-        frame, device = self.frame, starts.device
-        row, start = starts[:, :1], starts[:, 1:]
+        """The tiles that open at `starts`, `[tiles, 2]`: a row, and a column among that row's sorted queries."""
+        rule, encoding, device, row, start = self.rule, self.encoding, starts.device, starts[:, :1], starts[:, 1:]
 
-        # Seats beyond a tile's last query repeat its first one.
+        # A tile with too few queries is filled up with copies of its first one.
         column = start + torch.arange(self._width, device=device)
         column = torch.where(column < self._queries.width, column, start)
         column = torch.where(self._tile[row, column] == self._tile[row, start], column, start)
@@ -190,29 +169,47 @@ class Tiling(Layout):
 
         first_key = self._first_key[row, start]
         window = first_key + torch.arange(key_width, device=device)
-        sinks = self._first_sink[row, start] + torch.arange(frame.blocks.sinks, device=device)
+        sinks = self._first_sink[row, start] + torch.arange(rule.sinks, device=device)
         exists = torch.cat([window < self._keys.width, sinks < first_key], dim=1)
         key_column = torch.cat([window, sinks], dim=1).clamp(max=self._keys.width - 1)
-        keys = self._keys.map(lambda field: field[row, key_column]).only(exists)
+        keys = self._keys.map(lambda field: field[row, key_column]).masked(exists)
 
-        behind = frame.blocks.behind(queries.cut(0, 1), keys)
-        if frame.blocks.bounded:
-            key_turn = frame.turn("key", -behind * frame.blocks.size)
-        else:
-            key_turn = frame.encoding.move_keys_back(behind, frame.dtype)
-        indices = self._query_order[row, column], self._key_order[row, key_column]
-        return Tiles(queries, keys, frame.bias(queries, keys, behind), key_turn, *indices)
+        blocks_back = rule.blocks_back(queries.slice(0, 1), keys)
+        if rule.blockwise or not encoding.rotates:
+            cos_sin = encoding.cos_sin(-blocks_back * rule.size, KEY)
+        else:  # Far keys underflow harmlessly.
+            distinct, index = blocks_back.unique(return_inverse=True)
+            cos_sin = encoding.compute(-distinct * rule.size, KEY)[index].chunk(2, dim=-2)
+        query_index = row * self._queries.width + self._query_order[row, column]
+        key_index = row * self._keys.width + self._key_order[row, key_column]
+        bias = self._bias(queries, keys, blocks_back, encoding.dtype)
+        return Tiles(queries, keys, bias, cos_sin, query_index, key_index)
+
+
+def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
+    rule, width = plan.before.rule, plan.tokens.width
+    if plan.columns is None and not torch.compiler.is_exporting():  # An exported graph serves every length.
+        if plan.before.slots.width and width == 1 and rule.blockwise and not backend.eager:
+            return SingleQuery(plan, layer, backend)
+        short = not plan.before.slots.width and width <= 2 * rule.size
+        if short and (plan.from_zero or holds_eagerly(plan.tokens.position.max() < 2 * rule.size)):
+            return WholeRows(plan, layer, backend)
+    return Tiled(plan, layer, backend)
+
+
+def _at_most(limit: int, width: int) -> int:
+    return limit if torch.compiler.is_exporting() else min(limit, width)
 
 
 def _rank_in_tile(queries: Tokens, size: int, has_past: bool) -> Tensor:
-    """Cut ordered queries into tiles of at most `size`, and number those in each from 0.
+    """Cut sorted queries into tiles of at most `size`, and number those in each from 0.
 
     A tile has room for one block of earlier keys, which goes to its first query. So a block that continues a document
     opens a tile, while the first blocks of documents share tiles, and short documents cost no more than long ones.
     """
-    block = queries.time // size
+    block = queries.row_position // size
     previous_block = block.roll(1, dims=1)
-    needs_own_tile = queries.document == queries.document.roll(1, dims=1)
+    needs_own_tile = queries.document_start == queries.document_start.roll(1, dims=1)
     if has_past:  # The row's first block may be part full of cached keys, which leaves no room for another document.
         needs_own_tile |= previous_block == block[:, :1]
     index = torch.arange(queries.width, device=block.device)
@@ -220,14 +217,10 @@ def _rank_in_tile(queries: Tokens, size: int, has_past: bool) -> Tensor:
     return (index - opened_at) % size
 
 
-def _in_order(tokens: Tokens) -> tuple[Tokens, Tensor, Tensor]:
-    """Sort each row by time, with padding last. Also returns the order and the times."""
-    time, order = tokens.time.masked_fill(~tokens.real, _NEVER).sort(dim=1, stable=True)
-    return tokens.take(order), order, time.contiguous()
-
-
-def _flat(index: Tensor) -> Tensor:
-    return index + torch.arange(index.shape[0], device=index.device)[:, None] * index.shape[1]
+def _sorted(tokens: Tokens) -> tuple[Tokens, Tensor, Tensor]:
+    """Sort each row by position, with padding last. Also returns the order, and the positions sorted by."""
+    position, order = tokens.row_position.masked_fill(~tokens.is_real, 2**63 - 1).sort(dim=1, stable=True)
+    return tokens.gather(order), order, position.contiguous()
 
 
 def _pick(states: Tensor, index: Tensor | None) -> Tensor:

@@ -4,51 +4,40 @@ This file, and those that it imports, are saved with every checkpoint. They impo
 other, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
 """
 
-import os
-import re
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.activations import ACT2FN
-from transformers.dynamic_module_utils import custom_object_save
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import can_return_tuple
-from transformers.utils.deprecation import deprecate_kwarg
-from transformers.utils.generic import merge_with_config_defaults
-from transformers.utils.output_capturing import capture_outputs
 
-from .attention import FUSED_ATTENTION, XPosAttention
+from .attention import XPosAttention, XPosRMSNorm
 from .cache import XPosCache
-from .configuration_xpos import XPosConfig
-from .feed import Feed
-from .generation import XPosGenerationMixin, check_cache_type
-from .layout import Frame, Layout
-from .planning import plan
-from .positions import Blocks
+from .compat import (
+    ACT2FN,
+    GradientCheckpointingLayer,
+    model_forward,
+    modeling_outputs,
+    register_classes,
+    selected_hidden_states,
+    slice_logits_to_keep,
+)
+from .configuration_xpos import XPosConfig, check_choice
+from .generation import XPosGenerationMixin
+from .layout import Backend, Layout, choose_layout
+from .planning import Plan, plan_passes
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
+from .saving import ModelWithCode
 
-_accept_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-
-
-class XPosRMSNorm(nn.Module):
-    def __init__(self, config: XPosConfig) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(config.hidden_size))
-        self.eps = config.rms_norm_eps
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.weight * nn.functional.rms_norm(hidden_states, hidden_states.shape[-1:], eps=self.eps)
+# Retention depends on the whole prompt, which therefore goes through the layers in chunks of this many tokens.
+_RETENTION_CHUNK = 1024
 
 
 class XPosMLP(nn.Module):
     def __init__(self, config: XPosConfig) -> None:
         super().__init__()
+        check_choice("hidden_act", config.hidden_act, ACT2FN)
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
@@ -61,21 +50,22 @@ class XPosMLP(nn.Module):
 class XPosDecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__()
-        kind = XPosRetention if layer_idx in (config.retention_layers or ()) else XPosAttention
-        self.self_attn = kind(config, layer_idx)
+        self.is_retention = layer_idx in (config.retention_layers or ())
+        self.self_attn = (XPosRetention if self.is_retention else XPosAttention)(config, layer_idx)
         self.mlp = XPosMLP(config)
-        self.input_layernorm = XPosRMSNorm(config)
-        self.post_attention_layernorm = XPosRMSNorm(config)
+        self.input_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: XPosCache | None = None) -> Tensor:
-        attended, _ = self.self_attn(self.input_layernorm(hidden_states), layout=layout, cache=cache)
-        if layout.outputs is not None:
-            hidden_states = layout.outputs.of(hidden_states)
+    def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: Any, record: Callable[..., None]) -> Tensor:
+        attended, weights = self.self_attn(self.input_layernorm(hidden_states), layout, cache)
+        record(weights)
+        if layout.query_columns is not None:
+            hidden_states = layout.query_columns.select(hidden_states)
         hidden_states = hidden_states + attended
         return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
 
 
-class XPosPreTrainedModel(PreTrainedModel):
+class XPosPreTrainedModel(ModelWithCode):
     config: XPosConfig
     config_class = XPosConfig
     base_model_prefix = "model"
@@ -84,35 +74,23 @@ class XPosPreTrainedModel(PreTrainedModel):
     _skip_keys_device_placement = ["cache", "past_key_values", "layout"]
     _supports_sdpa = True
     _can_compile_fullgraph = True
-    _can_record_outputs = {"hidden_states": XPosDecoderLayer, "attentions": XPosAttention}
 
     def __init__(self, config: XPosConfig) -> None:
-        config._check()
-        # Saving names only the saved class, and the other auto class would then need the package.
-        config.auto_map = {
-            "AutoConfig": "configuration_xpos.XPosConfig",
-            "AutoModel": "modeling_xpos.XPosModel",
-            "AutoModelForCausalLM": "modeling_xpos.XPosForCausalLM",
-        }
+        config.check_values()
+        # Saving would name only the saved class, and the other auto classes would then need the package.
+        models = {auto_class: f"modeling_xpos.{model.__name__}" for auto_class, model in AUTO_CLASSES.items()}
+        config.auto_map = {"AutoConfig": "configuration_xpos.XPosConfig", **models}
         super().__init__(config)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """Save the weights and the code. A folder named like `checkpoint-500` also gets the code put beside it.
-
-        In the middle of training, Trainer pushes the folder around its checkpoints, and copies no code there.
-        """
-        super().save_pretrained(save_directory, *args, **kwargs)
-        folder = Path(save_directory)
-        if re.fullmatch(r"checkpoint-\d+", folder.name) and kwargs.get("is_main_process", True):
-            custom_object_save(self, folder.parent)
+    def _decode(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
+        """For a head: the last hidden states, and the other outputs. Hooks expect the inputs by name."""
+        names = "input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache"
+        outputs = self.model(**dict(zip(names, inputs, strict=False)), **kwargs, return_dict=True)
+        return outputs[0], {name: getattr(outputs, name) for name in ("cache", "hidden_states", "attentions")}
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        if attn_implementation not in (None, FUSED_ATTENTION, "sdpa", "eager"):
-            raise ValueError(
-                f"attn_implementation must be {FUSED_ATTENTION!r} (or 'sdpa', which is the same) or 'eager'; got "
-                f"{attn_implementation!r}, which cannot apply xPos's blocks."
-            )
-        return "eager" if attn_implementation == "eager" or self.config.output_attentions else FUSED_ATTENTION
+        check_choice("attn_implementation", attn_implementation or "sdpa", ("xpos_blockwise", "sdpa", "eager"))
+        return attn_implementation or ("eager" if self.config.output_attentions else "xpos_blockwise")
 
 
 class XPosModel(XPosPreTrainedModel):
@@ -121,15 +99,13 @@ class XPosModel(XPosPreTrainedModel):
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.layers = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
-        self.norm = XPosRMSNorm(config)
+        self.layers: Any = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gradient_checkpointing = False
-        self._encoding = PositionEncoding(config)
+        self._read_config()
         self.post_init()
 
-    @_accept_past_key_values
-    @merge_with_config_defaults
-    @capture_outputs
+    @model_forward
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -139,7 +115,7 @@ class XPosModel(XPosPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         **kwargs: Any,
-    ) -> BaseModelOutputWithPast:
+    ) -> modeling_outputs.BaseModelOutputWithPast:
         """Arguments are those of `LlamaModel`, with these differences.
 
         Args:
@@ -148,58 +124,101 @@ class XPosModel(XPosPreTrainedModel):
                 count each row's real tokens, going on from the cache.
             cache: An `XPosCache`.
         """
-        inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, kwargs)
-        cache = self._checked_cache(cache, use_cache, len(inputs))
-        feed = Feed.of(inputs, attention_mask, position_ids, cache, self.config)
-
-        attentions = kwargs.get("output_attentions", self.config.output_attentions)
-        weight_columns = (feed.width if cache is None else cache.get_seq_length()) if attentions else None
-        if attentions or kwargs.get("output_hidden_states", self.config.output_hidden_states):
-            pieces = [feed]
-        else:
-            wanted = min(kwargs.get("_last_columns") or feed.width, feed.width)
-            # Checkpointed layers get no cache, which is what would link the pieces.
-            size = feed.width if self._checkpoints_layers() else kwargs.get("prefill_chunk_size")
-            pieces = feed.for_last(wanted, size, cache, self.config)
-
-        memory = XPosCache(self.config) if cache is None and len(pieces) > 1 else cache
-        for piece in pieces:
-            hidden_states = piece.inputs if input_ids is None else self.embed_tokens(piece.inputs)
-            layouts = plan(piece, memory, self._frame(hidden_states, weight_columns), self.config)
-            for layer, layout in zip(self.layers, layouts, strict=False):  # An early exit plans fewer layers.
-                hidden_states = layer(hidden_states, layout=layout, cache=memory)
-        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
-
-    def _checked_cache(self, cache: XPosCache | None, use_cache: bool | None, batch_size: int) -> XPosCache | None:
-        if cache is None:
-            return XPosCache(self.config) if use_cache else None
-        check_cache_type(cache)
-        cache._check_fits(self.config, batch_size)
-        if self._checkpoints_layers():
+        config = self.config
+        inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, vars(config) | kwargs)
+        if self._settings != config.attention_settings():
+            self._read_config()
+        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if checkpointing and cache is not None:
             raise ValueError("A cache cannot be used while training with activation checkpointing.")
-        cache._leave_inference_mode()
-        return cache
+        use_cache = config.use_cache if use_cache is None else use_cache
+        if cache is None and use_cache and not checkpointing and not torch.compiler.is_exporting():
+            cache = XPosCache(config)
 
-    def _checkpoints_layers(self) -> bool:
-        return self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        attentions = kwargs.get("output_attentions", config.output_attentions)
+        asked = kwargs.get("output_hidden_states", config.output_hidden_states)
+        selected = selected_hidden_states(asked, config.num_hidden_layers + 1)
+        wanted = None if attentions or selected else kwargs.get("outputs_to_keep")
+        # Chunks are linked by a cache, which checkpointed layers do not get.
+        chunk_size = kwargs.get("prefill_chunk_size") or (_RETENTION_CHUNK if config.retention_layers else None)
+        chunk_size = chunk_size if wanted and not checkpointing else None
+        memory = XPosCache(config) if cache is None and chunk_size else cache
 
-    def _frame(self, hidden_states: Tensor, weight_columns: int | None) -> Frame:
-        config, dtype, device_type = self.config, hidden_states.dtype, hidden_states.device.type
-        if self._encoding.settings != PositionEncoding.settings_of(config):
-            config._check()
-            self._encoding = PositionEncoding(config)
-        if torch.is_autocast_enabled(device_type) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(device_type)
-        if dtype == torch.float16:
-            config._check_decay_fits(dtype)
-        eager = self._check_and_adjust_attn_implementation(config._attn_implementation) == "eager"
-        return Frame(Blocks.of(config), self._encoding, dtype, eager or weight_columns is not None, weight_columns)
+        with nullcontext() if memory is None else memory.transaction():
+            history = None if memory is None else memory.history_for(config, inputs)
+            for plan in plan_passes(config, inputs, attention_mask, position_ids, history, wanted, chunk_size):
+                hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
+                states, weights = self._run_layers(hidden_states, plan, memory, bool(attentions), selected)
+
+        last = self.norm(states[-1])
+        if kwargs.get("tie_last_hidden_states", vars(config).get("tie_last_hidden_states")) is not False:
+            states[-1] = last
+        kept = tuple(state if index in selected else None for index, state in enumerate(states)) if selected else None
+        return modeling_outputs.BaseModelOutputWithPast(
+            last_hidden_state=last, cache=cache, hidden_states=kept, attentions=tuple(weights) if attentions else None
+        )
+
+    def _run_layers(
+        self, hidden_states: Tensor, plan: Plan, cache: XPosCache | None, attentions: bool, selected: list[int]
+    ) -> tuple[list[Any], list[Tensor | None]]:
+        """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
+        config, count = self.config, self.config.num_hidden_layers  # An early exit lowers it for a while.
+        eager = attentions or self._check_and_adjust_attn_implementation(config._attn_implementation) == "eager"
+        backend = Backend(self._encoding_for(hidden_states), eager, int(plan.after.length) if attentions else 0)
+        storages = [None] * count if cache is None else cache.stage(plan.after, plan.write)
+        decay = Decay(plan.tokens, plan.before.last, backend.encoding) if config.retention_layers else None
+        layout, states = None, []
+        weights: list[Tensor | None] = []
+        for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):
+            states.append(hidden_states if index in selected else None)
+            if not layer.is_retention and (layout is None or plan.columns is not None):
+                layout = choose_layout(plan, index, backend)
+            own_layout = decay if layer.is_retention else layout
+            hidden_states = layer(hidden_states, layout=own_layout, cache=storage, record=weights.append)
+        return [*states, hidden_states], weights
+
+    def _read_config(self) -> None:
+        """Users may change the config of a built model."""
+        self.config.check_values()
+        self._settings, self._encoding = self.config.attention_settings(), PositionEncoding.from_config(self.config)
+        self._encodings: dict[Any, PositionEncoding] = {}
+
+    def _encoding_for(self, hidden_states: Tensor) -> PositionEncoding:
+        device, dtype, first_head, share = hidden_states.device, hidden_states.dtype, 0, self.config.num_attention_heads
+        if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device.type)
+        mesh = getattr(self.layers[0].self_attn.q_proj.weight, "device_mesh", None)
+        if mesh is not None and "tp" in (mesh.mesh_dim_names or ()):  # Tensor parallelism shares out the heads.
+            share //= mesh["tp"].size()
+            first_head = share * mesh.get_local_rank("tp")
+        if (encoding := self._encodings.get((device, dtype, share))) is None:
+            self.config.check_decay_fits(dtype)
+            encoding = self._encoding.to(device, dtype, slice(first_head, first_head + share))
+            if not torch.compiler.is_compiling():
+                self._encodings[device, dtype, share] = encoding
+        return encoding
+
+
+def _checked_inputs(
+    input_ids: Tensor | None, inputs_embeds: Tensor | None, position_ids: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    inputs, rank = (inputs_embeds, 3) if input_ids is None else (input_ids, 2)
+    if inputs is None or (input_ids is not None and inputs_embeds is not None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    if inputs.ndim != rank or 0 in inputs.shape:
+        raise ValueError(f"The input must be a batch of at least one token; got the shape {tuple(inputs.shape)}.")
+    if options.get("is_causal") is False:
+        raise ValueError("is_causal=False is not supported: xPos decays only towards the past.")
+    if position_ids is None and (options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None):
+        raise ValueError("Packed documents are told apart by position_ids that restart. Pass those too.")
+    return inputs
 
 
 class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
     """The decoder with a language-modelling head."""
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    _tp_plan = {"lm_head": "colwise_gather_output"}
 
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
@@ -207,8 +226,7 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
-    @_accept_past_key_values
-    @can_return_tuple
+    @model_forward
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -220,7 +238,7 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
+    ) -> modeling_outputs.CausalLMOutputWithPast:
         """Arguments are those of `XPosModel.forward`, and these.
 
         Args:
@@ -228,44 +246,118 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
             logits_to_keep: How many of the last columns get logits, or which; 0 is all. Given a number, the model
                 reads only the part of the input that those logits depend on.
         """
-        outputs = self.model(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=cache,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            return_dict=True,
-            _last_columns=max(logits_to_keep, 0) if isinstance(logits_to_keep, int) else 0,
-            **kwargs,
-        )
-        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
-        loss = None
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
+        wanted = logits_to_keep if isinstance(logits_to_keep, int) and logits_to_keep > 0 else None
+        states, rest = self._decode(*inputs, outputs_to_keep=wanted, **kwargs)
+        logits, loss = self.lm_head(slice_logits_to_keep(states, logits_to_keep)), None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(
-            loss=loss,
-            logits=logits,
-            cache=outputs.cache,
-            hidden_states=outputs.hidden_states,
-            attentions=outputs.attentions,
-        )
+        return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, **rest)
 
 
-def _checked_inputs(
-    input_ids: Tensor | None, inputs_embeds: Tensor | None, position_ids: Tensor | None, kwargs: dict[str, Any]
-) -> Tensor:
-    inputs, rank = (inputs_embeds, 3) if input_ids is None else (input_ids, 2)
-    if inputs is None or (input_ids is not None and inputs_embeds is not None):
-        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-    if inputs.ndim != rank or 0 in inputs.shape:
-        raise ValueError(f"The input must be a batch of at least one token; got the shape {tuple(inputs.shape)}.")
-    if kwargs.get("is_causal") is False:
-        raise ValueError("is_causal=False is not supported: xPos decays only towards the past.")
-    if position_ids is None and (kwargs.get("cu_seq_lens_q") is not None or kwargs.get("seq_idx") is not None):
-        raise ValueError("Packed documents are told apart by position_ids that restart. Pass those too.")
-    return inputs
+class XPosForSequenceClassification(XPosPreTrainedModel):
+    """The decoder with a classifier on each row's last token that is not `pad_token_id`, as Llama's."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model, self.num_labels = XPosModel(config), config.num_labels
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> modeling_outputs.SequenceClassifierOutputWithPast:
+        states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
+        logits, pad, loss = self.score(states), self.config.pad_token_id, None
+        batch_size, length = logits.shape[:2]
+        if pad is None and batch_size > 1:
+            raise ValueError("To classify several rows at once, set pad_token_id in the model's config.")
+        is_text = logits.new_ones(batch_size, length, dtype=torch.bool)
+        if attention_mask is not None:  # Unlike Llama's, our outputs at padding say nothing about the text.
+            is_text &= attention_mask[:, -length:].to(logits.device) != 0
+        if input_ids is not None and pad is not None:
+            is_text &= input_ids.to(logits.device) != pad
+        last = (torch.arange(length, device=logits.device) * is_text).argmax(dim=1)
+        pooled = logits[torch.arange(batch_size, device=logits.device), last]
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, pooled_logits=pooled, config=self.config)
+        return modeling_outputs.SequenceClassifierOutputWithPast(loss=loss, logits=pooled, **rest)
 
 
-XPosModel.register_for_auto_class("AutoModel")
-XPosForCausalLM.register_for_auto_class("AutoModelForCausalLM")
+class XPosForTokenClassification(XPosPreTrainedModel):
+    """The decoder with a classifier on every token, as Llama's."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model, self.num_labels = XPosModel(config), config.num_labels
+        rates = (getattr(config, name, None) for name in ("classifier_dropout", "hidden_dropout"))
+        self.dropout = nn.Dropout(next((rate for rate in rates if rate is not None), 0.1))
+        bias = getattr(config, "token_classification_bias", True)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=bias)
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> modeling_outputs.TokenClassifierOutput:
+        states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
+        logits = self.score(self.dropout(states))
+        loss = None if labels is None else self.loss_function(logits, labels, self.config)
+        del rest["cache"]
+        return modeling_outputs.TokenClassifierOutput(loss=loss, logits=logits, **rest)
+
+
+class XPosForQuestionAnswering(XPosPreTrainedModel):
+    """The decoder with a head that marks where an answer starts and ends, as Llama's."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model = XPosModel(config)
+        self.qa_outputs = nn.Linear(config.hidden_size, 2)
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        start_positions: Tensor | None = None,
+        end_positions: Tensor | None = None,
+        **kwargs: Any,
+    ) -> modeling_outputs.QuestionAnsweringModelOutput:
+        states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, **kwargs)
+        (start, end), loss = (logits.contiguous() for logits in self.qa_outputs(states).unbind(dim=-1)), None
+        if start_positions is not None and end_positions is not None:
+            loss = self.loss_function(start, end, start_positions, end_positions, **kwargs)
+        del rest["cache"]
+        return modeling_outputs.QuestionAnsweringModelOutput(loss=loss, start_logits=start, end_logits=end, **rest)
+
+
+AUTO_CLASSES: dict[str, Any] = {
+    "AutoModel": XPosModel,
+    "AutoModelForCausalLM": XPosForCausalLM,
+    "AutoModelForSequenceClassification": XPosForSequenceClassification,
+    "AutoModelForTokenClassification": XPosForTokenClassification,
+    "AutoModelForQuestionAnswering": XPosForQuestionAnswering,
+}
+register_classes(XPosConfig.model_type, AUTO_CLASSES)

@@ -1,57 +1,139 @@
-"""Choosing each layer's layout for one pass, and telling the cache what that pass will store."""
+"""Planning a forward call: a pure function of its input and of what the cache has seen.
 
-from collections.abc import Iterable
+Each layer reaches one block back. So with L layers, an output depends on its own block, the L blocks before it and
+the sinks; and layer l needs only L - l of those blocks. The plan leaves the rest out, which changes no result.
+"""
+
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
-from .cache import XPosCache
+import torch
+from torch import Tensor
+
 from .configuration_xpos import XPosConfig
-from .feed import Feed
-from .layout import Frame, Layout, Step, Tiling, WholeRows
-from .positions import Span, Tokens, known
-from .retention import Decay
+from .history import History, Write
+from .positions import BlockRule, KeptColumns, Tokens, holds_eagerly, locate
 
 
-def plan(feed: Feed, cache: XPosCache | None, frame: Frame, config: XPosConfig) -> Iterable[Layout | Decay]:
-    """One layout for each layer."""
-    tokens, layers = feed.tokens, range(config.num_hidden_layers)
-    layouts: dict[int, Layout | Decay] = {}
-    if config.retention_layers:
-        last = None if cache is None else cache._last
-        last = Tokens.before_start(len(feed.inputs), tokens.position.device) if last is None else last
-        layouts = dict.fromkeys(config.retention_layers, Decay(frame, tokens, last))
+class Visibility(NamedTuple):
+    """Who sees whom in one attention layer: each of the `queries` sees those `keys` that the `rule` allows."""
 
-    # Every layer stores what the last one reads, which is all that later calls can need.
-    stored = feed.spans[-2] if feed.spans else None
-    write, past = (None, None) if cache is None else cache._admit(tokens, feed.padded, stored)
-
-    def keys_with(new: Tokens) -> Tokens:
-        """The keys that a layer gets from the cache. One that is written in place is among the past ones."""
-        if past is None or write is None:
-            return new
-        return past.then(new) if write.slot is None else past
-
-    def narrowing(reads: Span, writes: Span) -> Layout:
-        new_keys = tokens.map(reads.of)
-        layout = Tiling(frame, tokens.map(writes.of), new_keys, keys_with(new_keys))
-        layout.outputs, layout.write = writes, write
-        return layout
-
-    if feed.spans:  # Each has its own mask, and in a deep model they would together outweigh the activations.
-        return (narrowing(reads, writes) for reads, writes in pairwise(feed.spans))
-    if len(layouts) == len(layers):
-        return list(layouts.values())
-
-    if cache is not None and past is not None and feed.width == 1 and frame.blocks.bounded and not frame.eager:
-        shared: Layout = Step(frame, tokens, cache._in_use(keys_with(tokens)), config.num_attention_heads)
-    elif past is None and _within_two_blocks(feed, frame):
-        causal = not feed.padded and (feed.from_zero or known((tokens.document == 0).all()))
-        shared = WholeRows(frame, tokens, causal, cached=cache is not None)
-    else:
-        shared = Tiling(frame, tokens, tokens, keys_with(tokens))
-    shared.write = write
-    return [layouts.get(layer, shared) for layer in layers]
+    rule: BlockRule
+    queries: Tokens
+    new_keys: Tokens  # The layer's input, which includes the queries.
+    keys: Tokens  # The cached ones and the new ones, in the order that the storage returns them.
+    query_columns: KeptColumns | None  # The columns of the input that are queries, if not all.
 
 
-def _within_two_blocks(feed: Feed, frame: Frame) -> bool:
-    limit = 2 * frame.blocks.size
-    return feed.width <= limit and (feed.from_zero or known(feed.tokens.position.max() < limit))
+class Plan(NamedTuple):
+    """One pass through the layers."""
+
+    inputs: Tensor  # Ids, [batch, seq], or embeddings, [batch, seq, hidden].
+    tokens: Tokens
+    padded: bool  # Whether `tokens` may hold padding.
+    from_zero: bool  # Whether each row is known to be one document, counted from position 0.
+    columns: list[KeptColumns] | None  # Those that each layer reads, and then those wanted; None if all.
+    before: History
+    after: History
+    write: Write
+
+    def visibility(self, layer: int) -> Visibility:
+        queries, new_keys, query_columns, past = self.tokens, self.tokens, None, self.before.slots
+        if self.columns is not None:
+            query_columns = self.columns[layer + 1]
+            queries, new_keys = queries.map(query_columns.select), new_keys.map(self.columns[layer].select)
+        keys = self.after.slots if self.write.slot is not None else past.concat(new_keys) if past.width else new_keys
+        return Visibility(self.before.rule, queries, new_keys, keys, query_columns)
+
+
+def plan_passes(
+    config: XPosConfig,
+    inputs: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    history: History | None,
+    wanted: int | None,
+    chunk_size: int | None,
+) -> Iterator[Plan]:
+    """The passes that give the last `wanted` outputs, or all. Columns before those go in chunks of `chunk_size`."""
+    (batch_size, width), retention_layers = inputs.shape[:2], set(config.retention_layers or ())
+    stores_keys = history is not None and len(retention_layers) < config.num_hidden_layers
+    from_zero = history is None or (isinstance(history.length, int) and history.length == 0)
+    history = history or History.empty(BlockRule.from_config(config), batch_size, inputs.device)
+    rule, is_real = history.rule, _real_tokens(attention_mask, batch_size, width, history)
+    tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)
+    padded, from_zero = is_real is not None, from_zero and position_ids is None
+    padding = history.padding + (~tokens.is_real).count_nonzero(dim=1)[:, None] if padded else history.padding
+    history = history._replace(length=history.length + width, padding=padding)
+    # Writing in place would spoil tensors that autograd has saved.
+    in_place = stores_keys and width == 1 and (history.static or not torch.is_grad_enabled())
+
+    chunks, columns = [(inputs, tokens)], None
+    if wanted is not None:
+        if rule.blockwise and not retention_layers and history.recording != "all" and width - wanted >= rule.max_keys:
+            history = history.dropping_keys_before(tokens.slice(width - wanted, width - wanted + 1))
+            inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config.num_hidden_layers)
+            chunks, padded, from_zero = [(inputs, tokens)], True, False
+        if chunk_size and tokens.width - wanted >= chunk_size:
+            borders = pairwise([*range(0, tokens.width - wanted + 1, chunk_size), tokens.width])
+            chunks, columns, from_zero = [(inputs[:, a:b], tokens.slice(a, b)) for a, b in borders], None, False
+
+    for inputs, tokens in chunks:
+        last = history.last.concat(tokens).last_real() if padded else tokens.slice(-1, None).map(torch.clone)
+        before, history, write = history, history._replace(last=last), Write(rule.max_keys)
+        if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
+            history, write = history.store(tokens, columns[-2] if columns else None, in_place)
+        yield Plan(inputs, tokens, padded, from_zero, columns, before, history, write)
+
+
+def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History) -> Tensor | None:
+    """Check a mask, and return its last `length` columns as booleans, or `None` if they hold no padding."""
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        raise ValueError(
+            "attention_mask must be a 2D tensor, [batch, seq], with 0 on padding. The model builds its own causal "
+            "mask; to keep packed documents apart, restart position_ids at each."
+        )
+    (rows, width), seen, eager = mask.shape, history.length, not torch.compiler.is_compiling()
+    if rows != batch_size or (eager and width != length and width != seen + length):
+        shapes = f"{(batch_size, int(seen) + length)}, for {int(seen)} cached and {length} new tokens"
+        raise ValueError(f"attention_mask must have the shape {shapes}; got {(rows, width)}.")
+    if eager and width > length > 1 and not history.agrees_with(mask):  # Steps are spared a look at the whole mask.
+        raise ValueError("attention_mask marks other cached tokens as padding. Pass the whole text, and no cache.")
+    mask = mask[:, -length:]
+    if holds_eagerly((mask == 1).all()):
+        return None
+    if holds_eagerly(((mask != 0) & (mask != 1)).any()):
+        raise ValueError("attention_mask must hold only 0 and 1. To keep packed documents apart, restart position_ids.")
+    return mask != 0
+
+
+def _skip(
+    inputs: Tensor, tokens: Tokens, padded: bool, wanted: int, rule: BlockRule, num_layers: int
+) -> tuple[Tensor, Tokens, list[KeptColumns]]:
+    """Keep the sinks, the recent real tokens and the wanted columns. Rows with too few are filled with padding."""
+    early = tokens.slice(0, tokens.width - wanted + 1)  # Ends with the first wanted column.
+    anchor, device = early.slice(-1, None), inputs.device
+    own_block = rule.size if torch.compiler.is_compiling() else int((anchor.position % rule.size).max()) + 1
+    reads = [min(early.width, own_block + depth * rule.size) for depth in range(num_layers, 0, -1)]
+
+    # Number each row's real tokens from 1, and choose by number, so that padding takes no room.
+    numbers = early.is_real.cumsum(1) if padded else None
+    total = torch.full_like(anchor.position, early.width) if numbers is None else numbers[:, -1:]
+    chosen = total + torch.arange(1 - reads[0], 1, device=device)
+    if rule.sinks:
+        in_earlier_documents = (early.is_real & (early.document_start < anchor.document_start)).count_nonzero(dim=1)
+        chosen = torch.cat([in_earlier_documents[:, None] + torch.arange(1, rule.sinks + 1, device=device), chosen], 1)
+    index = (chosen - 1 if numbers is None else torch.searchsorted(numbers, chosen)).clamp(0, early.width - 1)
+
+    # Sinks are read in the leading columns only, where every layer keeps them.
+    picked = early.gather(index)
+    is_sink = (picked.position < rule.sinks) & (chosen < total)
+    leading = torch.arange(chosen.shape[1], device=device) < rule.sinks
+    picked = picked.masked((chosen > 0) & (picked.document_start == anchor.document_start) & (is_sink == leading))
+
+    inputs = torch.cat([inputs[torch.arange(len(index), device=device)[:, None], index], inputs[:, early.width :]], 1)
+    columns = [KeptColumns(rule.sinks, read + wanted - 1) for read in reads] + [KeptColumns(0, wanted)]
+    return inputs, picked.concat(tokens.slice(early.width, None)), columns

@@ -3,19 +3,20 @@
     o_m = Σ_{n ≤ m} g_h^(m-n) · score(m, n) · v_n        g_h = 1 - 2^(-5-h)
 
 The sum over earlier tokens folds into one d × d state per head. The state is never rotated, since queries and keys
-are turned by exact angles, and it is decayed only at every 512th position, since g_h itself rounds to 1 in the slow
+are rotated by exact angles, and it is decayed only at every 512th position, since g_h itself rounds to 1 in the slow
 heads. Both keep rounding errors from piling up over millions of tokens.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .attention import Projections
-from .cache import XPosCache
 from .configuration_xpos import XPosConfig
-from .layout import Frame
+from .kernels import per_query_head, without_autocast
 from .positions import Tokens
-from .rotation import rotate
+from .rotation import PositionEncoding, rotate
 
 CHUNK_SIZE = 64
 
@@ -35,12 +36,11 @@ class Decay:
         carry: From the state before the chunk to the state after it.
     """
 
-    outputs = None
+    query_columns = None
 
-    def __init__(self, frame: Frame, tokens: Tokens, last: Tokens) -> None:
-        self.turn = frame.encoding.turn_without_decay(tokens.position, frame.dtype)
-        self.scaling = frame.encoding.scaling
-        self._log_decay = frame.encoding.table("retention_log_decay", tokens.position.device, frame.dtype)
+    def __init__(self, tokens: Tokens, last: Tokens, encoding: PositionEncoding) -> None:
+        self.cos_sin = encoding.compute(tokens.position, decay_sign=0).chunk(2, dim=-2)
+        self.scaling, self._log_decay = encoding.rope_scaling, encoding.retention_log_decay
         if tokens.width == 1:
             self._plan_step(tokens, last)
         else:
@@ -49,30 +49,29 @@ class Decay:
     def _plan_step(self, token: Tokens, last: Tokens) -> None:
         ahead = token.position % _STATE_INTERVAL
         moved = token.position - ahead - _state_of(last).position
-        linked = torch.stack([token.document == last.document, token.real, token.real], dim=1)
+        linked = torch.stack([token.document_start == last.document_start, token.is_real, token.is_real], dim=1)
         factors = self._factor(torch.stack([moved, -ahead, ahead], dim=1), linked)
         self.carry, self.write, self.read = factors.chunk(3, dim=2)
 
     def _plan_chunks(self, tokens: Tokens, last: Tokens) -> None:
-        self.chunk_size = size = min(CHUNK_SIZE, tokens.width)
+        # An exported graph cannot loop over a number of chunks that depends on the length.
+        self.chunk_size = size = tokens.width if torch.compiler.is_exporting() else min(CHUNK_SIZE, tokens.width)
         if missing := -tokens.width % size:
-            filler = tokens.cut(-1, None).map(lambda field: field.expand(-1, missing))
-            tokens = tokens.then(filler.only(torch.zeros_like(filler.real)))
+            filler = tokens.slice(-1, None).map(lambda field: field.expand(-1, missing))
+            tokens = tokens.concat(filler.masked(torch.zeros_like(filler.is_real)))
         rows = tokens.map(lambda field: field.unflatten(1, (-1, size, 1)))
         columns = rows.map(lambda field: field.mT)
-        ends = last.then(tokens.map(lambda field: field[:, size - 1 :: size]))
+        ends = last.concat(rows.map(lambda field: field[:, :, -1, 0]))
         states = _state_of(ends).map(lambda field: field[:, :, None, None])
-        before, after = states.cut(0, -1), states.cut(1, None)
+        before, after = states.slice(0, -1), states.slice(1, None)
 
         def between(later: Tokens, earlier: Tokens, kept: Tensor | bool = True) -> Tensor:
-            return self._factor(later.position - earlier.position, (later.document == earlier.document) & kept)
+            same_document = later.document_start == earlier.document_start
+            return self._factor(later.position - earlier.position, same_document & kept)
 
-        self.carry, self.write, self.read = (
-            between(after, before),
-            between(after, rows, rows.real),
-            between(rows, before),
-        )
-        self.within = between(rows, columns, columns.real & (columns.position <= rows.position))
+        self.carry, self.write = between(after, before), between(after, rows, rows.is_real)
+        self.read = between(rows, before)
+        self.within = between(rows, columns, columns.is_real & (columns.position <= rows.position))
 
     def _factor(self, distance: Tensor, linked: Tensor) -> Tensor:
         """g_h^distance where linked, and 0 elsewhere, with the heads after the batch."""
@@ -82,7 +81,7 @@ class Decay:
 
 def _state_of(tokens: Tokens) -> Tokens:
     """Where the state stands after each of these tokens."""
-    return Tokens(tokens.position - tokens.position % _STATE_INTERVAL, tokens.document, tokens.column)
+    return tokens._replace(position=tokens.position - tokens.position % _STATE_INTERVAL)
 
 
 class XPosRetention(Projections):
@@ -91,38 +90,35 @@ class XPosRetention(Projections):
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
         self.g_proj = nn.Linear(config.hidden_size, self.q_proj.out_features, bias=config.attention_bias)
-        self.groups, self.eps = config.num_attention_heads // config.num_key_value_heads, config.rms_norm_eps
+        self.eps = config.rms_norm_eps
 
-    def forward(self, hidden_states: Tensor, layout: Decay, cache: XPosCache | None = None) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, layout: Decay, cache: Any = None) -> tuple[Tensor, None]:
         gate = nn.functional.silu(self.g_proj(hidden_states))
         # No softmax bounds these sums, so they would overflow fp16.
-        precise = layout.carry.dtype
-        query = rotate(self._heads(self.q_proj(hidden_states)).to(precise), layout.turn).transpose(1, 2)
-        key = rotate(self._heads(self.k_proj(hidden_states)).to(precise), layout.turn).transpose(1, 2)
-        value = self._heads(self.v_proj(hidden_states)).to(precise).transpose(1, 2)
-        if self.groups > 1:  # Heads that share keys still decay differently.
-            key, value = key.repeat_interleave(self.groups, dim=1), value.repeat_interleave(self.groups, dim=1)
+        query, key, value = (part.to(layout.carry.dtype) for part in self.project(hidden_states, hidden_states))
+        query, key = (rotate(part, layout.cos_sin).transpose(1, 2) for part in (query, key))
+        key, value = per_query_head(key, query), per_query_head(value.transpose(1, 2), query)  # Each has its own decay.
 
-        state = None if cache is None else cache.layers[self.layer_idx].state
+        state = None if cache is None else cache.state
         if state is None:
             state = query.new_zeros(*query.shape[:2], self.head_dim, self.head_dim)
-        retain = _retain_recurrent if query.shape[2] == 1 else _retain_chunkwise
-        with torch.autocast(query.device.type, enabled=False):
+        retain = retain_recurrent if query.shape[2] == 1 else retain_chunkwise
+        with without_autocast(query):
             output, state = retain(query, key, value, state, layout)
             # Scaling the scores and then normalising is the same as scaling epsilon.
             output = nn.functional.rms_norm(output, (self.head_dim,), eps=self.eps / layout.scaling**2)
         if cache is not None:
-            cache.layers[self.layer_idx].store("state", state)
+            cache.update(state)
         return self.o_proj(gate * output.transpose(1, 2).flatten(2).to(gate.dtype)), None
 
 
-def _retain_recurrent(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
+def retain_recurrent(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
     device = query.device
     state = torch.addcmul(state * decay.carry.to(device), (key * decay.write.to(device)).mT, value)
     return (query * decay.read.to(device)) @ state, state
 
 
-def _retain_chunkwise(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
+def retain_chunkwise(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
     length, size, device = query.shape[2], decay.chunk_size, query.device
 
     def in_chunks(states: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig
-from transformers.dynamic_module_utils import custom_object_save
 
 from ..configuration_xpos import XPosConfig
 from ..errors import InputError, first_line
 from ..hub import cards
 from ..modeling_xpos import XPosForCausalLM
+from ..saving import save_code
 from ..support.folders import LEGAL_FILES, all_or_nothing, copy_legal_files, require_unused
 from ..support.loading import StrPath, load_config, load_tokenizer
 
@@ -66,7 +66,7 @@ def convert(
             raise InputError(f"The files in {source} are damaged or incomplete: {first_line(error)}") from error
         config.architectures = [type(model).__name__]
         config.save_pretrained(folder)
-        custom_object_save(model, folder)
+        save_code(folder)
         cards.write_conversion_card(folder, output.resolve().name, config, source, model.num_parameters())
     return config
 
@@ -103,7 +103,7 @@ def _converted_config(
             xpos_scale_base=block_size if scale_base is None else scale_base,
             num_sink_tokens=min(4, block_size) if sinks is None else sinks,
         )
-        config._check_decay_fits(config.dtype or torch.float32)
+        config.check_decay_fits(config.dtype or torch.float32)
     except ValueError as error:
         raise InputError(f"Cannot convert {source}: {error}") from None
     return config

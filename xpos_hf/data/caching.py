@@ -27,7 +27,8 @@ def digest(*values: Any) -> str:
 
 def fingerprint_of(documents: Any) -> str:
     """Documents that cannot say whether they have changed never match the cache."""
-    return getattr(documents, "_fingerprint", None) or uuid.uuid4().hex
+    of_a_dataset = getattr(documents, "_fingerprint", None)
+    return getattr(documents, "fingerprint", None) or of_a_dataset or uuid.uuid4().hex
 
 
 def cached_dataset(

@@ -35,7 +35,7 @@ class Corpus:
     The other functions of `xpos_hf.data` and `xpos_hf.evaluation` take it wherever they take a dataset.
     """
 
-    _files: tuple[str, ...]
+    files: tuple[str, ...]
     _text_column: str | None
     _separator: str | None
     _encoding: str
@@ -65,7 +65,7 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Part]:
         found = empty = 0
-        for file in self._files:
+        for file in self.files:
             at_start = True
             for part in self._read(file):
                 if at_start and not part["continues"] and not part["text"].strip():
@@ -75,18 +75,18 @@ class Corpus:
                     yield part
                 at_start = not part["continues"]
         if not found:
-            raise InputError(f"There is no text in {self._files[0]}{' or the other files' * (len(self._files) > 1)}.")
+            raise InputError(f"There is no text in {self.files[0]}{' or the other files' * (len(self.files) > 1)}.")
         if empty:
             logger.warning("Skipped %d empty row(s) or file(s).", empty)
 
     @property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """Changes whenever a file may have. The address of a Hub file names its revision."""
-        paths = [Path(file) for file in self._files if os.path.isfile(file)]
+        paths = [Path(file) for file in self.files if os.path.isfile(file)]
         return digest(asdict(self), [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths])
 
     @property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """Survives moving or copying the files. Of one above a gigabyte, it covers evenly spaced blocks."""
         block = 1 << 20
 
@@ -98,7 +98,7 @@ class Corpus:
                     checksum = zlib.crc32(stream.read(block), checksum)
             return size, checksum
 
-        return digest([summary(file) if os.path.isfile(file) else file for file in self._files])
+        return digest([summary(file) if os.path.isfile(file) else file for file in self.files])
 
     def _read(self, file: str) -> Iterator[Part]:
         suffix, compression = format_of(file)
@@ -168,4 +168,4 @@ def load_documents(
     features = datasets.Features({"text": datasets.Value("string")})
     if streaming:
         return datasets.IterableDataset.from_generator(documents, features)
-    return cached_dataset(documents, features, corpus._fingerprint, rows_per_write=32)
+    return cached_dataset(documents, features, corpus.fingerprint, rows_per_write=32)

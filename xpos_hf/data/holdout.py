@@ -25,7 +25,7 @@ class _Side:
     inside: bool
 
     @property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return digest(fingerprint_of(self.documents), self.ranges, self.inside)
 
     def __iter__(self) -> Iterator[Part]:

@@ -1,15 +1,16 @@
 """Attention resolution: how steadily a layer's mean score falls with distance (Sun et al., 2022)."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..attention import tile_scores
 from ..cache import XPosCache
 from ..configuration_xpos import XPosConfig
 from ..errors import InputError
+from ..kernels import tile_scores
 from ..rotation import frequencies, log_decay_per_token
 from .perplexity import Sample, cut_pieces
 from .scoring import batches, in_pieces, inference
@@ -58,39 +59,31 @@ def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, T
     """Each attention layer's mean score by offset, over heads, rows and visible pairs, summed tile by tile."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
-    layers = [module for module in model.modules() if hasattr(module, "_attend_in_blocks")]
+    layers = [layer.self_attn for layer in model.get_decoder().layers if not layer.is_retention]
     length = rows.shape[1]
     sums = {layer.layer_idx: torch.zeros(2, length, dtype=torch.float64) for layer in layers}
 
-    def collect(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any], output: Any) -> None:
-        layout, query = kwargs["layout"], layer._project(args[0], kwargs["layout"])[0]
-        key, value = kwargs["cache"].returned
+    def collect(layer: Any, args: tuple[Any, ...]) -> None:
+        hidden_states, layout, storage = args[:3]
+        query, key, value = layer.kernel_inputs(hidden_states, layout, copy.copy(storage))
         for tiles in layout.tiles():
             tile_query, tile_key, _ = tiles.gather(query, key, value)
             scores = tile_scores(tile_query, tile_key, tiles, layout.scaling).mean(1)
-            # Sinks are left out where they are displaced, and seats that repeat a tile's first query are not counted.
-            counted = layout.frame.blocks._replace(sinks=0).visible(tiles.queries, tiles.keys)
+            # Displaced sinks are not counted, nor the copies of its first query that fill up a tile.
+            counted = layout.rule._replace(sinks=0).visible(tiles.queries, tiles.keys)
             counted[:, 1:] &= (tiles.queries.column[:, 1:] != tiles.queries.column[:, :1])[..., None]
             offsets = (tiles.queries.position[..., None] - tiles.keys.position[:, None, :])[counted].cpu()
             sums[layer.layer_idx][0] += offsets.bincount(scores[counted].cpu().double(), minlength=length)
             sums[layer.layer_idx][1] += offsets.bincount(minlength=length)
 
-    hooks = [layer.register_forward_hook(collect, with_kwargs=True) for layer in layers]
+    hooks = [layer.register_forward_pre_hook(collect) for layer in layers]
     try:
         with inference(model):
             for batch in batches(rows, f"Resolution at {length}", progress) if layers else ():
-                cache = _ObservedCache(model.config)
+                cache = XPosCache(model.config)
                 for piece in in_pieces(batch.to(model.device)):
                     model.get_decoder()(piece, cache=cache)
     finally:
         for hook in hooks:
             hook.remove()
     return {layer: (total / count).masked_fill(count == 0, -torch.inf) for layer, (total, count) in sums.items()}
-
-
-class _ObservedCache(XPosCache):
-    """Remembers the keys and values that it last gave to a layer."""
-
-    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.returned = super().update(*args, **kwargs)
-        return self.returned

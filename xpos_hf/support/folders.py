@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers.dynamic_module_utils import get_relative_import_files
-
 from ..errors import InputError
+from ..saving import read_code
 
 # Marks a training run's folder. Trainer does not upload files whose names start with an underscore.
 RUN_RECORD = "_run.json"
@@ -32,8 +31,7 @@ def files_matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
 
 def model_files(folder: Path) -> set[Path]:
     """A saved model's weights, settings, tokenizer and code."""
-    entry = folder / "modeling_xpos.py"
-    code = {entry, *map(Path, get_relative_import_files(entry))} if entry.is_file() else set()
+    code = {folder / f"{module}.py" for module in read_code(folder)}
     return code | files_matching(folder, _MODEL_FILES)
 
 

@@ -134,7 +134,7 @@ def _config(recipe: Recipe, **from_tokenizer: Any) -> Any:
             if recipe.model.get(name, getattr(config, name)) != getattr(config, name):
                 raise InputError(f"model.{name} differs from that of {recipe.start_from}, whose weights would not fit.")
         config.update(recipe.model)
-        config._check()
+        config.check_values()
         return config
     except ValueError as error:
         raise InputError(str(error)) from None
@@ -148,14 +148,14 @@ def _prepare(
     reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding")}
     splits = find_splits(str(source), data.config)
     corpus = Corpus.open(source, split=choose_split(splits, data.split, str(source)), **reading)
-    folder = RunFolder(output, recipe, corpus._identity, args.world_size, overwrite)
+    folder = RunFolder(output, recipe, corpus.identity, args.world_size, overwrite)
     if args.push_to_hub:
         pushing.create_repo(args.hub_model_id or output.resolve().name, private=args.hub_private_repo)
 
     validation_split = data.validation_split
     if validation_split is None:
         offered = splits.get("validation")
-        validation_split = "validation" if offered and tuple(offered) != corpus._files else None
+        validation_split = "validation" if offered and tuple(offered) != corpus.files else None
     if len(splits) > 1:
         logger.info("The data has the splits %s. Training on %s.", ", ".join(splits), data.split or "train")
     if validation_split is None:
@@ -171,7 +171,7 @@ def _prepare(
         logger.info("Training a tokenizer.")
         tokenizer = train_tokenizer(texts[0], _config(recipe).vocab_size, max_characters=data.tokenizer_characters)
     if recipe.start_from is not None and len(tokenizer) > _config(recipe).vocab_size:
-        raise InputError(f"The tokenizer has more token types than the model in {recipe.start_from}.")
+        raise InputError(f"The tokenizer has a larger vocabulary than the model in {recipe.start_from}.")
     logger.info("Tokenizing.")
     _pack(recipe, tokenizer, texts, args)
     if checkpoint is not None:

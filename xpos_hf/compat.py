@@ -1,0 +1,82 @@
+"""Everything that the model imports from Transformers, but for the config's base class.
+
+Published checkpoints hold this code, and one moved import would stop them all from loading. So small helpers are
+written out here, and an internal that the model can do without is used only if it is there.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import (  # noqa: F401
+    ROPE_INIT_FUNCTIONS,
+    AttentionInterface,
+    Cache,
+    GenerationMixin,
+    GradientCheckpointingLayer,
+    PreTrainedModel,
+    modeling_outputs,
+)
+from transformers.activations import ACT2FN  # noqa: F401
+
+
+def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Honour `past_key_values` and `return_dict`, and leave the caller's cache as it was if `forward` fails."""
+
+    @functools.wraps(forward)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (old_name := kwargs.pop("past_key_values", None)) is not None and kwargs.get("cache") is None:
+            kwargs["cache"] = old_name
+        return_dict, cache = kwargs.pop("return_dict", None), args[3] if len(args) > 3 else kwargs.get("cache")
+        with nullcontext() if cache is None else checked_cache(cache).transaction():
+            output = forward(self, *args, **kwargs)
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    return wrapper
+
+
+def checked_cache(cache: Any) -> Any:
+    # A checkpoint's own copy of XPosCache is another class, so isinstance will not do.
+    if not hasattr(cache, "history_for"):
+        raise ValueError(
+            f"xPos models cannot use a {type(cache).__name__}. Leave the cache out, or pass an XPosCache: one that "
+            "the model returned, or XPosCache(model.config). Prefix tuning is not supported; use LoRA."
+        )
+    return cache
+
+
+def slice_logits_to_keep(hidden_states: Tensor, kept: int | Tensor) -> Tensor:
+    """The last so many columns, or those at the given indices, or those where a 2D mask is true."""
+    if isinstance(kept, Tensor) and kept.ndim == 2:
+        return hidden_states[kept] if kept.dtype == torch.bool else hidden_states.take_along_dim(kept[..., None], 1)
+    return hidden_states[:, slice(-kept, None) if isinstance(kept, int) else kept]
+
+
+def selected_hidden_states(asked: bool | int | list[int] | None, count: int) -> list[int]:
+    """The indices that `output_hidden_states` asks for."""
+    if asked is None or isinstance(asked, bool):
+        return list(range(count)) if asked else []
+    return [index % count for index in ([asked] if isinstance(asked, int) else asked) if -count <= index < count]
+
+
+def attention_function(name: str, function: Callable[..., Any]) -> Callable[[], Callable[..., Any]]:
+    """Register `function`, and return a look-up of whatever a user may have registered in its place.
+
+    Each loaded checkpoint brings its own copy of the function, which knows only that checkpoint's layouts.
+    """
+    registry = AttentionInterface()
+    if name not in registry:
+        AttentionInterface.register(name, function)
+    return lambda: function if getattr(registry[name], "__name__", "") == function.__name__ else registry[name]
+
+
+def register_classes(model_type: str, classes: dict[str, Any]) -> None:
+    """Trainer shifts labels for smoothing, and pipelines accept a model, only if a table of names holds its class."""
+    for auto_class, model in classes.items():
+        model.register_for_auto_class(auto_class)
+        with suppress(AttributeError):
+            getattr(transformers, auto_class)._model_mapping._model_mapping[model_type] = model.__name__

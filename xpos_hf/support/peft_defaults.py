@@ -1,0 +1,11 @@
+"""PEFT chooses the modules to adapt by `model_type`. Ours have Llama's names, and so get Llama's defaults."""
+
+
+def register_peft_defaults(model_type: str) -> None:
+    try:
+        from peft.utils import constants
+    except ImportError:
+        return
+    for name, table in vars(constants).items():
+        if name.startswith("TRANSFORMERS_MODELS_TO_") and "llama" in table:
+            table.setdefault(model_type, table["llama"])
