@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import (
     QUICK,
+    TORCHRUN,
     as_options,
     assert_close,
     python,
@@ -150,9 +151,6 @@ def test_a_mixed_model_trains_on_long_rows(corpus, tmp_path):
     assert train(recipe, corpus, tmp_path)["eval_perplexity"] < 60
 
 
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-TORCHRUN += ["--local-addr=127.0.0.1"]
-
 RECORD_ROWS = """
 import os
 from xpos_hf import cli, data
@@ -222,3 +220,13 @@ def test_a_sharded_model_trains_and_saves_a_checkpoint_that_loads(tmp_path):
     model(ids, labels=ids).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "after")(ids).logits, model(ids).logits)
+    for file in (tmp_path / "before").glob("*"):  # So it also loads without the package.
+        assert file.suffix == ".safetensors" or file.read_text() == (tmp_path / "after" / file.name).read_text()
+    assert len(list((tmp_path / "after").iterdir())) == len(list((tmp_path / "before").iterdir()))
+
+
+def test_label_smoothing_reports_the_loss_of_the_next_token(corpus, tmp_path):
+    reported = train(quick(training__label_smoothing_factor=0.1), corpus, tmp_path)["eval_loss"]
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ids = tokenizer(sentences(1, words=400, seed=1), return_tensors="pt").input_ids
+    assert reported == pytest.approx(model(ids, labels=ids).loss.item(), rel=0.05)

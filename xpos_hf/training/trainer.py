@@ -78,6 +78,14 @@ class RecipeTrainer(Trainer):
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         return super().compute_loss(model, {**inputs, "use_cache": False}, *args, **kwargs)
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Without label smoothing, which would make the perplexity that of other targets."""
+        smoother, self.label_smoother = self.label_smoother, None  # type: ignore[has-type]
+        try:
+            return super().evaluate(*args, **kwargs)
+        finally:
+            self.label_smoother = smoother
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "eval_loss" in logs:
             logs["eval_perplexity"] = float(torch.tensor(logs["eval_loss"], dtype=torch.float64).exp())
