@@ -18,7 +18,7 @@ _BATCH_CHARACTERS = 1 << 18
 def train_tokenizer(
     documents: Documents, vocab_size: int, *, max_characters: int = 100_000_000
 ) -> PreTrainedTokenizerBase:
-    """A byte-level BPE of at most `vocab_size` types, learnt from the first `max_characters` of the documents."""
+    """A byte-level BPE of at most `vocab_size` tokens, learnt from the first `max_characters` of the documents."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size <= len(alphabet):
         raise InputError(f"vocab_size must be at least 257, for the bytes and the end of text; got {vocab_size}.")
