@@ -1,6 +1,6 @@
 """Speed and memory beside stock Transformers models of the same shape, all taking turns in one run.
 
-    python scripts/benchmark.py [SECTION ...] [--gpu] [--plot FILE]
+    python scripts/benchmark.py [SECTION ...] [--gpu | --tiny] [--plot FILE]
 
 Weights are random, as speed does not depend on them. Run it on an idle machine.
 """
@@ -34,6 +34,7 @@ class Bench:
     length: int
     device: torch.device
     plot: Path | None
+    shrink: int = 1  # Divides the lengths that do not follow from the training length.
 
     @property
     def on_gpu(self) -> bool:
@@ -61,6 +62,9 @@ class Bench:
 
     def ids(self, rows: int, length: int) -> Tensor:
         return torch.randint(1, self.shape["vocab_size"], (rows, length), device=self.device)
+
+    def long_ids(self, rows: int, length: int) -> Tensor:
+        return self.ids(rows, length // self.shrink)
 
     def training_step(self, name: str, rows: int, length: int, packed: bool = False) -> Callable[[], None]:
         """Forward, backward and AdamW. On a GPU, compiled and in bf16."""
@@ -102,8 +106,10 @@ def length(bench: Bench) -> Rows:
     """One row of 40,960 tokens, against ten rows of 4,096"""
     model = bench.for_inference("xpos")
     forward = torch.no_grad()(partial(model, use_cache=False))
-    yield from bench.race("Forward", partial(forward, bench.ids(1, 40_960)), partial(forward, bench.ids(10, 4096)), 2)
-    yield from bench.race("Training", bench.training_step("xpos", 1, 40_960), bench.training_step("xpos", 10, 4096), 1)
+    one, ten = (partial(forward, bench.long_ids(rows, 40_960 // rows)) for rows in (1, 10))
+    yield from bench.race("Forward", one, ten, 2)
+    one, ten = (bench.training_step("xpos", rows, 40_960 // rows // bench.shrink) for rows in (1, 10))
+    yield from bench.race("Training", one, ten, 1)
 
 
 def training(bench: Bench) -> Rows:
@@ -127,7 +133,7 @@ def first_token(model: Any, ids: Tensor, **options: Any) -> Callable[[], Any]:
 def million(bench: Bench) -> Rows:
     """Our first token after 1,048,576 tokens, against ours after (L+1)·B"""
     model = bench.for_inference("xpos")
-    huge, short = first_token(model, bench.ids(1, 2**20)), first_token(model, bench.ids(1, bench.reach))
+    huge, short = first_token(model, bench.long_ids(1, 2**20)), first_token(model, bench.ids(1, bench.reach))
     yield from bench.race("First token", huge, short, 31)
 
 
@@ -142,7 +148,7 @@ def prompts(bench: Bench) -> Rows:
     widths = [2**power for power in range(9, 18)] if bench.plot else [32_768]
     curves: dict[str, dict[int, float]] = {"xPos": {}, f"Mistral, window {bench.length}": {}}
     for width in [*widths, *([2**18, 2**19, 2**20] if bench.plot else [])]:
-        ids = bench.ids(1, width)
+        ids = bench.long_ids(1, width)
         ours_curve, peer_curve = curves.values()
         ours_curve[width] = take_turns({0: partial(seconds, first_token(ours, ids))}, 5)[0]
         peer = first_token(mistral, ids, prefill_chunk_size=chunk)
@@ -162,7 +168,7 @@ def prompts(bench: Bench) -> Rows:
             marks={bench.reach: "xPos's reach"},
         )
 
-    rows = [bench.ids(1, 32_768 - 4001 * row)[0] for row in range(8)]
+    rows = [bench.long_ids(1, 32_768 - 4001 * row)[0] for row in range(8)]
     batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
     mask = (batch != 0).long()
     ours_time = take_turns({0: partial(seconds, first_token(ours, batch, attention_mask=mask))}, 3)[0]
@@ -208,8 +214,8 @@ def decoding(bench: Bench) -> Rows:
 def steady(bench: Bench) -> Rows:
     """Our decoding late in a text, against our decoding at its start"""
     model = bench.for_inference("xpos")
-    token, start, huge = bench.ids(1, 1), bench.ids(1, bench.length), bench.ids(1, 2**20)
-    reply = model.generate(start, max_new_tokens=10_000, pad_token_id=0, return_dict_in_generate=True)
+    token, start, huge = bench.ids(1, 1), bench.ids(1, bench.length), bench.long_ids(1, 2**20)
+    reply = model.generate(start, max_new_tokens=10_000 // bench.shrink, pad_token_id=0, return_dict_in_generate=True)
     caches = {
         "start": model(start).cache,
         "after 1,048,576 tokens": model(huge, logits_to_keep=1).cache,
@@ -258,6 +264,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--gpu", action="store_true", help="the shape of the `small` recipe, in bf16, on CUDA")
+    parser.add_argument("--tiny", action="store_true", help="only check that the script runs; the figures mean nothing")
     parser.add_argument("--plot", type=Path, help="draw the time to the first token, in the section `prompts`")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
@@ -269,6 +276,8 @@ def main() -> None:
     shape = dict(zip(fields, (12, 768, 2048, 12, 50_304) if args.gpu else (4, 256, 1024, 4, 4096), strict=True))
     shape |= {"num_key_value_heads": shape["num_attention_heads"], "tie_word_embeddings": args.gpu}
     bench = Bench(shape, 1024 if args.gpu else 512, torch.device("cuda" if args.gpu else "cpu"), args.plot)
+    if args.tiny:
+        bench = Bench(shape | dict(zip(fields, (1, 16, 16, 4, 32), strict=True)), 8, bench.device, args.plot, 256)
     print(describe_machine(bench.device))
     for name in args.sections or SECTIONS:
         print_table(str(SECTIONS[name].__doc__), ["", "Measured", "Against", "Ratio"], list(SECTIONS[name](bench)))

@@ -6,37 +6,54 @@ from pathlib import Path
 
 import pytest
 from helpers import sentences
-from transformers import AutoModelForCausalLM
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+# What makes an example take seconds. All else runs as it is printed.
+SMALLER = {"max_steps=1000": "max_steps=3, use_cpu=True", "4096": "1100", "1024": "200"}
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_readme_example(trained, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def run_examples(trained, tmp_path, monkeypatch):
+    """Runs a page's examples in order, where the folders that the pages speak of exist. Returns their variables."""
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(trained, "xpos-demo")
-    exec(examples("README.md")[0], {})
-    assert capsys.readouterr().out.strip()
-
-
-def test_training_with_ones_own_trainer_and_then_evaluating(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    for name in ("xpos-demo", "my-model"):
+        shutil.copytree(trained, name)
     Path("my-texts").mkdir()
     for index, text in enumerate(sentences(3, words=4200)):
         Path(f"my-texts/{index}.txt").write_text(text, encoding="utf-8")
-    scope = {}
-    exec(examples("docs/data.md")[0].replace("max_steps=1000", "max_steps=3, use_cpu=True"), scope)
-    assert scope["trainer"].evaluate()["eval_loss"] < 5.6
 
-    scope["model"] = AutoModelForCausalLM.from_pretrained("my-model")
-    exec(examples("docs/evaluation.md")[0].replace("4096", "1100").replace("1024", "200"), scope)
-    assert scope["sample"].tokens.shape == (3, 1101)
+    def run(page):
+        scope = {}
+        for code in examples(page):
+            exec(re.sub("|".join(SMALLER), lambda match: SMALLER[match[0]], code), scope)
+        return scope
+
+    return run
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+OUTCOMES = {
+    "README.md": lambda scope: scope["inputs"].input_ids.shape[1] > 100_000,
+    "configuration.md": lambda scope: scope["logits"].shape[1] == 300 and not scope["full"].config.blockwise,
+    "data.md": lambda scope: scope["trainer"].evaluate()["eval_loss"] < 5.6,
+    "evaluation.md": lambda scope: scope["sample"].tokens.shape == (3, 1101),
+    "generation.md": lambda scope: scope["second"].shape[1] > scope["ids"].shape[1],
+    "retention.md": lambda scope: len(scope["config"].retention_layers) == 6,
+    "training.md": lambda scope: scope["model"].peft_config["default"].target_modules == {"q_proj", "v_proj"},
+}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_every_example_runs(page, run_examples):
+    assert OUTCOMES[page.name](run_examples(page))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists()
