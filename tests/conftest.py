@@ -4,6 +4,7 @@ import threading
 
 import datasets
 import pytest
+import torch
 from fake_hub import FakeHub
 from helpers import QUICK, sentences, write_documents
 from hypothesis import HealthCheck, Phase, settings
@@ -22,6 +23,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do the processes that it starts.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,8 +1,10 @@
 """The heads other than the language model's, beside Llama's."""
 
+import datasets
 import pytest
 import torch
 import transformers
+import trl
 from helpers import SHAPE, assert_close, enlarge, random_ids, sentences, tiny_model
 from transformers import AutoModelForSequenceClassification, LlamaConfig, pipeline
 
@@ -57,7 +59,6 @@ def test_pipelines_take_a_language_models_checkpoint(tmp_path, tokenizer, task, 
 
 
 def test_trls_reward_trainer_learns_a_preference(tmp_path, tokenizer):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(
         XPosConfig(**SHAPE | {"vocab_size": 300}, training_length=8)

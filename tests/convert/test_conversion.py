@@ -115,6 +115,7 @@ print(peak_mib() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_stays_under_one_and_a_half_checkpoints(tmp_path):
     source(tmp_path / "small")
     source(tmp_path / "large", vocab_size=600_000)

@@ -81,6 +81,7 @@ for name in ("small.txt", "large.txt"):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_one_text_file(tmp_path):
     """Tokenized whole, the larger file would take more than a gigabyte."""
     [text] = sentences(1, words=250_000)

@@ -7,8 +7,10 @@ import shutil
 import pytest
 from helpers import QUICK, WITHOUT_PACKAGE, as_options, python
 
+pytestmark = pytest.mark.slow
+
 PUSH_THREE_WAYS = """
-import sys
+import pathlib, sys
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 from xpos_hf import cli
 
@@ -18,6 +20,10 @@ cli.app(["train", "tiny", "--data", corpus, "--output", "recipe", *options], sta
 
 model = AutoModelForCausalLM.from_pretrained(folder)
 model.push_to_hub("user/method")
+model.save_pretrained("saved")
+model.save_pretrained("saved", push_to_hub=True, repo_id="user/saved")
+pathlib.Path("stock").mkdir()
+pathlib.Path("stock/attention.py").write_text("mine = True")
 rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
 args = TrainingArguments("stock", max_steps=1, save_steps=1, learning_rate=0, push_to_hub=True, use_cpu=True)
 Trainer(model, args, train_dataset=rows).train()
@@ -26,7 +32,7 @@ Trainer(model, args, train_dataset=rows).train()
 LOAD_ALL = """
 import torch
 ids = torch.arange(50)[None]
-for name in ("method", "stock", "halfway", "recipe"):
+for name in ("method", "saved", "stock", "halfway", "recipe"):
     other = AutoModelForCausalLM.from_pretrained(f"user/{name}", trust_remote_code=True)
     assert torch.equal(other(ids).logits, model(ids).logits) == (name != "halfway"), name
 """
@@ -36,6 +42,7 @@ def test_every_way_of_pushing_gives_a_repository_that_loads_without_the_package(
     options = as_options(QUICK | {"training.push_to_hub": True})
     python("-c", PUSH_THREE_WAYS, trained, corpus, *options, env=hub.env, cwd=tmp_path)
     pushed = hub.repos["user/command"][-1]
+    assert (tmp_path / "stock/attention.py").read_text() == "mine = True"
     assert hub.private == {"user/command"}
     assert not [name for name in pushed if re.search(r"checkpoint|optimizer|\.bin$|\.pt$|^_", name)]
     assert b"Validation perplexity" in hub.repos["user/recipe"][-1]["README.md"]

@@ -174,6 +174,7 @@ cli.main()
 
 
 @pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.slow
 def test_two_processes_equal_one(corpus, tmp_path, streaming):
     train(quick(data__streaming=streaming), corpus, tmp_path / "one")
     (tmp_path / "record.py").write_text(RECORD_ROWS)
@@ -211,6 +212,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_sharded_model_trains_and_saves_a_checkpoint_that_loads(tmp_path):
     model, ids = tiny_model(retention_layers=[1]).train(), random_ids(2, 21)
     model.save_pretrained(tmp_path / "before")
