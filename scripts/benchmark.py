@@ -108,8 +108,8 @@ def length(bench: Bench) -> Rows:
     forward = torch.no_grad()(partial(model, use_cache=False))
     one, ten = (partial(forward, bench.long_ids(rows, 40_960 // rows)) for rows in (1, 10))
     yield from bench.race("Forward", one, ten, 2)
-    one, ten = (bench.training_step("xpos", rows, 40_960 // rows // bench.shrink) for rows in (1, 10))
-    yield from bench.race("Training", one, ten, 1)
+    long, short = (bench.training_step("xpos", rows, 40_960 // rows // bench.shrink) for rows in (1, 10))
+    yield from bench.race("Training", long, short, 1)
 
 
 def training(bench: Bench) -> Rows:
