@@ -127,6 +127,16 @@ def test_a_recording_cache_goes_back_after_generate(options, back):
     assert_close(model(text[:, -back:], cache=cache).logits, model(text).logits[:, -back:])
 
 
+@pytest.mark.parametrize("stop", [XPosCache.deactivate_past_recording, XPosCache.reset])
+@torch.no_grad()
+def test_recording_can_be_ended(stop):
+    model, cache = tiny_model(), XPosCache(tiny_model().config)
+    cache.activate_past_recording()
+    assert model(random_ids(1, 30), cache=cache).cache.layers[0].keys.shape[2] == 30
+    stop(cache)
+    assert model(random_ids(1, 30), cache=cache).cache.layers[0].keys.shape[2] == 8
+
+
 @torch.no_grad()
 def test_a_step_of_padding_never_makes_a_crop_wrong():
     model, ids = tiny_model(), random_ids(1, 25)

@@ -84,12 +84,14 @@ def test_a_decay_too_steep_for_fp16_is_refused_there_only():
     ],
 )
 def test_a_setting_that_would_vanish_names_the_nearest_field(fields, nearest):
-    with pytest.warns(UserWarning, match=f"Did you mean {nearest}"):
+    with pytest.warns(UserWarning, match=f"nearest known one is {nearest}"):
         XPosConfig(**fields)
 
 
 @pytest.mark.filterwarnings("error")
 def test_settings_that_any_model_takes_get_no_warning(tmp_path):
     general = {"num_labels": 3, "problem_type": "regression", "output_hidden_states": True, "classifier_dropout": 0.2}
-    tiny_model(**general, sep_token_id=3, rope_theta=50.0, dtype="float32").save_pretrained(tmp_path)
+    tiny_model(**general, sep_token_id=3, loss_type="ForCausalLM", rope_theta=50.0, dtype="float32").save_pretrained(
+        tmp_path
+    )
     assert AutoModelForCausalLM.from_pretrained(tmp_path).config.num_labels == 3

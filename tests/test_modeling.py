@@ -220,6 +220,39 @@ def test_compiles_as_one_graph(kind):
     assert_close(gradients(model, compiled, **inputs), gradients(model, **inputs))
 
 
+@pytest.mark.parametrize("setup", ["checkpointed", "layer by layer"])
+def test_compiles_once_for_all_layers(setup):
+    torch.compiler.reset()
+    model, graphs = tiny_model(num_hidden_layers=3).train(), []
+    if setup == "checkpointed":
+        model.activation_checkpointing_enable({"use_reentrant": False})
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for module in [model] if setup == "checkpointed" else model.model.layers:
+        module.compile(fullgraph=True, backend=backend)
+    model(random_ids(2, 8), use_cache=False)
+    assert len(graphs) == 1
+
+
+def test_layers_and_projections_may_be_wrapped():
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, *args, **kwargs):
+            return self.inner(*args, **kwargs)
+
+    model, ids = tiny_model(retention_layers=[1]), random_ids(1, 13)
+    expected, layers = model(ids).logits, model.model.layers
+    layers[0].self_attn.q_proj = Wrapper(layers[0].self_attn.q_proj)
+    layers[0], layers[1] = Wrapper(layers[0]), Wrapper(layers[1])
+    assert torch.equal(model(ids).logits, expected)
+
+
 def test_device_map_with_a_layer_on_disk(tmp_path):
     model, ids = tiny_model(), random_ids(1, 21)
     model.save_pretrained(tmp_path)

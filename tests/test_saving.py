@@ -1,5 +1,6 @@
 """A saved folder holds the model's code, and no file of the user's is replaced by it."""
 
+import argparse
 import ast
 import importlib
 import shutil
@@ -105,6 +106,17 @@ def test_saving_over_a_released_checkpoint_replaces_its_code(tmp_path):
 def test_a_trainer_that_does_not_push_gets_no_code_beside_its_checkpoints(tmp_path):
     args = TrainingArguments(tmp_path, max_steps=1, save_steps=1, use_cpu=True)
     Trainer(tiny_model(), args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}] * 8).train()
+    assert [entry.name for entry in tmp_path.iterdir()] == ["checkpoint-1"]
+
+
+def test_a_users_own_training_loop_is_not_taken_for_a_trainer(tmp_path):
+    class Loop:
+        args = argparse.Namespace(push_to_hub=True)
+
+        def save(self):
+            tiny_model().save_pretrained(tmp_path / "checkpoint-1")
+
+    Loop().save()
     assert [entry.name for entry in tmp_path.iterdir()] == ["checkpoint-1"]
 
 

@@ -30,15 +30,19 @@ class XPosCache(Cache):
         self._is_retention = [index in (config.retention_layers or ()) for index in range(config.num_hidden_layers)]
         if static and not config.blockwise and not all(self._is_retention):
             raise ValueError("Full attention has no cache of fixed size. Use the default cache, or blockwise=True.")
-        self._recording: Recording | None = None
         self._generating = False
         self._staged: Contents | None = None
         self.reset()
 
     def reset(self) -> None:
+        self._recording: Recording | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the text, but go on recording."""
         self.history: History | None = None
         self.layers: list[Storage] = [RetentionState() if kind else AppendStorage() for kind in self._is_retention]
-        self._intact = True
+        self._is_consistent = True
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """All columns that the model has been given, including padding and those no longer stored."""
@@ -61,7 +65,7 @@ class XPosCache(Cache):
     get_mask_sizes = update
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """Keep all new keys until the next `crop`, so that any of them can be taken back."""
+        """From now on, keep all keys between one `crop` and the next, so that any of them can be taken back."""
         if any(self._is_retention):
             raise ValueError(
                 "Assisted and prompt-lookup decoding take tokens back, which the state of a retention layer cannot "
@@ -71,18 +75,22 @@ class XPosCache(Cache):
             raise ValueError("A static cache cannot take draft tokens back. Use the default cache for this decoding.")
         self._recording = self._recording or ("drafts" if self._generating else "all")
 
+    def deactivate_past_recording(self) -> None:
+        self._recording = None
+        self.crop(0)
+
     def crop(self, tokens_to_remove: int) -> None:
         """Take back the last `-tokens_to_remove` columns, and shrink to two blocks. A positive number is a length."""
         count, history, layers = int(tokens_to_remove), self.history, self.layers
         length = count if count > 0 else self.get_seq_length() + count
         if history is None or length <= 0:
-            return self.reset()
+            return self.clear()
         if length < history.length:
             if not self.is_croppable:
                 raise ValueError("A static cache, or one with retention layers, cannot be cropped. Use copy.deepcopy.")
             history = history._replace(recording=self._recording).cropped(length)
-        caller_records = self._generating and self._recording == "all"
-        if self._rule.blockwise and history.slots.width > self._rule.max_keys and not caller_records:
+        must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
+        if self._rule.blockwise and history.slots.width > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
             layers = [RingStorage(gather_slots(layer.tensors, kept)) for layer in layers]
         self._commit(history, layers)
@@ -112,19 +120,19 @@ class XPosCache(Cache):
         if self._staged is not None:
             yield
             return
-        if not self._intact:
+        if not self._is_consistent:
             raise ValueError("The cache was interrupted while it was being written. Call reset(), or make a new one.")
-        self._intact, self._staged = False, (None, [])
+        self._is_consistent, self._staged = False, (None, [])
         try:
             yield
         except BaseException:
             for layer in self._staged[1]:
                 layer.undo()
-            self._intact = True
+            self._is_consistent = True
             raise
         else:
             self._commit(self._staged[0] or self.history, self._staged[1] or self.layers)
-            self._intact = True
+            self._is_consistent = True
         finally:
             self._staged = None
 
@@ -143,7 +151,7 @@ class XPosCache(Cache):
         return layers
 
     def backup(self) -> Contents | None:
-        """What `end_generation` goes back to if the loop fails. Nobody sees an assistant's cache after that."""
+        """What `end_generation` goes back to if the loop fails. An assistant's cache is then thrown away."""
         if self._recording == "assistant":
             return None
         # Appending overwrites nothing, so only storage of a fixed size needs a copy.
@@ -162,8 +170,7 @@ class XPosCache(Cache):
         if backup is not None:
             self._commit(*backup)
         if self._recording == "drafts":  # Transformers leaves it on, and a reused cache would grow without bound.
-            self._recording = None
-            self.crop(0)
+            self.deactivate_past_recording()
 
     def _map_rows(self, function: Callable[[Tensor], Tensor]) -> None:
         if self.history is not None:

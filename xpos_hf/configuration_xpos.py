@@ -22,8 +22,8 @@ ROPE_SCALINGS = {
 
 # What Transformers and its tools add to any config, and other models' names for our fields.
 _GENERAL_KEYS = re.compile(
-    r"_.*|.*_(token_id|config|version)|auto_map|model_type|is_causal|tokenizer_class|task_specific_params"
-    r"|finetuning_task|(classifier|hidden)_dropout|token_classification_bias|tie_last_hidden_states"
+    r"_.*|.*_(token_id|config|version)|auto_map|model_type|is_causal|tokenizer_class|task_specific_params|pretraining_tp"
+    r"|finetuning_task|(classifier|hidden)_dropout|token_classification_bias|tie_last_hidden_states|loss_type"
 )
 _ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _SYNONYMS = {"sliding_window": "attention_block_size", "layer_types": "retention_layers"}
@@ -157,7 +157,8 @@ class XPosConfig(PreTrainedConfig):
             raise _refusal("rope_parameters['partial_rotary_factor']", rope["partial_rotary_factor"], "1")
         self.check_decay_fits(torch.float32)
 
-        _warn_of_unknown([name for name in vars(self) if not _GENERAL_KEYS.fullmatch(name)], self.__dataclass_fields__)
+        if type(self).__module__ == __name__:  # A subclass may have attributes of its own.
+            _warn_of_unknown([key for key in vars(self) if not _GENERAL_KEYS.fullmatch(key)], self.__dataclass_fields__)
         if rope["rope_type"] != "yarn":  # Which has many optional parameters.
             _warn_of_unknown(rope, [*_ROPE_KEYS, *ROPE_SCALINGS[rope["rope_type"]]])
 
@@ -190,7 +191,7 @@ class XPosConfig(PreTrainedConfig):
 def _warn_of_unknown(names: Collection[str], known: Collection[str]) -> None:
     for name in (name for name in names if name not in known):
         nearest = _SYNONYMS.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        warnings.warn(f"XPosConfig ignores the setting {name}. Did you mean {nearest}?", stacklevel=1)
+        warnings.warn(f"XPosConfig ignores the setting {name}. The nearest known one is {nearest}.", stacklevel=1)
 
 
 def _check_positive(name: str, value: Any) -> None:

@@ -104,7 +104,7 @@ class XPosGenerationMixin(GenerationMixin):
                 # As when a row that ended early was fed pad tokens, which this mask hides. Rereading is cheap.
                 if attention_mask.shape[1] != given:
                     raise ValueError("attention_mask has other padding than the cache. Pass generate() the whole text.")
-                cache.reset()
+                cache.clear()
                 next_sequence_length = given
         return super().prepare_inputs_for_generation(
             input_ids, next_sequence_length, cache, attention_mask, inputs_embeds, is_first_iteration, **kwargs

@@ -87,7 +87,7 @@ class WholeRows(Layout):
             offset = offset[:1]
         self.query_cos_sin = encoding.cos_sin(offset, QUERY)
         self.key_cos_sin = encoding.cos_sin(offset % size if cached else offset, KEY)
-        causal = not plan.padded and (plan.from_zero or holds_eagerly((tokens.document_start == 0).all()))
+        causal = not plan.padded and (plan.starts_at_0 or holds_eagerly((tokens.document_start == 0).all()))
         bias = None if causal and encoding.rotates else self._bias(tokens, tokens, None, encoding.dtype)
         self._tiles = Tiles(tokens, tokens, bias, encoding.cos_sin(offset // size * size, KEY) if cached else None)
 
@@ -192,7 +192,7 @@ def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
         if plan.before.slots.width and width == 1 and rule.blockwise and not backend.eager:
             return SingleQuery(plan, layer, backend)
         short = not plan.before.slots.width and width <= 2 * rule.size
-        if short and (plan.from_zero or holds_eagerly(plan.tokens.position.max() < 2 * rule.size)):
+        if short and (plan.starts_at_0 or holds_eagerly(plan.tokens.position.max() < 2 * rule.size)):
             return WholeRows(plan, layer, backend)
     return Tiled(plan, layer, backend)
 

@@ -4,7 +4,6 @@ This file, and those that it imports, are saved with every checkpoint. They impo
 other, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
 """
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -50,15 +49,17 @@ class XPosMLP(nn.Module):
 class XPosDecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__()
-        self.is_retention = layer_idx in (config.retention_layers or ())
-        self.self_attn = (XPosRetention if self.is_retention else XPosAttention)(config, layer_idx)
+        kind = XPosRetention if layer_idx in (config.retention_layers or ()) else XPosAttention
+        self.self_attn = kind(config, layer_idx)
         self.mlp = XPosMLP(config)
         self.input_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: Any, record: Callable[..., None]) -> Tensor:
-        attended, weights = self.self_attn(self.input_layernorm(hidden_states), layout, cache)
-        record(weights)
+    def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: Any, on_weights: Any = None) -> Tensor:
+        """`cache` is this layer's storage, and `on_weights` a function that collects attention weights."""
+        attended, weights = self.self_attn(self.input_layernorm(hidden_states), layout=layout, cache=cache)
+        if on_weights is not None:
+            on_weights(weights)
         if layout.query_columns is not None:
             hidden_states = layout.query_columns.select(hidden_states)
         hidden_states = hidden_states + attended
@@ -99,7 +100,7 @@ class XPosModel(XPosPreTrainedModel):
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.layers: Any = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.norm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gradient_checkpointing = False
         self._read_config()
@@ -139,16 +140,16 @@ class XPosModel(XPosPreTrainedModel):
         asked = kwargs.get("output_hidden_states", config.output_hidden_states)
         selected = selected_hidden_states(asked, config.num_hidden_layers + 1)
         wanted = None if attentions or selected else kwargs.get("outputs_to_keep")
-        # Chunks are linked by a cache, which checkpointed layers do not get.
+        # Chunks are linked by a cache, if need be a temporary one. Checkpointed layers get none.
         chunk_size = kwargs.get("prefill_chunk_size") or (_RETENTION_CHUNK if config.retention_layers else None)
         chunk_size = chunk_size if wanted and not checkpointing else None
-        memory = XPosCache(config) if cache is None and chunk_size else cache
+        active = XPosCache(config) if cache is None and chunk_size else cache
 
-        with nullcontext() if memory is None else memory.transaction():
-            history = None if memory is None else memory.history_for(config, inputs)
+        with nullcontext() if active is None else active.transaction():
+            history = None if active is None else active.history_for(config, inputs)
             for plan in plan_passes(config, inputs, attention_mask, position_ids, history, wanted, chunk_size):
                 hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
-                states, weights = self._run_layers(hidden_states, plan, memory, bool(attentions), selected)
+                states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)
 
         last = self.norm(states[-1])
         if kwargs.get("tie_last_hidden_states", vars(config).get("tie_last_hidden_states")) is not False:
@@ -162,19 +163,19 @@ class XPosModel(XPosPreTrainedModel):
         self, hidden_states: Tensor, plan: Plan, cache: XPosCache | None, attentions: bool, selected: list[int]
     ) -> tuple[list[Any], list[Tensor | None]]:
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
-        config, count = self.config, self.config.num_hidden_layers  # An early exit lowers it for a while.
+        config, retention = self.config, self.config.retention_layers or ()
         eager = attentions or self._check_and_adjust_attn_implementation(config._attn_implementation) == "eager"
         backend = Backend(self._encoding_for(hidden_states), eager, int(plan.after.length) if attentions else 0)
-        storages = [None] * count if cache is None else cache.stage(plan.after, plan.write)
-        decay = Decay(plan.tokens, plan.before.last, backend.encoding) if config.retention_layers else None
-        layout, states = None, []
+        storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan.after, plan.write)
+        decay = Decay(plan.tokens, plan.before.last, backend.encoding) if retention else None
         weights: list[Tensor | None] = []
-        for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):
+        layout, states, on_weights = None, [], weights.append if attentions else None
+        for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
             states.append(hidden_states if index in selected else None)
-            if not layer.is_retention and (layout is None or plan.columns is not None):
+            if index not in retention and (layout is None or plan.columns is not None):
                 layout = choose_layout(plan, index, backend)
-            own_layout = decay if layer.is_retention else layout
-            hidden_states = layer(hidden_states, layout=own_layout, cache=storage, record=weights.append)
+            own_layout = decay if index in retention else layout
+            hidden_states = layer(hidden_states, layout=own_layout, cache=storage, on_weights=on_weights)
         return [*states, hidden_states], weights
 
     def _read_config(self) -> None:
@@ -187,7 +188,7 @@ class XPosModel(XPosPreTrainedModel):
         device, dtype, first_head, share = hidden_states.device, hidden_states.dtype, 0, self.config.num_attention_heads
         if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(device.type)
-        mesh = getattr(self.layers[0].self_attn.q_proj.weight, "device_mesh", None)
+        mesh = getattr(next(self.layers[0].parameters(), None), "device_mesh", None)
         if mesh is not None and "tp" in (mesh.mesh_dim_names or ()):  # Tensor parallelism shares out the heads.
             share //= mesh["tp"].size()
             first_head = share * mesh.get_local_rank("tp")

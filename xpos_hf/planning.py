@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     inputs: Tensor  # Ids, [batch, seq], or embeddings, [batch, seq, hidden].
     tokens: Tokens
     padded: bool  # Whether `tokens` may hold padding.
-    from_zero: bool  # Whether each row is known to be one document, counted from position 0.
+    starts_at_0: bool  # Whether each row is known to be one document, counted from position 0.
     columns: list[KeptColumns] | None  # Those that each layer reads, and then those wanted; None if all.
     before: History
     after: History
@@ -59,11 +59,11 @@ def plan_passes(
     """The passes that give the last `wanted` outputs, or all. Columns before those go in chunks of `chunk_size`."""
     (batch_size, width), retention_layers = inputs.shape[:2], set(config.retention_layers or ())
     stores_keys = history is not None and len(retention_layers) < config.num_hidden_layers
-    from_zero = history is None or (isinstance(history.length, int) and history.length == 0)
+    starts_at_0 = history is None or (isinstance(history.length, int) and history.length == 0)
     history = history or History.empty(BlockRule.from_config(config), batch_size, inputs.device)
     rule, is_real = history.rule, _real_tokens(attention_mask, batch_size, width, history)
     tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)
-    padded, from_zero = is_real is not None, from_zero and position_ids is None
+    padded, starts_at_0 = is_real is not None, starts_at_0 and position_ids is None
     padding = history.padding + (~tokens.is_real).count_nonzero(dim=1)[:, None] if padded else history.padding
     history = history._replace(length=history.length + width, padding=padding)
     # Writing in place would spoil tensors that autograd has saved.
@@ -74,17 +74,17 @@ def plan_passes(
         if rule.blockwise and not retention_layers and history.recording != "all" and width - wanted >= rule.max_keys:
             history = history.dropping_keys_before(tokens.slice(width - wanted, width - wanted + 1))
             inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config.num_hidden_layers)
-            chunks, padded, from_zero = [(inputs, tokens)], True, False
+            chunks, padded, starts_at_0 = [(inputs, tokens)], True, False
         if chunk_size and tokens.width - wanted >= chunk_size:
             borders = pairwise([*range(0, tokens.width - wanted + 1, chunk_size), tokens.width])
-            chunks, columns, from_zero = [(inputs[:, a:b], tokens.slice(a, b)) for a, b in borders], None, False
+            chunks, columns, starts_at_0 = [(inputs[:, a:b], tokens.slice(a, b)) for a, b in borders], None, False
 
     for inputs, tokens in chunks:
         last = history.last.concat(tokens).last_real() if padded else tokens.slice(-1, None).map(torch.clone)
         before, history, write = history, history._replace(last=last), Write(rule.max_keys)
         if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
             history, write = history.store(tokens, columns[-2] if columns else None, in_place)
-        yield Plan(inputs, tokens, padded, from_zero, columns, before, history, write)
+        yield Plan(inputs, tokens, padded, starts_at_0, columns, before, history, write)
 
 
 def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History) -> Tensor | None:
@@ -100,7 +100,7 @@ def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: His
     if rows != batch_size or (eager and width != length and width != seen + length):
         shapes = f"{(batch_size, int(seen) + length)}, for {int(seen)} cached and {length} new tokens"
         raise ValueError(f"attention_mask must have the shape {shapes}; got {(rows, width)}.")
-    if eager and width > length > 1 and not history.agrees_with(mask):  # Steps are spared a look at the whole mask.
+    if eager and width > length > 1 and not history.agrees_with(mask):  # A step would have to scan the whole mask.
         raise ValueError("attention_mask marks other cached tokens as padding. Pass the whole text, and no cache.")
     mask = mask[:, -length:]
     if holds_eagerly((mask == 1).all()):

@@ -68,8 +68,11 @@ def read_code(folder: Path) -> dict[str, str]:
 
 def _is_pushed_by_trainer(folder: Path) -> bool:
     """Whether a Trainer that uploads `folder` is calling. It has no other way to tell a model so."""
-    callers = (getattr(frame.f_locals.get("self"), "args", None) for frame, _ in traceback.walk_stack(None))
-    return any(getattr(args, "push_to_hub", False) and Path(args.output_dir) == folder for args in callers if args)
+    for frame, _ in traceback.walk_stack(None):
+        args: Any = getattr(frame.f_locals.get("self"), "args", None)
+        if "TrainingArguments" in (kind.__name__ for kind in type(args).__mro__):  # Importing it would take a second.
+            return bool(args.push_to_hub) and Path(args.output_dir) == folder
+    return False
 
 
 def _read(folder: Path, module: str) -> str | None:

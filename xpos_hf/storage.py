@@ -19,6 +19,7 @@ class Storage:
     def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
         self.tensors = list(tensors)
 
+    is_initialized = property(lambda self: bool(self.tensors))
     keys = property(lambda self: self.tensors[0] if len(self.tensors) == 2 else None)
     values = property(lambda self: self.tensors[1] if len(self.tensors) == 2 else None)
     state = property(lambda self: self.tensors[0] if len(self.tensors) == 1 else None)

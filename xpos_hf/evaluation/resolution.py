@@ -59,13 +59,13 @@ def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, T
     """Each attention layer's mean score by offset, over heads, rows and visible pairs, summed tile by tile."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
-    layers = [layer.self_attn for layer in model.get_decoder().layers if not layer.is_retention]
+    layers = [module for module in model.modules() if hasattr(module, "kernel_inputs")]
     length = rows.shape[1]
     sums = {layer.layer_idx: torch.zeros(2, length, dtype=torch.float64) for layer in layers}
 
-    def collect(layer: Any, args: tuple[Any, ...]) -> None:
-        hidden_states, layout, storage = args[:3]
-        query, key, value = layer.kernel_inputs(hidden_states, layout, copy.copy(storage))
+    def collect(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
+        layout = kwargs["layout"]
+        query, key, value = layer.kernel_inputs(args[0], layout, copy.copy(kwargs["cache"]))
         for tiles in layout.tiles():
             tile_query, tile_key, _ = tiles.gather(query, key, value)
             scores = tile_scores(tile_query, tile_key, tiles, layout.scaling).mean(1)
@@ -76,7 +76,7 @@ def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, T
             sums[layer.layer_idx][0] += offsets.bincount(scores[counted].cpu().double(), minlength=length)
             sums[layer.layer_idx][1] += offsets.bincount(minlength=length)
 
-    hooks = [layer.register_forward_pre_hook(collect) for layer in layers]
+    hooks = [layer.register_forward_pre_hook(collect, with_kwargs=True) for layer in layers]
     try:
         with inference(model):
             for batch in batches(rows, f"Resolution at {length}", progress) if layers else ():
