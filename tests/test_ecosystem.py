@@ -6,6 +6,8 @@ import torch
 from helpers import SHAPE, TORCHRUN, assert_close, enlarge, llama_twin, python, random_ids, tiny_model
 from transformers import Qwen3Config, Qwen3ForCausalLM, Trainer, TrainingArguments
 
+needs_torch_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot prove a stride for every length")
+
 
 def rope_model(**fields):
     """On up to 16 tokens, it computes what Llama does."""
@@ -84,7 +86,7 @@ def test_logits_to_keep_for_each_row(kept):
         pytest.param({"position_embedding_type": "alibi"}, ["attention_mask", "position_ids"], marks=pytest.mark.slow),
         pytest.param({"num_sink_tokens": 2, "qk_norm": True}, ["attention_mask"], marks=pytest.mark.slow),
         pytest.param({"blockwise": False}, [], marks=pytest.mark.slow),
-        pytest.param({"retention_layers": [0]}, [], marks=pytest.mark.slow),
+        pytest.param({"retention_layers": [0]}, [], marks=[pytest.mark.slow, needs_torch_2_13]),
     ],
 )
 @pytest.mark.parametrize("example", [6, 19])

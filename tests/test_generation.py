@@ -284,7 +284,7 @@ def test_decoding_in_bf16_is_as_precise_as_one_pass_when_scores_are_large(scheme
     [
         ({}, {"attention_mask": torch.tensor([[1, 1, 1, 0]])}, "padding_side='left'"),
         ({}, {"cache": DynamicCache()}, "pass an XPosCache"),
-        ({}, {"cache": XPosCache(tiny_model(training_length=16).config)}, "other attention_block_size"),
+        ({}, {"cache": XPosCache(tiny_model(training_length=16).config)}, "other .*attention_block_size"),
         ({}, {"cache_implementation": "offloaded"}, "Leave it out"),
         ({}, {"cache_implementation": "quantized"}, "Leave it out"),
         ({}, {"cache_implementation": "paged"}, "Leave it out"),

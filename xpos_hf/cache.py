@@ -88,7 +88,7 @@ class XPosCache(Cache):
         if length < history.length:
             if not self.is_croppable:
                 raise ValueError("A static cache, or one with retention layers, cannot be cropped. Use copy.deepcopy.")
-            history = history._replace(recording=self._recording).cropped(length)
+            history = history.replace(recording=self._recording).cropped(length)
         must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
         if self._rule.blockwise and history.slots.width > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
@@ -112,7 +112,7 @@ class XPosCache(Cache):
         if self.batch_size not in (-1, inputs.shape[0]):
             raise ValueError(f"The cache holds {self.batch_size} rows, but the input has {len(inputs)}.")
         history = self.history or History.empty(self._rule, inputs.shape[0], inputs.device)
-        return history._replace(static=self._static, recording=self._recording)
+        return history.replace(static=self._static, recording=self._recording)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -156,7 +156,7 @@ class XPosCache(Cache):
             return None
         # Appending overwrites nothing, so only storage of a fixed size needs a copy.
         layers = [layer if isinstance(layer, AppendStorage) else layer.map(torch.clone) for layer in self.layers]
-        return self.history and self.history.map_rows(torch.clone)._replace(length=self.get_seq_length()), layers
+        return self.history and self.history.map_rows(torch.clone).replace(length=self.get_seq_length()), layers
 
     def begin_generation(self, is_assistant: bool) -> None:
         self._generating = True
@@ -186,7 +186,9 @@ class XPosCache(Cache):
 
             # A Python integer would recompile the graph at every step.
             length = pinned(history.padding.new_zeros(()) + history.length)
-            history, layers = history.map_rows(pinned)._replace(length=length), [x.map(pinned) for x in layers]
+            history = history.map_rows(pinned).replace(length=length)
+            for layer in layers:
+                layer.tensors = [pinned(tensor) for tensor in layer.tensors]
         self.history, self.layers = history, layers
 
 

@@ -1,7 +1,7 @@
 """The cache's bookkeeping, which all layers share. Nothing here changes a tensor: each method returns a new history."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,10 @@ class History(NamedTuple):
         start = Tokens.before_start(batch_size, device)
         return cls(rule, False, None, 0, start.document_start, start.document_start, start, start.slice(0, 0))
 
+    def replace(self, **changes: Any) -> "History":
+        """As `_replace`, which torch 2.11 cannot compile."""
+        return History(**{**self._asdict(), **changes})
+
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> "History":
         padding, complete_from = function(self.padding), function(self.complete_from)
         return History(*self[:4], padding, complete_from, self.last.map(function), self.slots.map(function))
@@ -53,7 +57,7 @@ class History(NamedTuple):
 
     def dropping_keys_before(self, query: Tokens) -> "History":
         """Note that keys before this query's window may be gone."""
-        return self._replace(complete_from=torch.maximum(self.complete_from, self.rule.window_start(query)))
+        return self.replace(complete_from=torch.maximum(self.complete_from, self.rule.window_start(query)))
 
     def store(self, tokens: Tokens, columns: KeptColumns | None, in_place: bool) -> tuple["History", Write]:
         """Find room for the keys of `tokens`, of which `self.last` is the last."""
@@ -62,9 +66,9 @@ class History(NamedTuple):
             slot = self._priority().argmin(dim=1, keepdim=True)
             slots = Tokens(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
             # Padding takes a slot too: the one that the next real token would have taken.
-            history = self.dropping_keys_before(tokens._replace(position=tokens.position + ~tokens.is_real))
-            return history._replace(slots=slots), Write(max_keys, slot=slot)
-        history = self._replace(slots=self.slots.concat(tokens if columns is None else tokens.map(columns.select)))
+            history = self.dropping_keys_before(tokens.shifted(~tokens.is_real))
+            return history.replace(slots=slots), Write(max_keys, slot=slot)
+        history = self.replace(slots=self.slots.concat(tokens if columns is None else tokens.map(columns.select)))
         if evicts and (self.static or history.slots.width > max_keys):
             history, kept = history.evict()
             return history, Write(max_keys, columns, kept=kept)
@@ -75,13 +79,13 @@ class History(NamedTuple):
         count, width = self.rule.max_keys, self.slots.width
         priority, kept = torch.nn.functional.pad(self._priority(), (0, max(count - width, 0)), value=-1).topk(count)
         kept = kept.clamp(max=width - 1)
-        history = self._replace(slots=self.slots.gather(kept).masked(priority >= 0))
+        history = self.replace(slots=self.slots.gather(kept).masked(priority >= 0))
         return history.dropping_keys_before(self.last), kept
 
     def cropped(self, length: int) -> "History":
         slots = self.slots.masked(self.slots.column < length)
         last = Tokens.before_start(len(slots.column), slots.column.device).concat(slots).last_real()
-        needed_from = self.rule.window_start(last._replace(position=last.position + 1))
+        needed_from = self.rule.window_start(last.shifted(1))
         # An assistant's tokens are verified, so it may forget.
         if self.recording != "assistant" and (needed_from < self.complete_from).any():
             raise ValueError(
@@ -90,7 +94,7 @@ class History(NamedTuple):
             )
         real_removed = (self.slots.column >= length).sum(dim=1, keepdim=True)
         padding = self.padding - (self.length - length - real_removed)
-        return self._replace(length=length, padding=padding, last=last, slots=slots)
+        return self.replace(length=length, padding=padding, last=last, slots=slots)
 
     def _priority(self) -> Tensor:
         """Empty slots are given up first, then the oldest keys, and never the sinks of the current document."""

@@ -17,6 +17,9 @@ from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate
 # Full attention builds its masks for this many tiles at a time, to keep memory linear in length.
 _TILES_AT_ONCE = 4
 
+# Older versions cannot compile attention over a number of tiles that might be 1.
+_NEEDS_TWO_TILES = torch.__version__ < "2.13"
+
 
 class Backend(NamedTuple):
     """How one pass computes attention."""
@@ -138,6 +141,8 @@ class Tiled(Layout):
         self._first_sink = torch.searchsorted(key_position, self._queries.document_start.contiguous())
         self._starts, self._all_tiles = opens.nonzero(), None
         torch._check(self._starts.shape[0] > 0)  # torch.compile cannot tell by itself.
+        if _NEEDS_TWO_TILES and torch.compiler.is_compiling():
+            self._starts = torch.cat([self._starts, self._starts[:1]])
         if rule.blockwise:
             self._all_tiles = self._build(self._starts, _at_most(2 * rule.size, self.keys.width))
         elif torch.compiler.is_exporting():

@@ -65,7 +65,7 @@ def plan_passes(
     tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)
     padded, starts_at_0 = is_real is not None, starts_at_0 and position_ids is None
     padding = history.padding + (~tokens.is_real).count_nonzero(dim=1)[:, None] if padded else history.padding
-    history = history._replace(length=history.length + width, padding=padding)
+    history = history.replace(length=history.length + width, padding=padding)
     # Writing in place would spoil tensors that autograd has saved.
     in_place = stores_keys and width == 1 and (history.static or not torch.is_grad_enabled())
 
@@ -81,7 +81,7 @@ def plan_passes(
 
     for inputs, tokens in chunks:
         last = history.last.concat(tokens).last_real() if padded else tokens.slice(-1, None).map(torch.clone)
-        before, history, write = history, history._replace(last=last), Write(rule.max_keys)
+        before, history, write = history, history.replace(last=last), Write(rule.max_keys)
         if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
             history, write = history.store(tokens, columns[-2] if columns else None, in_place)
         yield Plan(inputs, tokens, padded, starts_at_0, columns, before, history, write)

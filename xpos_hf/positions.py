@@ -59,6 +59,9 @@ class Tokens(NamedTuple):
         """Make all tokens padding, except where `kept`."""
         return Tokens(self.position, self.document_start, self.column.masked_fill(~kept, -1))
 
+    def shifted(self, distance: Tensor | int) -> "Tokens":
+        return Tokens(self.position + distance, self.document_start, self.column)
+
     def last_real(self) -> "Tokens":
         """Of each row; its first token if it has no real one."""
         return self.gather(self.column.argmax(dim=1, keepdim=True))

@@ -81,7 +81,7 @@ class Decay:
 
 def _state_of(tokens: Tokens) -> Tokens:
     """Where the state stands after each of these tokens."""
-    return tokens._replace(position=tokens.position - tokens.position % _STATE_INTERVAL)
+    return tokens.shifted(-(tokens.position % _STATE_INTERVAL))
 
 
 class XPosRetention(Projections):
