@@ -47,15 +47,18 @@ def llama_twin(model):
 
 
 class KernelLog(TorchDispatchMode):
+    """`largest` and `total` count the elements of new tensors, and not of views."""
+
     def __init__(self):
         super().__init__()
-        self.largest, self.names, self.dtypes = 0, set(), set()
+        self.largest, self.total, self.names, self.dtypes = 0, 0, set(), set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        outputs = result if isinstance(result, tuple | list) else [result]
-        self.largest = max([self.largest, *(out.numel() for out in outputs if isinstance(out, torch.Tensor))])
-        self.dtypes |= {out.dtype for out in outputs if isinstance(out, torch.Tensor)}
+        outputs = [x for x in (result if isinstance(result, tuple | list) else [result]) if isinstance(x, torch.Tensor)]
+        sizes = [] if function.is_view else [output.numel() for output in outputs]
+        self.largest, self.total = max([self.largest, *sizes]), self.total + sum(sizes)
+        self.dtypes |= {output.dtype for output in outputs}
         self.names.add(str(function))
         return result
 

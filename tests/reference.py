@@ -26,6 +26,17 @@ def attention_offset(config, m, n):
     return size + m % size - n if n < config.num_sink_tokens else None
 
 
+def dropped_offset(config, m, n):
+    """The offset at which the query at m may fetch the key at n of its own document, or None."""
+    size = config.attention_block_size
+    return 2 * size - 1 - n % size if m // size - n // size >= 2 and n >= config.num_sink_tokens else None
+
+
+def looking_back(config, length, first_wanted, cached=0):
+    """The indices of the tokens that look back in a call that follows `cached` tokens."""
+    return range(max(first_wanted - config.attention_block_size, cached), length)
+
+
 def pair_factor(config, scheme, i, t):
     if scheme == "alibi":
         return 1
@@ -48,8 +59,11 @@ def rms_norm(x, eps):
     return x / (x.pow(2).mean(-1, keepdim=True) + eps).sqrt()
 
 
-def forward(config, weights, ids, positions=None, record=None):
-    """Logits of one row of real tokens. `record` collects each attention layer's scores, -inf where hidden."""
+def forward(config, weights, ids, positions=None, record=None, looks_back=None):
+    """Logits of one row of real tokens.
+
+    `record` collects each attention layer's scores, -inf where hidden. `looks_back` holds indices; by default all.
+    """
     positions = list(range(len(ids))) if positions is None else [int(position) for position in positions]
     tokens = list(zip(positions, documents_of(positions), strict=True))
     heads, eps = config.num_attention_heads, config.rms_norm_eps
@@ -65,6 +79,13 @@ def forward(config, weights, ids, positions=None, record=None):
         offsets = [[rule(m, n) if ours == theirs else None for n, theirs in tokens] for m, ours in tokens]
         visible = torch.tensor([[t is not None for t in row] for row in offsets])
         return offsets, visible, torch.tensor([[t or 0 for t in row] for row in offsets], dtype=torch.float64)
+
+    def attention_scores(q, k, rule):
+        offsets, visible, t = offset_table(lambda m, n: rule(config, m, n))
+        score = scores(config, config.position_embedding_type, q, k, offsets)
+        if config.position_embedding_type == "alibi":
+            score = score - torch.stack([t * 2 ** (-8 * (h + 1) / heads) for h in range(heads)])
+        return score.masked_fill(~visible, -math.inf)
 
     x = weights["model.embed_tokens.weight"][ids]
     for index in range(config.num_hidden_layers):
@@ -82,11 +103,12 @@ def forward(config, weights, ids, positions=None, record=None):
             gate = torch.nn.functional.silu(linear(normed, f"{layer}.self_attn.g_proj"))
             mixed = gate * rms_norm(mixed, eps).flatten(1)
         else:
-            offsets, visible, t = offset_table(lambda m, n: attention_offset(config, m, n))
-            score = scores(config, config.position_embedding_type, q, k, offsets)
-            if config.position_embedding_type == "alibi":
-                score = score - torch.stack([t * 2 ** (-8 * (h + 1) / heads) for h in range(heads)])
-            score = score.masked_fill(~visible, -math.inf)
+            score = attention_scores(q, k, attention_offset)
+            if config.lookback_keys:
+                dropped = attention_scores(q, k, dropped_offset)
+                fetched = dropped.argsort(dim=-1, descending=True).argsort(dim=-1) < config.lookback_keys
+                fetched &= torch.tensor([looks_back is None or m in looks_back for m in range(len(ids))])[:, None]
+                score = torch.where(fetched & dropped.isfinite(), dropped, score)
             if record is not None:
                 record.append(score)
             mixed = torch.einsum("hmn,nhd->mhd", score.softmax(-1), v).flatten(1)
@@ -104,9 +126,9 @@ def weights_of(model):
     return {name: weight.detach().double().cpu().requires_grad_() for name, weight in model.named_parameters()}
 
 
-def logits(model, ids, positions=None, record=None):
+def logits(model, ids, positions=None, record=None, looks_back=None):
     with torch.no_grad():
-        return forward(model.config, weights_of(model), ids.cpu(), positions, record)
+        return forward(model.config, weights_of(model), ids.cpu(), positions, record, looks_back)
 
 
 def assert_matches(model, ids, positions=None):

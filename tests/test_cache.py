@@ -20,6 +20,7 @@ KINDS = {
 
 def contents(cache):
     tensors = [*cache.history.tensors(), *(tensor for layer in cache.layers for tensor in layer.tensors)]
+    tensors += [tensor for layer in cache.layers if layer.archive for tensor in layer.archive.tensors]
     return [torch.as_tensor(tensor).tolist() for tensor in tensors]
 
 
@@ -86,7 +87,7 @@ def test_planning_changes_nothing(width):
     model, ids = tiny_model(num_sink_tokens=1), random_ids(2, width)
     cache = model(random_ids(2, 21)).cache
     before = contents(cache)
-    [plan] = plan_passes(model.config, ids, None, None, cache.history_for(model.config, ids), 1, None)
+    [plan] = plan_passes(model.config, ids, None, None, cache.history_for(model.config, ids), 1, 1, None)
     assert (plan.after.length, contents(cache)) == (21 + width, before)
 
 
@@ -98,6 +99,7 @@ def test_planning_changes_nothing(width):
         {"xpos_scale_base": 5},
         {"rope_parameters": {"rope_theta": 50.0}},
         {"qk_norm": True},
+        {"lookback_keys": 2},
         {"num_key_value_heads": 4},
         {"num_hidden_layers": 3},
         {"retention_layers": [1]},

@@ -15,12 +15,13 @@ def assert_close(actual, expected):
 
 
 @st.composite
-def models(draw):
+def models(draw, lookback=False):
     block = draw(st.integers(1, 5))
     return tiny_model(
         attention_block_size=block,
         num_sink_tokens=draw(st.integers(0, block)),
-        blockwise=draw(st.sampled_from([True, True, True, False])),
+        blockwise=lookback or draw(st.sampled_from([True, True, True, False])),
+        lookback_keys=draw(st.sampled_from([1, 2, 50])) if lookback else 0,
         position_embedding_type=draw(st.sampled_from(["xpos", "xpos", "rope", "alibi"])),
         retention_layers=draw(st.sampled_from([None, None, None, [0], [0, 1]])),
         qk_norm=draw(st.booleans()),
@@ -48,11 +49,12 @@ def batches(draw):
     return random_ids(rows, width), mask, positions, positions
 
 
-def expected_logits(model, ids, mask, positions):
+def expected_logits(model, ids, mask, positions, looks_back=None):
     expected = torch.zeros(*ids.shape, model.config.vocab_size, dtype=torch.float64)
     for row, real in enumerate(mask):
         if real.any():
-            expected[row, real] = reference.logits(model, ids[row, real], positions[row, real])
+            looking = None if looks_back is None else looks_back[row, real].nonzero().flatten().tolist()
+            expected[row, real] = reference.logits(model, ids[row, real], positions[row, real], looks_back=looking)
     return expected
 
 
@@ -81,7 +83,35 @@ def test_any_way_of_feeding_a_batch_matches_the_reference(model, batch, data):
     assert cache.get_seq_length() == width
 
 
-@given(models(), batches())
+@given(models(lookback=True), batches(), st.data())
+@torch.no_grad()
+def test_any_way_of_feeding_a_batch_with_lookback_matches_the_reference(model, batch, data):
+    ids, mask, given_positions, positions = batch
+    cache, looks_back, calls, start = XPosCache(model.config), torch.zeros_like(mask), [], 0
+    while start < ids.shape[1]:
+        stop = min(ids.shape[1], start + data.draw(st.sampled_from([1, 1, 3, 7, 25, 40])))
+        logits = model(
+            ids[:, start:stop],
+            attention_mask=mask[:, :stop],
+            position_ids=None if given_positions is None else given_positions[:, start:stop],
+            cache=cache,
+            logits_to_keep=data.draw(st.sampled_from([0, 1, 1, 3])),
+            prefill_chunk_size=data.draw(st.sampled_from([None, None, 1, 5])),
+        ).logits
+        kept = slice(stop - logits.shape[1], stop)
+        looks_back[:, kept] = True
+        for row, real in enumerate(mask):
+            looks_back[row, start + real[start : kept.start].nonzero()[-model.config.attention_block_size :]] = True
+        calls.append((kept, logits))
+        start = stop
+    expected = expected_logits(model, ids, mask, positions, looks_back)
+    for kept, logits in calls:
+        assert logits.isfinite().all()
+        if mask[:, kept].any():
+            assert_close(logits[mask[:, kept]], expected[:, kept][mask[:, kept]])
+
+
+@given(models() | models(lookback=True), batches())
 def test_each_document_equals_its_solo_run(model, batch):
     ids, mask, given_positions, positions = batch
     logits = model(ids, attention_mask=mask, position_ids=given_positions, use_cache=False).logits

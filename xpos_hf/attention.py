@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .compat import attention_function
 from .configuration_xpos import XPosConfig
-from .kernels import blockwise_attention_forward, eager_attention_forward
+from .kernels import blockwise_attention_forward, eager_attention_forward, without_autocast
 from .layout import Layout
 from .rotation import rotate
 
@@ -51,17 +51,23 @@ class XPosAttention(Projections):
     """Grouped-query attention with xPos, RoPE or ALiBi, over two blocks or the whole document."""
 
     def forward(self, hidden_states: Tensor, layout: Layout, cache: Any = None) -> tuple[Tensor, Tensor | None]:
-        query, key, value = self.kernel_inputs(hidden_states, layout, cache)
-        dropout = self.config.attention_dropout if self.training else 0.0
-        attend = eager_attention_forward if layout.backend.eager else _registered_attention()
-        output, weights = attend(self, query, key, value, layout, scaling=layout.scaling, dropout=dropout)
-        return self.o_proj(output.flatten(2)), weights
-
-    def kernel_inputs(self, hidden_states: Tensor, layout: Layout, cache: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """Rotated queries, and the cached and new keys and values, each `[batch, heads, seq, head_dim]`."""
-        columns = layout.query_columns
-        query, key, value = self.project(columns.select(hidden_states) if columns else hidden_states, hidden_states)
-        key, value = rotate(key, layout.key_cos_sin).transpose(1, 2), value.transpose(1, 2)
+        query, key, value = self.queries_keys_values(hidden_states, layout)
+        dropout, fetched = self.config.attention_dropout if self.training else 0.0, None
+        if layout.archive_length:
+            keys, values = (key, value) if cache is None else cache.archive.extend(key, value, layout.archive_length)
+            if layout.backend.lookback is not None:
+                with without_autocast(query):
+                    fetched = layout.backend.lookback.fetch(query, keys, values, dropout)
         if cache is not None:
             key, value = cache.update(key, value, layout.write)
-        return rotate(query, layout.query_cos_sin).transpose(1, 2), key, value
+        query = rotate(query, layout.query_cos_sin).transpose(1, 2)
+        attend = eager_attention_forward if layout.backend.eager else _registered_attention()
+        options: dict[str, Any] = {"scaling": layout.scaling, "dropout": dropout, "fetched": fetched}
+        output, weights = attend(self, query, key, value, layout, **options)
+        return self.o_proj(output.flatten(2)), weights
+
+    def queries_keys_values(self, hidden_states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries as projected; and the new keys and values as they are cached, `[batch, heads, seq, head_dim]`."""
+        columns = layout.query_columns
+        query, key, value = self.project(columns.select(hidden_states) if columns else hidden_states, hidden_states)
+        return query, rotate(key, layout.key_cos_sin).transpose(1, 2), value.transpose(1, 2)

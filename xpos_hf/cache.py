@@ -1,5 +1,6 @@
 """The cache: one `History` for all layers, and a `Storage` for each. It takes a call's result whole, or not at all."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from .compat import Cache
 from .configuration_xpos import XPosConfig
 from .history import History, Recording, Write
 from .positions import BlockRule
-from .storage import AppendStorage, RetentionState, RingStorage, Storage, gather_slots, is_writable
+from .storage import AppendStorage, Archive, RetentionState, RingStorage, Storage, gather_slots, is_writable
 
 Contents = tuple[History | None, list[Storage]]
 
@@ -30,6 +31,8 @@ class XPosCache(Cache):
         self._is_retention = [index in (config.retention_layers or ()) for index in range(config.num_hidden_layers)]
         if static and not config.blockwise and not all(self._is_retention):
             raise ValueError("Full attention has no cache of fixed size. Use the default cache, or blockwise=True.")
+        if static and self._settings["lookback_keys"] and not all(self._is_retention):
+            raise ValueError("Look-back keeps every key, so its cache has no fixed size. Use the default cache.")
         self._generating = False
         self._staged: Contents | None = None
         self.reset()
@@ -89,10 +92,11 @@ class XPosCache(Cache):
             if not self.is_croppable:
                 raise ValueError("A static cache, or one with retention layers, cannot be cropped. Use copy.deepcopy.")
             history = history.replace(recording=self._recording).cropped(length)
+            layers = [copy.copy(x).with_archive(x.archive and x.archive.truncated(length)) for x in layers]
         must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
         if self._rule.blockwise and history.slots.width > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
-            layers = [RingStorage(gather_slots(layer.tensors, kept)) for layer in layers]
+            layers = [RingStorage(gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
         self._commit(history, layers)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -147,6 +151,8 @@ class XPosCache(Cache):
                 layers.append(AppendStorage(last.tensors, getattr(last, "buffers", ())))
             else:
                 layers.append(RingStorage(last.tensors, shared=isinstance(last, AppendStorage)))
+            if history.archive is not None and not is_retention:
+                layers[-1].archive = last.archive.truncated() if last.archive else Archive()
         self._staged = history, layers
         return layers
 
@@ -154,8 +160,7 @@ class XPosCache(Cache):
         """What `end_generation` goes back to if the loop fails. An assistant's cache is then thrown away."""
         if self._recording == "assistant":
             return None
-        # Appending overwrites nothing, so only storage of a fixed size needs a copy.
-        layers = [layer if isinstance(layer, AppendStorage) else layer.map(torch.clone) for layer in self.layers]
+        layers = [layer.backup() for layer in self.layers]
         return self.history and self.history.map_rows(torch.clone).replace(length=self.get_seq_length()), layers
 
     def begin_generation(self, is_assistant: bool) -> None:

@@ -25,7 +25,7 @@ _GENERAL_KEYS = re.compile(
     r"_.*|.*_(token_id|config|version)|auto_map|model_type|is_causal|tokenizer_class|task_specific_params|pretraining_tp"
     r"|finetuning_task|(classifier|hidden)_dropout|token_classification_bias|tie_last_hidden_states|loss_type"
 )
-_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _SYNONYMS = {"sliding_window": "attention_block_size", "layer_types": "retention_layers"}
 
 _ATTENTION_SETTINGS = (
@@ -50,6 +50,8 @@ class XPosConfig(PreTrainedConfig):
         num_sink_tokens: Leading tokens of a document that stay visible to all of it; at most one block.
         retention_layers: Indices of the layers that use retention instead of attention.
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
+        lookback_keys: How many of the keys that the blocks have dropped a query may fetch, per head. Above 0, the
+            cache keeps all keys.
         max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
     """
 
@@ -86,6 +88,7 @@ class XPosConfig(PreTrainedConfig):
     num_sink_tokens: int = 0
     retention_layers: list[int] | None = None
     qk_norm: bool = False
+    lookback_keys: int = 0
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_integers(1, "hidden_size", "num_attention_heads", "training_length")
@@ -120,13 +123,14 @@ class XPosConfig(PreTrainedConfig):
         """All that a layer's cached keys and the position encoding depend on."""
         fields = vars(self)
         nested = {"retention_layers": set(self.retention_layers or ()), "rope_parameters": dict(self.rope_parameters)}
-        return {name: fields.get(name) for name in _ATTENTION_SETTINGS} | nested
+        looks_back = {"lookback_keys": bool(fields.get("lookback_keys"))}  # A cache serves any k above 0.
+        return {name: fields.get(name) for name in _ATTENTION_SETTINGS} | nested | looks_back
 
     def check_values(self) -> None:
         """Refuse values that cannot work. The model calls this again, since overrides arrive after `__post_init__`."""
         self._check_integers(1, "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
         self._check_integers(1, "num_attention_heads", "num_key_value_heads", "training_length", "attention_block_size")
-        self._check_integers(0, "num_sink_tokens")
+        self._check_integers(0, "num_sink_tokens", "lookback_keys")
         for name in ("xpos_gamma", "xpos_scale_base", "rms_norm_eps", "initializer_range"):
             _check_positive(name, getattr(self, name))
         for name in ("blockwise", "qk_norm", "attention_bias", "mlp_bias", "tie_word_embeddings"):
@@ -144,6 +148,8 @@ class XPosConfig(PreTrainedConfig):
         if self.num_sink_tokens > self.attention_block_size:
             allowed = f"from 0 to attention_block_size ({self.attention_block_size})"
             raise _refusal("num_sink_tokens", self.num_sink_tokens, allowed)
+        if self.lookback_keys and not self.blockwise:
+            raise _refusal("lookback_keys", self.lookback_keys, "0 with blockwise=False, which drops no keys")
         layers = [] if self.retention_layers is None else self.retention_layers
         valid = range(self.num_hidden_layers)
         if not isinstance(layers, list | tuple) or not all(type(index) is int and index in valid for index in layers):

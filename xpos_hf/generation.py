@@ -52,6 +52,8 @@ class XPosGenerationMixin(GenerationMixin):
                 model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=self.device)
         elif generation_config.use_cache is not False:
             cache = model_kwargs["cache"] = XPosCache(self.config, static=implementation == "static")
+        elif self.config.lookback_keys:
+            model_kwargs["prompt_length"] = generation_config._mask_length if mask is None else mask.shape[1]
         if cache is not None:
             cache.begin_generation(generation_config.is_assistant)
 
@@ -91,6 +93,8 @@ class XPosGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
+        if "prompt_length" in kwargs:  # Without a cache, the tokens that would have looked back do so again.
+            kwargs["outputs_to_keep"] = input_ids.shape[1] - kwargs.pop("prompt_length") + 1
         if is_first_iteration and cache is not None and cache.history is not None:
             # Assisted decoding would feed the cached tokens a second time.
             seen, given = cache.get_seq_length(), (input_ids if inputs_embeds is None else inputs_embeds).shape[1]

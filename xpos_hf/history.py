@@ -32,6 +32,7 @@ class History(NamedTuple):
     complete_from: Tensor  # The row position from which no key has been dropped.
     last: Tokens  # Each row's last real token.
     slots: Tokens  # The token in each slot of the layers' storage.
+    archive: Tensor | None = None  # For look-back, each column's row position; -1 for padding and sinks.
 
     @classmethod
     def empty(cls, rule: BlockRule, batch_size: int, device: torch.device) -> "History":
@@ -44,10 +45,11 @@ class History(NamedTuple):
 
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> "History":
         padding, complete_from = function(self.padding), function(self.complete_from)
-        return History(*self[:4], padding, complete_from, self.last.map(function), self.slots.map(function))
+        archive = None if self.archive is None else function(self.archive)
+        return History(*self[:4], padding, complete_from, self.last.map(function), self.slots.map(function), archive)
 
     def tensors(self) -> list[Tensor | int]:
-        """The length, and then the others in the order of `map_rows`."""
+        """Those of a static cache: the length, and then the others in the order of `map_rows`."""
         return [self.length, self.padding, self.complete_from, *self.last, *self.slots]
 
     def agrees_with(self, attention_mask: Tensor) -> bool:
@@ -58,6 +60,10 @@ class History(NamedTuple):
     def dropping_keys_before(self, query: Tokens) -> "History":
         """Note that keys before this query's window may be gone."""
         return self.replace(complete_from=torch.maximum(self.complete_from, self.rule.window_start(query)))
+
+    def archiving(self, tokens: Tokens) -> "History":
+        position = tokens.row_position.masked_fill(~tokens.is_real | (tokens.position < self.rule.sinks), -1)
+        return self.replace(archive=position if self.archive is None else torch.cat([self.archive, position], dim=1))
 
     def store(self, tokens: Tokens, columns: KeptColumns | None, in_place: bool) -> tuple["History", Write]:
         """Find room for the keys of `tokens`, of which `self.last` is the last."""
@@ -94,7 +100,8 @@ class History(NamedTuple):
             )
         real_removed = (self.slots.column >= length).sum(dim=1, keepdim=True)
         padding = self.padding - (self.length - length - real_removed)
-        return self.replace(length=length, padding=padding, last=last, slots=slots)
+        archive = None if self.archive is None else self.archive[:, :length]
+        return self.replace(length=length, padding=padding, last=last, slots=slots, archive=archive)
 
     def _priority(self) -> Tensor:
         """Empty slots are given up first, then the oldest keys, and never the sinks of the current document."""

@@ -7,40 +7,53 @@ import torch
 from torch import Tensor, nn
 
 from .layout import Layout, SingleQuery, Tiles
+from .lookback import Fetched
 
 
 def blockwise_attention_forward(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0, **_: Any
-) -> tuple[Tensor, None]:
-    layout = attention_mask
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0, **more: Any
+) -> tuple[Tensor, Tensor | None]:
+    layout, fetched = attention_mask, more.get("fetched")
     if isinstance(layout, SingleQuery):
-        return _attend_single_query(query, key, value, layout, dropout), None
+        return _attend_single_query(query, key, value, layout, dropout, fetched), None
     if not isinstance(layout, Layout):
         raise ValueError(
             f"attn_implementation='xpos_blockwise' works only in xPos models, not in {type(module).__name__}. "
             "Use 'sdpa', or convert the model with `xpos-hf convert`."
         )
+    if fetched is not None:  # The fused kernel does not tell its softmax's denominator.
+        return eager_attention_forward(module, query, key, value, layout, dropout, fetched=fetched)
     results = [_sdpa(*tiles.gather(query, key, value), tiles.bias, layout.scaling, dropout) for tiles in layout.tiles()]
     return layout.merge(results), None
 
 
 def eager_attention_forward(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scaling: float, dropout: float
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float, **more: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Its weights, if wanted, are `[batch, heads, seq, columns]`, with a column for every token so far."""
-    results, weight_columns = [], layout.backend.weight_columns
+    results, log_sums, weight_columns, fetched = [], [], layout.backend.weight_columns, more["fetched"]
     for tiles in layout.tiles():
         tile_query, tile_key, tile_value = tiles.gather(query, key, value)
-        scores = tile_scores(tile_query, tile_key, tiles, scaling)
-        weights = nn.functional.dropout(scores.softmax(dim=-1), dropout).to(value.dtype)
+        scores = tile_scores(tile_query, tile_key, tiles, layout.scaling)
+        weights = scores.softmax(dim=-1)
+        if fetched is not None:
+            log_sums.append(_log_sum(scores, weights))
+        weights = nn.functional.dropout(weights, dropout).to(value.dtype)
         if weight_columns:
             results.append(_by_column(weights, tiles.keys.column, weight_columns))
         else:
             results.append(weights @ per_query_head(tile_value, query))
+    merged = layout.merge(results)
     if not weight_columns:
-        return layout.merge(results), None
+        return merged if fetched is None else fetched.joined(merged, layout.merge(log_sums)), None
+
+    if fetched is None:
+        values = _by_column(value.mT, layout.keys.column, weight_columns).mT
+    else:
+        share, values = fetched.share(layout.merge(log_sums)), fetched.values
+        merged = (merged * (1 - share)).scatter_add(-1, fetched.columns, fetched.weights * share).to(value.dtype)
     # The output is computed from the very weights that are returned, so that it has gradients with respect to them.
-    weights, values = layout.merge(results).transpose(1, 2), _by_column(value.mT, layout.keys.column, weight_columns).mT
+    weights = merged.transpose(1, 2)
     return (weights @ per_query_head(values, query)).transpose(1, 2), weights
 
 
@@ -48,7 +61,7 @@ def tile_scores(query: Tensor, key: Tensor, tiles: Tiles, scaling: float) -> Ten
     """Scores before the softmax, in at least fp32 and -inf where hidden: `[tiles, heads, queries, keys]`."""
     precise = torch.promote_types(query.dtype, torch.float32)
     with without_autocast(query):
-        scores = query.to(precise) @ per_query_head(key, query).to(precise).mT * scaling
+        scores = (query.to(precise) * scaling) @ per_query_head(key, query).to(precise).mT
     if tiles.bias is None:
         return scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
     return scores + tiles.bias.to(scores.device)
@@ -75,7 +88,9 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scalin
     )
 
 
-def _attend_single_query(query: Tensor, key: Tensor, value: Tensor, layout: SingleQuery, dropout: float) -> Tensor:
+def _attend_single_query(
+    query: Tensor, key: Tensor, value: Tensor, layout: SingleQuery, dropout: float, fetched: Fetched | None
+) -> Tensor:
     """A fused kernel cannot share one softmax between the query's two rotations, and gains little on one token."""
     batch, heads, rotations, slots = layout.bias.shape
     key, value = key.flatten(0, 1), value.flatten(0, 1)
@@ -83,10 +98,18 @@ def _attend_single_query(query: Tensor, key: Tensor, value: Tensor, layout: Sing
     bias, query = layout.bias.to(query.device).view(groups, -1, slots), query.reshape(groups, -1, head_dim)
     with without_autocast(query):  # Scores of 200, as Qwen2 has, are a whole unit apart in bf16.
         scores = torch.baddbmm(bias, query.to(bias.dtype), key.to(bias.dtype).mT, alpha=layout.scaling)
-        weights = scores.view(-1, rotations * slots).softmax(dim=-1).to(value.dtype)
-    if dropout:
-        weights = nn.functional.dropout(weights, dropout)
-    return torch.bmm(weights.view(groups, -1, slots), value).view(batch, 1, heads, rotations, head_dim).sum(dim=3)
+        scores = scores.view(batch, 1, heads, rotations * slots)
+        weights = scores.softmax(dim=-1)
+    dropped = (nn.functional.dropout(weights, dropout) if dropout else weights).to(value.dtype)
+    output = torch.bmm(dropped.view(groups, -1, slots), value).view(batch, 1, heads, rotations, head_dim).sum(dim=3)
+    return output if fetched is None else fetched.joined(output, _log_sum(scores, weights))
+
+
+def _log_sum(scores: Tensor, weights: Tensor) -> Tensor:
+    """`scores.logsumexp(-1)`, read off their softmax without a second round of exponentials."""
+    if scores.requires_grad:
+        return scores.logsumexp(dim=-1, keepdim=True)
+    return scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
 
 
 def _by_column(states: Tensor, column: Tensor, width: int) -> Tensor:

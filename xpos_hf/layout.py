@@ -10,12 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .lookback import LookBack
 from .planning import Plan
 from .positions import Tokens, holds_eagerly
 from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate
 
 # Full attention builds its masks for this many tiles at a time, to keep memory linear in length.
 _TILES_AT_ONCE = 4
+_SCORES_AT_ONCE = 2**22
 
 # Older versions cannot compile attention over a number of tiles that might be 1.
 _NEEDS_TWO_TILES = torch.__version__ < "2.13"
@@ -27,6 +29,7 @@ class Backend(NamedTuple):
     encoding: PositionEncoding
     eager: bool
     weight_columns: int  # The width of the attention weights, or 0 if they are not wanted.
+    lookback: LookBack | None
 
 
 class Tiles(NamedTuple):
@@ -56,7 +59,8 @@ class Layout:
     def __init__(self, plan: Plan, layer: int, backend: Backend) -> None:
         self.write, self.backend, self.encoding = plan.write, backend, backend.encoding
         self.rule, self.queries, self.new_keys, self.keys, self.query_columns = plan.visibility(layer)
-        self.scaling = self.encoding.rope_scaling if self.encoding.rotates else self.encoding.head_dim**-0.5
+        self.scaling = self.encoding.scaling
+        self.archive_length = 0 if plan.after.archive is None else plan.after.archive.shape[1]
 
     def tiles(self) -> Iterator[Tiles]:
         raise NotImplementedError
@@ -139,20 +143,23 @@ class Tiled(Layout):
 
         self._first_key = torch.searchsorted(key_position, rule.window_start(self._queries).contiguous())
         self._first_sink = torch.searchsorted(key_position, self._queries.document_start.contiguous())
-        self._starts, self._all_tiles = opens.nonzero(), None
+        self._starts, self._groups = opens.nonzero(), []
         torch._check(self._starts.shape[0] > 0)  # torch.compile cannot tell by itself.
         if _NEEDS_TWO_TILES and torch.compiler.is_compiling():
             self._starts = torch.cat([self._starts, self._starts[:1]])
         if rule.blockwise:
-            self._all_tiles = self._build(self._starts, _at_most(2 * rule.size, self.keys.width))
+            # Look-back holds a group's scores in memory, which the fused kernel does not.
+            at_once = max(1, _SCORES_AT_ONCE // (len(encoding.alibi_slope) * rule.size * rule.max_keys))
+            groups = [self._starts] if backend.lookback is None else self._starts.split(at_once)
+            self._groups = [self._build(starts, _at_most(2 * rule.size, self.keys.width)) for starts in groups]
         elif torch.compiler.is_exporting():
-            self._all_tiles = self._build(self._starts, self.keys.width)
+            self._groups = [self._build(self._starts, self.keys.width)]
         else:
             self._keys_seen = torch.searchsorted(key_position, self._queries.row_position) - self._first_key
 
     def tiles(self) -> Iterator[Tiles]:
-        if self._all_tiles is not None:
-            yield self._all_tiles
+        if self._groups:
+            yield from self._groups
             return
         for starts in self._starts.split(_TILES_AT_ONCE):
             yield self._build(starts, max(int(self._keys_seen[starts[:, 0], starts[:, 1]].max()), 0) + self._width)

@@ -24,13 +24,14 @@ from .compat import (
 from .configuration_xpos import XPosConfig, check_choice
 from .generation import XPosGenerationMixin
 from .layout import Backend, Layout, choose_layout
+from .lookback import LookBack
 from .planning import Plan, plan_passes
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
 from .saving import ModelWithCode
 
-# Retention depends on the whole prompt, which therefore goes through the layers in chunks of this many tokens.
-_RETENTION_CHUNK = 1024
+# Retention and look-back depend on the whole prompt, which therefore goes through the layers in chunks of this size.
+_CHUNK_SIZE = 1024
 
 
 class XPosMLP(nn.Module):
@@ -139,15 +140,15 @@ class XPosModel(XPosPreTrainedModel):
         attentions = kwargs.get("output_attentions", config.output_attentions)
         asked = kwargs.get("output_hidden_states", config.output_hidden_states)
         selected = selected_hidden_states(asked, config.num_hidden_layers + 1)
-        wanted = None if attentions or selected else kwargs.get("outputs_to_keep")
+        outputs = kwargs.get("outputs_to_keep", 0)
+        wanted = outputs if isinstance(outputs, int) and outputs > 0 and not attentions and not selected else None
         # Chunks are linked by a cache, if need be a temporary one. Checkpointed layers get none.
-        chunk_size = kwargs.get("prefill_chunk_size") or (_RETENTION_CHUNK if config.retention_layers else None)
-        chunk_size = chunk_size if wanted and not checkpointing else None
+        chunk_size = _chunk_size(config, kwargs.get("prefill_chunk_size")) if wanted and not checkpointing else None
         active = XPosCache(config) if cache is None and chunk_size else cache
 
         with nullcontext() if active is None else active.transaction():
             history = None if active is None else active.history_for(config, inputs)
-            for plan in plan_passes(config, inputs, attention_mask, position_ids, history, wanted, chunk_size):
+            for plan in plan_passes(config, inputs, attention_mask, position_ids, history, outputs, wanted, chunk_size):
                 hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
                 states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)
 
@@ -165,9 +166,11 @@ class XPosModel(XPosPreTrainedModel):
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
         config, retention = self.config, self.config.retention_layers or ()
         eager = attentions or self._check_and_adjust_attn_implementation(config._attn_implementation) == "eager"
-        backend = Backend(self._encoding_for(hidden_states), eager, int(plan.after.length) if attentions else 0)
+        encoding = self._encoding_for(hidden_states)
+        lookback = None if plan.looks_back is None else LookBack(plan, encoding, config.lookback_keys)
+        backend = Backend(encoding, eager, int(plan.after.length) if attentions else 0, lookback)
         storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan.after, plan.write)
-        decay = Decay(plan.tokens, plan.before.last, backend.encoding) if retention else None
+        decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
         weights: list[Tensor | None] = []
         layout, states, on_weights = None, [], weights.append if attentions else None
         for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
@@ -198,6 +201,13 @@ class XPosModel(XPosPreTrainedModel):
             if not torch.compiler.is_compiling():
                 self._encodings[device, dtype, share] = encoding
         return encoding
+
+
+def _chunk_size(config: XPosConfig, asked: int | None) -> int | None:
+    if asked or not (config.lookback_keys or config.retention_layers):
+        return asked
+    size = config.attention_block_size
+    return max(2 * _CHUNK_SIZE // size, 1) * size if config.lookback_keys else _CHUNK_SIZE  # Whole blocks fill tiles.
 
 
 def _checked_inputs(
@@ -245,11 +255,11 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         Args:
             labels: `[batch, seq]`, shifted inside the model; -100 is ignored.
             logits_to_keep: How many of the last columns get logits, or which; 0 is all. Given a number, the model
-                reads only the part of the input that those logits depend on.
+                reads only the part of the input that those logits depend on. With look-back, only these columns and
+                the block before them look back.
         """
         inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
-        wanted = logits_to_keep if isinstance(logits_to_keep, int) and logits_to_keep > 0 else None
-        states, rest = self._decode(*inputs, outputs_to_keep=wanted, **kwargs)
+        states, rest = self._decode(*inputs, **{"outputs_to_keep": logits_to_keep, **kwargs})
         logits, loss = self.lm_head(slice_logits_to_keep(states, logits_to_keep)), None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)

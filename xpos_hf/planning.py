@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .compat import slice_logits_to_keep
 from .configuration_xpos import XPosConfig
 from .history import History, Write
 from .positions import BlockRule, KeptColumns, Tokens, holds_eagerly, locate
@@ -37,6 +38,7 @@ class Plan(NamedTuple):
     before: History
     after: History
     write: Write
+    looks_back: Tensor | None  # Which tokens do, [batch, seq]; None if none has a dropped key to fetch.
 
     def visibility(self, layer: int) -> Visibility:
         queries, new_keys, query_columns, past = self.tokens, self.tokens, None, self.before.slots
@@ -53,12 +55,20 @@ def plan_passes(
     attention_mask: Tensor | None,
     position_ids: Tensor | None,
     history: History | None,
+    outputs: int | Tensor,
     wanted: int | None,
     chunk_size: int | None,
 ) -> Iterator[Plan]:
-    """The passes that give the last `wanted` outputs, or all. Columns before those go in chunks of `chunk_size`."""
+    """The passes of one call.
+
+    Args:
+        outputs: The columns whose outputs the caller will use, as in `logits_to_keep`.
+        wanted: How many of the last columns must be computed; None for all.
+        chunk_size: The columns before those go through the layers in chunks of this size.
+    """
     (batch_size, width), retention_layers = inputs.shape[:2], set(config.retention_layers or ())
-    stores_keys = history is not None and len(retention_layers) < config.num_hidden_layers
+    has_attention = len(retention_layers) < config.num_hidden_layers
+    stores_keys = history is not None and has_attention
     starts_at_0 = history is None or (isinstance(history.length, int) and history.length == 0)
     history = history or History.empty(BlockRule.from_config(config), batch_size, inputs.device)
     rule, is_real = history.rule, _real_tokens(attention_mask, batch_size, width, history)
@@ -69,22 +79,42 @@ def plan_passes(
     # Writing in place would spoil tensors that autograd has saved.
     in_place = stores_keys and width == 1 and (history.static or not torch.is_grad_enabled())
 
-    chunks, columns = [(inputs, tokens)], None
-    if wanted is not None:
-        if rule.blockwise and not retention_layers and history.recording != "all" and width - wanted >= rule.max_keys:
-            history = history.dropping_keys_before(tokens.slice(width - wanted, width - wanted + 1))
-            inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config.num_hidden_layers)
-            chunks, padded, starts_at_0 = [(inputs, tokens)], True, False
-        if chunk_size and tokens.width - wanted >= chunk_size:
-            borders = pairwise([*range(0, tokens.width - wanted + 1, chunk_size), tokens.width])
-            chunks, columns, starts_at_0 = [(inputs[:, a:b], tokens.slice(a, b)) for a, b in borders], None, False
+    may_skip = rule.blockwise and not retention_layers and history.recording != "all"
+    looks_back = columns = None
+    if config.lookback_keys and has_attention:
+        history, looks_back = history.archiving(tokens), _looks_back(tokens, outputs, rule.size)
+        looks_back = None if starts_at_0 and width <= 2 * rule.size else looks_back
+    elif may_skip and wanted and width - wanted >= rule.max_keys:
+        history = history.dropping_keys_before(tokens.slice(width - wanted, width - wanted + 1))
+        inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config.num_hidden_layers)
+        padded, starts_at_0 = True, False
 
-    for inputs, tokens in chunks:
-        last = history.last.concat(tokens).last_real() if padded else tokens.slice(-1, None).map(torch.clone)
+    borders = [0, tokens.width]
+    if wanted and chunk_size and tokens.width - wanted >= chunk_size:
+        # Look-back cannot use the fused kernel, so a new chunk starts where it does.
+        extra = 0 if looks_back is None else max((tokens.width - wanted) // rule.size - 1, 0) * rule.size
+        borders = sorted({*range(0, tokens.width - wanted + 1, chunk_size), extra, tokens.width})
+        columns, starts_at_0 = None, False
+
+    for start, stop in pairwise(borders):
+        chunk = (inputs, tokens) if len(borders) == 2 else (inputs[:, start:stop], tokens.slice(start, stop))
+        last = history.last.concat(chunk[1]).last_real() if padded else chunk[1].slice(-1, None).map(torch.clone)
         before, history, write = history, history.replace(last=last), Write(rule.max_keys)
         if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
-            history, write = history.store(tokens, columns[-2] if columns else None, in_place)
-        yield Plan(inputs, tokens, padded, starts_at_0, columns, before, history, write)
+            history, write = history.store(chunk[1], columns[-2] if columns else None, in_place)
+        looking = None if looks_back is None else looks_back[:, start:stop]
+        looking = None if looking is None or holds_eagerly(~looking.any()) else looking
+        yield Plan(*chunk, padded, starts_at_0, columns, before, history, write, looking)
+
+
+def _looks_back(tokens: Tokens, outputs: int | Tensor, block_size: int) -> Tensor:
+    """The tokens whose outputs are used, and the block of real tokens before the first of them; if keys are dropped."""
+    is_output = torch.zeros(tokens.column.shape, dtype=torch.bool, device=tokens.column.device)
+    index = torch.arange(is_output.numel(), device=is_output.device).view(*is_output.shape, 1)
+    is_output.view(-1)[slice_logits_to_keep(index, outputs).flatten()] = True
+    is_earlier = tokens.is_real & (is_output.cumsum(1) == 0)
+    is_recent = is_earlier & (is_earlier.sum(1, keepdim=True) - is_earlier.cumsum(1) < block_size)
+    return tokens.is_real & (is_output | is_recent) & (tokens.position >= 2 * block_size)
 
 
 def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History) -> Tensor | None:

@@ -88,6 +88,10 @@ class PositionEncoding(NamedTuple):
         tables = {role: moved(table) for role, table in self.tables.items()}
         return PositionEncoding(*self[:4], dtype, *per_pair, *per_head, tables)
 
+    @property
+    def scaling(self) -> float:
+        return self.rope_scaling if self.rotates else self.head_dim**-0.5
+
     def cos_sin(self, block_offset: Tensor, role: int) -> CosSin:
         """For a QUERY or a KEY at -B .. 2B-1 from the start of a block."""
         if not self.rotates:

@@ -1,4 +1,4 @@
-"""The three ways in which one layer's part of the cache is stored.
+"""The ways in which one layer's part of the cache is stored.
 
 A pass fills a new storage, made from the last one. That one stays valid, so a failed call can go back to it.
 """
@@ -18,6 +18,7 @@ class Storage:
 
     def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
         self.tensors = list(tensors)
+        self.archive: Archive | None = None
 
     is_initialized = property(lambda self: bool(self.tensors))
     keys = property(lambda self: self.tensors[0] if len(self.tensors) == 2 else None)
@@ -25,7 +26,16 @@ class Storage:
     state = property(lambda self: self.tensors[0] if len(self.tensors) == 1 else None)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Storage":
-        return type(self)([function(tensor) for tensor in self.tensors])
+        mapped = type(self)([function(tensor) for tensor in self.tensors])
+        return mapped.with_archive(self.archive and Archive([function(tensor) for tensor in self.archive.tensors]))
+
+    def with_archive(self, archive: "Archive | None") -> "Storage":
+        self.archive = archive
+        return self
+
+    def backup(self) -> "Storage":
+        """A storage that no later pass overwrites. Appending overwrites nothing, and so needs no copy."""
+        return type(self)([tensor.clone() for tensor in self.tensors]).with_archive(self.archive)
 
     def undo(self) -> None:
         """Restore what `update` overwrote in the storage that this one was made from."""
@@ -45,18 +55,41 @@ class AppendStorage(Storage):
 
     def update(self, key: Tensor, value: Tensor, write: Write) -> Sequence[Tensor]:
         """Store new keys and values, and return the earlier ones followed by them."""
-        old, new = self.tensors, _stored_columns([key, value], write)
-        if not old or torch.is_grad_enabled():  # Autograd needs the tensors that it has saved to stay as they are.
-            self.tensors = self.buffers = _concat(old, new)
-        else:
-            start, stop = old[0].shape[2], old[0].shape[2] + new[0].shape[2]
-            if stop > self.buffers[0].shape[2] or not is_writable(self.buffers[0], key):
-                size = min(stop + stop // 8 + 64, write.max_keys if stop <= write.max_keys else 2 * stop)
-                self.buffers = [torch.nn.functional.pad(part.to(key), (0, 0, 0, size - start)) for part in old]
-            for buffer, part in zip(self.buffers, new, strict=True):
-                buffer[:, :, start:stop] = part
-            self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
+        old = self.tensors
+        stop = (old[0].shape[2] if old else 0) + key.shape[2]
+        room = 0 if not old else min(stop + stop // 8 + 64, write.max_keys if stop <= write.max_keys else 2 * stop)
+        self._append(_stored_columns([key, value], write), room)
         return self.tensors if write.columns is None else _concat(old, [key, value])
+
+    def backup(self) -> Storage:
+        return self
+
+    def _append(self, new: list[Tensor], room: int) -> None:
+        """If the buffers are too small, new ones get `room` slots."""
+        start = self.tensors[0].shape[2] if self.tensors else 0
+        stop = start + new[0].shape[2]
+        if not room or torch.is_grad_enabled():  # Autograd needs the tensors that it has saved to stay as they are.
+            self.tensors = self.buffers = _concat(self.tensors, new)
+            return
+        if not self.buffers or stop > self.buffers[0].shape[2] or not is_writable(self.buffers[0], new[0]):
+            self.buffers = [part.new_empty(*part.shape[:2], room, part.shape[3]) for part in new]
+            for buffer, part in zip(self.buffers, self.tensors, strict=False):
+                buffer[:, :, :start] = part
+        for buffer, part in zip(self.buffers, new, strict=True):
+            buffer[:, :, start:stop] = part
+        self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
+
+
+class Archive(AppendStorage):
+    """The keys and values of every column, for look-back. It stands beside a layer's storage of its two blocks."""
+
+    def extend(self, key: Tensor, value: Tensor, final_length: int) -> Sequence[Tensor]:
+        """Room is made for the whole call at once, and for the reply after it."""
+        self._append([key, value], final_length + final_length // 16 + 256)
+        return self.tensors
+
+    def truncated(self, length: int | None = None) -> "Archive":
+        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers)
 
 
 class RingStorage(Storage):

@@ -11,7 +11,7 @@ from ..cache import XPosCache
 from ..configuration_xpos import XPosConfig
 from ..errors import InputError
 from ..kernels import tile_scores
-from ..rotation import frequencies, log_decay_per_token
+from ..rotation import frequencies, log_decay_per_token, rotate
 from .perplexity import Sample, cut_pieces
 from .scoring import batches, in_pieces, inference
 
@@ -59,13 +59,15 @@ def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, T
     """Each attention layer's mean score by offset, over heads, rows and visible pairs, summed tile by tile."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
-    layers = [module for module in model.modules() if hasattr(module, "kernel_inputs")]
+    layers = [module for module in model.modules() if hasattr(module, "queries_keys_values")]
     length = rows.shape[1]
     sums = {layer.layer_idx: torch.zeros(2, length, dtype=torch.float64) for layer in layers}
 
     def collect(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
         layout = kwargs["layout"]
-        query, key, value = layer.kernel_inputs(args[0], layout, copy.copy(kwargs["cache"]))
+        query, key, value = layer.queries_keys_values(args[0], layout)
+        query = rotate(query, layout.query_cos_sin).transpose(1, 2)
+        key, value = copy.copy(kwargs["cache"]).update(key, value, layout.write)
         for tiles in layout.tiles():
             tile_query, tile_key, _ = tiles.gather(query, key, value)
             scores = tile_scores(tile_query, tile_key, tiles, layout.scaling).mean(1)

@@ -1,0 +1,121 @@
+"""Look-back: a query fetches its k best keys from among those that the blocks have dropped.
+
+A dropped key stays as it was cached, rotated to n mod B, and the query is rotated to 2B - 1. So the key stands at an
+offset of at least B, which heads that want neighbours ignore, and below 2B, which training has seen. The idea is close
+to LM-Infinite (arXiv 2308.16137) and InfLLM (arXiv 2402.04617), with the query placed as in Dual Chunk Attention
+(arXiv 2402.17463).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .planning import Plan
+from .rotation import QUERY, PositionEncoding, rotate
+
+# The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
+SCORES_AT_ONCE, QUERIES_AT_ONCE, KEYS_AT_ONCE = 2**21, 128, 2**15
+
+# The score of a key that may not be fetched. It is finite, so that a query with no dropped key gets no NaN.
+_HIDDEN = -1e30
+
+
+class Fetched(NamedTuple):
+    """Attention over the fetched keys alone. All but `values` are `[batch, seq, heads, ...]`."""
+
+    log_sum: Tensor  # The log of the softmax's denominator.
+    output: Tensor
+    weights: Tensor
+    columns: Tensor  # Those of the fetched keys.
+    values: Tensor  # Of all columns, [batch, kv_heads, columns, head_dim].
+
+    def share(self, log_sum: Tensor) -> Tensor:
+        """The fetched keys' part of one softmax over them and the visible keys, whose `log_sum` is given."""
+        return torch.sigmoid(self.log_sum - log_sum)
+
+    def joined(self, output: Tensor, log_sum: Tensor) -> Tensor:
+        return torch.lerp(output.to(self.output.dtype), self.output, self.share(log_sum)).to(output.dtype)
+
+
+class LookBack:
+    """One pass's search, which all attention layers share."""
+
+    def __init__(self, plan: Plan, encoding: PositionEncoding, count: int) -> None:
+        assert plan.looks_back is not None and plan.after.archive is not None
+        tokens, rule, self._encoding, self._count = plan.tokens, plan.before.rule, encoding, count
+        self._skipped = int(plan.looks_back.any(dim=0).int().argmax()) if tokens.width > 1 else 0
+        self._cos_sin = encoding.cos_sin(tokens.position.new_full((1, 1), 2 * rule.size - 1), QUERY)
+        self._key_position = plan.after.archive[:, None, None, None, :]
+        # Each query's dropped keys are those from the start of its document to the start of its window.
+        bounds = tokens.document_start, rule.window_start(tokens) * plan.looks_back
+        self._start, self._stop = (bound[:, None, None, self._skipped :, None] for bound in bounds)
+
+    def fetch(self, query: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Fetched:
+        """`query` is `[batch, seq, heads, head_dim]`, not yet rotated. The keys and values are those of all columns."""
+        query = rotate(query[:, self._skipped :], self._cos_sin).to(self._encoding.log_decay.dtype)
+        query = (query * self._encoding.scaling).transpose(1, 2).unflatten(1, (keys.shape[1], -1))
+        count, width, results = min(self._count, keys.shape[2]), query.shape[3], []
+        for start in range(0, width, QUERIES_AT_ONCE):
+            rows = slice(start, start + QUERIES_AT_ONCE)
+            part = query[:, :, :, rows]  # [batch, kv_heads, groups, queries, head_dim]
+            earlier = max(keys.shape[2] - max(width - rows.stop, 0), count)
+            columns = self._search(part, keys[:, :, :earlier], rows, count)
+
+            # Only these few are scored with gradients, and only their values are read.
+            index = columns.flatten(2)[..., None].expand(-1, -1, -1, keys.shape[3])
+            key, value = (x.gather(2, index).view(*columns.shape, -1).to(part.dtype) for x in (keys, values))
+            position = self._key_position.to(keys.device).expand(*columns.shape[:-1], -1).gather(-1, columns)
+            scores = (key @ part[..., None]).squeeze(-1) + self._bias(position, rows, keys.shape[1])
+            weights = nn.functional.dropout(scores.softmax(dim=-1), dropout)
+            output = (weights[..., None, :] @ value).squeeze(-2)
+            results.append((scores.logsumexp(dim=-1, keepdim=True), output, weights, columns))
+
+        def whole(parts: tuple[Tensor, ...], filler: float = 0) -> Tensor:
+            joined = torch.cat(parts, dim=3).flatten(1, 2).transpose(1, 2)
+            return nn.functional.pad(joined, (0, 0, 0, 0, self._skipped, 0), value=filler) if self._skipped else joined
+
+        log_sums, outputs, all_weights, all_columns = zip(*results, strict=True)
+        return Fetched(whole(log_sums, _HIDDEN), whole(outputs), whole(all_weights), whole(all_columns), values)
+
+    @torch.no_grad()
+    def _search(self, query: Tensor, keys: Tensor, rows: slice, count: int) -> Tensor:
+        """The columns of each query's `count` best dropped keys. Any that it lacks are hidden ones."""
+        step = min(max(SCORES_AT_ONCE // query.shape[:-1].numel(), 64), KEYS_AT_ONCE)
+        flat, best, columns = query.flatten(2, 3), None, None
+        for start in range(0, keys.shape[2], step):
+            part = keys[:, :, start : start + step].to(query.dtype)
+            position = self._key_position[..., start : start + part.shape[2]].to(keys.device)
+            scores = (flat @ part.mT).view(*query.shape[:-1], -1).add_(self._bias(position, rows, keys.shape[1]))
+            top, index = _top(scores, min(count, part.shape[2]))
+            if best is None or columns is None:
+                best, columns = top, index
+            else:
+                best, kept = _top(torch.cat([best, top], dim=-1), min(count, start + part.shape[2]))
+                columns = torch.cat([columns, index + start], dim=-1).gather(-1, kept)
+        assert columns is not None
+        return columns
+
+    def _bias(self, position: Tensor, rows: slice, kv_heads: int) -> Tensor:
+        """What is added to the scores of keys at these row positions."""
+        start, stop = (bound[:, :, :, rows].to(position.device) for bound in (self._start, self._stop))
+        bias, size = self._encoding.log_decay.new_zeros((), device=position.device), self._encoding.block_size
+        if not self._encoding.rotates:
+            slope = self._encoding.alibi_slope.to(position.device).view(kv_heads, -1, 1, 1)
+            bias = slope * (position % size - (2 * size - 1))
+        return torch.where((position >= start) & (position < stop), bias, _HIDDEN)
+
+
+def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
+    """`topk`, but faster: the best scores lie in the groups with the best maxima, and maxima are cheap."""
+    width = scores.shape[-1]
+    if width < 4 * count * group:
+        return scores.topk(count, sorted=False)
+    stride = width // group
+    # A group is every `stride`-th score, which makes the maxima a few vectorised passes.
+    groups = scores[..., : stride * group].unflatten(-1, (group, stride)).amax(dim=-2).topk(count, sorted=False).indices
+    members = (groups[..., None] + stride * torch.arange(group, device=scores.device)).flatten(-2)
+    rest = torch.arange(stride * group, width, device=scores.device).expand(*scores.shape[:-1], -1)
+    candidates = torch.cat([members, rest], dim=-1)
+    top, index = scores.gather(-1, candidates).topk(count, sorted=False)
+    return top, candidates.gather(-1, index)
