@@ -13,6 +13,7 @@ from xpos_hf.evaluation import (
     leading_tokens,
     perplexity_by_length,
     recall_by_distance,
+    retrieval_by_length,
     scoring,
 )
 from xpos_hf.evaluation.perplexity import Sample
@@ -106,3 +107,39 @@ def test_a_model_that_copies_has_a_large_recall():
     recall = recall_by_distance(Copier(), Sample(random_ids(2, 90), 1, 2), [6, 7], passage_tokens=4)
     assert recall[6].gain > 4.5
     assert abs(recall[7].gain) < 0.5
+
+
+class Reader(torch.nn.Module):
+    """Bets on what followed the longest earlier match of the last tokens, if that lies within `reach`."""
+
+    device = "cpu"
+
+    def __init__(self, reach):
+        super().__init__()
+        self.reach = reach
+
+    def forward(self, ids, use_cache, logits_to_keep):
+        self.length, text, logits = (
+            ids.shape[1],
+            "".join(map(chr, ids[0].tolist())),
+            torch.zeros(1, logits_to_keep, 300),
+        )
+        for row, end in enumerate(range(len(text) - logits_to_keep + 1, len(text) + 1)):
+            for size in range(24, 2, -1):
+                if (found := text.rfind(text[end - size : end], max(end - self.reach, 0), end - 1)) >= 0:
+                    logits[0, row, ord(text[found + size])] = 20
+                    break
+        return type("Output", (), {"logits": logits})
+
+
+@pytest.mark.parametrize(("reach", "found"), [(9999, [1, 1, 1, 1]), (2300, [0, 0, 1, 1]), (300, [0, 0, 0, 0])])
+def test_retrieval_finds_what_was_planted_within_a_models_reach(tokenizer, reach, found):
+    model, tokens = Reader(reach), torch.randint(1, 300, (2, 4001), generator=torch.Generator().manual_seed(0))
+    result = retrieval_by_length(model, tokenizer, Sample(tokens, 1, 2), [4000])[4000]
+    assert model.length == 4000
+    assert result.pass_key_right == [found, found]
+    assert [[loss < 1 for loss in text] for text in result.passage_loss] == [found, found]
+    assert result.text_loss == pytest.approx([math.log(300)] * 2, rel=0.01)
+    assert result.summary()["pass_keys"] == sum(found) / 4
+    with pytest.raises(InputError, match="two documents"):
+        retrieval_by_length(model, tokenizer, Sample(tokens[:1], 1, 1), [4000])

@@ -6,8 +6,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..hub import cards
-from ..support.plots import Line, plot_lines
+from ..support.plots import Grid, Line, plot_grids, plot_lines
 from .resolution import attention_resolution, design_curve
+from .retrieval import DEPTHS, mean_and_error
 
 Results = dict[str, Any]
 
@@ -23,6 +24,9 @@ _TABLES = (
     ("Bits per byte by length", "perplexity", "bits_per_byte", ".3f"),
     ("Attention resolution by length (mean of the attention layers only)", "resolution", "mean", ".4f"),
     ("Recall by distance (fall in loss, nats per token)", "recall", "gain", "z.3f"),
+    ("Retrieval by length: share of pass keys right", "retrieval", "pass_keys", ".2f"),
+    ("Retrieval by length: loss on repeated passages", "retrieval", "passages", ".2f"),
+    ("Retrieval by length: loss on the text itself", "retrieval", "text", ".3f"),
     ("Perplexity of whole documents", "documents", "perplexity", ".2f"),
 )
 
@@ -31,12 +35,15 @@ def tables(results: Results) -> Iterator[Table]:
     for title, measure, value, style in _TABLES:
         entries = [entry for entry in results["models"] if entry.get(measure)]
         keys = sorted({key for entry in entries for key in entry[measure]}, key=lambda key: key.zfill(12))
-        rows = [
-            [entry["label"], *(format(entry[measure][k][value], style) if k in entry[measure] else "" for k in keys)]
-            for entry in entries
-        ]
+        rows = [[entry["label"], *(_cell(entry[measure].get(k), value, style) for k in keys)] for entry in entries]
         if rows:
             yield Table(title, ["Model", *keys], rows)
+
+
+def _cell(point: dict[str, Any] | None, value: str, style: str) -> str:
+    if point is None:
+        return ""
+    return " ± ".join(format(point[name], style) for name in (value, f"{value}_error") if name in point)
 
 
 def as_markdown(results: Results) -> str:
@@ -86,6 +93,11 @@ def draw_plots(results: Results, folder: Path) -> None:
         "Fall in loss (nats per token)",
         marks=reaches | trained,
     )
+    for value, quantity in (("pass_keys", "Share of pass keys right"), ("passages", "Loss on repeated passages")):
+        title = f"{quantity}, ± one standard error"
+        draw(value, lines("retrieval", value, f"{value}_error"), title, length, quantity)
+    if retrieved := {entry["label"]: entry["retrieval"] for entry in entries if entry.get("retrieval")}:
+        plot_retrieval(folder / "retrieval.png", retrieved)
     by_position = [_loss_by_position(entry, index) for index, entry in enumerate(entries) if entry.get("perplexity")]
     draw("loss_by_position", by_position, "Loss by position", "Position", "Nats per token", log_x=False)
     in_block = [_loss_in_block(entry, index) for index, entry in enumerate(entries) if _has_borders(entry)]
@@ -95,6 +107,20 @@ def draw_plots(results: Results, folder: Path) -> None:
         config = configs[0]
         settings = config["head_dim"], config["xpos_gamma"], config["xpos_scale_base"]
         plot_design(folder / "design_curve.png", max(results["settings"]["lengths"]) + 1, *settings, marks=trained)
+
+
+def plot_retrieval(path: Path, models: dict[str, dict[Any, dict[str, Any]]]) -> None:
+    """Depth against length, from each model's results by length."""
+
+    def grid(label: str, field: str) -> Grid:
+        texts = {int(length): result[field] for length, result in models[label].items()}
+        by_length = [[mean_and_error(trials) for trials in zip(*rows, strict=True)] for rows in texts.values()]
+        return Grid(label, [f"{length:,}\nn = {len(rows)}" for length, rows in texts.items()], by_length)
+
+    fields = {"Share of pass keys right": "pass_key_right", "Loss on repeated passages": "passage_loss"}
+    panels = {title: [grid(label, field) for label in models] for title, field in fields.items()}
+    rows = [f"{depth:.0%}" for depth in DEPTHS]
+    plot_grids(path, panels, rows, high_is_good=[True, False], x_label="Length (tokens)", y_label="Depth in the text")
 
 
 def plot_design(

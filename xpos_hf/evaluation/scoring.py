@@ -37,25 +37,29 @@ def in_pieces(ids: Tensor) -> tuple[Tensor, ...]:
     return ids.tensor_split(-(-ids.shape[1] // TOKENS_AT_ONCE), dim=1)
 
 
+def last_logits(model: Any, ids: Tensor, count: int) -> Tensor:
+    options = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    return model(ids, use_cache=False, **options).logits[:, -count:]
+
+
 def token_losses(model: Any, ids: Tensor, last: int | None = None) -> Tensor:
     """The loss of each of `ids[:, 1:]`, or of the `last` so many, in nats: `[batch, seq - 1]`, on the CPU."""
     ids = ids.to(model.device)
     inputs, targets = ids[:, :-1], ids[:, 1:]
     if last is not None:
-        options = {"logits_to_keep": last} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        return _cross_entropy(model(inputs, use_cache=False, **options).logits[:, -last:], targets[:, -last:])
+        return cross_entropy(last_logits(model, inputs, last), targets[:, -last:])
     if model.config.model_type != "xpos" or inputs.shape[1] <= TOKENS_AT_ONCE:
-        return _cross_entropy(model(inputs, use_cache=False).logits, targets)
+        return cross_entropy(model(inputs, use_cache=False).logits, targets)
 
     cache, losses = None, []
     for piece, piece_targets in zip(in_pieces(inputs), in_pieces(targets), strict=True):
         output = model(piece, cache=cache, use_cache=True)
         cache = output.cache
-        losses.append(_cross_entropy(output.logits, piece_targets))
+        losses.append(cross_entropy(output.logits, piece_targets))
     return torch.cat(losses, dim=1)
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """In slices, since log-probabilities are as large as the logits."""
     slices = zip(logits.flatten(0, 1).split(512), targets.flatten().split(512), strict=True)
     losses = [torch.nn.functional.cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices]

@@ -21,10 +21,11 @@ from . import report
 from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance, tokens_needed
 from .resolution import resolution_by_length
+from .retrieval import SHORTEST, check_sample, retrieval_by_length
 
 logger = logging.getLogger(__name__)
 
-MEASURES = ("perplexity", "resolution", "recall", "documents")
+MEASURES = ("perplexity", "resolution", "recall", "documents", "retrieval")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def evaluate(
     lengths: Sequence[int] | None = None,
     distances: Sequence[int] | None = None,
     masks: Sequence[str | int] | None = None,
+    lookback: int | Sequence[int] | None = None,
     measures: Sequence[str] = MEASURES[:3],
     targets: int | None = None,
     max_documents: int | None = 32,
@@ -58,7 +60,8 @@ def evaluate(
         lengths: By default from a quarter of the first model's training length to four times it.
         distances: For recall. By default the powers of two that fit the documents.
         masks: For xPos models: "blockwise", "full" or a block size, each. By default the model's own.
-        measures: Any of "perplexity", "resolution", "recall" and "documents", which scores documents whole.
+        lookback: For xPos models under a blockwise mask: one or several `lookback_keys`. By default the model's own.
+        measures: Any of "perplexity", "resolution", "recall", "retrieval" and "documents", which scores them whole.
         targets: How many leading tokens of each document are scored. By default the longest length.
         update_card: Also put the tables in the card of each model, which must be a folder.
         reading: Options of `load_documents`. The split is "validation" or "test" where the source has one.
@@ -71,7 +74,7 @@ def evaluate(
         lengths = [min(max(2, base * quarters // 4), targets or 2**62) for quarters in (1, 2, 4, 8, 16)]
     plan = _Plan(sorted(set(lengths)), distances, measures, max_documents, progress)
     _check(plan, names, update_card)
-    variants = [list(_variants(name, config, masks)) for name, config in zip(names, configs, strict=True)]
+    variants = [_variants(name, config, masks, lookback) for name, config in zip(names, configs, strict=True)]
     if reading.get("split") is None:
         splits = find_splits(str(source), reading.get("config"))
         reading["split"] = next((split for split in ("validation", "test") if split in splits), None)
@@ -80,7 +83,7 @@ def evaluate(
     corpus = Corpus.open(source, **reading)
 
     # By default the sample is as long as the measures need.
-    by_length = {"perplexity", "resolution"} & set(measures) or ("recall" in measures and not distances)
+    by_length = {"perplexity", "resolution", "retrieval"} & set(measures) or ("recall" in measures and not distances)
     needed = [max(plan.lengths) if by_length else 1]
     if distances and "recall" in measures:
         needed += [tokens_needed(config, max(distances)) - 1 for config in configs]
@@ -89,6 +92,8 @@ def evaluate(
         raise InputError(f"These lengths and distances need at least {max(needed)} targets; got {targets}.")
     tokenizers = [load_tokenizer(name) for name in names]
     samples = [leading_tokens(corpus, tokenizer, targets, max_documents=max_documents) for tokenizer in tokenizers]
+    for sample in samples if "retrieval" in measures else ():
+        check_sample(sample, plan.lengths[-1:])
     settings = {"data": cards.public_name(str(source)), **reading, **asdict(plan), "targets": targets}
     del settings["progress"]
     versions = {package: version(package) for package in ("xpos-hf", "torch", "transformers")}
@@ -104,7 +109,7 @@ def evaluate(
             for suffix, overrides in its_variants:
                 model = load_for_inference(name, **overrides)
                 entry = {"label": label + suffix, "model": name} | _describe(model, sample)
-                results["models"].append(entry | _measure(model, sample, plan))
+                results["models"].append(entry | _measure(model, tokenizer, sample, plan))
                 if "documents" in measures:
                     results["models"][-1]["documents"] = _whole_documents(model, tokenizer, corpus, plan)
 
@@ -127,8 +132,28 @@ def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
         raise InputError("Only the card of a model in a folder can be updated.")
 
 
-def _variants(name: str, config: Any, masks: Sequence[str | int] | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A suffix for the label, and overrides for the config, for each mask."""
+def _variants(
+    name: str, config: Any, masks: Sequence[str | int] | None, lookback: int | Sequence[int] | None
+) -> list[tuple[str, dict[str, Any]]]:
+    """A suffix for the label, and overrides for the config, for each mask and each number of look-back keys."""
+    counts, variants = [lookback] if isinstance(lookback, int) else list(lookback or ()), []
+    if any(count < 0 for count in counts):
+        raise InputError("The number of look-back keys must be at least 0.")
+    if counts and config.model_type != "xpos":
+        logger.warning("%s is no xPos model, and has no look-back.", name)
+    for suffix, overrides in _masks(name, config, masks):
+        if config.model_type == "xpos" and not overrides.get("blockwise", config.blockwise):
+            if any(counts) and not masks:
+                logger.warning("%s has full attention, which needs no look-back.", name)
+            variants.append((suffix, overrides | {"lookback_keys": 0}))
+        elif config.model_type == "xpos" and counts:
+            variants += [(f"{suffix}, look-back {count}", overrides | {"lookback_keys": count}) for count in counts]
+        else:
+            variants.append((suffix, overrides))
+    return variants
+
+
+def _masks(name: str, config: Any, masks: Sequence[str | int] | None) -> Iterator[tuple[str, dict[str, Any]]]:
     if masks and config.model_type != "xpos":
         logger.warning("%s is no xPos model, and keeps its own mask.", name)
     if not masks or config.model_type != "xpos":
@@ -164,11 +189,11 @@ def _describe(model: Any, sample: Sample) -> dict[str, Any]:
     if config.model_type == "xpos":
         fields = ("training_length", "blockwise", "attention_block_size", "position_embedding_type", "head_dim")
         fields += ("xpos_gamma", "xpos_scale_base", "num_sink_tokens", "retention_layers", "rope_parameters")  # type: ignore[assignment]
-        entry["config"] = {field: getattr(config, field) for field in fields}
+        entry["config"] = {field: getattr(config, field) for field in (*fields, "lookback_keys")}
     return entry
 
 
-def _measure(model: Any, sample: Sample, plan: _Plan) -> dict[str, Any]:
+def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Plan) -> dict[str, Any]:
     """Lengths become strings here, as they are in JSON."""
     limit, measured = longest_input(model), {}
     lengths = [length for length in plan.lengths if length <= limit]
@@ -195,6 +220,13 @@ def _measure(model: Any, sample: Sample, plan: _Plan) -> dict[str, Any]:
             measured["recall"] = {str(distance): asdict(result) for distance, result in recall.items()}
         else:
             logger.warning("Recall is left out: it needs a length of %d or more.", tokens_needed(model.config, 16))
+    if "retrieval" in plan.measures:
+        if short := [length for length in lengths if length < SHORTEST]:
+            logger.warning(
+                "Retrieval needs a length of %d or more. Left out: %s.", SHORTEST, ", ".join(map(str, short))
+            )
+        found = retrieval_by_length(model, tokenizer, sample, lengths[len(short) :], progress=plan.progress)
+        measured["retrieval"] = {str(length): result.summary() | asdict(result) for length, result in found.items()}
     return measured
 
 

@@ -1,5 +1,7 @@
-"""Line plots that read well at the width of a README."""
+"""Plots that read well at the width of a README."""
 
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +23,45 @@ class Line(NamedTuple):
     spread: Sequence[float] | None = None
     colour: int | None = None
     dashed: bool = False
+
+
+class Grid(NamedTuple):
+    label: str
+    columns: Sequence[str]
+    cells: Sequence[Sequence[tuple[float, float]]]  # For each column and row, a mean and its standard error.
+
+
+def plot_grids(
+    path: Path,
+    panels: Mapping[str, Sequence[Grid]],
+    rows: Sequence[str],
+    *,
+    high_is_good: Sequence[bool],
+    x_label: str,
+    y_label: str,
+) -> None:
+    """A row of heat maps for each quantity, on one colour scale, in which lighter is better."""
+    widths = [len(grid.columns) + 0.6 for grid in next(iter(panels.values()))]
+    with rc_context(_STYLE | {"font.size": 9}):
+        figure = Figure(figsize=(max(6, 1 + 0.75 * sum(widths)), 3.1 * len(panels)), dpi=110, layout="constrained")
+        strips = figure.subfigures(len(panels), squeeze=False)[:, 0]
+        for strip, (title, grids), high in zip(strips, panels.items(), high_is_good, strict=True):
+            strip.suptitle(f"{title}: mean of n texts ± one standard error", fontsize=11)
+            top = max(1.0, *(mean for grid in grids for column in grid.cells for mean, _ in column))
+            all_axes = strip.subplots(1, len(grids), width_ratios=widths, sharey=True, squeeze=False)[0]
+            for axes, grid in zip(all_axes, grids, strict=True):
+                shades = [[mean / top if high else 1 - mean / top for mean, _ in column] for column in grid.cells]
+                axes.imshow(list(zip(*shades, strict=True)), cmap="viridis", vmin=0, vmax=1, aspect="auto")
+                for x, column in enumerate(grid.cells):
+                    for y, (mean, error) in enumerate(column):
+                        text = f"{mean:.2f}" + ("" if math.isnan(error) else f"\n± {error:.2f}")
+                        axes.text(x, y, text, ha="center", va="center", color="k" if shades[x][y] > 0.55 else "w")
+                axes.set_xticks(range(len(grid.columns)), grid.columns)
+                axes.set_title(textwrap.fill(printable(grid.label), 8 + 8 * len(grid.columns)), fontsize=10)
+            all_axes[0].set_yticks(range(len(rows)), rows)
+            all_axes[0].set_ylabel(y_label)
+            strip.supxlabel(x_label, fontsize=9)
+        figure.savefig(path)
 
 
 def plot_lines(
