@@ -1,15 +1,18 @@
 import json
+import re
 import sys
 
 import pytest
 import torch
-from helpers import PEAK_MIB, SHAPE, assert_close, enlarge, python, random_ids
+from helpers import PEAK_MIB, SHAPE, assert_close, enlarge, error, python, random_ids
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers.cli.serving.utils import get_response_template
 
 from xpos_hf.convert import convert
 from xpos_hf.errors import InputError
+from xpos_hf.support.loading import RECOMMENDED_LOOKBACK
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 SCALINGS = {
@@ -21,7 +24,7 @@ SCALINGS = {
 
 
 def source(folder, family="llama", dtype=torch.float32, shard="1GB", **fields):
-    config = AutoConfig.for_model(family, **SHAPE | {"max_position_embeddings": 64} | fields)
+    config = AutoConfig.for_model(family, **SHAPE | {"max_position_embeddings": 64, "pad_token_id": None} | fields)
     model = enlarge(AutoModelForCausalLM.from_config(config, dtype=dtype))
     model.save_pretrained(folder, max_shard_size=shard)
     return model
@@ -35,7 +38,7 @@ def assert_same_logits(model, tmp_path):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_rope_with_full_attention_gives_the_sources_logits(tmp_path, family, scaling):
     rope = {"rope_type": scaling, "rope_theta": 500.0, **SCALINGS[scaling]}
     assert_same_logits(source(tmp_path / "source", family, rope_parameters=rope, head_dim=8), tmp_path)
@@ -45,6 +48,8 @@ def test_rope_with_full_attention_gives_the_sources_logits(tmp_path, family, sca
     "fields",
     [
         {"attention_bias": True, "mlp_bias": True, "head_dim": 12},
+        {"family": "phi3", "shard": "10KB"},
+        {"family": "qwen3", "attention_bias": True, "head_dim": 12},
         {"family": "qwen2", "tie_word_embeddings": True, "shard": "10KB"},
         {"rope_parameters": {"rope_type": "yarn", "factor": None, **ORIGINAL}, "head_dim": 8},
     ],
@@ -61,7 +66,60 @@ def test_defaults(tmp_path, fields, block):
     source(tmp_path / "source", **fields)
     config = convert(tmp_path / "source", tmp_path / "out")
     assert (config.attention_block_size, config.xpos_scale_base, config.training_length) == (block, block, 2 * block)
-    assert (config.position_embedding_type, config.num_sink_tokens) == ("xpos", 4)
+    assert (config.position_embedding_type, config.num_sink_tokens) == ("rope", 4)
+    assert config.lookback_keys == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
+@pytest.mark.filterwarnings("error:XPosConfig")
+def test_by_default_the_first_two_blocks_have_the_sources_logits(tmp_path, family):
+    original, ids = source(tmp_path / "source", family), random_ids(2, 70)
+    convert(tmp_path / "source", tmp_path / "out")
+    ours, theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits, original(ids).logits
+    assert_close(ours[:, :64], theirs[:, :64])
+    assert error(ours[:, 64:], theirs[:, 64:]) > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("options", "fields", "said"),
+    [
+        ([], ("rope", 32, 0), "will not recall earlier text.*\nFor that, use --lookback"),
+        (["--decay"], ("xpos", 32, 0), "until you tune it"),
+        (["--scale-base", 50], ("xpos", 50, 0), "until you tune it"),
+        (["--no-decay", "--scale-base", 50], ("rope", 50, 0), "last 32 to 64 tokens and the first 4"),
+        (["--lookback", 5], ("rope", 32, 5), "fetches its 5 best keys.*\n.*--lookback 0"),
+    ],
+)
+def test_the_command_says_what_the_model_will_remember(command, tmp_path, options, fields, said):
+    source(tmp_path / "source")
+    code, _, errors = command("convert", tmp_path / "source", "-o", tmp_path / "out", *options)
+    config = AutoConfig.from_pretrained(tmp_path / "out")
+    assert (code, config.position_embedding_type, config.xpos_scale_base, config.lookback_keys) == (0, *fields)
+    assert re.search(f"(?s)Writing weights file 1 of 1.*Saved the model.*{said}", errors)
+    assert (
+        f"lookback_keys={0 if config.lookback_keys else RECOMMENDED_LOOKBACK}"
+        in (tmp_path / "out/README.md").read_text()
+    )
+
+
+def test_the_first_llamas_spelling(tmp_path):
+    model, file = source(tmp_path / "source"), tmp_path / "source/config.json"
+    old = {"architectures": ["LLaMAForCausalLM"], "pad_token_id": -1, "max_sequence_length": 64}
+    file.write_text(json.dumps(json.loads(file.read_text()) | old))
+    (tmp_path / "source/generation_config.json").unlink()
+    assert_same_logits(model, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "phi3"])
+def test_what_transformers_looks_up_by_model_type_carries_over(tmp_path, tokenizer, family):
+    source(tmp_path / "source", family, vocab_size=320)
+    tokenizer.save_pretrained(tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / "out")
+    folders, text = (tmp_path / "source", tmp_path / "out"), "The café's 1234 cats\n\n  sat"
+    theirs, ours = ((AutoTokenizer.from_pretrained(x), AutoConfig.from_pretrained(x)) for x in folders)
+    assert ours[0](text).input_ids == theirs[0](text).input_ids
+    assert get_response_template(*ours) == get_response_template(*theirs)
+    assert (get_response_template(*ours) is not None) == family.startswith("qwen")
 
 
 def test_the_dtype_tokenizer_settings_and_licence_are_kept(tmp_path, tokenizer):
@@ -135,3 +193,16 @@ def test_a_converted_chat_model_answers_from_beyond_its_blocks(tmp_path):
         messages, max_new_tokens=12, do_sample=False
     )
     assert "Paris" in reply["generated_text"][-1]["content"]
+
+
+@pytest.mark.download
+def test_lookback_answers_from_a_system_prompt_that_the_blocks_have_dropped(tmp_path):
+    convert("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, block_size=64)
+    small_talk = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hello! How can I help?"}]
+    messages = [{"role": "system", "content": "You are a helpful assistant. The user's dog is called Biscuit."}]
+    messages += [*small_talk * 15, {"role": "user", "content": "What is my dog called?"}]
+    generator = pipeline("text-generation", str(tmp_path), dtype=torch.float32)
+    for count in (0, RECOMMENDED_LOOKBACK):
+        generator.model.config.lookback_keys = count
+        [reply] = generator(messages, max_new_tokens=16, do_sample=False)
+        assert ("Biscuit" in reply["generated_text"][-1]["content"]) == bool(count)

@@ -1,15 +1,13 @@
-"""Giving a pretrained Llama, Mistral or Qwen2 model xPos and blockwise attention."""
+"""A pretrained RoPE model's config, tokenizer and settings, carried over to blockwise attention."""
 
 import json
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from ..configuration_xpos import XPosConfig
@@ -18,18 +16,18 @@ from ..hub import cards
 from ..modeling_xpos import XPosForCausalLM
 from ..saving import save_code
 from ..support.folders import LEGAL_FILES, all_or_nothing, copy_legal_files, require_unused
-from ..support.loading import StrPath, load_config, load_tokenizer
+from ..support.loading import RECOMMENDED_LOOKBACK, StrPath, load_config, load_tokenizer
+from .weights import copy_weights
 
 logger = logging.getLogger(__name__)
 
-_FAMILIES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+_FAMILIES = {name.lower(): f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3")}
 _SHARED_FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "hidden_act", "initializer_range", "rms_norm_eps", "attention_bias"),
     *("attention_dropout", "mlp_bias", "tie_word_embeddings", "dtype"),
 )
 _TOKEN_FIELDS = ("pad_token_id", "bos_token_id", "eos_token_id")
-_INDEX = "model.safetensors.index.json"
 
 
 def convert(
@@ -39,7 +37,8 @@ def convert(
     block_size: int | None = None,
     num_sink_tokens: int | None = None,
     scale_base: float | None = None,
-    decay: bool = True,
+    decay: bool | None = None,
+    lookback_keys: int = 0,
 ) -> XPosConfig:
     """Write a checkpoint with the source's weights, tokenizer and generation settings to `output`.
 
@@ -47,21 +46,25 @@ def convert(
         source: A folder or a Hub name.
         block_size: By default 1024, or half the source's context or window if that is less.
         num_sink_tokens: By default 4. Pretrained models park attention on their first tokens, and fail without them.
-        scale_base: By default the block size.
-        decay: `False` keeps pure RoPE.
+        scale_base: That of xPos's decay. By default the block size.
+        decay: Apply xPos's decay, which costs recall until the model is tuned. By default only if `scale_base` is
+            given; without it, the logits within the first two blocks are the source's.
+        lookback_keys: As in `XPosConfig`.
     """
     source, output = str(source), Path(output)
     require_unused(output)
     original = load_config(source)
-    config = _converted_config(source, original, block_size, num_sink_tokens, scale_base, decay)
+    decay = scale_base is not None if decay is None else decay
+    choices = {"position_embedding_type": "xpos" if decay else "rope", "xpos_scale_base": scale_base}
+    config = _converted_config(source, original, block_size, num_sink_tokens, **choices, lookback_keys=lookback_keys)
     files = _fetch(source)
 
     with torch.device("meta"):
         model = XPosForCausalLM(config)
     with all_or_nothing(output) as folder:
         try:
-            _copy_weights(files, folder, model, zero_biases=original.model_type == "qwen2")
-            _copy_settings(source, files, folder, config)
+            copy_weights(files, folder, model, zero_biases=original.model_type == "qwen2")
+            _copy_settings(source, files, folder, config, original)
         except (SafetensorError, FileNotFoundError, json.JSONDecodeError, UnicodeError) as error:
             raise InputError(f"The files in {source} are damaged or incomplete: {first_line(error)}") from error
         config.architectures = [type(model).__name__]
@@ -71,11 +74,27 @@ def convert(
     return config
 
 
+def describe_memory(config: XPosConfig) -> str:
+    """What a converted model will and will not remember, and how to change that."""
+    size, sinks = config.attention_block_size, config.num_sink_tokens
+    lines = [f"It sees the last {size:,} to {2 * size:,} tokens{f' and the first {sinks}' * bool(sinks)} in full."]
+    if config.lookback_keys:
+        lines.append(f"From all earlier text, each head fetches its {config.lookback_keys} best keys.")
+        lines.append("So its cache grows with the text. For constant memory without recall, use --lookback 0.")
+    else:
+        lines.append("Its memory is constant, and it will not recall earlier text, such as the start of a long chat.")
+        lines.append(f"For that, use --lookback {RECOMMENDED_LOOKBACK}, here or later; or a larger --block-size.")
+    if config.position_embedding_type == "xpos":
+        lines.append("The decay weakens its recall within those tokens too, until you tune it.")
+    return "\n".join(lines)
+
+
 def _converted_config(
-    source: str, original: Any, block_size: int | None, sinks: int | None, scale_base: float | None, decay: bool
+    source: str, original: Any, block_size: int | None, sinks: int | None, **choices: Any
 ) -> XPosConfig:
     architecture = (original.architectures or [_FAMILIES.get(original.model_type)])[0]
-    if original.model_type not in _FAMILIES or architecture != _FAMILIES[original.model_type]:
+    # The first Llama checkpoints are spelled LLaMAForCausalLM.
+    if original.model_type not in _FAMILIES or architecture.lower() != _FAMILIES[original.model_type].lower():
         found = f"{original.model_type} model ({architecture})" if architecture else f"{original.model_type} model"
         raise InputError(f"{source} is a {found}. Only {', '.join(_FAMILIES.values())} can be converted.")
     if getattr(original, "quantization_config", None):
@@ -92,15 +111,16 @@ def _converted_config(
     fields = {name: getattr(original, name) for name in _SHARED_FIELDS if getattr(original, name, None) is not None}
     fields |= {name: getattr(original, name, None) for name in _TOKEN_FIELDS}
     fields["attention_bias"] = original.model_type == "qwen2" or fields.get("attention_bias", False)
+    fields["qk_norm"] = original.model_type == "qwen3"
+    if fields["pad_token_id"] == -1:  # Those checkpoints' way of saying that there is none.
+        fields["pad_token_id"] = None
     try:
         if block_size < 1:
             raise ValueError(f"The block size must be at least 1; got {block_size}.")
         config = XPosConfig(
-            **fields,
+            **fields | choices,
             rope_parameters=rope,
             training_length=2 * block_size,
-            position_embedding_type="xpos" if decay else "rope",
-            xpos_scale_base=block_size if scale_base is None else scale_base,
             num_sink_tokens=min(4, block_size) if sinks is None else sinks,
         )
         config.check_decay_fits(config.dtype or torch.float32)
@@ -112,48 +132,14 @@ def _converted_config(
 def _fetch(source: str) -> Path:
     if Path(source).is_dir():
         return Path(source)
+    logger.info("Downloading %s.", source)
     try:
         return Path(snapshot_download(source, allow_patterns=["model*.safetensors", "*.json", *LEGAL_FILES]))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot download {source}: {first_line(error)}") from error
 
 
-def _copy_weights(source: Path, folder: Path, model: XPosForCausalLM, zero_biases: bool) -> None:
-    """A file at a time, from a memory map, so that at most one copy of the weights is ever in memory."""
-    if (source / "model.safetensors").is_file():
-        names = ["model.safetensors"]
-    elif (source / _INDEX).is_file():
-        names = sorted(set(json.loads((source / _INDEX).read_text(encoding="utf-8-sig"))["weight_map"].values()))
-    else:
-        raise InputError("The model has no safetensors weights. Load it and save_pretrained it first.")
-    shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
-    tied = {"lm_head.weight", "model.embed_tokens.weight"} if model.config.tie_word_embeddings else set()
-
-    placed: dict[str, str] = {}
-    size = 0
-    for number, name in enumerate(names, start=1):
-        with safe_open(source / name, framework="pt") as file:
-            # Old checkpoints hold RoPE's frequencies, which are no weights.
-            weights = {key: file.get_tensor(key) for key in file.keys() if not key.endswith(".inv_freq")}  # noqa: SIM118
-            for key, weight in list(weights.items()):
-                if shapes.get(key) != tuple(weight.shape):
-                    raise InputError(f"The weight {key}, of shape {tuple(weight.shape)}, has no place in the model.")
-                if zero_biases and key.endswith("o_proj.weight"):  # Qwen2 has biases on all projections but this.
-                    weights[re.sub("weight$", "bias", key)] = weight.new_zeros(len(weight))
-            target = name if len(names) == 1 else f"model-{number:05}-of-{len(names):05}.safetensors"
-            save_file(weights, folder / target, metadata={"format": "pt"})
-            placed |= dict.fromkeys(weights, target)
-            size += sum(weight.nbytes for weight in weights.values())
-            del weights
-
-    if missing := sorted(shapes.keys() - placed.keys() - (tied if tied & placed.keys() else set())):
-        raise InputError(f"The checkpoint lacks {len(missing)} weight(s), such as {missing[0]}.")
-    if names != ["model.safetensors"]:
-        index = {"metadata": {"total_size": size}, "weight_map": placed}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig) -> None:
+def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig, original: Any) -> None:
     copy_legal_files(files, folder)
 
     if (files / "generation_config.json").is_file():
@@ -170,4 +156,15 @@ def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig) -
         return
     tokenizer = load_tokenizer(source)
     tokenizer.model_max_length = config.max_position_embeddings  # Or it would warn about long prompts, or cut them.
+    tokenizer.response_template = _response_template(tokenizer, original)
     tokenizer.save_pretrained(folder)
+
+
+def _response_template(tokenizer: Any, original: Any) -> Any:
+    """How `transformers serve` parses tool calls and reasoning. It would look that up by the original's model_type."""
+    try:
+        from transformers.cli.serving.utils import get_response_template
+    except ImportError as error:
+        logger.warning("The tool-call parser could not be carried over: %s", first_line(error))
+        return getattr(tokenizer, "response_template", None)
+    return get_response_template(tokenizer, original)

@@ -11,6 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from ..errors import InputError, first_line
 
+# The number of look-back keys that messages and cards suggest. docs/lookback.md has the measurements.
+RECOMMENDED_LOOKBACK = 8
+
 StrPath = str | os.PathLike[str]
 
 
@@ -33,6 +36,8 @@ def load_tokenizer(name: StrPath) -> PreTrainedTokenizerBase:
 def load_model(name: StrPath, *, dtype: Any = "auto", **overrides: Any) -> PreTrainedModel:
     """Any causal language model, on the CPU, with `overrides` set on its config and no weight left random."""
     config = copy.deepcopy(load_config(name))
+    if overrides.get("lookback_keys") is not None and config.model_type != "xpos":
+        raise InputError(f"{name} is a {config.model_type} model, and has no look-back. `xpos-hf convert` it first.")
     config.update(overrides)
     model, report = _load(AutoModelForCausalLM, "model", name, config=config, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
@@ -48,7 +53,7 @@ def load_for_inference(name: StrPath, **overrides: Any) -> PreTrainedModel:
 
 def reach(config: Any) -> int | None:
     """The most tokens that can bear on a prediction, sinks aside; `None` if the architecture sets no limit."""
-    if config.model_type != "xpos" or not config.blockwise or config.retention_layers:
+    if config.model_type != "xpos" or not config.blockwise or config.retention_layers or config.lookback_keys:
         return None
     return (config.num_hidden_layers + 1) * config.attention_block_size
 
