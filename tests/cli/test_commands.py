@@ -4,8 +4,8 @@ import re
 import shutil
 
 import pytest
-from helpers import QUICK, as_options, sentences
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from helpers import QUICK, SHAPE, as_options, sentences, tiny_model, write_documents
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf.cli import completion
 from xpos_hf.support.terminal import printable
@@ -32,6 +32,35 @@ def test_generate_streams_what_the_model_generates(command, trained, tmp_path, m
         code, output, errors = command("generate", trained, *given, "--max-new-tokens", 9)
         assert (code, output) == (0, expected)
         assert f"of its {ids.shape[1]:,} tokens, at most the last 48 can count" in errors
+
+
+def test_generate_names_lookback_and_then_uses_it(command, tokenizer, tmp_path):
+    tiny_model(vocab_size=300, training_length=32).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    prompt = sentences(1, words=33)[0]
+    ids, options = tokenizer(prompt, return_tensors="pt").input_ids, ["--prompt", prompt, "--max-new-tokens", 20]
+    assert 32 < ids.shape[1] <= 48
+    _, without, errors = command("generate", tmp_path, *options)
+    assert "recalls little before the last 32. With --lookback" in errors
+    new = AutoModelForCausalLM.from_pretrained(tmp_path, lookback_keys=4).generate(ids, max_new_tokens=20)[0, -20:]
+    expected = printable(tokenizer.decode(new, skip_special_tokens=True)) + "\n"
+    assert command("generate", tmp_path, *options, "--lookback", 4) == (0, expected, "")
+    assert without != expected
+
+
+def test_eval_measures_retrieval_with_and_without_lookback(command, trained, tokenizer, tmp_path):
+    LlamaForCausalLM(LlamaConfig(**SHAPE | {"vocab_size": 300})).save_pretrained(tmp_path / "llama")
+    tokenizer.save_pretrained(tmp_path / "llama")
+    options = ["--data", write_documents(tmp_path / "test.jsonl", sentences(2, words=1700)), "-o", tmp_path / "out"]
+    options += ["--lengths", "64,1600", "--distances", 200, "--measures", "retrieval,recall", "--lookback", "0,4"]
+    code, output, errors = command("eval", trained, tmp_path / "llama", *options)
+    assert code == 0
+    assert "Left out: 64." in errors
+    blocks, lookback, llama = json.loads((tmp_path / "out/results.json").read_text())["models"]
+    assert (blocks["label"], lookback["label"], lookback["reach"]) == ("quick, look-back 0", "quick, look-back 4", None)
+    assert blocks["recall"]["200"]["gain"] == 0 != lookback["recall"]["200"]["gain"]
+    assert "{passages:.2f} ± {passages_error:.2f}".format(**llama["retrieval"]["1600"]) in output
+    assert {"retrieval", "pass_keys", "passages"} <= {file.stem for file in (tmp_path / "out").glob("*.png")}
 
 
 def test_a_seed_repeats_a_sample(command, trained):
@@ -90,6 +119,7 @@ def test_eval_compares_masks_and_other_architectures(command, trained, corpus, t
         ("eval {model} --data {data} -o {new} --lengths 1,024", "whole numbers"),
         ("eval {model} --data {data} -o {new} --mask wide", "A mask is"),
         ("eval {model} --data {data} -o {model}", "not empty"),
+        ("eval {model} --data {data} -o {new} --lengths 64 --measures retrieval", "at least 1536"),
         ("convert {model} -o {new}", "xpos model"),
         ("demo -o {model}", "finished run"),
     ],

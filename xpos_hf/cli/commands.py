@@ -30,6 +30,10 @@ Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8.
 Separator = Annotated[
     str | None, Option(help=r"Text between the documents in a text file; \n is a line break.", rich_help_panel=_READING)
 ]
+Lookback = Annotated[
+    int | None,
+    Option(min=0, metavar="K", help="Recall text beyond two blocks, with a cache that grows. Try 8; 0 is off."),
+]
 
 
 @app.command()
@@ -81,7 +85,8 @@ def evaluate(
     lengths: Annotated[str | None, Option(help="Such as 256,512. By default ¼ to 4 training lengths.")] = None,
     distances: Annotated[str | None, Option(help="For recall. By default powers of two.")] = None,
     masks: Annotated[str | None, Option("--mask", help="blockwise, full or a block size; or several.")] = None,
-    measures: Annotated[str, Option(help="Add `documents` to score them whole.")] = "perplexity,resolution,recall",
+    lookback: Annotated[str | None, Option(metavar="K", help="Look-back keys, such as 8; or several: 0,8.")] = None,
+    measures: Annotated[str, Option(help="There are also retrieval and documents.")] = "perplexity,resolution,recall",
     targets: Annotated[int | None, Option(min=1, help="Tokens scored per document; by default the top length.")] = None,
     max_documents: Annotated[int, Option(min=1, help="How many documents to score.")] = 32,
     update_card: Annotated[bool, Option("--update-card", help="Add the tables to each model's card.")] = False,
@@ -91,7 +96,7 @@ def evaluate(
     separator: Separator = None,
     encoding: Encoding = None,
 ) -> None:
-    """Measure perplexity by length, attention resolution and recall by distance."""
+    """Measure perplexity by length, attention resolution, recall by distance, and retrieval."""
     from .. import evaluation
     from ..evaluation.report import tables
 
@@ -102,6 +107,7 @@ def evaluate(
         lengths=_numbers("--lengths", lengths),
         distances=_numbers("--distances", distances),
         masks=_words(masks) if masks else None,
+        lookback=_numbers("--lookback", lookback),
         measures=_words(measures),
         targets=targets,
         max_documents=max_documents,
@@ -125,6 +131,7 @@ def generate(
     repetition_penalty: Annotated[float | None, Option(min=0.01, help="Above 1 discourages repeats.")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")] = None,
     encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
+    lookback: Lookback = None,
 ) -> None:
     """Continue a prompt of any length, on standard output."""
     from ..support.loading import load_for_inference, load_tokenizer
@@ -141,24 +148,31 @@ def generate(
     options = _given(max_new_tokens=max_new_tokens, repetition_penalty=repetition_penalty, **sampling)
     if sampling or temperature == 0:
         options["do_sample"] = bool(sampling)
-    stream_completion(load_for_inference(model), load_tokenizer(model), text, seed, **options)
+    loaded = load_for_inference(model, **_given(lookback_keys=lookback))
+    stream_completion(loaded, load_tokenizer(model), text, seed, **options)
 
 
 @app.command()
 def convert(
-    model: Annotated[str, Argument(help="A Llama, Mistral or Qwen2 model: a folder or a Hub name.")],
+    model: Annotated[str, Argument(help="A Llama, Mistral, Qwen2, Qwen3 or Phi-3: a folder or a Hub name.")],
     output: Output,
     block_size: Annotated[int | None, Option(help="By default 1024, or half the model's context if less.")] = None,
     sinks: Annotated[int | None, Option(help="Leading tokens that stay visible. By default 4.")] = None,
-    scale_base: Annotated[float | None, Option(help="Larger decays more slowly. By default the block size.")] = None,
-    decay: Annotated[bool, Option(help="Apply xPos's decay, or keep pure RoPE.")] = True,
+    scale_base: Annotated[float | None, Option(help="Apply the decay at this scale; larger is slower.")] = None,
+    decay: Annotated[bool | None, Option(help="Apply xPos's decay, if you will tune the model.")] = None,
+    lookback: Lookback = None,
 ) -> None:
-    """Give a pretrained RoPE model xPos and blockwise attention."""
-    from ..convert import convert
+    """Give a pretrained RoPE model blockwise attention, so that it runs at any length."""
+    from huggingface_hub.utils import enable_progress_bars
 
-    config = convert(model, output, block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base, decay=decay)
-    blocks = f"blocks of {config.attention_block_size} tokens and {config.num_sink_tokens} sinks"
-    console.print(printable(f"Saved the model in {output}, with {blocks}."))
+    from ..convert import convert
+    from ..convert.conversion import describe_memory
+
+    if console.is_terminal and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        enable_progress_bars()
+    options = _given(block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base, lookback_keys=lookback)
+    config = convert(model, output, decay=decay, **options)
+    console.print(printable(f"Saved the model in {output}.\n{describe_memory(config)}"))
 
 
 @app.command()

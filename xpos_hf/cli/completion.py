@@ -10,7 +10,7 @@ from transformers import TextStreamer, set_seed
 
 from ..data.tokenizing import tokenize
 from ..errors import InputError
-from ..support.loading import longest_input, reach
+from ..support.loading import RECOMMENDED_LOOKBACK, longest_input, reach
 from ..support.terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -40,20 +40,25 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     ids = torch.cat([torch.tensor(part, dtype=torch.long) for part, _ in tokenize([prompt], tokenizer, special=True)])
     if len(ids) + options["max_new_tokens"] > (longest := longest_input(model)):
         raise InputError(f"This model reads at most {longest:,} tokens, and the prompt alone has {len(ids):,}.")
-    limit = reach(model.config)
-    if limit is not None and len(ids) > limit + model.config.num_sink_tokens:
-        sinks = f" and the first {model.config.num_sink_tokens}" * bool(model.config.num_sink_tokens)
-        logger.warning(
-            "The start of the prompt is out of the model's reach: of its %s tokens, at most the last %s%s can count.",
-            f"{len(ids):,}",
-            f"{limit:,}",
-            sinks,
-        )
+    _warn_if_out_of_reach(model.config, len(ids))
     if seed is not None:
         set_seed(seed)
     ids = ids[None].to(model.device)
     streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
+
+
+def _warn_if_out_of_reach(config: Any, length: int) -> None:
+    limit = reach(config)
+    if limit is None or length <= 2 * config.attention_block_size + config.num_sink_tokens:
+        return
+    if length > limit + config.num_sink_tokens:
+        sinks = f" and the first {config.num_sink_tokens}" * bool(config.num_sink_tokens)
+        fact = f"at most the last {limit:,}{sinks} can count"
+    else:
+        fact = f"the model recalls little before the last {2 * config.attention_block_size:,}"
+    remedy = f"With --lookback {RECOMMENDED_LOOKBACK} it can use them all."
+    logger.warning("The start of the prompt is out of reach: of its %s tokens, %s. %s", f"{length:,}", fact, remedy)
 
 
 class _Streamer(TextStreamer):
