@@ -6,7 +6,6 @@ Each result is kept in DIR as it is measured, so the same command goes on where 
 """
 
 import argparse
-import json
 import math
 from collections.abc import Callable
 from functools import partial
@@ -14,16 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from measuring import describe_machine, now, peak_mib, seconds
+from measuring import describe_machine, measured_once, peak_mib, seconds
 from torch import Tensor
-from transformers import pipeline
 
 from xpos_hf.convert import convert
 from xpos_hf.data import Corpus
 from xpos_hf.evaluation import leading_tokens, recall_by_distance
 from xpos_hf.evaluation.perplexity import Sample
 from xpos_hf.evaluation.scoring import token_losses
-from xpos_hf.support.folders import write_atomically
 from xpos_hf.support.loading import best_device, load_for_inference, load_tokenizer
 
 
@@ -71,24 +68,10 @@ def recall(model: Any, texts: Texts) -> dict[str, Any]:
     return {str(distance): vars(result) for distance, result in results.items()}
 
 
-def chat(model: Any, texts: Texts) -> dict[str, Any]:
-    """A question after a conversation that is longer than the original's context."""
-    messages, tokenizer, size = [], texts.tokenizer, 1000 * texts.unit // 1024
-    for passage in texts.sample(9 * size, 1).tokens[0].split(size):
-        messages.append({"role": "user", "content": f"Here is more of my book:\n{tokenizer.decode(passage)}"})
-        messages.append({"role": "assistant", "content": "Thank you, I have read it."})
-    messages.append({"role": "user", "content": "Now something else. What is the capital of France?"})
-    length = len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
-    generator = pipeline("text-generation", model=model, tokenizer=tokenizer)
-    [reply] = generator(messages, max_new_tokens=20, do_sample=False)
-    return {"tokens": length, "answer": reply["generated_text"][-1]["content"]}
-
-
 PARTS: dict[str, tuple[Callable[..., dict[str, Any]], tuple[str, ...]]] = {
     "near": (near, ("original", "xpos", "no-decay")),
     "far": (far, ("original", "xpos", "no-decay")),
     "recall": (recall, ("original", "xpos", "no-decay")),
-    "chat": (chat, ("instruct",)),
 }
 
 
@@ -100,7 +83,6 @@ def main() -> None:
     parser.add_argument("--split", default="validation")
     parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--unit", type=int, default=1024, help="a smaller one shrinks all lengths, for a trial")
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():
@@ -109,24 +91,21 @@ def main() -> None:
     def locate(variant: str) -> str | Path:
         if variant == "original":
             return args.model
-        source = args.chat_model if variant == "instruct" else args.model
-        folder = args.output / f"{Path(source).name}-{'no-decay' if variant == 'no-decay' else 'xpos'}"
+        folder = args.output / f"{Path(args.model).name}-{variant}"
         if not folder.exists():
-            convert(source, folder, decay=variant != "no-decay")
+            convert(args.model, folder, decay=variant == "xpos")
         return folder
 
-    corpus = Corpus.open(args.data, split=args.split)
-    args.output.mkdir(parents=True, exist_ok=True)
+    def run(measure: Callable[..., dict[str, Any]], variant: str) -> dict[str, Any]:
+        name = locate(variant)
+        texts = Texts(Corpus.open(args.data, split=args.split), load_tokenizer(name), args.unit)
+        return measure(load_for_inference(name), texts)
+
     print(describe_machine(best_device()))
     for part in args.parts or PARTS:
         measure, variants = PARTS[part]
         for variant in variants:
-            kept, start = args.output / f"{part}-{variant}.json", now()
-            if not kept.exists():
-                name = locate(variant)
-                texts = Texts(corpus, load_tokenizer(name), args.unit)
-                write_atomically(kept, json.dumps(measure(load_for_inference(name), texts)))
-            print(f"{part}, {variant} ({now() - start:.0f} s): {kept.read_text(encoding='utf-8')}", flush=True)
+            measured_once(args.output / f"{part}-{variant}.json", partial(run, measure, variant))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
-"""Clocks and memory gauges for the benchmarks."""
+"""Clocks, memory gauges and saved results, for the benchmarks and experiments."""
 
+import json
 import platform
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
 import torch
 import transformers
+
+from xpos_hf.support.folders import write_atomically
 
 Name = TypeVar("Name")
 
@@ -43,6 +47,16 @@ def peak_mib(work: Callable[[], Any], device: torch.device) -> float:
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return float(torch.tensor([0, *(event.nbytes() for event in changes)]).cumsum(0).max()) / 2**20
+
+
+def measured_once(file: Path, measure: Callable[[], Any]) -> Any:
+    """A result is saved as soon as it is measured, so that a long script goes on where it was stopped."""
+    start = now()
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, json.dumps(measure()))
+    print(f"{file.stem} ({now() - start:.0f} s): {file.read_text(encoding='utf-8')}", flush=True)
+    return json.loads(file.read_text(encoding="utf-8"))
 
 
 def describe_machine(device: torch.device) -> str:

@@ -1,9 +1,10 @@
 """The paper's comparison of xPos, RoPE and ALiBi at small scale, with retention beside them.
 
-    python scripts/reproduce_paper.py --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...]
+    python scripts/reproduce_paper.py --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...] [PART ...]
 
-Every kind of model gets the same recipe, and for each seed the same rows in the same order. The same command goes on
-where it was stopped. The tables are written to DIR/summary.md, and the plots beside it.
+The part `books` trains on the text of --data, and the part `copying` on a task of its own. Every kind of model gets
+the same recipe, and for each seed the same rows in the same order. The same command goes on where it was stopped. The
+tables are written to DIR/summary.md, and the plots beside it.
 """
 
 import argparse
@@ -16,7 +17,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+import copying
 import torch
+from measuring import measured_once
 
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
@@ -40,10 +43,13 @@ def settings_of(kind: str, layers: int) -> dict[str, Any]:
     return {"model.retention_layers": list(range(0, layers, 1 if kind == "retention" else 2))}
 
 
+def start_worker(jobs: int) -> None:
+    show_messages()
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // jobs))
+
+
 def run_one(args: argparse.Namespace, job: tuple[str, int]) -> dict[str, Any]:
     kind, seed = job
-    show_messages()
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.jobs))
     given = parse_settings(args.set)
     shape = load_recipe(args.recipe, given).model
     recipe = load_recipe(args.recipe, given | settings_of(kind, shape["num_hidden_layers"]) | {"training.seed": seed})
@@ -121,28 +127,71 @@ def report(runs: Runs, output: Path) -> str:
     return "\n".join(f"## {name}\n\n{text}\n" for name, text in tables.items())
 
 
+def books_part(args: argparse.Namespace, pool: ProcessPoolExecutor) -> str:
+    jobs = [(kind, seed) for seed in range(args.seeds) for kind in NAMES]
+    runs: Runs = {}
+    for (kind, _), by_mask in zip(jobs, pool.map(partial(run_one, args), jobs), strict=True):
+        for mask, result in by_mask.items():
+            runs.setdefault((kind, mask), []).append(result)
+    return report(runs, args.output)
+
+
+def copy_one(args: argparse.Namespace, job: tuple[str, int]) -> dict[str, Any]:
+    folder = args.output / "copying-{}-seed{}".format(*job)
+    measure = partial(copying.learn_and_recall, *job, args.copying_steps, folder)
+    return measured_once(folder.with_suffix(".json"), measure)
+
+
+def copying_part(args: argparse.Namespace, pool: ProcessPoolExecutor) -> str:
+    jobs = [(kind, seed) for seed in range(args.seeds) for kind in copying.KINDS]
+    runs: dict[tuple[str, int], list[dict[str, Any]]] = {}
+    for (kind, _), result in zip(jobs, pool.map(partial(copy_one, args), jobs), strict=True):
+        for count, recall in result["recall"].items():
+            runs.setdefault((kind, int(count)), []).append({"recall": recall, "loss": result["loss"]})
+    curves, rows = [], []
+    for (kind, count), results in runs.items():
+        name, points = NAMES[kind] + ", look-back" * bool(count), statistics(results, "recall", "gain")
+        means, spreads = zip(*points.values(), strict=True)
+        curves.append(Line(name, list(points), means, spreads, list(NAMES).index(kind), dashed=not count))
+        losses = ", ".join(f"{result['loss']:.2f}" for result in results)
+        rows.append([name, losses, *(f"{mean:z.1f} ± {spread:.1f}" for mean, spread in points.values())])
+    plot_lines(
+        args.output / "copying.png",
+        curves,
+        title=f"Recall on the copying task, mean ± standard deviation of {args.seeds} seeds",
+        x_label="Tokens between the two copies",
+        y_label="Fall in loss (nats per token)",
+        log_x=True,
+        marks={copying.LENGTH: "training length"},
+    )
+    return f"## Recall on the copying task\n\n{cards.markdown_table(['Model', 'Training loss', *points], rows)}\n"
+
+
+PARTS = {"books": books_part, "copying": copying_part}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", required=True, help="as for `xpos-hf train`; it needs a validation or test split")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="books or copying; by default both")
+    parser.add_argument("--data", help="as for `xpos-hf train`; it needs a validation or test split")
     parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("--recipe", default="tiny")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--copying-steps", type=int, default=6000)
     args = parser.parse_args()
+    parts = args.parts or list(PARTS)
+    if set(parts) - PARTS.keys() or ("books" in parts and not args.data):
+        parser.error("the parts are books, which needs --data, and copying")
     if args.seeds < 2 or args.jobs < 1:
         parser.error("a spread takes at least 2 seeds, and the work at least 1 job")
 
-    jobs = [(kind, seed) for seed in range(args.seeds) for kind in NAMES]
-    runs: Runs = {}
     try:
-        with ProcessPoolExecutor(args.jobs, mp_context=get_context("spawn")) as pool:
-            for (kind, _), by_mask in zip(jobs, pool.map(partial(run_one, args), jobs), strict=True):
-                for mask, result in by_mask.items():
-                    runs.setdefault((kind, mask), []).append(result)
+        with ProcessPoolExecutor(args.jobs, get_context("spawn"), start_worker, (args.jobs,)) as pool:
+            summary = "\n".join(PARTS[part](args, pool) for part in parts)
     except InputError as error:
         parser.exit(1, f"Error: {error}\n")
-    summary = report(runs, args.output)
     (args.output / "summary.md").write_text(summary, encoding="utf-8")
     print(summary)
 

@@ -41,16 +41,30 @@ def test_benchmark(tmp_path):
 
 
 def test_measure_conversion(books, llama, tmp_path):
-    models = ["--model", llama, "--chat-model", llama]
+    models = ["--model", llama]
     python(SCRIPTS / "measure_conversion.py", "--data", books, "--output", tmp_path / "out", "--unit", 16, *models)
     results = {file.stem: json.loads(file.read_text()) for file in (tmp_path / "out").glob("*.json")}
-    assert len(results) == 10
+    assert len(results) == 9
     assert len(results["far-xpos"]["loss"]) == 8
 
 
+def test_measure_lookback(llama, tmp_path):
+    config = LlamaConfig.from_pretrained(llama, max_position_embeddings=768)
+    config.save_pretrained(llama)
+    (tmp_path / "long").mkdir()
+    for seed, split in enumerate(["train", "validation"]):
+        write_documents(tmp_path / f"long/{split}.jsonl", sentences(3, words=12_500, seed=seed))
+    options = ["--data", tmp_path / "long", "--model", llama, "--chat-model", llama, "--block-size", 48]
+    output = python(SCRIPTS / "measure_lookback.py", *options, "--output", tmp_path / "out").stdout
+    assert all(
+        row in output for row in ("B = 96, k = 16", "3,072: Look-back", "12,288: Look-back", "k = 0", "Decoding")
+    )
+    assert (tmp_path / "out/retrieval.png").is_file()
+
+
 def test_reproduce_paper(books, tmp_path):
-    options = as_options(QUICK | {"training.max_steps": 2})
+    options = [*as_options(QUICK | {"training.max_steps": 2}), "--copying-steps", 2]
     python(SCRIPTS / "reproduce_paper.py", "--data", books, "--output", tmp_path / "out", "--seeds", 2, *options)
     summary = (tmp_path / "out/summary.md").read_text()
-    assert all(name in summary for name in ("xPos, blockwise", "RoPE, full", "ALiBi, full", "Retention", "Mixed"))
-    assert {file.stem for file in (tmp_path / "out").glob("*.png")} == {"perplexity", "recall", "retention"}
+    assert all(name in summary for name in ("xPos, blockwise", "RoPE, full", "ALiBi, full", "Mixed", "RoPE, look-back"))
+    assert {file.stem for file in (tmp_path / "out").glob("*.png")} == {"perplexity", "recall", "retention", "copying"}
