@@ -24,6 +24,7 @@ from .compat import (
 from .configuration_xpos import XPosConfig, check_choice
 from .generation import XPosGenerationMixin
 from .layout import Backend, Layout, choose_layout
+from .linear import linear
 from .lookback import LookBack
 from .planning import Plan, plan_passes
 from .retention import Decay, XPosRetention
@@ -44,7 +45,8 @@ class XPosMLP(nn.Module):
         self.act_fn = ACT2FN[config.hidden_act]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
+        gate = self.act_fn(linear(self.gate_proj, hidden_states))
+        return linear(self.down_proj, gate * linear(self.up_proj, hidden_states))
 
 
 class XPosDecoderLayer(GradientCheckpointingLayer):
@@ -260,7 +262,7 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         """
         inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
         states, rest = self._decode(*inputs, **{"outputs_to_keep": logits_to_keep, **kwargs})
-        logits, loss = self.lm_head(slice_logits_to_keep(states, logits_to_keep)), None
+        logits, loss = linear(self.lm_head, slice_logits_to_keep(states, logits_to_keep)), None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
         return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, **rest)

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from helpers import KernelLog, assert_close, random_ids, tiny_model
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+from xpos_hf import XPosCache, linear
+
+
+@pytest.fixture(autouse=True)
+def even_for_small_layers(monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST_SHARED", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+
+
+@pytest.mark.parametrize(("rows", "shared"), [(24, True), (50, True), (7, False)])
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_one_token_gets_the_layers_own_result(rows, shared, bias):
+    layer, states = nn.Linear(10, rows, bias), torch.randn(1, 3, 20)[:, -1:, ::2]
+    with KernelLog() as log:
+        output = linear.linear(layer, states)
+    assert_close(output, layer(states), 1e-6)
+    assert ("aten.bmm.default" in log.names) == shared
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_16_bits_are_left_to_the_layer(dtype):
+    layer, states = nn.Linear(10, 8), torch.randn(1, 1, 10)
+    with torch.autocast("cpu", dtype):
+        assert torch.equal(linear.linear(layer, states), layer(states))
+    assert torch.equal(linear.linear(layer.to(dtype), states.to(dtype)), layer(states.to(dtype)))
+
+
+@pytest.mark.parametrize("change", ["none", "hook", "pre-hook", "forward", "adapter"])
+@torch.no_grad()
+def test_steps_equal_one_pass_whatever_wraps_a_layer(change):
+    model, ids = tiny_model(), random_ids(1, 12)
+    layer = model.model.layers[0].mlp.up_proj
+    if change == "hook":
+        layer.register_forward_hook(lambda _, inputs, output: 2 * output)
+    elif change == "pre-hook":
+        layer.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    elif change == "forward":
+        layer.forward = lambda states: 2 * nn.Linear.forward(layer, states)
+    elif change == "adapter":
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    cache = XPosCache(model.config)
+    steps = [model(column, cache=cache).logits for column in ids.split(1, dim=1)]
+    assert_close(torch.cat(steps, dim=1), model(ids).logits)

@@ -1,0 +1,38 @@
+"""A linear layer on one token, on all of a CPU's cores.
+
+It is no subclass of `nn.Linear`, since quantizers replace only modules of exactly that type.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+# Below this many weights, starting the other cores costs more than it saves.
+SMALLEST_SHARED = 2**16
+
+
+def linear(layer: nn.Module, states: Tensor) -> Tensor:
+    """`layer(states)`. MKL multiplies a matrix by one vector on a single core of some CPUs, but shares out a batch."""
+    if torch.compiler.is_compiling() or states.numel() != states.shape[-1] or not _is_plain(layer, states):
+        return layer(states)
+    weight, width = layer.weight, states.shape[-1]
+    assert isinstance(layer, nn.Linear) and isinstance(weight, Tensor)
+    parts = math.gcd(len(weight), 4 * torch.get_num_threads())
+    if weight.numel() < SMALLEST_SHARED or parts < torch.get_num_threads() or not weight.is_contiguous():
+        return layer(states)
+    output = torch.bmm(weight.view(parts, -1, width), states.reshape(1, 1, width).mT.expand(parts, width, 1))
+    output = output.view(*states.shape[:-1], -1)
+    return output if layer.bias is None else output + layer.bias
+
+
+def _is_plain(layer: nn.Module, states: Tensor) -> bool:
+    """Whether calling the layer would do nothing but an fp32 product on the CPU: no adapter, hook or quantizer."""
+    if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter or "forward" in vars(layer):
+        return False
+    everywhere = vars(nn.modules.module)
+    hooks = layer._forward_hooks or layer._forward_pre_hooks  # noqa: SLF001
+    if hooks or everywhere.get("_global_forward_hooks") or everywhere.get("_global_forward_pre_hooks"):
+        return False
+    is_fp32 = states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return states.is_cpu and is_fp32 and not torch.is_grad_enabled()
