@@ -58,6 +58,24 @@ def test_a_search_in_many_small_pieces_finds_the_same_keys(model, monkeypatch):
     reference.assert_matches(model, random_ids(30))
 
 
+def test_keys_scored_in_runs_and_queries_in_strips_change_nothing(model, monkeypatch):
+    monkeypatch.setattr(lookback, "KEYS_IN_A_RUN", 3)
+    monkeypatch.setattr(layout, "QUERIES_IN_A_STRIP", 1)
+    ids, _ = left_padded([random_ids(length, seed=length) for length in (2, 11, 40)])
+    ids[2, [1, 20, 36, 37]] = 0
+    assert_matches_the_reference(model, generate(model, ids))
+
+
+@pytest.mark.parametrize("count", [0, 3])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_strips_of_packed_documents(variant, count, monkeypatch):
+    monkeypatch.setattr(layout, "QUERIES_IN_A_STRIP", 2)
+    model, ids = tiny_model(lookback_keys=count, **VARIANTS[variant]), random_ids(40)
+    positions = torch.cat([torch.arange(17), torch.arange(1), torch.arange(2), torch.arange(20)])
+    with torch.no_grad():
+        assert_close(model(ids[None], position_ids=positions[None]).logits[0], reference.logits(model, ids, positions))
+
+
 @pytest.mark.parametrize("width", [1024, 1055])
 def test_the_quick_top_k_is_exact(width):
     scores = torch.randn(3, 50, width, generator=torch.Generator().manual_seed(0))
@@ -146,8 +164,10 @@ def test_cropping_takes_archived_keys_back_too():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 @torch.no_grad()
-def test_16_bits_cost_no_more_precision_than_without_lookback(dtype, autocast):
+def test_16_bits_cost_no_more_precision_than_without_lookback(dtype, autocast, monkeypatch):
     """With k so large that rounding cannot change which keys are fetched."""
+    monkeypatch.setattr(lookback, "KEYS_IN_A_RUN", 3)
+    monkeypatch.setattr(layout, "QUERIES_IN_A_STRIP", 2)
 
     def errors(model):
         expected = torch.stack([reference.logits(model.to(dtype), row) for row in ids])
@@ -182,7 +202,7 @@ def test_what_cannot_work_is_refused():
 
 
 @torch.no_grad()
-def test_reading_a_prompt_takes_linear_work_and_no_tensor_beyond_the_stored_keys():
+def test_reading_a_prompt_takes_linear_work_and_the_stored_keys_plus_a_bounded_piece():
     def read(length):
         with KernelLog() as log:
             cache = model(random_ids(1, length), logits_to_keep=1).cache
@@ -191,7 +211,8 @@ def test_reading_a_prompt_takes_linear_work_and_no_tensor_beyond_the_stored_keys
     model = tiny_model(lookback_keys=3)
     (short, _), (long, stored) = read(16_384), read(65_536)
     assert long.total < 4.1 * short.total
-    assert long.largest == stored < 1.1 * 65_536 * 16
+    assert stored < 1.1 * 65_536 * 16
+    assert long.largest <= max(stored, lookback.SCORES_AT_ONCE)
 
 
 @torch.no_grad()

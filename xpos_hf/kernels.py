@@ -1,6 +1,7 @@
 """The attention functions. They take `[batch, heads, seq, head_dim]`, and a layout in the place of a mask."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,23 @@ def blockwise_attention_forward(
             f"attn_implementation='xpos_blockwise' works only in xPos models, not in {type(module).__name__}. "
             "Use 'sdpa', or convert the model with `xpos-hf convert`."
         )
-    if fetched is not None:  # The fused kernel does not tell its softmax's denominator.
+    # Look-back needs the softmax's denominator. Only the CPU's fused kernel tells it, and without gradients.
+    is_cpu_inference = query.is_cpu and not torch.is_grad_enabled() and not dropout
+    if fetched is not None and not is_cpu_inference:
         return eager_attention_forward(module, query, key, value, layout, dropout, fetched=fetched)
-    results = [_sdpa(*tiles.gather(query, key, value), tiles.bias, layout.scaling, dropout) for tiles in layout.tiles()]
-    return layout.merge(results), None
+    kernel = partial(_sdpa, dropout=dropout) if fetched is None else _sdpa_and_log_sum
+    results = []
+    for tiles in layout.tiles():
+        q, k, v = tiles.gather(query, key, value)
+        if is_cpu_inference and tiles.strips and tiles.bias is not None:
+            parts = [(q[:, :, i], k[:, :, j], v[:, :, j], tiles.bias[:, :, i, j]) for i, j in tiles.strips]
+            results.append(
+                torch.cat([kernel(*part, layout.scaling).transpose(1, 2) for part in parts], 1).transpose(1, 2)
+            )
+        else:
+            results.append(kernel(q, k, v, tiles.bias, layout.scaling))
+    merged = layout.merge(results)
+    return merged if fetched is None else fetched.joined(merged[..., :-1], merged[..., -1:]).to(value.dtype), None
 
 
 def eager_attention_forward(
@@ -86,6 +100,14 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scalin
     return nn.functional.scaled_dot_product_attention(
         query, key, value, attn_mask=bias, dropout_p=dropout, is_causal=bias is None, scale=scaling, enable_gqa=grouped
     )
+
+
+def _sdpa_and_log_sum(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float) -> Tensor:
+    """The output in at least fp32, with the log of the softmax's denominator as one more feature."""
+    key, value = (per_query_head(states, query).to(query.dtype) for states in (key, value))
+    options = {"is_causal": bias is None, "attn_mask": None if bias is None else bias.to(query), "scale": scaling}
+    output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)  # noqa: SLF001
+    return torch.cat([output.to(log_sum.dtype), log_sum[..., None]], dim=-1)
 
 
 def _attend_single_query(

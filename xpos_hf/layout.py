@@ -19,6 +19,9 @@ from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate
 _TILES_AT_ONCE = 4
 _SCORES_AT_ONCE = 2**22
 
+# A CPU takes a tile's queries in strips of this many, each without the later keys that it cannot see.
+QUERIES_IN_A_STRIP = 256
+
 # Older versions cannot compile attention over a number of tiles that might be 1.
 _NEEDS_TWO_TILES = torch.__version__ < "2.13"
 
@@ -41,6 +44,7 @@ class Tiles(NamedTuple):
     key_cos_sin: CosSin = None
     query_index: Tensor | None = None
     key_index: Tensor | None = None
+    strips: tuple[tuple[slice, slice], ...] = ()  # Runs of queries, each with the leading keys that it needs.
 
     def gather(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From `[batch, heads, seq, head_dim]` to `[tiles, heads, width, head_dim]`."""
@@ -182,8 +186,8 @@ class Tiled(Layout):
         first_key = self._first_key[row, start]
         window = first_key + torch.arange(key_width, device=device)
         sinks = self._first_sink[row, start] + torch.arange(rule.sinks, device=device)
-        exists = torch.cat([window < self._keys.width, sinks < first_key], dim=1)
-        key_column = torch.cat([window, sinks], dim=1).clamp(max=self._keys.width - 1)
+        exists = torch.cat([sinks < first_key, window < self._keys.width], dim=1)
+        key_column = torch.cat([sinks, window], dim=1).clamp(max=self._keys.width - 1)
         keys = self._keys.map(lambda field: field[row, key_column]).masked(exists)
 
         blocks_back = rule.blocks_back(queries.slice(0, 1), keys)
@@ -195,7 +199,7 @@ class Tiled(Layout):
         query_index = row * self._queries.width + self._query_order[row, column]
         key_index = row * self._keys.width + self._key_order[row, key_column]
         bias = self._bias(queries, keys, blocks_back, encoding.dtype)
-        return Tiles(queries, keys, bias, cos_sin, query_index, key_index)
+        return Tiles(queries, keys, bias, cos_sin, query_index, key_index, _strips(queries, keys))
 
 
 def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
@@ -207,6 +211,17 @@ def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
         if short and (plan.starts_at_0 or holds_eagerly(plan.tokens.position.max() < 2 * rule.size)):
             return WholeRows(plan, layer, backend)
     return Tiled(plan, layer, backend)
+
+
+def _strips(queries: Tokens, keys: Tokens) -> tuple[tuple[slice, slice], ...]:
+    if torch.compiler.is_compiling() or not keys.position.is_cpu or queries.width < 2 * QUERIES_IN_A_STRIP:
+        return ()
+    strips = []
+    for start in range(0, queries.width, QUERIES_IN_A_STRIP):
+        rows = slice(start, start + QUERIES_IN_A_STRIP)
+        needed = keys.is_real & (keys.row_position <= queries.row_position[:, rows].amax(dim=1, keepdim=True))
+        strips.append((rows, slice(int((needed * torch.arange(keys.width)).max()) + 1)))
+    return tuple(strips)
 
 
 def _at_most(limit: int, width: int) -> int:

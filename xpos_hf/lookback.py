@@ -6,16 +6,21 @@ to LM-Infinite (arXiv 2308.16137) and InfLLM (arXiv 2402.04617), with the query 
 (arXiv 2402.17463).
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .planning import Plan
+from .positions import holds_eagerly
 from .rotation import QUERY, PositionEncoding, rotate
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
-SCORES_AT_ONCE, QUERIES_AT_ONCE, KEYS_AT_ONCE = 2**21, 128, 2**15
+SCORES_AT_ONCE, QUERIES_AT_ONCE, KEYS_AT_ONCE = 2**21, 128, 2**16
+
+# On a CPU, one query scores keys twice as fast in runs of this many, which are shared out among the cores.
+KEYS_IN_A_RUN = 2048
 
 # The score of a key that may not be fetched. It is finite, so that a query with no dropped key gets no NaN.
 _HIDDEN = -1e30
@@ -50,14 +55,17 @@ class LookBack:
         # Each query's dropped keys are those from the start of its document to the start of its window.
         bounds = tokens.document_start, rule.window_start(tokens) * plan.looks_back
         self._start, self._stop = (bound[:, None, None, self._skipped :, None] for bound in bounds)
+        self._search_biases: dict[tuple[int, int], Tensor | None] = {}
 
     def fetch(self, query: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Fetched:
         """`query` is `[batch, seq, heads, head_dim]`, not yet rotated. The keys and values are those of all columns."""
         query = rotate(query[:, self._skipped :], self._cos_sin).to(self._encoding.log_decay.dtype)
         query = (query * self._encoding.scaling).transpose(1, 2).unflatten(1, (keys.shape[1], -1))
         count, width, results = min(self._count, keys.shape[2]), query.shape[3], []
-        for start in range(0, width, QUERIES_AT_ONCE):
-            rows = slice(start, start + QUERIES_AT_ONCE)
+        # Picking the best has a fixed cost for each piece of keys, so many keys are searched by fewer queries at once.
+        at_once = min(QUERIES_AT_ONCE, max(32, SCORES_AT_ONCE // (query.shape[:3].numel() * keys.shape[2])))
+        for start in range(0, width, at_once):
+            rows = slice(start, start + at_once)
             part = query[:, :, :, rows]  # [batch, kv_heads, groups, queries, head_dim]
             earlier = max(keys.shape[2] - max(width - rows.stop, 0), count)
             columns = self._search(part, keys[:, :, :earlier], rows, count)
@@ -85,8 +93,9 @@ class LookBack:
         flat, best, columns = query.flatten(2, 3), None, None
         for start in range(0, keys.shape[2], step):
             part = keys[:, :, start : start + step].to(query.dtype)
-            position = self._key_position[..., start : start + part.shape[2]].to(keys.device)
-            scores = (flat @ part.mT).view(*query.shape[:-1], -1).add_(self._bias(position, rows, keys.shape[1]))
+            scores = _scores(flat, part, query.shape[3] == 1).view(*query.shape[:-1], -1)
+            if (bias := self._search_bias(rows, slice(start, start + part.shape[2]), keys.shape[1])) is not None:
+                scores += bias.to(keys.device)
             top, index = _top(scores, min(count, part.shape[2]))
             if best is None or columns is None:
                 best, columns = top, index
@@ -96,6 +105,17 @@ class LookBack:
         assert columns is not None
         return columns
 
+    def _search_bias(self, rows: slice, columns: slice, kv_heads: int) -> Tensor | None:
+        """`None` where it is all zero. That finding, and a decoding step's small bias, serve all layers."""
+        if (key := (rows.start, columns.start)) in self._search_biases:
+            return self._search_biases[key]
+        bias = self._bias(self._key_position[..., columns], rows, kv_heads)
+        if self._start.shape[3] == 1:
+            self._search_biases[key] = bias
+        elif holds_eagerly(~bias.any()):
+            self._search_biases[key] = None
+        return bias
+
     def _bias(self, position: Tensor, rows: slice, kv_heads: int) -> Tensor:
         """What is added to the scores of keys at these row positions."""
         start, stop = (bound[:, :, :, rows].to(position.device) for bound in (self._start, self._stop))
@@ -104,6 +124,23 @@ class LookBack:
             slope = self._encoding.alibi_slope.to(position.device).view(kv_heads, -1, 1, 1)
             bias = slope * (position % size - (2 * size - 1))
         return torch.where((position >= start) & (position < stop), bias, _HIDDEN)
+
+
+def _scores(query: Tensor, keys: Tensor, in_runs: bool) -> Tensor:
+    """`query @ keys.mT`. A CPU takes many keys head by head, since a few large products share out badly among cores."""
+    if keys.device.type != "cpu" or keys.shape[2] < 2 * KEYS_IN_A_RUN:
+        return query @ keys.mT
+    scores, whole = query.new_empty(*query.shape[:3], keys.shape[2]), keys.shape[2] // KEYS_IN_A_RUN * KEYS_IN_A_RUN
+    for head in product(*map(range, keys.shape[:2])):
+        if in_runs:
+            runs = keys[head][:whole].unflatten(0, (-1, KEYS_IN_A_RUN))
+            by_run = torch.bmm(query[head].expand(len(runs), -1, -1), runs.mT)
+            scores[head][:, :whole].unflatten(1, (-1, KEYS_IN_A_RUN)).copy_(by_run.transpose(0, 1))
+        else:
+            torch.mm(query[head], keys[head].mT, out=scores[head])
+    if in_runs:
+        scores[..., whole:] = query @ keys[:, :, whole:].mT
+    return scores
 
 
 def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
