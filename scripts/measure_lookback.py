@@ -104,7 +104,7 @@ def tune(study: Study) -> str:
     sample = study.sample(length, "train")
     for size in (study.context // 16, study.context // 8):
         model = ReadsOnce(study.converted(size, 1))
-        for count in (4, 8, 16):
+        for count in (4, 8):
             load = partial(model.with_lookback, count)
             results[f"B = {size}, k = {count}"] = study.retrieve(f"tune-{size}-{count}", load, sample, length, 2)
     return table(results)
@@ -159,7 +159,7 @@ def chat(study: Study) -> str:
 def speed(study: Study) -> str:
     """At 4 times the original's context. The original decodes from caches of random keys, one of each kind.
 
-    Its first token takes minutes, so its last retrieval pass stands for that: YaRN does not change the arithmetic.
+    Its first token takes minutes, so its faster retrieval pass stands for that: YaRN does not change the arithmetic.
     """
     size, count, length = study.args.block_size, study.args.lookback, 4 * study.context
     ours, original = study.converted(size, count), study.original()
@@ -185,7 +185,8 @@ def speed(study: Study) -> str:
 
     measured = measured_once(study.args.output / f"speed-{size}-{count}.json", measure_ours)
     study.retrieve("original", partial(study.original, length), study.sample(length), length, 2)
-    their_first = json.loads((study.args.output / f"original-{length}-text1.json").read_text())["seconds"]
+    passes = study.args.output.glob(f"original-{length}-text*.json")
+    their_first = min(json.loads(file.read_text())["seconds"] for file in passes)
     our_step = measured["step"].pop("ours")
     their_step, best = min((time, name) for name, time in measured["step"].items())
     times = {"First token": (measured["first token"], their_first), f"Decoding step ({best})": (our_step, their_step)}
@@ -204,7 +205,7 @@ def main() -> None:
     parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--block-size", type=int, default=512)
+    parser.add_argument("--block-size", type=int, default=1024)
     parser.add_argument("--lookback", type=int, default=RECOMMENDED_LOOKBACK)
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():

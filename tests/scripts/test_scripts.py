@@ -56,9 +56,7 @@ def test_measure_lookback(llama, tmp_path):
         write_documents(tmp_path / f"long/{split}.jsonl", sentences(3, words=12_500, seed=seed))
     options = ["--data", tmp_path / "long", "--model", llama, "--chat-model", llama, "--block-size", 48]
     output = python(SCRIPTS / "measure_lookback.py", *options, "--output", tmp_path / "out").stdout
-    assert all(
-        row in output for row in ("B = 96, k = 16", "3,072: Look-back", "12,288: Look-back", "k = 0", "Decoding")
-    )
+    assert all(row in output for row in ("B = 96, k = 8", "3,072: Look-back", "12,288: Look-back", "k = 0", "Decoding"))
     assert (tmp_path / "out/retrieval.png").is_file()
 
 

@@ -32,7 +32,7 @@ Separator = Annotated[
 ]
 Lookback = Annotated[
     int | None,
-    Option(min=0, metavar="K", help="Recall text beyond two blocks, with a cache that grows. Try 8; 0 is off."),
+    Option(min=0, metavar="K", help="Recall text beyond two blocks, with a cache that grows. Try 4; 0 is off."),
 ]
 
 
@@ -85,7 +85,7 @@ def evaluate(
     lengths: Annotated[str | None, Option(help="Such as 256,512. By default ¼ to 4 training lengths.")] = None,
     distances: Annotated[str | None, Option(help="For recall. By default powers of two.")] = None,
     masks: Annotated[str | None, Option("--mask", help="blockwise, full or a block size; or several.")] = None,
-    lookback: Annotated[str | None, Option(metavar="K", help="Look-back keys, such as 8; or several: 0,8.")] = None,
+    lookback: Annotated[str | None, Option(metavar="K", help="Look-back keys, such as 4; or several: 0,4.")] = None,
     measures: Annotated[str, Option(help="There are also retrieval and documents.")] = "perplexity,resolution,recall",
     targets: Annotated[int | None, Option(min=1, help="Tokens scored per document; by default the top length.")] = None,
     max_documents: Annotated[int, Option(min=1, help="How many documents to score.")] = 32,

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from ..errors import InputError, first_line
 
 # The number of look-back keys that messages and cards suggest. docs/lookback.md has the measurements.
-RECOMMENDED_LOOKBACK = 8
+RECOMMENDED_LOOKBACK = 4
 
 StrPath = str | os.PathLike[str]
 
