@@ -43,6 +43,7 @@ OUTCOMES = {
     "data.md": lambda scope: scope["trainer"].evaluate()["eval_loss"] < 5.6,
     "evaluation.md": lambda scope: scope["sample"].tokens.shape == (3, 1101),
     "generation.md": lambda scope: scope["second"].shape[1] > scope["ids"].shape[1],
+    "lookback.md": lambda scope: scope["output"].shape[1] > 1100 and scope["model"].config.lookback_keys,
     "retention.md": lambda scope: len(scope["config"].retention_layers) == 6,
     "training.md": lambda scope: scope["model"].peft_config["default"].target_modules == {"q_proj", "v_proj"},
 }
