@@ -6,12 +6,14 @@ import random
 import subprocess
 import sys
 
+import tokenizers
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf.training import load_recipe
 
 VOCAB = 50
 SHAPE = {
@@ -113,6 +115,51 @@ QUICK = {
     "training.eval_steps": 10,
     "training.save_steps": 5,
 }
+
+
+def quick(**more):
+    """That recipe, with more overrides as `section__key=value`."""
+    return load_recipe("tiny", QUICK | {key.replace("__", "."): value for key, value in more.items()})
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+# What users keep beside a model, some of it under names much like the model's own.
+USERS_FILES = dict.fromkeys(
+    [
+        *(".env", "data/diary.txt", "vocab.csv", "vocab.txt", "tokenizer.ipynb", "model-old.safetensors"),
+        *("model_best.safetensors", "NOTICE-to-staff.docx", "adapter/mine.txt", "chat_template.bak"),
+        *("checkpoint-7/model.safetensors", "checkpoint-notes/a.txt"),
+    ],
+    "private",
+)
+
+
+def spaced_tokenizer(texts=("the cat sat on a mat and ran",)):
+    """As Llama 2's: it adds BOS, puts a space before each text, and falls back to bytes."""
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        *sorted(set("".join(texts)) - {" "}),
+    ]
+    merges = [("▁", letter) for letter in pieces[260:]]
+    vocabulary = {piece: index for index, piece in enumerate(pieces + ["".join(merge) for merge in merges])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True, unk_token="<unk>"))
+    steps = tokenizers.normalizers
+    backend.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=64, **special)
 
 
 def as_options(settings):

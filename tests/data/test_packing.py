@@ -1,10 +1,13 @@
+import pickle
+import random
 import sys
 from itertools import islice
 
 import pytest
-from helpers import PEAK_MIB, python, sentences
+import torch
+from helpers import PEAK_MIB, python, sentences, spaced_tokenizer
 
-from xpos_hf.data import collate_rows, hold_out, pack_documents
+from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents, tokenizing, train_tokenizer
 from xpos_hf.errors import InputError
 
 
@@ -89,3 +92,58 @@ def test_memory_does_not_follow_the_size_of_one_text_file(tmp_path):
     (tmp_path / "large.txt").write_text(text * 10)
     small, large = map(float, python("-c", PEAK_MIB + PREPARE, cwd=tmp_path).stdout.split())
     assert large < 1.5 * small
+
+
+def chinese(lines):
+    rng = random.Random(0)
+    return "".join("".join(chr(0x4E00 + rng.randrange(3000)) for _ in range(30)) + "。\n" for _ in range(lines))
+
+
+@pytest.mark.parametrize("text", [chinese(4200), sentences(1, words=30_000)[0], "a" * 70_000], ids=["zh", "en", "a"])
+def test_cutting_a_text_does_not_change_it(tokenizer, text):
+    for each in (spaced_tokenizer(), tokenizer):
+        parts = [tokens for tokens, _ in tokenizing.tokenize([text], each)]
+        assert len(parts) > 2
+        assert each.decode(sum(parts, []), skip_special_tokens=True) == text  # noqa: RUF017
+
+
+TRAIN_TOKENIZER = """
+from xpos_hf.data import Corpus, train_tokenizer
+
+for name in ("small.txt", "large.txt"):
+    train_tokenizer(Corpus.open(name), 300)
+    print(peak_mib())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
+def test_a_tokenizer_learns_text_without_spaces_in_bounded_memory(tmp_path):
+    (tmp_path / "small.txt").write_text(chinese(21_000))
+    (tmp_path / "large.txt").write_text(chinese(210_000))
+    small, large = map(float, python("-c", PEAK_MIB + TRAIN_TOKENIZER, cwd=tmp_path).stdout.split())
+    assert large < 1.2 * small
+
+
+def test_spaced_text_is_still_learnt_once_that_budget_is_spent(monkeypatch):
+    monkeypatch.setattr(tokenizing, "_UNSPACED_BYTES", 0)
+    vocabulary = train_tokenizer([chinese(5000), *["under " * 999] * 99], 270).get_vocab()
+    assert "Ġunder" in vocabulary
+
+
+def data_objects(corpus, tokenizer):
+    training, validation = hold_out(load_documents(corpus, streaming=True))
+    rows = [pack_documents(training, tokenizer, 16, streaming=streaming) for streaming in (False, True)]
+    return [Corpus.open(corpus), load_documents(corpus), load_documents(corpus, streaming=True), validation, *rows]
+
+
+def test_all_data_objects_survive_pickling(corpus, tokenizer):
+    for data in data_objects(corpus, pickle.loads(pickle.dumps(tokenizer))):
+        assert str(next(iter(pickle.loads(pickle.dumps(data))))) == str(next(iter(data)))
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_reads_a_stream(corpus, tokenizer):
+    rows = data_objects(corpus, tokenizer)[-1]
+    loader = torch.utils.data.DataLoader(rows, collate_fn=collate_rows, num_workers=1, multiprocessing_context="spawn")
+    assert next(iter(loader))["input_ids"][0].tolist() == list(next(iter(rows))["input_ids"])

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from ..errors import InputError
 from .caching import cached_dataset, digest, fingerprint_of
 from .parts import Documents
-from .tokenizing import opening_tokens, tokenize
+from .tokenizing import anchor_tokens, opening_tokens, tokenize
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def pack_documents(
         fingerprint_of(documents),
         sorted(tokenizer.get_vocab().items()),
         [rule and rule.__getstate__() for rule in rules or ()],
-        [tokenizer.eos_token_id, opening_tokens(tokenizer)],
+        [tokenizer.eos_token_id, opening_tokens(tokenizer), anchor_tokens(tokenizer)],
         [row_length, separate_documents, training_length, keep_remainder],
     )
     return cached_dataset(packer.rows, features, fingerprint, max(1, _TOKENS_PER_WRITE // row_length))
@@ -111,7 +111,7 @@ class _Packer:
         if total < (2 if self.keep_remainder else self.row_length):
             raise InputError(
                 f"The text has only {total:,} tokens, too few to fill a row of {self.row_length:,}. Add text, or "
-                "shorten the rows (model.training_length)."
+                "shorten the rows: data.row_length, which by default is model.training_length."
             )
         if count < _DOCUMENTS_TO_JUDGE_BY:
             self._warn_if_short(short, count)
