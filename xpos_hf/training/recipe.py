@@ -6,15 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
+import torch
 import yaml
 from transformers import TrainingArguments
 
 from ..configuration_xpos import XPosConfig
 from ..errors import InputError
 from ..support.loading import StrPath
-from .values import Unquoted, convert, kinds_of, parse_yaml
+from .values import Unquoted, accepts, convert, parse_yaml
 
 _MAX_RECIPE_BYTES = 1_000_000
 
@@ -87,14 +88,17 @@ _SECTIONS = {
     "lora": LoraSettings,
     "card": CardSettings,
 }
-_KINDS = {"start_from": {"str", "None"}} | {
-    f"{section}.{entry.name}": kinds_of(entry.type)
+_TYPES: dict[str, Any] = {"start_from": str | None} | {
+    f"{section}.{entry.name}": annotations[entry.name]
     for section, fields in _SECTIONS.items()
+    for annotations in [get_type_hints(fields, localns={"torch": torch})]
     for entry in dataclasses.fields(fields)
     if entry.init
 }
+# These take more than their annotations say.
+_TYPES |= {"training.fsdp": bool | str | list[str] | None, "training.debug": str | list[str]}
 for _derived in ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "rope_parameters"):
-    _KINDS[f"model.{_derived}"].add("None")
+    _TYPES[f"model.{_derived}"] |= None
 
 
 def shipped_recipes() -> dict[str, Any]:
@@ -128,7 +132,8 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
         key, equals, value = setting.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as training.max_steps=100; got {setting!r}.")
-        structured = value.lstrip().startswith(("[", "{")) and _KINDS.get(_normal(key), set()) & {"list", "dict"}
+        annotation = _TYPES.get(_normal(key), str)
+        structured = value.lstrip().startswith(("[", "{")) and (accepts(annotation, []) or accepts(annotation, {}))
         try:
             overrides[key] = parse_yaml(value) if structured else Unquoted(value)
         except InputError as error:
@@ -170,13 +175,15 @@ def _assign(recipe: Recipe, key: str, value: Any) -> None:
     key = _normal(key)
     if key in _NOT_FOR_RECIPES:
         raise InputError(f"{key} cannot be set. {_NOT_FOR_RECIPES[key]}")
-    if key not in _KINDS:
-        elsewhere = [known for known in _KINDS if known.split(".")[-1] == key.split(".")[-1]]
-        nearest = elsewhere or difflib.get_close_matches(key, _KINDS, n=1, cutoff=0)
+    if key not in _TYPES:
+        elsewhere = [known for known in _TYPES if known.split(".")[-1] == key.split(".")[-1]]
+        nearest = elsewhere or difflib.get_close_matches(key, _TYPES, n=1, cutoff=0)
         raise InputError(f"{key} is not a known key. Did you mean {nearest[0]}?")
     section, _, name = key.rpartition(".")
     target = getattr(recipe, section) if section else recipe
     fields = target if isinstance(target, dict) else vars(target)
-    fields[name] = convert(key, list(value) if isinstance(value, tuple) else value, _KINDS[key])
+    fields[name] = convert(key, value, _TYPES[key])
+    if name == "report_to" and isinstance(fields[name], str) and "," in fields[name]:
+        fields[name] = convert(key, fields[name], list[str])
     if name in _KEYWORD_FIELDS:
         fields[name] = fields[name].lower()

@@ -1,14 +1,18 @@
 """Reading YAML by the type of the field that a value is for: `3e-4` is a number, and `no` is not always false."""
 
 import re
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache
 from typing import Any
 
 import yaml
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ..errors import InputError
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NULLS = ("", "~", "null", "none")
+_NULLS = ("", "~", "null")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MAX_VALUES = 10_000
 
@@ -46,46 +50,60 @@ def parse_yaml(text: str) -> Any:
         raise InputError("it is not valid YAML.") from None
 
 
-def kinds_of(annotation: Any) -> set[str]:
-    """The outer types of an annotation, by name."""
-    text = annotation.__name__ if type(annotation) is type else str(annotation)
-    return set(re.findall(r"\w+", re.sub(r"\b(list|dict)\[[^]]*\]+", r"\1", text)))
+def convert(key: str, value: Any, annotation: Any) -> Any:
+    """The first reading of `value` that is of the field's type."""
+    for reading in _readings(value):
+        if accepts(annotation, reading):
+            return reading
+    examples = {"true or false": True, "a number": 0.5, "a whole number": 1, "text": "a", "a mapping": {}}
+    examples |= {"a list of whole numbers": [1], "a list of names": ["a"]}
+    allowed = [name for name, example in examples.items() if accepts(annotation, example)]
+    if "a number" in allowed:
+        allowed.remove("a whole number")
+    raise InputError(f"{key} must be {' or '.join(allowed) or 'left out'}; got {value!r}.")
 
 
-def convert(key: str, value: Any, kinds: set[str]) -> Any:
-    if isinstance(value, dict | list):
-        if type(value).__name__ in kinds:
-            return _guess(value)
-    elif not isinstance(value, str):
-        return convert(key, Unquoted(value), kinds)
-    else:
+def accepts(annotation: Any, value: Any) -> bool:
+    try:
+        _adapter(annotation).validate_python(value)
+    except ValidationError:
+        return False
+    return True
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(strict=True, arbitrary_types_allowed=True))
+
+
+def _readings(value: Any) -> Iterator[Any]:
+    """All that a value could mean, from the likeliest on."""
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, list | tuple):
+        yield [_guess(item) for item in value]
+        yield [str(item) if isinstance(item, str) else item for item in value]
+    elif isinstance(value, str):
         word = value.strip().lower()
-        if (
-            isinstance(value, Unquoted)
-            and word in _NULLS
-            and "None" in kinds
-            and (word != "none" or "str" not in kinds)
-        ):
-            return None
-        if "bool" in kinds and word in _BOOLEANS:
-            return _BOOLEANS[word]
-        if kinds & {"int", "float"} and _NUMBER.fullmatch(word):
-            if word.lstrip("+-").replace("_", "").isdigit():
-                return int(word)
-            if "float" in kinds or float(word).is_integer():
-                return float(word) if "float" in kinds else int(float(word))
-        if "str" in kinds:
-            return str(value)
-        if "list" in kinds:
-            return [_guess(Unquoted(item.strip())) for item in value.split(",")]
-    names = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text", "list": "a list"}
-    allowed = " or ".join(name for kind, name in names.items() if kind in kinds) or "a mapping"
-    raise InputError(f"{key} must be {allowed}; got {value!r}.")
+        if isinstance(value, Unquoted) and word in _NULLS:
+            yield None
+        if word in _BOOLEANS:
+            yield _BOOLEANS[word]
+        if _NUMBER.fullmatch(word):
+            number = int(word) if word.lstrip("+-").replace("_", "").isdigit() else float(word)
+            yield from (number, int(number)) if number % 1 == 0 else (number,)
+        yield str(value)
+        if isinstance(value, Unquoted) and word == "none":  # As text it is a value of report_to.
+            yield None
+        yield from _readings([Unquoted(item.strip()) for item in value.split(",")])
+    else:
+        yield from [_guess(value)] if isinstance(value, dict | None) else _readings(Unquoted(value))
 
 
 def _guess(value: Any) -> Any:
+    """For the inside of a list or mapping, where no type is declared."""
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_guess(item) for item in value]
-    return convert("", value, {"None", "bool", "int", "float", "str"}) if isinstance(value, Unquoted) else value
+    return next(_readings(value)) if isinstance(value, Unquoted) else value
