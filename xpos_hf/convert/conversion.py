@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
@@ -15,8 +15,10 @@ from ..errors import InputError, first_line
 from ..hub import cards
 from ..modeling_xpos import XPosForCausalLM
 from ..saving import save_code
-from ..support.folders import LEGAL_FILES, all_or_nothing, copy_legal_files, require_unused
-from ..support.loading import RECOMMENDED_LOOKBACK, StrPath, load_config, load_tokenizer
+from ..support.folders import RUN_RECORD, locked, require_unused, writing_to
+from ..support.loading import RECOMMENDED_LOOKBACK, UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype
+from ..support.manifest import adopt, own_files, staged
+from ..support.model_files import LEGAL_FILES, copy_legal_files
 from .weights import copy_weights
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,8 @@ def convert(
     scale_base: float | None = None,
     decay: bool | None = None,
     lookback_keys: int = 0,
+    dtype: str | torch.dtype | None = None,
+    overwrite: bool = False,
 ) -> XPosConfig:
     """Write a checkpoint with the source's weights, tokenizer and generation settings to `output`.
 
@@ -50,28 +54,43 @@ def convert(
         decay: Apply xPos's decay, which costs recall until the model is tuned. By default only if `scale_base` is
             given; without it, the logits within the first two blocks are the source's.
         lookback_keys: As in `XPosConfig`.
+        dtype: That of the saved weights. By default the source's.
+        overwrite: Replace an earlier conversion in `output`. The user's own files there stay.
     """
-    source, output = str(source), Path(output)
-    require_unused(output)
-    original = load_config(source)
+    source, output, dtype = str(source), Path(output), parse_dtype(dtype)
     decay = scale_base is not None if decay is None else decay
     choices = {"position_embedding_type": "xpos" if decay else "rope", "xpos_scale_base": scale_base}
-    config = _converted_config(source, original, block_size, num_sink_tokens, **choices, lookback_keys=lookback_keys)
-    files = _fetch(source)
-
-    with torch.device("meta"):
-        model = XPosForCausalLM(config)
-    with all_or_nothing(output) as folder:
+    choices |= {"lookback_keys": lookback_keys} | ({"dtype": dtype} if dtype else {})  # type: ignore[arg-type]
+    with locked(output):
+        replaces = _check_output(output, overwrite)
+        original = load_config(source)
+        config = _converted_config(source, original, block_size, num_sink_tokens, **choices)
+        files = _fetch(source)
+        with torch.device("meta"):
+            model = XPosForCausalLM(config)
+        if replaces:
+            adopt(output)
         try:
-            copy_weights(files, folder, model, zero_biases=original.model_type == "qwen2")
-            _copy_settings(source, files, folder, config, original)
+            with staged(output, replace_all=True) as folder:
+                copy_weights(files, folder, model, zero_biases=original.model_type == "qwen2", dtype=dtype)
+                _copy_settings(source, files, folder, config, original)
+                config.architectures = [type(model).__name__]
+                config.save_pretrained(folder)
+                save_code(folder)
+                cards.write_conversion_card(folder, output.resolve().name, config, source, model.num_parameters())
         except (SafetensorError, FileNotFoundError, json.JSONDecodeError, UnicodeError) as error:
             raise InputError(f"The files in {source} are damaged or incomplete: {first_line(error)}") from error
-        config.architectures = [type(model).__name__]
-        config.save_pretrained(folder)
-        save_code(folder)
-        cards.write_conversion_card(folder, output.resolve().name, config, source, model.num_parameters())
     return config
+
+
+def _check_output(output: Path, overwrite: bool) -> bool:
+    """Whether the folder holds an earlier conversion that is to be replaced."""
+    is_ours = "modeling_xpos.py" in own_files(output) or cards.is_conversion_card(output / "README.md")
+    if not is_ours or (output / RUN_RECORD).exists() or (output / "trainer_state.json").exists():
+        require_unused(output, "Choose a new or empty folder: --overwrite replaces only an earlier conversion.")
+    elif not overwrite:
+        require_unused(output, "Choose another --output, or pass --overwrite to replace the model there.")
+    return is_ours
 
 
 def describe_memory(config: XPosConfig) -> str:
@@ -104,6 +123,8 @@ def _converted_config(
     block_size = min(1024, span // 2) if block_size is None else block_size
     if 2 * block_size > span:
         logger.warning("Blocks of %d reach past the %d tokens that %s was trained to see.", block_size, span, source)
+    if sinks == 0:
+        logger.warning("Without sinks, a pretrained model usually fails past two blocks until it is tuned. Try 4.")
     rope = dict(original.rope_parameters)
     if rope["rope_type"] == "yarn" and rope.get("factor") is None:  # It would follow from our unlimited length.
         rope["factor"] = original.max_position_embeddings / rope["original_max_position_embeddings"]
@@ -134,7 +155,10 @@ def _fetch(source: str) -> Path:
         return Path(source)
     logger.info("Downloading %s.", source)
     try:
-        return Path(snapshot_download(source, allow_patterns=["model*.safetensors", "*.json", *LEGAL_FILES]))
+        with writing_to(Path(constants.HF_HUB_CACHE), "Make room, or set HF_HOME to a folder on another disk."):
+            return Path(snapshot_download(source, allow_patterns=["model*.safetensors", "*.json", *LEGAL_FILES]))
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot download {source}: {first_line(error)}") from error
 
@@ -155,7 +179,7 @@ def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig, o
         logger.warning("%s has no tokenizer, so the converted model has none.", source)
         return
     tokenizer = load_tokenizer(source)
-    tokenizer.model_max_length = config.max_position_embeddings  # Or it would warn about long prompts, or cut them.
+    tokenizer.model_max_length = UNLIMITED_LENGTH
     tokenizer.response_template = _response_template(tokenizer, original)
     tokenizer.save_pretrained(folder)
 

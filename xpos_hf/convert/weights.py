@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
 from rich.filesize import decimal
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -13,22 +14,20 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..modeling_xpos import XPosForCausalLM
+from ..support.model_files import WEIGHTS, WEIGHTS_INDEX, weight_files
 
 logger = logging.getLogger(__name__)
-
-_INDEX = "model.safetensors.index.json"
 
 # Phi-3 stacks these projections in one matrix.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-def copy_weights(source: Path, folder: Path, model: XPosForCausalLM, zero_biases: bool) -> None:
+def copy_weights(
+    source: Path, folder: Path, model: XPosForCausalLM, zero_biases: bool, dtype: torch.dtype | None
+) -> None:
     """A file at a time, from a memory map, so that at most one copy of the weights is ever in memory."""
-    if (source / "model.safetensors").is_file():
-        names = ["model.safetensors"]
-    elif (source / _INDEX).is_file():
-        names = sorted(set(json.loads((source / _INDEX).read_text(encoding="utf-8-sig"))["weight_map"].values()))
-    else:
+    names = [name for name in weight_files(source) if name != WEIGHTS_INDEX]
+    if not names:
         raise InputError("The model has no safetensors weights. Load it and save_pretrained it first.")
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
     tied = {"lm_head.weight", "model.embed_tokens.weight"} if model.config.tie_word_embeddings else set()
@@ -44,6 +43,7 @@ def copy_weights(source: Path, folder: Path, model: XPosForCausalLM, zero_biases
             for key, weight in list(weights.items()):
                 if shapes.get(key) != tuple(weight.shape):
                     raise InputError(f"The weight {key}, of shape {tuple(weight.shape)}, has no place in the model.")
+                weights[key] = weight = weight.to(dtype or weight.dtype)
                 if zero_biases and key.endswith("o_proj.weight"):  # Qwen2 has biases on all projections but this.
                     weights[re.sub("weight$", "bias", key)] = weight.new_zeros(len(weight))
             target = name if len(names) == 1 else f"model-{number:05}-of-{len(names):05}.safetensors"
@@ -54,9 +54,9 @@ def copy_weights(source: Path, folder: Path, model: XPosForCausalLM, zero_biases
 
     if missing := sorted(shapes.keys() - placed.keys() - (tied if tied & placed.keys() else set())):
         raise InputError(f"The checkpoint lacks {len(missing)} weight(s), such as {missing[0]}.")
-    if names != ["model.safetensors"]:
+    if names != [WEIGHTS]:
         index = {"metadata": {"total_size": size}, "weight_map": placed}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def _unfused(key: str, weight: Tensor, shapes: dict[str, tuple[int, ...]]) -> Iterable[tuple[str, Tensor]]:

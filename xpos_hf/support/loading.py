@@ -1,6 +1,7 @@
 """Opening the model and tokenizer that a user names, with errors in the user's terms."""
 
 import copy
+import difflib
 import os
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,37 @@ from ..errors import InputError, first_line
 # The number of look-back keys that messages and cards suggest. docs/lookback.md has the measurements.
 RECOMMENDED_LOOKBACK = 4
 
+# A tokenizer's own way of saying that it has no limit. It would cut or pad to any smaller number.
+UNLIMITED_LENGTH = int(1e30)
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
 StrPath = str | os.PathLike[str]
 
 
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def parse_device(name: str | torch.device | None) -> torch.device:
+    """By default the best one."""
+    best = best_device()
+    if name is None or str(name).lower() == "auto":
+        return best
+    numbered = [f"{best.type}:{index}" for index in range(torch.accelerator.device_count() * (best.type != "cpu"))]
+    offered = list(dict.fromkeys(["cpu", best.type, *numbered]))
+    if str(name).lower() not in offered:
+        raise InputError(f"There is no device {name}. This machine has: {', '.join(offered)}.")
+    return torch.device(str(name).lower())
+
+
+def parse_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
+    """`None` leaves the choice open."""
+    if name is None or (word := str(name).lower().removeprefix("torch.")) == "auto":
+        return None
+    if _DTYPES.get(word, word) not in _DTYPES.values():
+        raise InputError(f"The dtype must be one of {', '.join(_DTYPES.values())}; got {name}.")
+    return getattr(torch, _DTYPES.get(word, word))
 
 
 def load_config(name: StrPath) -> Any:
@@ -33,9 +60,9 @@ def load_tokenizer(name: StrPath) -> PreTrainedTokenizerBase:
     return _load(AutoTokenizer, "tokenizer", name)
 
 
-def load_model(name: StrPath, *, dtype: Any = "auto", **overrides: Any) -> PreTrainedModel:
+def load_model(name: StrPath, *, config: Any = None, dtype: Any = "auto", **overrides: Any) -> PreTrainedModel:
     """Any causal language model, on the CPU, with `overrides` set on its config and no weight left random."""
-    config = copy.deepcopy(load_config(name))
+    config = copy.deepcopy(config or load_config(name))
     if overrides.get("lookback_keys") is not None and config.model_type != "xpos":
         raise InputError(f"{name} is a {config.model_type} model, and has no look-back. `xpos-hf convert` it first.")
     config.update(overrides)
@@ -45,10 +72,12 @@ def load_model(name: StrPath, *, dtype: Any = "auto", **overrides: Any) -> PreTr
     return model
 
 
-def load_for_inference(name: StrPath, **overrides: Any) -> PreTrainedModel:
-    """On the best device. Most CPUs only emulate 16-bit arithmetic, so there the model runs in fp32."""
-    device = best_device()
-    return load_model(name, dtype=torch.float32 if device.type == "cpu" else "auto", **overrides).to(device)
+def load_for_inference(
+    name: StrPath, *, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None, **overrides: Any
+) -> PreTrainedModel:
+    """Most CPUs only emulate 16-bit arithmetic, so there the model runs in fp32 by default."""
+    device, dtype = parse_device(device), parse_dtype(dtype)
+    return load_model(name, dtype=dtype or (torch.float32 if device.type == "cpu" else "auto"), **overrides).to(device)
 
 
 def reach(config: Any) -> int | None:
@@ -66,13 +95,26 @@ def longest_input(model: Any) -> float:
     return getattr(config, "max_position_embeddings", None) or torch.inf
 
 
+def nearest_path(path: Path) -> str:
+    """A question that names what a mistyped path may have meant, if anything."""
+    names = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
+    return "".join(
+        f" Did you mean {path.parent / name}?" for name in difflib.get_close_matches(path.name, names, 1, 0.75)
+    )
+
+
 def _load(auto_class: Any, kind: str, name: StrPath, **kwargs: Any) -> Any:
     path = Path(name)
     if path.is_file():
         raise InputError(f"{name} is a file. Give the {kind}'s folder, or its name on the Hub.")
     if not path.exists() and (path.is_absolute() or str(name).startswith((".", "~")) or len(path.parts) > 2):
-        raise InputError(f"There is no folder {name}.")
+        raise InputError(f"There is no folder {name}.{nearest_path(path)}")
     try:
         return auto_class.from_pretrained(str(name), trust_remote_code=False, **kwargs)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, OSError) and not path.exists():
+            problem = f"There is no folder {name}, nor a {kind} of that name within reach on the Hub."
+            raise InputError(
+                problem + (nearest_path(path) or f" The Hub's client says: {first_line(error)}")
+            ) from error
         raise InputError(f"Cannot load a {kind} from {name}: {first_line(error)}") from error
