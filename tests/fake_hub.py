@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -14,7 +14,9 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # Each a list of commits, and each of those a dictionary of all files.
         self.private = set()
-        self.refuses_commits = False
+        self.branches = {}  # By repository and name, each like a repository.
+        self.refuses_commits = self.read_only = False
+        self.outages = 0  # How many requests for a data file fail first.
         self.requests = []
 
 
@@ -36,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if path == "/api/validate-yaml":
+            if "license: nonsense" in json.loads(body)["content"]:
+                return self.reply({"errors": [{"message": '"license" must be one of [mit]'}]}, 400)
             return self.reply({})
         if path == "/api/repos/create":
             request = json.loads(body)
@@ -44,23 +48,34 @@ class Handler(BaseHTTPRequestHandler):
                 hub.private.add(name)
             hub.repos.setdefault(name, [{}])
             return self.reply({"url": f"{hub.url}/{name}"})
-        name, action = re.match(r"/api/\w+/(.+)/(preupload|commit|paths-info)/", path).groups()
+        name, action, revision = re.match(r"/api/\w+/(.+)/(preupload|commit|paths-info|branch)/(.+)", path).groups()
         if action == "paths-info":
-            return self.reply([])
+            wanted = parse_qs(body.decode()).get("paths", [])
+            return self.reply([entry for entry in entries(hub.repos[name][-1]) if entry["path"] in wanted])
+        if action == "branch":
+            hub.branches.setdefault((name, revision), [hub.repos[name][-1]])
+            return self.reply({})
+        if (commits := hub.repos[name] if revision == "main" else hub.branches.get((name, revision))) is None:
+            return self.reply({"error": "Revision not found"}, 404, X_Error_Code="RevisionNotFound")
         if hub.refuses_commits:
             return self.reply({"error": "No write access"}, 403)
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
-        added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-        hub.repos[name].append(
-            hub.repos[name][-1] | {file["path"]: base64.b64decode(file["content"]) for file in added}
-        )
+        files = dict(commits[-1])
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        commits.append(files)
         return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40})
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        self.server.requests.append(path)
+        self.server.requests.append(f"{self.command} {path}")
+        if path.endswith("/auth-check/write"):
+            return self.reply({"error": "The token is read-only"}, 403) if self.server.read_only else self.reply({})
         match = re.fullmatch(r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
         if not match or match[1] not in self.server.repos:
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
@@ -70,13 +85,19 @@ class Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": file} for file in files]
             return self.reply({"id": name, "sha": commit, "private": name in self.server.private, "siblings": siblings})
         if action == "tree" and not file:
-            entries = [{"path": file, "size": len(data), "oid": digest(data)} for file, data in files.items()]
-            return self.reply([entry | {"type": "file"} for entry in entries])
+            return self.reply(entries(files))
+        if action == "resolve" and file.endswith(".jsonl") and self.server.outages:
+            self.server.outages -= 1
+            return self.reply({"error": "Unavailable"}, 503)
         if action == "resolve" and file in files:
             return self.reply(files[file], ETag=digest(files[file]), X_Repo_Commit=commit)
         return self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
 
     do_HEAD = do_GET
+
+
+def entries(files):
+    return [{"type": "file", "path": name, "size": len(data), "oid": digest(data)} for name, data in files.items()]
 
 
 def digest(data):

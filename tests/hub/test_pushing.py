@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from helpers import QUICK, WITHOUT_PACKAGE, as_options, python
+from helpers import QUICK, USERS_FILES, WITHOUT_PACKAGE, as_options, python, write
 
 pytestmark = pytest.mark.slow
 
@@ -39,9 +39,9 @@ for name in ("method", "saved", "stock", "halfway", "recipe"):
 
 
 def test_every_way_of_pushing_gives_a_repository_that_loads_without_the_package(hub, trained, corpus, tmp_path):
-    options = as_options(QUICK | {"training.push_to_hub": True})
+    options = as_options(QUICK | {"training.push_to_hub": True, "training.hub_revision": "dev"})
     python("-c", PUSH_THREE_WAYS, trained, corpus, *options, env=hub.env, cwd=tmp_path)
-    pushed = hub.repos["user/command"][-1]
+    pushed, hub.repos["user/recipe"] = hub.repos["user/command"][-1], hub.branches["user/recipe", "dev"]
     assert (tmp_path / "stock/attention.py").read_text() == "mine = True"
     assert hub.private == {"user/command"}
     assert not [name for name in pushed if re.search(r"checkpoint|optimizer|\.bin$|\.pt$|^_", name)]
@@ -96,3 +96,73 @@ def test_refusals_come_before_any_weights_travel(hub, trained, tmp_path):
     python("-c", REFUSALS, shutil.copytree(trained, tmp_path / "model"), env=hub.env, cwd=tmp_path)
     assert len(hub.repos["user/gpt"]) == 1
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
+PUSH_BESIDE_USERS_FILES = """
+import json, os, sys, pytest
+from transformers import AutoModelForCausalLM
+from xpos_hf import cli
+from xpos_hf.hub import push
+from xpos_hf.training import load_recipe, train
+
+corpus, settings = sys.argv[1], json.loads(sys.argv[2])
+for strategy in ("every_save", "checkpoint", "all_checkpoints"):
+    more = {"training.hub_strategy": strategy, "training.hub_model_id": f"user/{strategy}"}
+    train(load_recipe("tiny", settings | more), corpus, os.path.abspath("a/m"), overwrite=True)
+options = ["--data", corpus, "--lengths", "32", "--measures", "perplexity", "--update-card", "-o", "report"]
+cli.app(["eval", os.path.abspath("a/m"), os.path.abspath("b/m"), *options], standalone_mode=False)
+cli.app(["push", "a/m", "user/command", "--revision", "dev"], standalone_mode=False)
+os.remove("a/m/_manifest.json")
+push("a/m", "user/unrecorded")
+
+model = AutoModelForCausalLM.from_pretrained("b/m")
+for name, size in (("sharded", "20KB"), ("fewer", "60KB")):
+    model.save_pretrained(name, max_shard_size=size)
+for name in ("a/m", "sharded", "fewer"):
+    push(name, "user/replaced")
+assert AutoModelForCausalLM.from_pretrained("user/replaced").lm_head.weight.equal(model.lm_head.weight)
+"""
+
+
+def test_only_the_model_is_published_without_paths_and_in_place_of_the_old_one(hub, trained, corpus, tmp_path):
+    write(shutil.copytree(trained, tmp_path / "a/m"), USERS_FILES)
+    base = write(shutil.copytree(trained, tmp_path / "b/m"), {"LICENSE": "theirs", "fsdp.json": "{}"})
+    settings = QUICK | {"start_from": str(base), "data.tokenizer": str(base), "training.run_name": str(tmp_path / "x")}
+    settings |= {"training.fsdp_config": str(base / "fsdp.json"), "training.metric_for_best_model": "loss"}
+    settings |= {"training.push_to_hub": True, "training.hub_always_push": True, "training.save_total_limit": 1}
+    result = python("-c", PUSH_BESIDE_USERS_FILES, corpus, json.dumps(settings), env=hub.env, cwd=tmp_path)
+    assert "Left out, as no part of the model: NOTICE-to-staff.docx" in result.stderr
+
+    assert hub.repos["user/command"] == [{}]
+    expected = {file.name for file in trained.glob("[!_]*.*")} - {"training_args.bin"} | {"LICENSE"}
+    for commits in (hub.repos["user/every_save"], hub.repos["user/unrecorded"], hub.branches["user/command", "dev"]):
+        assert commits[-1].keys() == expected
+    assert b"## Evaluation" in hub.repos["user/unrecorded"][-1]["README.md"]
+    assert len(hub.repos["user/every_save"]) == 6
+    assert "last-checkpoint/optimizer.pt" in hub.repos["user/checkpoint"][-1]
+    assert {f"checkpoint-{step}/optimizer.pt" for step in (5, 20)} <= hub.repos["user/all_checkpoints"][-1].keys()
+    for files in (files for commits in (*hub.repos.values(), *hub.branches.values()) for files in commits):
+        assert not [name for name, data in files.items() if data == b"private" or bytes(tmp_path.parent) in data]
+    weights = {name for name in hub.repos["user/replaced"][-1] if "safetensors" in name}
+    assert weights == {file.name for file in tmp_path.glob("fewer/*safetensors*")}
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("training.seed=1", "read-only. Check that your token"), ("card.license=nonsense", '"license" must be one of')],
+)
+def test_what_the_hub_would_refuse_is_found_before_training(hub, trained, corpus, tmp_path, setting, message):
+    hub.read_only, run = "seed" in setting, shutil.copytree(trained, tmp_path / "run")
+    arguments = ["tiny", "--data", corpus, "-o", run, "--overwrite", "--set", setting]
+    result = python(
+        "-m",
+        "xpos_hf",
+        "train",
+        *arguments,
+        *as_options(QUICK | {"training.push_to_hub": True}),
+        env=hub.env,
+        check=False,
+    )
+    assert (result.returncode, "step 5" in result.stderr) == (1, False)
+    assert message in result.stderr.splitlines()[-1]
+    assert (run / "model.safetensors").exists()

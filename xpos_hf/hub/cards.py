@@ -12,7 +12,9 @@ from huggingface_hub import ModelCard, ModelCardData
 from ..errors import InputError
 from ..support.folders import write_atomically
 from ..support.loading import RECOMMENDED_LOOKBACK, load_config, reach
+from ..support.manifest import amend
 from ..support.terminal import printable
+from .privacy import public_name, without_paths
 
 _SCHEMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi"}
 _RESULTS_START, _RESULTS_END = "<!-- evaluation -->", "<!-- end of evaluation -->"
@@ -47,9 +49,7 @@ def write_training_card(
         metadata = {key: value for key, value in metadata.items() if not key.startswith("license")}
     metadata |= {key: _one_line(given[key]) for key in ("license", "language") if given[key]}
 
-    # The card shows what was set. Paths of the author's machine mean nothing to a reader.
-    shown = {key: dict(recipe[key]) for key in ("model", "training", "data", "lora")}
-    shown["data"]["tokenizer"] = recipe["data"]["tokenizer"] and public_name(recipe["data"]["tokenizer"])
+    shown = without_paths({key: recipe[key] for key in ("model", "training", "data", "lora")})
     shown["data"] = {key: value for key, value in shown["data"].items() if value is not None}
     shown = {key: value for key, value in shown.items() if value and (key != "lora" or value["rank"])}
     text = _render(
@@ -72,12 +72,16 @@ def write_conversion_card(folder: Path, name: str, config: Any, source: str, par
     write_atomically(folder / "README.md", text)
 
 
+def is_conversion_card(card: Path) -> bool:
+    return card.is_file() and b"with other attention, and no further training" in card.read_bytes()
+
+
 def add_results(folder: Path, markdown: str) -> None:
     """Put an evaluation in a card, in the place of any earlier one. The rest of the card stays as it is."""
     text = _card_text(folder, folder.resolve().name)
     section = f"{_RESULTS_START}\n## Evaluation\n\n{markdown}\n{_RESULTS_END}"
     text, found = re.subn(f"{_RESULTS_START}.*?{_RESULTS_END}", lambda _: section, text, count=1, flags=re.DOTALL)
-    write_atomically(folder / "README.md", text if found else f"{text.rstrip()}\n\n{section}\n")
+    amend(folder, "README.md", text if found else f"{text.rstrip()}\n\n{section}\n")
 
 
 def card_for_repo(folder: Path, repo_id: str) -> str:
@@ -96,12 +100,6 @@ def inherited_metadata(source: str) -> dict[str, Any]:
         return {}
     kept = (*_INHERITED, "base_model") if card.is_file() and "xpos" in (loaded.data.get("tags") or ()) else _INHERITED
     return {key: loaded.data.get(key) for key in kept if loaded.data.get(key)}
-
-
-def public_name(name: str) -> str:
-    """A Hub name as it is; of a path, only the last part."""
-    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).exists()
-    return name if on_hub else Path(name).resolve().name
 
 
 def _card_text(folder: Path, name: str) -> str:

@@ -1,48 +1,97 @@
 """Publishing a model's folder on the Hugging Face Hub."""
 
-from collections.abc import Iterator
+import logging
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, RepoUrl, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from ..errors import InputError, first_line
-from ..support.folders import LEGAL_FILES, files_matching, model_files
+from ..errors import InputError, one_line
 from ..support.loading import StrPath, load_config
+from ..support.manifest import read_manifest
+from ..support.model_files import LEGAL_FILES, TOKENIZER_FILES, existing, model_files, weight_files
 from . import cards
+from .privacy import recipe_without_paths
+
+logger = logging.getLogger(__name__)
+
+# What to upload under each name in the repository.
+Upload = dict[str, Path | bytes]
+
+_WEIGHTS = re.compile(r"model\.safetensors(\.index\.json)?|model-\d{5}-of-\d{5}\.safetensors")
 
 
 def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision: str | None = None) -> str:
     """Upload the weights, code, tokenizer and card in one commit, and return the repository's address.
 
-    With `private`, a new repository is made private, and an existing public one is refused.
+    Args:
+        private: Make a new repository private, and refuse an existing public one.
+        revision: A branch, which is made if it is missing.
     """
     folder = Path(folder)
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     load_config(folder)
-    if not (folder / "modeling_xpos.py").is_file() or not any(folder.glob("model*.safetensors")):
+    weights = weight_files(folder)
+    if not (folder / "modeling_xpos.py").is_file() or not weights or existing(folder, weights) != set(weights):
         raise InputError(f"{folder} holds no saved xPos model: its weights or its code are missing.")
-    files = model_files(folder) | files_matching(folder, LEGAL_FILES)
+    repository = Repository.open(repo_id, private=private, revision=revision)
+    files = files_to_publish(folder, repository.name)
+    repository.commit(files, "Upload the model")
+    visible = {file.name for file in folder.glob("[!._]*") if file.is_file()}
+    if others := sorted(visible - {*files, *(read_manifest(folder) or ())}):
+        logger.info("Left out, as no part of the model: %s.", ", ".join(others[:10]) + ", ..." * (len(others) > 10))
+    return repository.url
 
-    url = create_repo(repo_id, private=private)
-    operations = [CommitOperationAdd(file.relative_to(folder).as_posix(), file) for file in sorted(files)]
-    operations.append(CommitOperationAdd("README.md", cards.card_for_repo(folder, url.repo_id).encode()))
-    with _refusals(repo_id):
-        HfApi().create_commit(url.repo_id, operations, commit_message="Upload the model", revision=revision)
-    return str(url)
+
+def files_to_publish(folder: Path, repo_id: str, checkpoint: Path | None = None) -> Upload:
+    """The one list behind every push: the model in `folder` or `checkpoint`, and what we wrote to describe it."""
+    model, recorded = checkpoint or folder, read_manifest(folder)
+    files: Upload = {name: model / name for name in model_files(model)}
+    for name in existing(folder, (*LEGAL_FILES, "recipe.yaml", "loss.png")):
+        if recorded is None or name in recorded:
+            files[name] = recipe_without_paths(folder / name).encode() if name == "recipe.yaml" else folder / name
+    return files | {"README.md": cards.card_for_repo(folder, repo_id).encode()}
 
 
-def create_repo(repo_id: str, *, private: bool | None) -> RepoUrl:
-    if get_token() is None:
-        raise InputError("There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
-    api = HfApi()
-    with _refusals(repo_id):
-        url = api.create_repo(repo_id, private=private, exist_ok=True)
-        is_public = private and api.model_info(url.repo_id).private is False
-    if is_public:
-        raise InputError(f"{url.repo_id} already exists and is public. Make it private, or choose another name.")
-    return url
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    url: str
+    revision: str | None
+
+    @classmethod
+    def open(cls, repo_id: str, *, private: bool | None, revision: str | None) -> "Repository":
+        """Make the repository and the branch where they are missing, and check that we may write there."""
+        if get_token() is None:
+            raise InputError("There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
+        api = HfApi()
+        with _refusals(repo_id):
+            url = api.create_repo(repo_id, private=private, exist_ok=True)
+            if private and api.model_info(url.repo_id).private is False:
+                raise ValueError("it already exists and is public. Make it private, or choose another name")
+            if not (revision or "").startswith("refs/pr/"):  # Anyone may add to a pull request of their own.
+                api.auth_check(url.repo_id, write=True)
+                if revision is not None:
+                    api.create_branch(url.repo_id, branch=revision, exist_ok=True)
+        return cls(url.repo_id, str(url), revision)
+
+    def check_card(self, text: str) -> None:
+        with _refusals(self.name):
+            # The public ModelCard.validate ignores HF_ENDPOINT in older versions.
+            HfApi()._validate_yaml(text)  # noqa: SLF001
+
+    def commit(self, files: Mapping[str, Path | bytes], message: str) -> None:
+        """Also removes an earlier model's weights and tokenizer files, which would be loaded with or before ours."""
+        api, outdated = HfApi(), TOKENIZER_FILES if "tokenizer_config.json" in files else ()
+        with _refusals(self.name):
+            left = sorted(set(api.list_repo_files(self.name, revision=self.revision)) - files.keys())
+            removals = [CommitOperationDelete(name) for name in left if _WEIGHTS.fullmatch(name) or name in outdated]
+            additions = [CommitOperationAdd(name, files[name]) for name in sorted(files)]
+            api.create_commit(self.name, [*removals, *additions], commit_message=message, revision=self.revision)
 
 
 @contextmanager
@@ -51,6 +100,6 @@ def _refusals(repo_id: str) -> Iterator[None]:
         yield
     except Exception as error:  # The client's network errors share no base class with its others.
         status = getattr(getattr(error, "response", None), "status_code", None)
-        reason = getattr(error, "server_message", None) or first_line(error)
+        reason = getattr(error, "server_message", None) or one_line(error)
         hint = " Check that your token may write there." if status in (401, 403) else ""
         raise InputError(f"Cannot push to {repo_id}: {reason.rstrip('.')}.{hint}") from error
