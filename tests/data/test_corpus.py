@@ -4,12 +4,14 @@ import gzip
 import io
 import json
 import lzma
+import random
 
 import datasets
+import pyarrow as pa
 import pytest
-import zstandard
+from helpers import write
 
-from xpos_hf.data import Corpus, load_documents, parts, rows
+from xpos_hf.data import Corpus, load_documents, parts
 from xpos_hf.errors import InputError
 
 TEXTS = [
@@ -53,15 +55,12 @@ FILES = {
 }
 
 
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
 def texts(source, **options):
     return list(load_documents(source, **options)["text"])
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
@@ -73,7 +72,7 @@ def test_files_as_people_save_them(tmp_path, name, newline, mark):
 
 @pytest.mark.parametrize(
     ("suffix", "compress"),
-    [(".gz", gzip.compress), (".BZ2", bz2.compress), (".xz", lzma.compress), (".zst", zstandard.compress)],
+    [(".gz", gzip.compress), (".BZ2", bz2.compress), (".xz", lzma.compress), (".zst", zstd)],
 )
 def test_compressed_files(tmp_path, suffix, compress):
     datasets.Dataset.from_dict({"text": TEXTS}).to_parquet(tmp_path / "plain.parquet")
@@ -109,7 +108,8 @@ def test_empty_rows_are_counted_aloud_every_time(tmp_path, caplog):
     for _ in range(2):
         caplog.clear()
         assert texts(tmp_path) == ["a"]
-        assert "Skipped 3 empty" in caplog.text
+        assert "Skipped 2 empty" in caplog.text
+        assert "Skipped 1 row(s) that lack" in caplog.text
 
 
 def test_a_changed_file_is_read_again(tmp_path):
@@ -169,11 +169,17 @@ def test_a_dataset_saved_to_disk(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "title;body\nx;y\n", "--text-column; the columns are 'title', 'body'"),
-        ("a.csv", ",content\n0,x\n", "the columns are '', 'content'"),
+        ("a.csv", "1,hello\n2,there\n", "--text-column"),
+        ("a.csv", "It was late.\nWe left.\n", "--text-column"),
+        ("a.csv", "text,text\na,b\n", "--text-column"),
+        ("a.jsonl", '["id1", "hello"]\n["id2", "there"]\n', "line 1: the row is a list"),
+        ("a.jsonl", '["id1", "hello"]', "line 1: the row is a list"),
+        ("a.json", '["id1", "hello"]\n["id2", "there"]\n', "line 1: the row is a list"),
+        ("a.jsonl", '{"text": "a"}\n[1, 2, 3]\n', "line 2: the row is a list"),
+        ("a.json", "[1, 2, 3]", "line 1: the row is a number"),
         ("a.jsonl", '{"content": "x", "authors": [{"name": "y"}]}', "--text-column"),
         ("a.jsonl", '{"id": "a", "body": null}\n{"id": "b", "body": "x"}', "--text-column"),
-        ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "x"}', "line 2.*--text-column"),
-        ("a.jsonl", '{"text": "x"}\n{"content": "y"}', "line 2.*--text-column"),
+        ("a.jsonl", '{"title": "a"}\n' * 1001 + '{"title": "b", "body": "x"}', "line 1002.*--text-column"),
         ("a.json", '{"version": "1", "train": ["x"], "test": ["y"]}', "--text-column"),
         ("a.csv", "kind,body\ntext,y\n", "--text-column"),
         ("a.jsonl", '{"title": "x", "body": "y"}', "--text-column; the columns are 'title', 'body'"),
@@ -186,10 +192,11 @@ def test_a_dataset_saved_to_disk(tmp_path):
         ("a.txt", "café".encode("cp1252"), "a.txt is not UTF-8.*--encoding"),
         ("a.txt", "cafe".encode("utf-16-le"), "--encoding"),
         ("a.txt", " \n", "no text"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "a.txt.gz"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "a.txt.gz"),
         ("a.parquet", "text", "a.parquet"),
         ("a.zip", "PK", "Unpack"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_what_is_unclear_is_refused_with_its_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
@@ -203,7 +210,50 @@ def test_the_remedies_work(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr(parts, "MAX_ROW_CHARACTERS", 100_000)
     write(tmp_path, {name: "text\n" * (name == "a.csv") + '"' + "x" * 10**6})
     with pytest.raises(InputError, match="more than 100,000 characters"):
         texts(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"), [(".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress), (".zst", zstd)]
+)
+def test_half_of_a_compressed_file_is_refused_and_two_joined_are_read(tmp_path, suffix, compress):
+    text = random.Random(0).randbytes(200_000).hex()
+    whole = compress(text.encode())
+    write(tmp_path, {f"half.txt{suffix}": whole[: len(whole) // 2], f"two.txt{suffix}": whole * 2})
+    assert texts(tmp_path / f"two.txt{suffix}") == [text * 2]
+    with pytest.raises(InputError, match=f"half.txt{suffix}: "):
+        texts(tmp_path / f"half.txt{suffix}")
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8-sig"])
+@pytest.mark.parametrize(("name", "content"), [("a.txt", "cafe"), ("a.csv", "text\ncafe"), ("a.jsonl", '"cafe"')])
+def test_an_encoding_that_a_message_names_works(tmp_path, name, content, encoding, mark):
+    write(tmp_path, {name: (mark + content).encode(encoding)})
+    assert texts(tmp_path, encoding=encoding) == ["cafe"]
+    if "16" in encoding:
+        with pytest.raises(InputError, match="utf-16-le"):
+            texts(tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "*/*.txt", "**/**/a.*"])
+def test_linked_text_is_read_once(tmp_path, pattern):
+    write(tmp_path, {"d/v1/a.txt": "a", "outside.txt": "b"})
+    for link, target in {
+        "latest": "v1",
+        "v1/up": "..",
+        "v1/top": "../..",
+        "v1/again": "../latest",
+        "a.txt": "v1/a.txt",
+    }.items():
+        (tmp_path / "d" / link).symlink_to(target)
+    assert texts(tmp_path / "d" / pattern) == ["a"]
+
+
+def test_a_split_may_be_a_link_to_another(tmp_path):
+    write(tmp_path, {"train/x.txt": "a", "test/x.txt": "b"})
+    (tmp_path / "validation").symlink_to("test")
+    assert texts(tmp_path, split="validation") == texts(tmp_path, split="test") == ["b"]

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import logging
+import os
 import uuid
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -14,15 +16,30 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 from filelock import FileLock
 
-from ..support.folders import write_atomically
+from ..support.folders import write_atomically, writing_to
 from ..support.terminal import console, progress_bar
 
-# Change this when the same files and options would give other rows.
+# It is part of every unfinished run's identity, so it must stay.
 _VERSION = 1
 
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, *values], default=str).encode()).hexdigest()[:24]
+
+
+def checksum_of(files: Iterable[str]) -> str:
+    """Survives moving or copying the files. Of one above a gigabyte, it covers evenly spaced blocks."""
+    block = 1 << 20
+
+    def summary(file: str) -> tuple[int, int]:
+        size, checksum = os.path.getsize(file), 0
+        with open(file, "rb") as stream:
+            for start in range(0, size, max(block, size // 1024)):
+                stream.seek(start)
+                checksum = zlib.crc32(stream.read(block), checksum)
+        return size, checksum
+
+    return digest([summary(file) if os.path.isfile(file) else file for file in files])
 
 
 def fingerprint_of(documents: Any) -> str:
@@ -43,7 +60,8 @@ def cached_dataset(
         with progress_bar(console.is_terminal, transient=True) as bar:
             yield from bar.track(rows(), description="Writing rows")
 
-    with FileLock(folder / "building.lock"), _without_stock_bar():
+    remedy = "Make room, or set HF_DATASETS_CACHE to a folder on another disk, or use --streaming."
+    with writing_to(folder.parent, remedy), FileLock(folder / "building.lock"), _without_stock_bar():
         logger.addHandler(remarks)
         try:
             dataset = datasets.Dataset.from_generator(

@@ -1,30 +1,44 @@
 """Reading a source's documents."""
 
-import codecs
+import bz2
+import gzip
 import io
 import logging
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import datasets
-import fsspec
 import pyarrow as pa
-from zstandard import ZstdError
+from datasets.utils.file_utils import xopen
+from huggingface_hub import hf_hub_download
 
 from ..errors import InputError, first_line
-from . import rows
-from .caching import cached_dataset, digest
+from . import parts
+from .caching import cached_dataset, checksum_of, digest
+from .columns import TextColumn
+from .json_rows import read_json
 from .parts import Part, parts_of, read_text
 from .sources import ROW_SUFFIXES, choose_split, find_splits, format_of
+from .tables import read_arrow, read_csv
 
 logger = logging.getLogger(__name__)
 
-_DAMAGED_FILE = (OSError, EOFError, RecursionError, pa.ArrowException, lzma.LZMAError, zlib.error, ZstdError)
+# Change this when the same files and options would give other documents.
+_READERS_VERSION = 2
+
+# The zstandard package takes the end of a file that was cut short for the end of its text. Arrow does not.
+_ZSTD = partial(pa.CompressedInputStream, compression="zstd")
+_DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zstd": _ZSTD}
+_DAMAGED_FILE = (OSError, EOFError, RecursionError, pa.ArrowException, lzma.LZMAError, zlib.error)
+_HUB_FILE = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<filename>.+)")
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,7 @@ class Corpus:
     _text_column: str | None
     _separator: str | None
     _encoding: str
+    _streaming: bool = False
 
     @classmethod
     def open(
@@ -50,24 +65,16 @@ class Corpus:
         config: str | None = None,
         separator: str | None = None,
         encoding: str = "utf-8",
+        streaming: bool = False,
     ) -> "Corpus":
         """The arguments are those of `load_documents`."""
-        try:
-            io.TextIOWrapper(io.BytesIO(), encoding)
-        except LookupError:
-            raise InputError(f"{encoding!r} is not a text encoding. Try utf-8, utf-16, cp1252 or latin-1.") from None
-        splits = find_splits(str(source), config)
-        chosen = choose_split(splits, split, str(source))
-        if split is None and len(splits) > 1:
-            logger.warning("%s has the splits %s. Reading %s.", source, ", ".join(splits), chosen)
-        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        return cls(tuple(splits[chosen]), text_column, separator, encoding)
+        return Splits(source, text_column, config, separator, encoding, streaming).open(split)
 
     def __iter__(self) -> Iterator[Part]:
-        found = empty = 0
+        found, empty, choice = 0, 0, TextColumn(self._text_column)
         for file in self.files:
             at_start = True
-            for part in self._read(file):
+            for part in self._read(file, choice):
                 if at_start and not part["continues"] and not part["text"].strip():
                     empty += 1
                 else:
@@ -78,53 +85,83 @@ class Corpus:
             raise InputError(f"There is no text in {self.files[0]}{' or the other files' * (len(self.files) > 1)}.")
         if empty:
             logger.warning("Skipped %d empty row(s) or file(s).", empty)
+        if choice.rows_without:
+            logger.warning("Skipped %d row(s) that lack the text column.", choice.rows_without)
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever a file may have. The address of a Hub file names its revision."""
         paths = [Path(file) for file in self.files if os.path.isfile(file)]
-        return digest(asdict(self), [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths])
+        states = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
+        return digest(_READERS_VERSION, asdict(self), states)
 
     @property
     def identity(self) -> str:
-        """Survives moving or copying the files. Of one above a gigabyte, it covers evenly spaced blocks."""
-        block = 1 << 20
+        return checksum_of(self.files)
 
-        def summary(file: str) -> tuple[int, int]:
-            size, checksum = os.path.getsize(file), 0
-            with open(file, "rb") as stream:
-                for start in range(0, size, max(block, size // 1024)):
-                    stream.seek(start)
-                    checksum = zlib.crc32(stream.read(block), checksum)
-            return size, checksum
-
-        return digest([summary(file) if os.path.isfile(file) else file for file in self.files])
-
-    def _read(self, file: str) -> Iterator[Part]:
+    def _read(self, file: str, choice: TextColumn) -> Iterator[Part]:
         suffix, compression = format_of(file)
-        filesystem = fsspec.filesystem(file.partition("://")[0] if "://" in file else "file")
         try:
-            with filesystem.open(file, "rb", compression=compression) as stream:
-                yield from self._parse(stream, suffix)
+            with ExitStack() as stack:
+                stream = stack.enter_context(self._open(file))
+                stream = stack.enter_context(_DECOMPRESSORS[compression](stream)) if compression else stream
+                yield from self._parse(stream, suffix, choice)
         except UnicodeError:
-            name = "UTF-8" if self._encoding == "utf-8-sig" else self._encoding
-            raise InputError(f"{file} is not {name}. Name its encoding with --encoding: utf-16, cp1252, ...") from None
-        except (InputError, *_DAMAGED_FILE) as error:
+            others = "cp1252, latin-1, utf-16, or utf-16-le without a byte-order mark"
+            raise InputError(f"{file} is not {self._encoding.upper()}. Name its --encoding: {others}.") from None
+        except Exception as error:
+            # The Hub client's network errors share no base class.
+            if "://" not in file and not isinstance(error, (InputError, *_DAMAGED_FILE)):
+                raise
             raise InputError(f"{file}: {first_line(error)}") from None
 
-    def _parse(self, stream: IO[bytes], suffix: str) -> Iterator[Part]:
+    def _open(self, file: str) -> IO[bytes]:
+        """A Hub file comes through the client's cache, or is streamed. Both try again after a network error."""
+        if "://" in file and (self._streaming or not _HUB_FILE.match(file)):
+            return xopen(file, "rb")
+        on_hub: Any = _HUB_FILE.match(file)
+        return open(hf_hub_download(**on_hub.groupdict(), repo_type="dataset") if on_hub else file, "rb")
+
+    def _parse(self, stream: IO[bytes], suffix: str, choice: TextColumn) -> Iterator[Part]:
         if suffix in (".parquet", ".arrow"):
-            texts = rows.read_arrow(stream, self._text_column, parquet=suffix == ".parquet")
+            texts = read_arrow(stream, choice, parquet=suffix == ".parquet")
         else:
             text = io.TextIOWrapper(stream, self._encoding)
             if suffix not in ROW_SUFFIXES:
                 yield from read_text(text, self._separator)
                 return
-            texts = (rows.read_table if suffix in (".csv", ".tsv") else rows.read_json)(text, self._text_column)
+            texts = read_csv(text, choice) if suffix in (".csv", ".tsv") else read_json(text, choice, suffix != ".json")
         for row in texts:
-            if len(row) > rows.MAX_ROW_CHARACTERS:
-                raise rows.too_large()
+            if len(row) > parts.MAX_ROW_CHARACTERS:
+                raise parts.too_large()
             yield from parts_of([row])
+
+
+class Splits:
+    """A source whose files have been looked up once. The arguments are those of `load_documents`."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        text_column: str | None = None,
+        config: str | None = None,
+        separator: str | None = None,
+        encoding: str = "utf-8",
+        streaming: bool = False,
+    ) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding)
+        except LookupError:
+            raise InputError(f"{encoding!r} is not a text encoding. Try utf-8, utf-16, cp1252 or latin-1.") from None
+        self._source, self._files = str(source), find_splits(str(source), config)
+        self._reading = text_column, separator and separator.replace("\r\n", "\n"), encoding, streaming
+        self.names = list(self._files)
+
+    def open(self, split: str | None, option: str = "--split") -> Corpus:
+        chosen = choose_split(self._files, split, self._source, option)
+        if split is None and len(self.names) > 1:
+            logger.warning("%s has the splits %s. Reading %s.", self._source, ", ".join(self.names), chosen)
+        return Corpus(tuple(self._files[chosen]), *self._reading)
 
 
 def load_documents(
@@ -146,26 +183,25 @@ def load_documents(
         config: The configuration of a Hub dataset.
         separator: The text between documents in plain text files. By default a file is one document.
         encoding: That of text, JSON and CSV files.
-        streaming: Read as the rows are asked for, and write nothing to disk.
+        streaming: Read as the rows are asked for, and write nothing to disk, not even a Hub dataset's files.
     """
-    corpus = Corpus.open(
-        source, text_column=text_column, split=split, config=config, separator=separator, encoding=encoding
-    )
-
-    def documents() -> Iterator[dict[str, str]]:
-        pieces, size = [], 0
-        for part in corpus:
-            pieces.append(part["text"])
-            if (size := size + len(part["text"])) > rows.MAX_ROW_CHARACTERS:
-                raise InputError(
-                    f"{source} has a document of more than {rows.MAX_ROW_CHARACTERS:,} characters, too large for a "
-                    "row. Give a separator, or read it in parts with Corpus.open."
-                )
-            if not part["continues"]:
-                yield {"text": "".join(pieces)}
-                pieces, size = [], 0
-
+    corpus = Splits(source, text_column, config, separator, encoding, streaming).open(split)
+    documents = partial(_whole_documents, corpus, source)
     features = datasets.Features({"text": datasets.Value("string")})
     if streaming:
         return datasets.IterableDataset.from_generator(documents, features)
     return cached_dataset(documents, features, corpus.fingerprint, rows_per_write=32)
+
+
+def _whole_documents(corpus: Corpus, source: object) -> Iterator[dict[str, str]]:
+    pieces, size = [], 0
+    for part in corpus:
+        pieces.append(part["text"])
+        if (size := size + len(part["text"])) > parts.MAX_ROW_CHARACTERS:
+            raise InputError(
+                f"{source} has a document of more than {parts.MAX_ROW_CHARACTERS:,} characters, too large for a "
+                "row. Give a separator, or read it in parts with Corpus.open."
+            )
+        if not part["continues"]:
+            yield {"text": "".join(pieces)}
+            pieces, size = [], 0

@@ -8,6 +8,9 @@ from ..errors import InputError
 
 PART_CHARACTERS = 1 << 14
 
+# About fifteen times the length of War and Peace.
+MAX_ROW_CHARACTERS = 50_000_000
+
 # Strings, or rows with a "text": a `Dataset`, a `Corpus` or a list.
 Documents = Iterable[str | Mapping[str, Any]]
 
@@ -36,7 +39,7 @@ def parts_of(documents: Documents) -> Iterator[Part]:
 
 def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:
     """A plain text file. Line breaks around a separator belong to the separator."""
-    buffer, at_start = "", True
+    buffer, at_start = stream.read(1).removeprefix("\ufeff"), True
 
     def part(text: str, continues: bool) -> Part:
         nonlocal at_start
@@ -47,8 +50,7 @@ def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:
         return Part(text=text, continues=continues)
 
     while block := stream.read(PART_CHARACTERS):
-        if "\0" in block:
-            raise InputError("it holds NUL bytes, so it is not text in this encoding. Try --encoding utf-16-le.")
+        refuse_nul(block)
         *finished, buffer = (buffer + block).split(separator) if separator else [buffer + block]
         for text in finished:
             yield part(text, continues=False)
@@ -58,6 +60,20 @@ def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:
             buffer = buffer[stop:]
     if buffer.strip() or not (separator and at_start):
         yield part(buffer, continues=False)
+
+
+def too_large() -> InputError:
+    return InputError(
+        f"a row holds more than {MAX_ROW_CHARACTERS:,} characters. Split it, or save it as a plain text file, which "
+        "`xpos-hf train` reads at any size."
+    )
+
+
+def refuse_nul(text: str) -> None:
+    if "\0" in text:
+        raise InputError(
+            "it holds NUL bytes, so it is not text in this encoding. Try --encoding utf-16-le or utf-16-be."
+        )
 
 
 def _safe_cut(text: str, start: int) -> int:

@@ -1,6 +1,5 @@
 """Which files a source stands for: a file, a folder, a glob or a Hub dataset, and its splits."""
 
-import glob
 import logging
 import os
 import re
@@ -8,19 +7,18 @@ from pathlib import Path, PurePath
 
 from datasets import load_dataset_builder
 
-from ..errors import InputError, first_line
-from ..support.folders import RUN_RECORD
+from ..errors import InputError, one_line
+from ..support.loading import nearest_path
+from .files import SPLIT_ALIASES, files_in, files_matching, split_of
 
 logger = logging.getLogger(__name__)
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "xz", ".zst": "zstd", ".zstd": "zstd"}
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 
 _UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub")
 _METADATA = re.compile(r"(readme|licen[cs]e|citation)(\.txt|\.md|\.rst)?|(dataset_infos?|dataset_dict|state)\.json")
-_SPLIT_ALIASES = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
-_SPLIT_NAME = re.compile(r"(?:^|[-_.])(train|training|validation|valid|val|dev|test)(?:$|[-_.\d])")
 
 
 def format_of(file: str) -> tuple[str, str | None]:
@@ -33,23 +31,25 @@ def format_of(file: str) -> tuple[str, str | None]:
 
 
 def find_splits(source: str, config: str | None) -> dict[str, list[str]]:
-    """The files of each split. A source that names no splits is all "train"."""
+    """The files of each split. A source that names no splits is all "train".
+
+    `datasets.data_files` would silently drop the files that name no split, such as all notes beside a `test.md`.
+    """
     path = Path(source).expanduser()
     if path.is_dir() and (config is not None or _declares_configs(path)):
         return _dataset_splits(str(path), config)
     if path.is_dir():
-        return _by_split(_files_in(path), path)
+        return _by_split(_readable_files(path), path)
     if path.is_file():
         files = [path]
     elif any(character in source for character in "*?["):
-        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-        files = _without_metadata([match for match in matches if match.is_file()])
+        files = _without_metadata(files_matching(path))
         if not files:
             raise InputError(f"No file matches {source}.")
     elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and format_of(source)[0] not in TEXT_SUFFIXES + ROW_SUFFIXES:
         return _dataset_splits(source, config)
     else:
-        raise InputError(f"There is no file or folder {source}.")
+        raise InputError(f"There is no file or folder {source}.{nearest_path(path)}")
 
     if config is not None:
         raise InputError(f"Only a dataset has configs, and {source} is none. Leave out --config.")
@@ -59,29 +59,18 @@ def find_splits(source: str, config: str | None) -> dict[str, list[str]]:
     return _by_split(files, Path(os.path.commonpath([file.parent for file in files])))
 
 
-def choose_split(splits: dict[str, list[str]], name: str | None, source: str) -> str:
+def choose_split(splits: dict[str, list[str]], name: str | None, source: str, option: str) -> str:
     if name is None and len(splits) == 1:
         return next(iter(splits))
     wanted = "train" if name is None else name
-    for spelling in (wanted, _SPLIT_ALIASES.get(wanted.lower(), wanted.lower())):
+    for spelling in (wanted, SPLIT_ALIASES.get(wanted.lower(), wanted.lower())):
         if spelling in splits:
             return spelling
-    raise InputError(f"{source} has no split {wanted!r}. Choose with --split from: {', '.join(splits)}.")
+    raise InputError(f"{source} has no split {wanted!r}. Choose with {option} from: {', '.join(splits)}.")
 
 
-def _files_in(folder: Path) -> list[Path]:
-    found: list[Path] = []
-    visited = set()
-    for root, subfolders, names in os.walk(folder, followlinks=True):
-        visited.add(Path(root).resolve())
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith((".", "__MACOSX"))
-            and Path(root, name).resolve() not in visited
-            and not Path(root, name, RUN_RECORD).exists()  # A run's output may lie inside its data's folder.
-        ]
-        found += [Path(root, name) for name in names if not name.startswith(".")]
+def _readable_files(folder: Path) -> list[Path]:
+    found = files_in(folder)
     files = sorted(file for file in found if format_of(file.name)[0] in TEXT_SUFFIXES + ROW_SUFFIXES)
     if not files:
         suffixes = ", ".join(TEXT_SUFFIXES + ROW_SUFFIXES)
@@ -97,7 +86,7 @@ def _without_metadata(files: list[Path]) -> list[Path]:
     if not data or len(data) == len(files):
         return files
     root = Path(os.path.commonpath([file.parent for file in files]))
-    splits = {_split_of(file, root) for file in data}
+    splits = {split_of(file, root) for file in data}
     if not all(format_of(file.name)[0] in ROW_SUFFIXES for file in data) and (None in splits or "train" not in splits):
         return files
     names = sorted({file.name for file in set(files) - set(data)})
@@ -105,22 +94,18 @@ def _without_metadata(files: list[Path]) -> list[Path]:
     return data
 
 
-def _split_of(file: Path, root: Path) -> str | None:
-    *folders, name = file.relative_to(root).as_posix().lower().split("/")
-    match = next(filter(None, map(_SPLIT_NAME.search, [*folders, name])), None)
-    return match and _SPLIT_ALIASES.get(match[1], match[1])
-
-
 def _by_split(files: list[Path], root: Path) -> dict[str, list[str]]:
     """Names count as splits only if every file has one, so that `test.md` among other notes stays in the corpus."""
     splits: dict[str, list[str]] = {}
     for file in files:
-        splits.setdefault(_split_of(file, root) or "", []).append(str(file))
+        splits.setdefault(split_of(file, root) or "", []).append(str(file))
     if "" in splits and "train" in splits and len(splits) > 2:
         logger.warning(
             "Reading all splits as one, since %s belongs to none. Move it to keep them apart.", splits[""][0]
         )
-    return {"train": [str(file) for file in files]} if "" in splits else splits
+    splits = {"train": [str(file) for file in files]} if "" in splits else splits
+    # A link leads to a file that may also be there under its own name.
+    return {name: list({os.path.realpath(file): file for file in files}.values()) for name, files in splits.items()}
 
 
 def _declares_configs(folder: Path) -> bool:
@@ -134,7 +119,8 @@ def _dataset_splits(name: str, config: str | None) -> dict[str, list[str]]:
         data_files = load_dataset_builder(name, config).config.data_files
     except Exception as error:  # The Hub, the network and the card each have errors of their own.
         what = "Cannot open the dataset" if Path(name).is_dir() else "There is no file, folder or reachable Hub dataset"
-        raise InputError(f"{what} {name}: {first_line(error)}") from error
+        hint = "" if Path(name).is_dir() else nearest_path(Path(name))
+        raise InputError(f"{what} {name}{'.' + hint if hint else ': ' + one_line(error)}") from error
     splits = {str(split): list(files) for split, files in data_files.items()}
     for file in (file for files in splits.values() for file in files):
         if format_of(file)[0] not in TEXT_SUFFIXES + ROW_SUFFIXES:

@@ -12,11 +12,22 @@ from statistics import fmean
 from typing import Any
 
 from ..data import Corpus
-from ..data.sources import find_splits
+from ..data.corpus import Splits
 from ..errors import InputError
 from ..hub import cards
-from ..support.folders import all_or_nothing, require_unused
-from ..support.loading import StrPath, load_config, load_for_inference, load_tokenizer, longest_input, reach
+from ..hub.privacy import public_name
+from ..support.folders import locked, require_unused
+from ..support.loading import (
+    StrPath,
+    load_config,
+    load_for_inference,
+    load_tokenizer,
+    longest_input,
+    parse_device,
+    parse_dtype,
+    reach,
+)
+from ..support.manifest import staged
 from . import report
 from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance, tokens_needed
@@ -51,6 +62,8 @@ def evaluate(
     max_documents: int | None = 32,
     update_card: bool = False,
     progress: bool = True,
+    device: str | None = None,
+    dtype: str | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
     """Write `results.json` and plots to `output`, and return the results.
@@ -64,10 +77,13 @@ def evaluate(
         measures: Any of "perplexity", "resolution", "recall", "retrieval" and "documents", which scores them whole.
         targets: How many leading tokens of each document are scored. By default the longest length.
         update_card: Also put the tables in the card of each model, which must be a folder.
+        device: By default a GPU if there is one.
+        dtype: By default the model's own on a GPU, and float32 on a CPU.
         reading: Options of `load_documents`. The split is "validation" or "test" where the source has one.
     """
     names = [str(name) for name in ([models] if isinstance(models, str | os.PathLike) else models)]
     require_unused(Path(output))
+    placement: dict[str, Any] = {"device": parse_device(device), "dtype": parse_dtype(dtype)}
     configs = [load_config(name) for name in names]
     if lengths is None:
         base = getattr(configs[0], "training_length", 1024)
@@ -75,12 +91,12 @@ def evaluate(
     plan = _Plan(sorted(set(lengths)), distances, measures, max_documents, progress)
     _check(plan, names, update_card)
     variants = [_variants(name, config, masks, lookback) for name, config in zip(names, configs, strict=True)]
-    if reading.get("split") is None:
-        splits = find_splits(str(source), reading.get("config"))
-        reading["split"] = next((split for split in ("validation", "test") if split in splits), None)
-        if reading["split"] is None:
-            logger.warning("%s has no validation or test split, so the scores may be on training text.", source)
-    corpus = Corpus.open(source, **reading)
+    split = reading.pop("split", None)
+    splits = Splits(source, **reading)
+    reading["split"] = split or next((name for name in ("validation", "test") if name in splits.names), None)
+    if reading["split"] is None:
+        logger.warning("%s has no validation or test split, so the scores may be on training text.", source)
+    corpus = splits.open(reading["split"])
 
     # By default the sample is as long as the measures need.
     by_length = {"perplexity", "resolution", "retrieval"} & set(measures) or ("recall" in measures and not distances)
@@ -94,12 +110,13 @@ def evaluate(
     samples = [leading_tokens(corpus, tokenizer, targets, max_documents=max_documents) for tokenizer in tokenizers]
     for sample in samples if "retrieval" in measures else ():
         check_sample(sample, plan.lengths[-1:])
-    settings = {"data": cards.public_name(str(source)), **reading, **asdict(plan), "targets": targets}
+    settings = {"data": public_name(str(source)), **reading, **asdict(plan), "targets": targets}
     del settings["progress"]
     versions = {package: version(package) for package in ("xpos-hf", "torch", "transformers")}
     results: dict[str, Any] = {"format": 1, "settings": settings, "versions": versions, "models": []}
 
-    with all_or_nothing(Path(output)) as folder:
+    with locked(Path(output)), staged(Path(output)) as folder:
+        require_unused(Path(output))
         for name, label, tokenizer, sample, its_variants in zip(
             names, _labels(names), tokenizers, samples, variants, strict=True
         ):
@@ -107,7 +124,7 @@ def evaluate(
                 "%s: %d of %d documents read are long enough.", label, len(sample.tokens), sample.documents_read
             )
             for suffix, overrides in its_variants:
-                model = load_for_inference(name, **overrides)
+                model = load_for_inference(name, **placement, **overrides)
                 entry = {"label": label + suffix, "model": name} | _describe(model, sample)
                 results["models"].append(entry | _measure(model, tokenizer, sample, plan))
                 if "documents" in measures:
@@ -115,9 +132,10 @@ def evaluate(
 
         (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         report.draw_plots(results, folder)
-    for name in names if update_card else ():
-        own = results | {"models": [entry for entry in results["models"] if entry["model"] == name]}
-        cards.add_results(Path(name), report.as_markdown(own))
+    for name, label in zip(names, _labels(names), strict=True) if update_card else ():
+        own = [entry for entry in results["models"] if entry["model"] == name]
+        own = [entry | {"label": public_name(name) + entry["label"].removeprefix(label)} for entry in own]
+        cards.add_results(Path(name), report.as_markdown(results | {"models": own}))
     return results
 
 
@@ -173,7 +191,7 @@ def _masks(name: str, config: Any, masks: Sequence[str | int] | None) -> Iterato
 
 
 def _labels(names: list[str]) -> list[str]:
-    short = [cards.public_name(name) for name in names]
+    short = [public_name(name) for name in names]
     return short if len(set(short)) == len(short) else names
 
 

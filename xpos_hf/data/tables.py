@@ -1,0 +1,138 @@
+"""The texts in CSV, Parquet and Arrow files, a row at a time and exactly as they were written."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..errors import InputError
+from . import parts
+from .columns import SAMPLE_CHARACTERS, Number, TextColumn, same_name, take_sample, unclear
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
+_NOT_WORDS = re.compile(r"(?i)\s*([-+]?[\d.,]+(e[-+]?\d+)?|true|false)\s*")
+_COLUMN_NAME = re.compile(r"\s*\w+([ .-]\w+){0,2}\s*")
+
+
+def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator[str]:
+    if not parquet and stream.read(8) != b"ARROW1\0\0":  # Arrow's file format is this, and then its stream format.
+        stream.seek(0)
+    reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) if parquet else pa.ipc.open_stream(stream)
+    schema = reader.schema_arrow if parquet else reader.schema
+
+    def rows(names: list[str]) -> Iterator[dict[str, Any]]:
+        for batch in reader.iter_batches(batch_size=16, columns=names, use_threads=False) if parquet else reader:
+            for start in range(0, len(batch), 16):
+                yield from batch.select(names).slice(start, 16).to_pylist()
+
+    # Only a guess has to read the other columns, which may be far larger.
+    named = [
+        name for name in schema.names if same_name(name, choice.name) or same_name(name, choice.name.split(".")[0])
+    ]
+    wanted = rows(
+        named or [field.name for field in schema if not pa.types.is_primitive(field.type)] or schema.names[:1]
+    )
+    if sample := take_sample(wanted):
+        column = choice.choose(
+            sample, [name for name in schema.names if not pa.types.is_struct(schema.field(name).type)]
+        )
+        yield from (choice.text_of(row, column) or "" for row in chain(sample, wanted) if row)
+
+
+def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str]:
+    """With any usual delimiter, and with or without titles above the header.
+
+    pyarrow's reader and DuckDB's drop or join rows without a word where a quotation mark is never closed.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), parts.MAX_ROW_CHARACTERS))
+    lines, sample, size = _bounded_lines(stream), [], 0
+    for line in lines:
+        sample.append(line)
+        if (size := size + len(line)) > SAMPLE_CHARACTERS:
+            break
+    sample[:1] = [line.removeprefix("\ufeff") for line in sample[:1]]
+    if not any(line.strip() for line in sample):
+        return
+    parts.refuse_nul(sample[0])
+
+    header_line, delimiter, header = _find_header(sample, choice.wanted)
+    body = sample[header_line + 1 :]
+    # Many programs write tabs and single columns without quoting, and then a quotation mark is text.
+    literal = delimiter not in ",;|" and not _is_quoted(body, delimiter, len(header), size <= SAMPLE_CHARACTERS)
+    padded = f"{delimiter} " in sample[header_line]
+    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": padded}
+    index = _text_index(header, take_sample(csv.reader(body, **dialect)), choice)
+    if titles := [line.strip() for line in sample[:header_line] if line.strip(_DELIMITERS + " \n")]:
+        logger.warning("Skipped %d line(s) above a header as titles, such as %r.", len(titles), titles[0][:60])
+    rows = csv.reader(chain(body, lines), strict=True, **dialect)
+    try:
+        for row in rows:
+            if not any(cell.strip() for cell in row):
+                yield ""
+            elif len(row) <= index or any(cell.strip() for cell in row[len(header) :]):
+                raise csv.Error(f"it has {len(row)} cells and the header {len(header)}")
+            else:
+                yield row[index]
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise parts.too_large() from None
+        raise InputError(
+            f"line {header_line + 1 + rows.line_num}: {error}. Put text that holds delimiters, line breaks or "
+            "quotation marks in quotation marks, and double those inside it."
+        ) from None
+
+
+def _text_index(header: list[str], rows: list[list[str]], choice: TextColumn) -> int:
+    is_named = any(same_name(name, choice.name) for name in header)
+    is_header = all(not name or (_COLUMN_NAME.fullmatch(name) and not _NOT_WORDS.fullmatch(name)) for name in header)
+    if not (is_named or is_header):  # A guess would lose the first row of a file that has no header.
+        raise unclear(header, choice.wanted)
+    typed = ([Number(cell) if _NOT_WORDS.fullmatch(cell) else cell or None for cell in row] for row in rows)
+    column = choice.choose([dict(zip(header, row, strict=False)) for row in typed], header)
+    if header.count(column) > 1:
+        raise unclear(header, choice.wanted)
+    return header.index(column)
+
+
+def _bounded_lines(stream: IO[str]) -> Iterator[str]:
+    while line := stream.readline(parts.MAX_ROW_CHARACTERS + 1):
+        if len(line) > parts.MAX_ROW_CHARACTERS:
+            raise parts.too_large()
+        yield line
+
+
+def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[str]]:
+    """The first line that names the text column, unless it looks like data; else the widest."""
+    widest: tuple[int, str, list[str]] = (0, ",", [])
+    filled = [(number, line) for number, line in enumerate(sample) if line.strip(_DELIMITERS + ' \n"')]
+    for number, line in filled[:_TITLE_LINES]:
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if any(same_name(cell, wanted or "text") for cell in cells) and (len(cells) > 1 or delimiter == "|"):
+                above = csv.reader(
+                    (earlier for at, earlier in filled[:_TITLE_LINES] if at < number), delimiter=delimiter
+                )
+                if wanted or len(cells) == 1 or all(sum(map(bool, row)) < len(cells) for row in above):
+                    return number, delimiter if len(cells) > 1 else "\x1f", cells
+            elif max((at for at, cell in enumerate(cells) if cell), default=0) >= len(widest[2]):
+                widest = number, delimiter, cells
+    return widest
+
+
+def _is_quoted(lines: list[str], delimiter: str, columns: int, whole: bool) -> bool:
+    try:
+        rows = list(csv.reader(lines, delimiter=delimiter, strict=True))
+    except csv.Error as error:
+        return not whole and "end of data" in str(error)
+    # Quotation marks that would join lines, each of which is a full row, are speech.
+    full_rows = columns > 1 and all(line.count(delimiter) == columns - 1 for line in lines if line.strip())
+    return not (full_rows and len(rows) < len(lines))
