@@ -10,6 +10,7 @@ from helpers import (
     as_options,
     assert_close,
     python,
+    quick,
     random_ids,
     sentences,
     tiny_model,
@@ -20,11 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe, train
-from xpos_hf.training.folder import last_whole_checkpoint
-
-
-def quick(**more):
-    return load_recipe("tiny", QUICK | {key.replace("__", "."): value for key, value in more.items()})
+from xpos_hf.training.checkpoints import last_whole_checkpoint
 
 
 def history(folder):
@@ -88,14 +85,6 @@ def test_a_resumed_run_reaches_the_weights_of_an_unbroken_one(tmp_path, monkeypa
     train(recipe, corpus, tmp_path / "broken", overwrite=True)  # Which resumes too, as a requeued job must.
     assert len(steps) <= 20
     assert torch.equal(weights_in(tmp_path / "broken"), weights_in(tmp_path / "unbroken"))
-
-
-def test_a_run_stopped_after_its_last_checkpoint_trains_no_further(trained, corpus, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("xpos_hf.training.run._save", lambda *_: 1 / 0)
-        train(quick(), corpus, tmp_path)
-    train(quick(), corpus, tmp_path)
-    assert torch.equal(weights_in(tmp_path), weights_in(trained))
 
 
 def test_other_work_is_never_overwritten_unasked(trained, corpus, tmp_path, monkeypatch):

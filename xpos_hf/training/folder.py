@@ -1,18 +1,22 @@
-"""A run's folder: whose it is, whether it has finished, and which checkpoints are whole."""
+"""Which run a folder holds, and where that run stands.
+
+While a process has the folder's lock, the run is being set up or running. Without the lock it is stopped, and the same
+command resumes it, until the model of its last step is saved: only that marks it as finished.
+"""
 
 import dataclasses
 import json
-import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..support.folders import RUN_RECORD, model_files, require_unused, write_atomically
+from ..support.folders import RUN_RECORD, require_unused, write_atomically
+from ..support.manifest import adopt, own_files, remove_files, write_manifest
+from . import checkpoints
 from .recipe import Recipe
 
-_MANIFEST = "_manifest.json"
 _FORMAT = 1
+_BASE = "the weights to start from"
 
 # Settings that cannot change the weights, and so may change when a run is resumed.
 _INCIDENTAL = (
@@ -23,12 +27,13 @@ _INCIDENTAL = (
 
 
 class RunFolder:
-    def __init__(self, path: Path, recipe: Recipe, data: str, devices: int, overwrite: bool) -> None:
-        """Refuses a folder that this run may not use."""
+    def __init__(self, path: Path, recipe: Recipe, data: str, base: str | None, devices: int, overwrite: bool) -> None:
+        """Refuses a folder that this run may not use. `data` and `base` are checksums."""
         self.path, self.resumes = path, False
         self._identity = _identity_of(recipe) | {"the data": data, "the number of devices": devices}
+        self._identity |= {_BASE: base} if base else {}
         if not (path / RUN_RECORD).is_file():
-            require_unused(path)
+            require_unused(path, "Choose a new or empty folder: --overwrite replaces only an earlier run.")
             return
         try:
             self._check_resumable(_read_record(path))
@@ -42,23 +47,25 @@ class RunFolder:
         if record["format"] > _FORMAT:
             raise InputError(f"{self.path} was written by a newer xpos-hf. Upgrade to resume it.")
         if record["finished"]:
-            raise InputError(f"{self.path} holds a finished run. {remedy}")
-        theirs, ours = record["identity"], self._identity
+            further = f"To train its model further, give --from {self.path} and another --output."
+            raise InputError(f"{self.path} holds a finished run. {further} To start afresh there, pass --overwrite.")
+        ours = self._identity
+        theirs = {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
         if changed := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key)):
             raise InputError(f"{self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
 
     def claim(self) -> None:
         """Clear away what an earlier run wrote, or what a stopped one left broken. The user's own files stay."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        for checkpoint in _checkpoints(self.path):
-            # Trainer would count a broken one among those to keep, and delete whole ones instead.
-            if not self.resumes or not _is_whole(checkpoint):
-                shutil.rmtree(checkpoint)
+        if (self.path / RUN_RECORD).is_file():
+            adopt(self.path)
+        for checkpoint in checkpoints.checkpoints_in(self.path):
+            if not self.resumes or not checkpoints.is_whole(checkpoint):
+                checkpoints.remove(checkpoint)
         if not self.resumes:
-            shutil.rmtree(self.path / "adapter", ignore_errors=True)
-            for file in model_files(self.path):
-                file.unlink()
+            remove_files(self.path, own_files(self.path))
         self._record(finished=False)
+        if not self.resumes:
+            write_manifest(self.path, {})
 
     def finish(self) -> None:
         self._record(finished=True)
@@ -93,27 +100,3 @@ def _identity_of(recipe: Recipe) -> dict[str, Any]:
         if isinstance(values, dict):
             settings |= {f"{section}.{key}": v for key, v in values.items() if v != defaults[section].get(key)}
     return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}
-
-
-def seal(checkpoint: Path) -> None:
-    """List a checkpoint's files, once every process has written its part."""
-    files = (file for file in checkpoint.rglob("*") if file.is_file() and file.name != _MANIFEST)
-    sizes = {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
-    write_atomically(checkpoint / _MANIFEST, json.dumps(sizes))
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    try:
-        sizes = json.loads((checkpoint / _MANIFEST).read_text(encoding="utf-8"))
-        return all((checkpoint / name).stat().st_size == size for name, size in sizes.items())
-    except (FileNotFoundError, json.JSONDecodeError):
-        return False
-
-
-def _checkpoints(folder: Path) -> list[Path]:
-    found = [entry for entry in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", entry.name)]
-    return sorted(found, key=lambda entry: int(entry.name.split("-")[1]))
-
-
-def last_whole_checkpoint(folder: Path) -> Path | None:
-    return next(filter(_is_whole, reversed(_checkpoints(folder))), None)

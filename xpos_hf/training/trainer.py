@@ -1,76 +1,40 @@
-"""`Trainer`, with arguments that suit the device, readable logs, and guards on checkpoints."""
+"""`Trainer`'s own loop, with guards on its checkpoints, and a stop that loses nothing.
+
+Trainer has no public hook around a save or before an epoch, so some of its private methods are extended here.
+"""
 
 import logging
 import math
-import time
-from collections.abc import Callable
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object, wait_for_everyone
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
-from ..errors import InputError, first_line
-from ..support.loading import best_device
-from ..support.terminal import console, progress_bar
-from .folder import last_whole_checkpoint, seal
-from .recipe import Recipe
-
-logger = logging.getLogger(__name__)
-
-# What Transformers, PEFT and torch raise for a setting that is wrong, or that needs a package which is missing.
-SETUP_ERRORS = (ValueError, TypeError, ImportError, RuntimeError)
-
-
-def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
-    given = recipe.training
-    device = "cpu" if given.get("use_cpu") else best_device().type
-    settings: dict[str, Any] = {
-        "use_cpu": device == "cpu",
-        "optim": "adamw_torch_fused" if device in ("cpu", "cuda", "xpu") else "adamw_torch",
-        "dataloader_pin_memory": device == "cuda",
-        "ddp_find_unused_parameters": False,
-        "eval_strategy": "steps",
-        "eval_steps": 500,
-        "logging_steps": 50,
-        "logging_nan_inf_filter": False,
-        "include_num_input_tokens_seen": "all",
-        "prediction_loss_only": True,
-        "save_total_limit": 2,
-    }
-    if device == "cuda" and not {"bf16", "fp16"} & given.keys():
-        settings["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
-    settings |= given
-    if settings["save_total_limit"] == 1:  # Trainer deletes the old checkpoint before the new one is known to be whole.
-        settings["save_total_limit"] = 2
-    if recipe.lora.rank:  # Until it is merged, an adapter is no model that others could load.
-        settings["hub_strategy"] = "end"
-
-    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
-        if settings.get(name, 1) < 1:
-            raise InputError(f"training.{name} must be at least 1; got {settings[name]}.")
-    if settings.get("max_steps") == 0 or (
-        settings.get("max_steps", -1) < 0 and settings.get("num_train_epochs", 1) <= 0
-    ):
-        raise InputError("There is nothing to train: set training.max_steps or training.num_train_epochs above 0.")
-    if recipe.data.streaming and settings.get("max_steps", -1) < 1:
-        raise InputError("A stream has no length. Set training.max_steps.")
-    if settings.get("fsdp") and device == "cpu":
-        logger.warning("Trainer shards only on accelerators. On the CPU, training.fsdp runs plain DDP.")
-    try:
-        return TrainingArguments(output_dir=str(output), **settings)
-    except SETUP_ERRORS as error:
-        raise InputError(f"The recipe's training section cannot work: {first_line(error)}") from error
+from ..errors import InputError
+from ..support.folders import writing_to
+from ..support.signals import StopRequest, stop
+from . import checkpoints
+from .progress import Report
+from .uploads import Uploads
 
 
 class RecipeTrainer(Trainer):
-    """The stock loop. It adds perplexity to what `report_to` receives, and swaps the callbacks that print."""
-
-    def __init__(self, on_ready: Callable[[], None], **kwargs: Any) -> None:
-        """`on_ready` is called before the first step, when everything has been set up."""
-        super().__init__(callbacks=[_Guard(on_ready), _Report()], **kwargs)
+    def __init__(
+        self,
+        on_ready: Callable[[], None],
+        request: StopRequest,
+        limit: int | None,
+        uploads: Uploads | None,
+        **kwargs: Any,
+    ) -> None:
+        """`on_ready` is called before the first step, when all is set up. `limit` checkpoints are kept."""
+        self._guard, self._report = _Guard(on_ready, request), Report()
+        self._limit, self._uploads, self._saved_step = limit, uploads, 0
+        super().__init__(callbacks=[self._guard, self._report], **kwargs)
         self.model.config.use_cache = True  # Trainer turns it off, and would save it so.
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
@@ -79,12 +43,9 @@ class RecipeTrainer(Trainer):
         return super().compute_loss(model, {**inputs, "use_cache": False}, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """Without label smoothing, which would make the perplexity that of other targets."""
-        smoother, self.label_smoother = self.label_smoother, None  # type: ignore[has-type]
-        try:
+        """On every row, and without label smoothing, which would make the perplexity that of other targets."""
+        with _set(self, "label_smoother", None), _set(self.args, "dataloader_drop_last", False):
             return super().evaluate(*args, **kwargs)
-        finally:
-            self.label_smoother = smoother
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "eval_loss" in logs:
@@ -92,67 +53,110 @@ class RecipeTrainer(Trainer):
         super().log(logs, *args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        # Trainer warns that new logging and saving intervals differ from the checkpoint's. We apply them.
+        stock, is_true = logging.getLogger("transformers.trainer_utils"), lambda entry: "do not match" not in entry.msg
+        stock.addFilter(is_true)
         try:
             return super().train(*args, **kwargs)
         finally:
-            self.pop_callback(_Report).bar.stop()
+            stock.removeFilter(is_true)
+            self._report.bar.stop()
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer takes a step before it looks whether the checkpoint was that of the last one."""
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
 
-class _Report(TrainerCallback):
-    def __init__(self) -> None:
-        self.bar = progress_bar(enabled=False)
+    def _maybe_log_save_evaluate(self, loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(loss, norm, model, trial, *args, **kwargs)
+        if self._guard.stop_signal:
+            if self._saved_step != self.state.global_step:
+                self._save_checkpoint(model, trial)
+            stop(self._guard.stop_signal)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar = progress_bar(state.is_world_process_zero and not args.disable_tqdm)
-        self.task = self.bar.add_task("Training", total=state.max_steps, completed=state.global_step)
-        self.bar.start()
-        self.first_step, self.started = state.global_step, time.monotonic()
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self.args.output_dir)
+        checkpoint = folder / f"checkpoint-{self.state.global_step}"
+        try:
+            with writing_to(folder, "Make room, and the same command goes on."):
+                if self.args.should_save:
+                    checkpoints.begin(checkpoint)
+                wait_for_everyone()
+                super()._save_checkpoint(model, trial)
+                wait_for_everyone()
+                if self.args.should_save:
+                    checkpoints.seal(checkpoint)
+        except OSError:
+            if self.args.should_save:
+                checkpoints.remove(checkpoint)
+            raise
+        self._saved_step = self.state.global_step
+        if self._uploads and not self._guard.stop_signal:
+            self._uploads.push_checkpoint(checkpoint)
+        if self.args.should_save:
+            best = [Path(path) for path in [self.state.best_model_checkpoint] if path]
+            checkpoints.rotate(folder, self._limit, best + (self._uploads.waiting if self._uploads else []))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar.update(self.task, completed=state.global_step)
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        if not state.is_world_process_zero:
-            return
-        step = f"step {state.global_step}/{state.max_steps}"
-        if "loss" in logs:
-            pace = (time.monotonic() - self.started) / max(state.global_step - self.first_step, 1)
-            left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
-            speed = logs.get("train_tokens_per_second", math.nan)
-            console.print(f"{step}  loss {logs['loss']:.3f}  {speed:,.0f} tokens/s  {left} left")
-        if "eval_perplexity" in logs:
-            console.print(f"{step}  validation perplexity {logs['eval_perplexity']:.2f}")
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A tied head is saved as the embedding, and so is not missing."""
+        tied = ["lm_head.weight"] * self.model.config.tie_word_embeddings
+        missing = [key for key in load_result.missing_keys if key not in tied]
+        super()._issue_warnings_after_load(type(load_result)(missing, load_result.unexpected_keys))
 
 
 class _Guard(TrainerCallback):
-    """Stops before anything that is not finite is saved, and seals each checkpoint."""
+    """Stops before anything that is not finite is saved, and decides when a signal stops the run."""
 
-    def __init__(self, on_ready: Callable[[], None]) -> None:
-        self.on_ready = on_ready
+    def __init__(self, on_ready: Callable[[], None], request: StopRequest) -> None:
+        self.on_ready, self.request, self.stop_signal = on_ready, request, 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # A resumed state holds the earlier intervals.
         self.on_ready()
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        if control.should_save or control.should_training_stop:
-            control.should_log = True
-            shards = (getattr(weight, "to_local", weight.detach)() for weight in model.parameters())
-            if not all(gather_object([all(bool(shard.isfinite().all()) for shard in shards)])):
-                raise _diverged(args, state)
+        if state.epoch % 1:  # Otherwise the epoch's own validation comes first, since a resumed run would skip it.
+            self._agree_on_signal(args)
+        self._check_weights(args, state, control, model, control.should_training_stop)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        self._agree_on_signal(args)
+        self._check_weights(args, state, control, model, False)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if not all(math.isfinite(logs.get(name, 0)) for name in ("loss", "eval_loss")):
             raise _diverged(args, state)
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        wait_for_everyone()
-        if args.should_save:
-            seal(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+    def _agree_on_signal(self, args: Any) -> None:
+        """A signal may reach the processes at different steps, or only one of them."""
+        self.stop_signal = self.request.signal
+        if args.world_size > 1:
+            number = torch.tensor(self.stop_signal, device=args.device)
+            torch.distributed.all_reduce(number, torch.distributed.ReduceOp.MAX)
+            self.stop_signal = int(number)
+
+    def _check_weights(self, args: Any, state: Any, control: Any, model: Any, is_last: bool) -> None:
+        if control.should_save or is_last or self.stop_signal:
+            control.should_log = True
+            shards = (getattr(weight, "to_local", weight.detach)() for weight in model.parameters())
+            if not all(gather_object([all(bool(shard.isfinite().all()) for shard in shards)])):
+                raise _diverged(args, state)
 
 
 def _diverged(args: Any, state: Any) -> InputError:
-    checkpoint = last_whole_checkpoint(Path(args.output_dir))
+    checkpoint = checkpoints.last_whole_checkpoint(Path(args.output_dir))
     kept = f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint had been saved yet."
-    return InputError(
-        f"Stopped at step {state.global_step}: the loss is non-finite. {kept} Try a lower training.learning_rate."
-    )
+    remedy = "Try a lower training.learning_rate, with another --output or --overwrite."
+    return InputError(f"Stopped at step {state.global_step}: the loss is non-finite. {kept} {remedy}")
+
+
+@contextmanager
+def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,0 +1,86 @@
+"""The model of a run: its config, its first weights, and its LoRA adapter."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from ..configuration_xpos import XPosConfig
+from ..data.caching import checksum_of
+from ..errors import InputError
+from ..modeling_xpos import XPosForCausalLM
+from ..support.loading import load_config, load_model
+from ..support.model_files import weight_files
+from .recipe import Recipe
+
+_SHAPE_FIELDS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "attention_bias", "mlp_bias", "tie_word_embeddings", "retention_layers"),
+)
+
+
+def model_config(recipe: Recipe, output: Path) -> Any:
+    """Before the tokenizer has a say. It refuses a recipe that describes no model that could be trained."""
+    if recipe.start_from is None and not recipe.model:
+        raise InputError("The recipe describes no model. Give it a model section, or a checkpoint with --from.")
+    if recipe.start_from is not None and Path(recipe.start_from).resolve().is_relative_to(output.resolve()):
+        raise InputError(f"{output} holds the model to start from. Choose another --output.")
+    if recipe.lora.rank < 0 or (recipe.lora.rank and recipe.start_from is None):
+        raise InputError("lora.rank must be 0, or positive with a checkpoint to tune: see --from.")
+    try:
+        if recipe.start_from is None:
+            return XPosConfig(**recipe.model)
+        config = load_config(recipe.start_from)
+        if config.model_type != "xpos":
+            raise InputError(f"{recipe.start_from} is a {config.model_type} model. Run `xpos-hf convert` on it first.")
+        for name in _SHAPE_FIELDS:
+            if recipe.model.get(name, getattr(config, name)) != getattr(config, name):
+                raise InputError(f"model.{name} differs from that of {recipe.start_from}, whose weights would not fit.")
+        # A recipe's vocab_size is only what it asks of a new tokenizer.
+        config.update({name: value for name, value in recipe.model.items() if name != "vocab_size"})
+        config.check_values()
+        return config
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def build_model(recipe: Recipe, config: Any, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    if recipe.start_from is not None:
+        # Small updates vanish in 16-bit weights. Autocast keeps the arithmetic fast.
+        return load_model(recipe.start_from, config=config, dtype=torch.float32)
+    special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    model = XPosForCausalLM(XPosConfig(**recipe.model | special | {"vocab_size": len(tokenizer)}))
+    # Set afterwards, as an embedding never learns at its pad token, which here also ends documents.
+    model.config.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id
+    return model
+
+
+def base_checksum(recipe: Recipe) -> str | None:
+    """Only under LoRA, whose checkpoints do not hold the base's weights. That of a Hub model is its commit."""
+    if not recipe.lora.rank or recipe.start_from is None:
+        return None
+    if (folder := Path(recipe.start_from)).is_dir():
+        return checksum_of([str(folder / name) for name in weight_files(folder)])
+    return Path(cached_file(recipe.start_from, "config.json")).parent.name
+
+
+def with_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise InputError("LoRA needs PEFT: pip install peft.") from None
+    lora = recipe.lora
+    targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
+    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **settings))
+
+
+def merge_adapter(base: PreTrainedModel, adapter: Path, generation_config: Any) -> PreTrainedModel:
+    from peft import PeftModel
+
+    merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+    merged.config.use_cache, merged.generation_config = True, copy.deepcopy(generation_config)
+    return merged
