@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from helpers import QUICK, SHAPE, as_options, sentences, tiny_model, write_documents
+from helpers import QUICK, SHAPE, as_options, python, sentences, tiny_model, write_documents
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf.cli import completion
@@ -43,7 +43,7 @@ def test_generate_names_lookback_and_then_uses_it(command, tokenizer, tmp_path):
     _, without, errors = command("generate", tmp_path, *options)
     assert "recalls little before the last 32. With --lookback" in errors
     new = AutoModelForCausalLM.from_pretrained(tmp_path, lookback_keys=4).generate(ids, max_new_tokens=20)[0, -20:]
-    expected = printable(tokenizer.decode(new, skip_special_tokens=True)) + "\n"
+    expected = tokenizer.decode(new, skip_special_tokens=True) + "\n"
     assert command("generate", tmp_path, *options, "--lookback", 4) == (0, expected, "")
     assert without != expected
 
@@ -105,6 +105,11 @@ def test_eval_compares_masks_and_other_architectures(command, trained, corpus, t
         ("generate {model} --prompt-file {huge}", "limit of 20 MB"),
         ("generate {empty} --prompt a", "holds no model"),
         ("generate {new} --prompt a", "There is no folder"),
+        ("generate {empty}x --prompt a", "Did you mean"),
+        ("generate {model} --prompt a --device tpu", "This machine has: cpu"),
+        ("generate {model} --prompt a --dtype int4", "float32, bfloat16, float16"),
+        ("train tiny --data {empty}x -o {new}", "Did you mean"),
+        ("train tiny --data {data} -o {new} --set data.validation_split=x", "Choose with data.validation_split"),
         ("train tinny --data {data} -o {new}", "shipped recipes are"),
         ("train tiny --data {new} -o {new}", "no file or folder"),
         ("train tiny --data {data} -o {new} --set model.hiden_size=3", "model.hidden_size?"),
@@ -138,3 +143,49 @@ def test_bad_input_gets_one_line(command, trained, corpus, tmp_path, arguments, 
 
 def test_control_codes_are_spelled_out():
     assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+ANSWER_WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+from importlib.metadata import entry_points
+entry_points(group="console_scripts")["xpos-hf"].load()()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        ("-h", 0, "generate"),
+        ("train --help", 0, "--overwrite"),
+        ("--version", 0, "xpos-hf 0."),
+        ("eval --dta", 2, "--data"),
+    ],
+)
+def test_help_and_mistyped_options_import_nothing_heavy(arguments, code, words):
+    result = python("-c", ANSWER_WITHOUT_TORCH, *arguments.split(), check=False, env={"TERM": "dumb"})
+    assert result.returncode == code
+    assert words in result.stdout + result.stderr
+
+
+def test_device_and_dtype_reach_the_model(command, trained, corpus, tmp_path):
+    options = ["--data", corpus, "--device", "CPU", "--dtype", "bf16"]
+    command("eval", trained, *options, "--lengths", 32, "--measures", "perplexity", "-o", tmp_path / "report")
+    [entry] = json.loads((tmp_path / "report/results.json").read_text())["models"]
+    assert (entry["device"], entry["dtype"]) == ("cpu", "bfloat16")
+    command("train", "tiny", *options, *as_options(QUICK | {"training.max_steps": 1}), "-o", tmp_path / "run")
+    assert "use_cpu: true\n  bf16: true" in (tmp_path / "run/recipe.yaml").read_text()
+
+
+def test_convert_warns_of_no_sinks(command, tmp_path):
+    LlamaForCausalLM(LlamaConfig(**SHAPE)).save_pretrained(tmp_path / "llama")
+    assert "Without sinks" in command("convert", tmp_path / "llama", "-o", tmp_path / "out", "--sinks", 0)[2]
+    code, _, errors = command("convert", tmp_path / "llama", "-o", tmp_path / "out", "--overwrite")
+    assert (code, "Without sinks" in errors) == (0, False)
+
+
+@pytest.mark.slow
+def test_a_mistyped_folder_is_not_blamed_on_the_network(trained):
+    result = python("-m", "xpos_hf", "generate", "quik", "--prompt", "a", cwd=trained.parent, check=False)
+    assert result.stderr.startswith("Error: There is no folder quik")
+    assert result.stderr.endswith("Did you mean quick?\n")

@@ -1,17 +1,18 @@
 """Continuing a prompt, with the text streamed to standard output."""
 
 import logging
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TextStreamer, set_seed
+from transformers import set_seed
 
 from ..data.tokenizing import tokenize
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..support.loading import RECOMMENDED_LOOKBACK, longest_input, reach
-from ..support.terminal import printable
+from .streaming import Printer
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,18 @@ logger = logging.getLogger(__name__)
 MAX_PROMPT_BYTES = 20_000_000
 
 
-def read_prompt(path: Path, encoding: str = "utf-8") -> str:
+def choose_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
+    if (prompt is None) == (file is None):
+        raise InputError("Give one of --prompt and --prompt-file.")
+    text = prompt if file is None else _read_prompt(file, encoding)
+    if not text or text.isspace():
+        raise InputError("The prompt is empty.")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError("The prompt is not valid UTF-8.")
+    return text
+
+
+def _read_prompt(path: Path, encoding: str) -> str:
     """From a file, or from standard input for `-`."""
     if str(path) == "-":
         data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
@@ -43,9 +55,18 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     _warn_if_out_of_reach(model.config, len(ids))
     if seed is not None:
         set_seed(seed)
-    ids = ids[None].to(model.device)
-    streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
+    printer, settings = Printer(tokenizer, ids.tolist()), model.generation_config
+    streams = (settings.num_beams or 1) == 1 and not settings.token_healing
+    options |= {"tokenizer": tokenizer, "return_dict_in_generate": False} | ({"streamer": printer} if streams else {})
+    batch = ids[None].to(model.device)
+    try:
+        sequences = model.generate(batch, attention_mask=torch.ones_like(batch), **options)
+    except ValueError as error:
+        raise InputError(
+            f"These options and the model's generation_config.json cannot work: {first_line(error)}"
+        ) from error
+    if not streams:
+        printer.print_whole(ids.tolist(), sequences[0].tolist())
 
 
 def _warn_if_out_of_reach(config: Any, length: int) -> None:
@@ -59,8 +80,3 @@ def _warn_if_out_of_reach(config: Any, length: int) -> None:
         fact = f"the model recalls little before the last {2 * config.attention_block_size:,}"
     remedy = f"With --lookback {RECOMMENDED_LOOKBACK} it can use them all."
     logger.warning("The start of the prompt is out of reach: of its %s tokens, %s. %s", f"{length:,}", fact, remedy)
-
-
-class _Streamer(TextStreamer):
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(printable(text), stream_end)

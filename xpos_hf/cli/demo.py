@@ -9,6 +9,8 @@ import datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..evaluation import leading_tokens, perplexity_by_length
+from ..support.folders import locked
+from ..support.manifest import staged
 from ..support.plots import Line, plot_lines
 from ..support.terminal import print_table, printable
 from ..training import load_recipe, train
@@ -51,15 +53,16 @@ def run_demo(output: Path, overwrite: bool) -> None:
     print("\nThe model goes on:\n", flush=True)
     stream_completion(model, tokenizer, prompt, seed=0, max_new_tokens=80, do_sample=True, temperature=0.7)
 
-    plot_lines(
-        output / "perplexity.png",
-        [Line("xPos, blockwise", lengths, perplexities)],
-        title="Held-out perplexity by length",
-        x_label="Length (tokens)",
-        y_label="Perplexity",
-        log_x=True,
-        marks={_LENGTH: "training length"},
-    )
+    with locked(output), staged(output) as folder:
+        plot_lines(
+            folder / "perplexity.png",
+            [Line("xPos, blockwise", lengths, perplexities)],
+            title="Held-out perplexity by length",
+            x_label="Length (tokens)",
+            y_label="Perplexity",
+            log_x=True,
+            marks={_LENGTH: "training length"},
+        )
     print(f"\nThe model, its card and perplexity.png are in {printable(str(output))}.")
 
 

@@ -1,22 +1,24 @@
-"""The `xpos-hf` command: arguments and messages only. Each command imports its workflow when it runs."""
+"""The `xpos-hf` command's arguments.
+
+This module stands outside the package, since importing that takes seconds. So help and a mistyped option are answered
+at once, and each command imports its workflow only when it runs.
+"""
 
 import os
-import re
-import sys
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from ..errors import InputError, first_line
-from ..support.terminal import console, print_table, printable, show_messages
-
 app = typer.Typer(
     help="Language models with xPos position embeddings and blockwise causal attention.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 
 _READING = "Reading the data"
@@ -36,15 +38,50 @@ Lookback = Annotated[
 ]
 
 
-@app.command()
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"xpos-hf {version('xpos-hf')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        @wraps(function)
+        def run(**options: Any) -> None:
+            from xpos_hf.cli.messages import start_messages
+
+            start_messages()
+            function(**options)
+
+        return app.command(name)(run)
+
+    return register
+
+
+@_command("demo")
 def demo(output: Output = Path("xpos-demo"), overwrite: Overwrite = False) -> None:
     """Train a tiny model on Python's own source, and run it at 16 times its training length."""
-    from .demo import run_demo
+    from xpos_hf.cli.demo import run_demo
 
     run_demo(output, overwrite)
 
 
-@app.command()
+@_command("train")
 def train(
     recipe: Annotated[str, Argument(help="tiny, tiny-mixed, small, medium, tune, tune-lora, or a YAML file.")],
     data: Source,
@@ -61,23 +98,22 @@ def train(
     streaming: Annotated[
         bool, Option("--streaming", help="Write no tokens to disk.", rich_help_panel=_READING)
     ] = False,
+    device: Annotated[str | None, Option(help="cpu, or the kind of GPU. By default a GPU, if there is one.")] = None,
+    dtype: Annotated[str | None, Option(help="The arithmetic's: float32, bfloat16 or float16.")] = None,
 ) -> None:
     """Train a model from a recipe. The same command resumes a run that was stopped."""
-    from .. import training
-    from ..training.recipe import parse_settings
+    from xpos_hf import training
+    from xpos_hf.cli.options import training_overrides
+    from xpos_hf.training.recipe import parse_settings
 
     reading = _reading(text_column, split, config, separator, encoding)
     reading |= _given(tokenizer=tokenizer, streaming=streaming or None)
     overrides = parse_settings(settings or []) | {f"data.{key}": value for key, value in reading.items()}
-    loaded = training.load_recipe(recipe, overrides | _given(start_from=start_from))
-    try:
-        training.train(loaded, data, output, overwrite=overwrite)
-    except KeyboardInterrupt:
-        console.print("Stopped. The same command resumes from the last checkpoint.")
-        raise typer.Exit(130) from None
+    overrides |= _given(start_from=start_from) | training_overrides(device, dtype)
+    training.train(training.load_recipe(recipe, overrides), data, output, overwrite=overwrite)
 
 
-@app.command("eval")
+@_command("eval")
 def evaluate(
     models: Annotated[list[str], Argument(help="Folders or Hub names of causal language models.")],
     data: Source,
@@ -95,23 +131,29 @@ def evaluate(
     config: Config = None,
     separator: Separator = None,
     encoding: Encoding = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Measure perplexity by length, attention resolution, recall by distance, and retrieval."""
-    from .. import evaluation
-    from ..evaluation.report import tables
+    from xpos_hf import evaluation
+    from xpos_hf.cli.options import numbers, words
+    from xpos_hf.evaluation.report import tables
+    from xpos_hf.support.terminal import console, print_table, printable
 
     results = evaluation.evaluate(
         models,
         data,
         output,
-        lengths=_numbers("--lengths", lengths),
-        distances=_numbers("--distances", distances),
-        masks=_words(masks) if masks else None,
-        lookback=_numbers("--lookback", lookback),
-        measures=_words(measures),
+        lengths=numbers("--lengths", lengths),
+        distances=numbers("--distances", distances),
+        masks=words(masks) if masks else None,
+        lookback=numbers("--lookback", lookback),
+        measures=words(measures),
         targets=targets,
         max_documents=max_documents,
         update_card=update_card,
+        device=device,
+        dtype=dtype,
         **_reading(text_column, split, config, separator, encoding),
     )
     for table in tables(results):
@@ -119,7 +161,7 @@ def evaluate(
     console.print(printable(f"results.json and the plots are in {output}."))
 
 
-@app.command()
+@_command("generate")
 def generate(
     model: Annotated[str, Argument(help="A folder or a Hub name.")],
     prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
@@ -132,27 +174,23 @@ def generate(
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")] = None,
     encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
     lookback: Lookback = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Continue a prompt of any length, on standard output."""
-    from ..support.loading import load_for_inference, load_tokenizer
-    from .completion import read_prompt, stream_completion
+    from xpos_hf.cli.completion import choose_prompt, stream_completion
+    from xpos_hf.support.loading import load_for_inference, load_tokenizer
 
-    if (prompt is None) == (prompt_file is None):
-        raise InputError("Give one of --prompt and --prompt-file.")
-    text = prompt if prompt_file is None else read_prompt(prompt_file, encoding)
-    if not text or text.isspace():
-        raise InputError("The prompt is empty.")
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError("The prompt is not valid UTF-8.")
+    text = choose_prompt(prompt, prompt_file, encoding)
     sampling = {} if temperature == 0 else _given(temperature=temperature, top_k=top_k, top_p=top_p)
     options = _given(max_new_tokens=max_new_tokens, repetition_penalty=repetition_penalty, **sampling)
     if sampling or temperature == 0:
         options["do_sample"] = bool(sampling)
-    loaded = load_for_inference(model, **_given(lookback_keys=lookback))
+    loaded = load_for_inference(model, device=device, dtype=dtype, **_given(lookback_keys=lookback))
     stream_completion(loaded, load_tokenizer(model), text, seed, **options)
 
 
-@app.command()
+@_command("convert")
 def convert(
     model: Annotated[str, Argument(help="A Llama, Mistral, Qwen2, Qwen3 or Phi-3: a folder or a Hub name.")],
     output: Output,
@@ -161,45 +199,43 @@ def convert(
     scale_base: Annotated[float | None, Option(help="Apply the decay at this scale; larger is slower.")] = None,
     decay: Annotated[bool | None, Option(help="Apply xPos's decay, if you will tune the model.")] = None,
     lookback: Lookback = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. By default the source's.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier conversion.")] = False,
 ) -> None:
     """Give a pretrained RoPE model blockwise attention, so that it runs at any length."""
     from huggingface_hub.utils import enable_progress_bars
 
-    from ..convert import convert
-    from ..convert.conversion import describe_memory
+    from xpos_hf.convert import convert
+    from xpos_hf.convert.conversion import describe_memory
+    from xpos_hf.support.terminal import console, printable
 
     if console.is_terminal and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         enable_progress_bars()
     options = _given(block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base, lookback_keys=lookback)
-    config = convert(model, output, decay=decay, **options)
+    config = convert(model, output, decay=decay, dtype=dtype, overwrite=overwrite, **options)
     console.print(printable(f"Saved the model in {output}.\n{describe_memory(config)}"))
 
 
-@app.command()
+@_command("push")
 def push(
     folder: Annotated[Path, Argument(help="A saved model.")],
     repo_id: Annotated[str, Argument(help="Such as your-name/your-model.")],
     private: Annotated[bool, Option("--private", help="Make the repository private.")] = False,
+    revision: Annotated[str | None, Option(help="A branch, which is made if it is missing.")] = None,
 ) -> None:
     """Upload a model's weights, code, tokenizer and card to the Hub."""
-    from ..hub import push
+    from xpos_hf.hub import push
 
-    print(push(folder, repo_id, private=private or None))
+    print(push(folder, repo_id, private=private or None, revision=revision))
 
 
 def main() -> None:
-    from transformers.utils import logging as transformers_logging
-
-    show_messages()
-    transformers_logging.disable_progress_bar()
     try:
         app(prog_name="xpos-hf")
-    except (InputError, OSError) as error:
-        is_file_error = isinstance(error, OSError) and error.filename is not None
-        reason = f"{error.filename}: {error.strerror}." if is_file_error else first_line(error)  # type: ignore[union-attr]
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            console.print(printable(f"Error: {reason}"), style="red")
-        sys.exit(1)
+    except (ValueError, OSError) as error:
+        from xpos_hf.cli.messages import exit_with
+
+        exit_with(error)
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -209,18 +245,5 @@ def _given(**options: Any) -> dict[str, Any]:
 def _reading(
     text_column: str | None, split: str | None, config: str | None, separator: str | None, encoding: str | None
 ) -> dict[str, Any]:
-    separator = separator and separator.replace(r"\n", "\n").replace(r"\t", "\t")
+    separator = separator and separator.replace(r"\r\n", "\n").replace(r"\n", "\n").replace(r"\t", "\t")
     return _given(text_column=text_column, split=split, config=config, separator=separator, encoding=encoding)
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[^,;\s]+", text.lower())
-
-
-def _numbers(option: str, text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    words = _words(text)
-    if not words or not all(re.fullmatch(r"0|[1-9]\d*", word) for word in words):
-        raise InputError(f"{option} takes whole numbers between commas, such as 256,1024; got {text!r}.")
-    return [int(word) for word in words]
