@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,10 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
         raise InputError("There is nothing to train: set training.max_steps or training.num_train_epochs above 0.")
     if recipe.data.streaming and settings.get("max_steps", -1) < 1:
         raise InputError("A stream has no length. Set training.max_steps.")
-    if settings.get("fsdp") and device == "cpu":
+    if settings.get("fsdp") and "LOCAL_RANK" not in os.environ:  # A launcher sets it for each of several processes.
+        logger.warning("Left out training.fsdp: one process has none to share the model with. Use torchrun for more.")
+        settings["fsdp"] = settings["fsdp_config"] = None
+    elif settings.get("fsdp") and device == "cpu":
         logger.warning("Trainer shards only on accelerators. On the CPU, training.fsdp runs plain DDP.")
     try:
         return TrainingArguments(output_dir=str(output), **settings)

@@ -1,0 +1,59 @@
+"""The documented commands run, on small stand-ins for the models and texts that they name."""
+
+import io
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import QUICK, SHAPE, TORCHRUN, as_options, python, sentences, write
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+
+ROOT = Path(__file__).parents[2]
+
+# Other programs' own commands; the scripts, which tests/scripts runs; and the demo, which CI runs from a wheel.
+RUN_ELSEWHERE = ("pip install", "pytest", "XPOS_TEST", "hf auth", "lm_eval", "python scripts/")
+LAUNCHERS = {"torchrun --nproc-per-node 8": TORCHRUN, "accelerate launch": ["-m", "accelerate.commands.launch"]}
+
+
+def documented_commands():
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+        text = page.read_text(encoding="utf-8")
+        lines = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").splitlines()
+        lines += [line for line in re.findall(r"`(xpos-hf \w+ [^`]+)`", text) if "..." not in line]
+        yield from (line for line in lines if not line.startswith(RUN_ELSEWHERE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", sorted(set(documented_commands())), ids=lambda line: line[:60])
+def test_a_documented_command_runs(line, command, hub, trained, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    texts = sentences(3, words=17_000)
+    for folder in ("my-texts", "held-out-texts", "more-texts"):
+        write(tmp_path / folder, {f"{index}.txt": text for index, text in enumerate(texts)})
+    write(tmp_path, {"book.txt": texts[0][:9000]})
+    if "--output my-model" not in line:
+        shutil.copytree(trained, "my-model")
+    gpt = GPT2LMHeadModel(GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1))
+    llama = LlamaForCausalLM(LlamaConfig(**SHAPE | {"vocab_size": 300}))
+    for name, model in {"openai-community/gpt2": gpt, "HuggingFaceTB/SmolLM2-135M": llama}.items():
+        model.save_pretrained(name)
+        tokenizer.save_pretrained(name)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("book.txt").read_bytes())))
+
+    launcher = next((name for name in LAUNCHERS if line.startswith(name)), "")
+    words = shlex.split(line.removeprefix("cat book.txt | ").removeprefix(launcher), comments=True)
+    if "train" in words:
+        shape = {} if "--from" in words else QUICK | {"model.num_attention_heads": 4}
+        words += as_options(shape | {"training.max_steps": 2, "data.row_length": 64, "data.validation_tokens": 256})
+    if launcher:
+        assert "Saved the model" in python(*LAUNCHERS[launcher], *words, env={"HF_HOME": str(tmp_path)}).stderr
+        if "training.fsdp=true" in words:  # Here Accelerate starts only one process.
+            assert "plain DDP" in python(*TORCHRUN, *words, "--overwrite").stderr
+    elif "push" in words:
+        python("-m", "xpos_hf", *words[1:], env=hub.env)
+        assert "your-name/my-model" in hub.repos
+    else:
+        code, _, errors = command(*words[1:], *["--max-documents", 2] * ("eval" in words))
+        assert (words[0], code) == ("xpos-hf", 0), errors
