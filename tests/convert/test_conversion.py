@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import sys
@@ -124,6 +125,8 @@ def test_what_transformers_looks_up_by_model_type_carries_over(tmp_path, tokeniz
 
 def test_the_dtype_tokenizer_settings_and_licence_are_kept(tmp_path, tokenizer):
     source(tmp_path / "base", dtype=torch.bfloat16, vocab_size=300)
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.model_max_length = 64
     tokenizer.save_pretrained(tmp_path / "base")
     (tmp_path / "base/chat_template.jinja").write_text("{{ messages[0].content }}!")
     (tmp_path / "base/generation_config.json").write_text('{"do_sample": true, "top_k": 7, "max_length": 64}')
@@ -135,7 +138,10 @@ def test_the_dtype_tokenizer_settings_and_licence_are_kept(tmp_path, tokenizer):
     assert (model.dtype, model.generation_config.top_k) == (torch.bfloat16, 7)
     assert model.generate(random_ids(1, 500)).shape == (1, 520)
     messages = [{"role": "user", "content": "the cat"}]
-    assert AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(messages, tokenize=False) == "the cat!"
+    converted = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert converted.apply_chat_template(messages, tokenize=False) == "the cat!"
+    for text in ("a", "a cat " * 100):
+        assert converted(text, padding="max_length", truncation=True).input_ids == tokenizer(text).input_ids
     assert (card.data.license, card.data.license_name) == ("other", "mine")
     assert "This is base with other attention" in card.text
     assert (tmp_path / "out/LICENSE").read_text() == "Terms"

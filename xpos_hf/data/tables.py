@@ -50,7 +50,7 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
 def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str]:
     """With any usual delimiter, and with or without titles above the header.
 
-    pyarrow's reader and DuckDB's drop or join rows without a word where a quotation mark is never closed.
+    Without a word, pyarrow joins rows after an unclosed quotation mark, and DuckDB takes a ragged file for one column.
     """
     csv.field_size_limit(max(csv.field_size_limit(), parts.MAX_ROW_CHARACTERS))
     lines, sample, size = _bounded_lines(stream), [], 0
