@@ -5,6 +5,7 @@ import ast
 import importlib
 import shutil
 import sys
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,7 @@ def test_saved_code_is_the_top_of_the_package_and_meets_transformers_in_one_file
     tiny_model().save_pretrained(tmp_path)
     imports = {file.stem: imports_of(file.read_text(encoding="utf-8")) for file in tmp_path.glob("*.py")}
     top = {file.stem for file in Path(xpos_hf.__file__).parent.glob("*.py")}
+    assert not top & packages_distributions().keys()  # Python may be started in a model's folder.
     assert top - imports.keys() == {"__init__", "__main__", "errors"}
     assert set().union(*imports.values()) == {"torch", "transformers"}
     assert {name for name in imports if "transformers" in imports[name]} == {"compat", "configuration_xpos"}

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .attention_functions import blockwise_attention_forward, eager_attention_forward, without_autocast
 from .compat import attention_function
 from .configuration_xpos import XPosConfig
-from .kernels import blockwise_attention_forward, eager_attention_forward, without_autocast
 from .layout import Layout
 from .linear import linear
 from .rotation import rotate

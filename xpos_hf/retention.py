@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .attention import Projections
+from .attention_functions import per_query_head, without_autocast
 from .configuration_xpos import XPosConfig
-from .kernels import per_query_head, without_autocast
 from .positions import Tokens
 from .rotation import PositionEncoding, rotate
 

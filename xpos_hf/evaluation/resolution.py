@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..attention_functions import tile_scores
 from ..cache import XPosCache
 from ..configuration_xpos import XPosConfig
 from ..errors import InputError
-from ..kernels import tile_scores
 from ..rotation import frequencies, log_decay_per_token, rotate
 from .perplexity import Sample, cut_pieces
 from .scoring import batches, in_pieces, inference
