@@ -23,11 +23,13 @@ class XPosCache(Cache):
     Args:
         config: The model's config.
         static: Keep every tensor's shape and address after the first call, for `torch.compile`.
+        num_sink_tokens: How many leading tokens stay visible, such as a system prompt's. By default the config's.
     """
 
-    def __init__(self, config: XPosConfig, static: bool = False) -> None:
+    def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
         super().__init__(layers=[])
-        self._rule, self._settings, self._static = BlockRule.from_config(config), _settings_of(config), static
+        self._rule, self._static = BlockRule.from_config(config, num_sink_tokens), static
+        self._settings = _settings_of(config)
         self._is_retention = [index in (config.retention_layers or ()) for index in range(config.num_hidden_layers)]
         if static and not config.blockwise and not all(self._is_retention):
             raise ValueError("Full attention has no cache of fixed size. Use the default cache, or blockwise=True.")
@@ -57,6 +59,7 @@ class XPosCache(Cache):
     def is_recording_past(self, layer_idx: int = 0) -> bool:
         return self._recording is not None
 
+    num_sink_tokens = property(lambda self: self._rule.sinks)
     batch_size = property(lambda self: -1 if self.history is None else len(self.history.padding))
     is_initialized = property(lambda self: self.history is not None)
     is_compileable = property(lambda self: self._static)
@@ -117,6 +120,13 @@ class XPosCache(Cache):
             raise ValueError(f"The cache holds {self.batch_size} rows, but the input has {len(inputs)}.")
         history = self.history or History.empty(self._rule, inputs.shape[0], inputs.device)
         return history.replace(static=self._static, recording=self._recording)
+
+    def check_sinks(self, config: XPosConfig, count: int) -> None:
+        if BlockRule.from_config(config, count).sinks != self._rule.sinks:
+            raise ValueError(
+                f"This cache keeps {self._rule.sinks} sinks. For {count}, start with XPosCache(model.config, "
+                f"num_sink_tokens={count})."
+            )
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -11,7 +11,10 @@ from .compat import GenerationMixin, checked_cache
 
 class XPosGenerationMixin(GenerationMixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """`GenerationMixin.generate`. Of a long prompt, the model reads only the part that can change the result."""
+        """`GenerationMixin.generate`. Of a long prompt, the model reads only the part that can change the result.
+
+        It also takes `num_sink_tokens`: how many leading tokens stay visible in this call, such as a system prompt's.
+        """
         _check_cache_implementation(kwargs.get("cache_implementation"))
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         backup = checked_cache(cache).backup() if cache is not None else None
@@ -39,7 +42,12 @@ class XPosGenerationMixin(GenerationMixin):
             model_kwargs["prefill_chunk_size"] = generation_config.prefill_chunk_size
             generation_config.prefill_chunk_size = None
 
+        # An assistant is given the main model's settings, but has its own blocks.
+        sinks = None if generation_config.is_assistant else getattr(generation_config, "num_sink_tokens", None)
+        sinks = model_kwargs.pop("num_sink_tokens", sinks)
         if cache is not None:
+            if sinks is not None:
+                cache.check_sinks(self.config, sinks)
             if implementation is not None or generation_config.use_cache is False:
                 raise ValueError("When you pass a cache, leave out cache_implementation and use_cache=False.")
             cache._is_user_defined = True
@@ -51,9 +59,11 @@ class XPosGenerationMixin(GenerationMixin):
                 shape = cache.batch_size, generation_config._mask_length
                 model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=self.device)
         elif generation_config.use_cache is not False:
-            cache = model_kwargs["cache"] = XPosCache(self.config, static=implementation == "static")
-        elif self.config.lookback_keys:
-            model_kwargs["prompt_length"] = generation_config._mask_length if mask is None else mask.shape[1]
+            cache = model_kwargs["cache"] = XPosCache(self.config, implementation == "static", sinks)
+        else:
+            model_kwargs["num_sink_tokens"] = sinks
+            if self.config.lookback_keys:
+                model_kwargs["prompt_length"] = generation_config._mask_length if mask is None else mask.shape[1]
         if cache is not None:
             cache.begin_generation(generation_config.is_assistant)
 
@@ -90,9 +100,12 @@ class XPosGenerationMixin(GenerationMixin):
         attention_mask: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         is_first_iteration: bool | None = False,
+        num_sink_tokens: int | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
+        if num_sink_tokens is not None:
+            kwargs["num_sink_tokens"] = num_sink_tokens
         if "prompt_length" in kwargs:  # Without a cache, the tokens that would have looked back do so again.
             kwargs["outputs_to_keep"] = input_ids.shape[1] - kwargs.pop("prompt_length") + 1
         if is_first_iteration and cache is not None and cache.history is not None:

@@ -27,6 +27,7 @@ from .layout import Backend, Layout, choose_layout
 from .linear import linear
 from .lookback import LookBack
 from .planning import Plan, plan_passes
+from .positions import BlockRule
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
 from .saving import ModelWithCode
@@ -127,17 +128,20 @@ class XPosModel(XPosPreTrainedModel):
             position_ids: `[batch, seq]`. A position that does not increase starts a new document. By default they
                 count each row's real tokens, going on from the cache.
             cache: An `XPosCache`.
+            num_sink_tokens: Takes the place of the config's number, in a call without a cache.
         """
-        config = self.config
+        config, sinks = self.config, kwargs.get("num_sink_tokens")
         inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, vars(config) | kwargs)
         if self._settings != config.attention_settings():
             self._read_config()
         checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if checkpointing and cache is not None:
             raise ValueError("A cache cannot be used while training with activation checkpointing.")
+        if sinks is not None and cache is not None:
+            cache.check_sinks(config, sinks)
         use_cache = config.use_cache if use_cache is None else use_cache
         if cache is None and use_cache and not checkpointing and not torch.compiler.is_exporting():
-            cache = XPosCache(config)
+            cache = XPosCache(config, num_sink_tokens=sinks)
 
         attentions = kwargs.get("output_attentions", config.output_attentions)
         asked = kwargs.get("output_hidden_states", config.output_hidden_states)
@@ -146,10 +150,10 @@ class XPosModel(XPosPreTrainedModel):
         wanted = outputs if isinstance(outputs, int) and outputs > 0 and not attentions and not selected else None
         # Chunks are linked by a cache, if need be a temporary one. Checkpointed layers get none.
         chunk_size = _chunk_size(config, kwargs.get("prefill_chunk_size")) if wanted and not checkpointing else None
-        active = XPosCache(config) if cache is None and chunk_size else cache
+        active = XPosCache(config, num_sink_tokens=sinks) if cache is None and chunk_size else cache
 
         with nullcontext() if active is None else active.transaction():
-            history = None if active is None else active.history_for(config, inputs)
+            history = BlockRule.from_config(config, sinks) if active is None else active.history_for(config, inputs)
             for plan in plan_passes(config, inputs, attention_mask, position_ids, history, outputs, wanted, chunk_size):
                 hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
                 states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)

@@ -54,7 +54,7 @@ def plan_passes(
     inputs: Tensor,
     attention_mask: Tensor | None,
     position_ids: Tensor | None,
-    history: History | None,
+    past: History | BlockRule,
     outputs: int | Tensor,
     wanted: int | None,
     chunk_size: int | None,
@@ -62,15 +62,16 @@ def plan_passes(
     """The passes of one call.
 
     Args:
+        past: What the cache has seen; or, without a cache, only the rule.
         outputs: The columns whose outputs the caller will use, as in `logits_to_keep`.
         wanted: How many of the last columns must be computed; None for all.
         chunk_size: The columns before those go through the layers in chunks of this size.
     """
     (batch_size, width), retention_layers = inputs.shape[:2], set(config.retention_layers or ())
     has_attention = len(retention_layers) < config.num_hidden_layers
-    stores_keys = history is not None and has_attention
-    starts_at_0 = history is None or (isinstance(history.length, int) and history.length == 0)
-    history = history or History.empty(BlockRule.from_config(config), batch_size, inputs.device)
+    stores_keys = isinstance(past, History) and has_attention
+    history = past if isinstance(past, History) else History.empty(past, batch_size, inputs.device)
+    starts_at_0 = isinstance(history.length, int) and history.length == 0
     rule, is_real = history.rule, _real_tokens(attention_mask, batch_size, width, history)
     tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)
     padded, starts_at_0 = is_real is not None, starts_at_0 and position_ids is None

@@ -75,9 +75,13 @@ class BlockRule(NamedTuple):
     blockwise: bool
 
     @classmethod
-    def from_config(cls, config: XPosConfig) -> "BlockRule":
+    def from_config(cls, config: XPosConfig, sinks: int | None = None) -> "BlockRule":
+        """`sinks` takes the place of the config's number."""
+        size, sinks = config.attention_block_size, config.num_sink_tokens if sinks is None else sinks
+        if type(sinks) is not int or not 0 <= sinks <= size:
+            raise ValueError(f"num_sink_tokens must be from 0 to attention_block_size ({size}); got {sinks!r}.")
         # Full attention sees the first tokens anyway, where they really stand.
-        return cls(config.attention_block_size, config.num_sink_tokens if config.blockwise else 0, config.blockwise)
+        return cls(size, sinks if config.blockwise else 0, config.blockwise)
 
     @property
     def max_keys(self) -> int:
