@@ -72,7 +72,7 @@ def test_saved_code_is_the_top_of_the_package_and_meets_transformers_in_one_file
     top = {file.stem for file in Path(xpos_hf.__file__).parent.glob("*.py")}
     assert not top & packages_distributions().keys()  # Python may be started in a model's folder.
     assert top - imports.keys() == {"__init__", "__main__", "errors"}
-    assert set().union(*imports.values()) == {"torch", "transformers"}
+    assert set().union(*imports.values()) == {"torch", "transformers", "safetensors"}
     assert {name for name in imports if "transformers" in imports[name]} == {"compat", "configuration_xpos"}
 
 

@@ -1,6 +1,8 @@
 """The cache: one `History` for all layers, and a `Storage` for each. It takes a call's result whole, or not at all."""
 
 import copy
+import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .cache_file import FileContents, read_file, write_file
 from .compat import Cache
 from .configuration_xpos import XPosConfig
 from .history import History, Recording, Write
-from .positions import BlockRule
+from .positions import BlockRule, Tokens
 from .storage import AppendStorage, Archive, RetentionState, RingStorage, Storage, gather_slots, is_writable
 
 Contents = tuple[History | None, list[Storage]]
@@ -47,7 +50,8 @@ class XPosCache(Cache):
         """Forget the text, but go on recording."""
         self.history: History | None = None
         self.layers: list[Storage] = [RetentionState() if kind else AppendStorage() for kind in self._is_retention]
-        self._is_consistent = True
+        self._is_consistent, self._is_from_file = True, False
+        self._weights: Tensor | None = None  # A few of those of the model that filled the cache.
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """All columns that the model has been given, including padding and those no longer stored."""
@@ -111,11 +115,63 @@ class XPosCache(Cache):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._map_rows(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
 
-    def history_for(self, config: XPosConfig, inputs: Tensor) -> History:
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. It replaces an earlier saved cache, and no other file."""
+        write_file(path, *self.file_contents())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], config: XPosConfig, device: Any = "cpu") -> "XPosCache":
+        """A saved cache, for the model of `config` on `device`. Other weights are refused at its first use."""
+        return cls.from_file_contents(read_file(path), config, device)
+
+    def file_contents(self) -> FileContents:
+        self._check_consistent()
+        tensors = {} if self._weights is None else {"weights": self._weights}
+        if history := self.history:
+            tensors |= {"padding": history.padding, "complete_from": history.complete_from}
+            tensors |= {"last": torch.stack(history.last), "slots": torch.stack(history.slots)}
+            tensors |= {} if history.archive is None else {"archive": history.archive}
+        for index, layer in enumerate(self.layers):
+            for kind, storage in (("layers", layer), ("archives", layer.archive)):
+                tensors |= {f"{kind}.{index}.{at}": x for at, x in enumerate(storage.tensors if storage else ())}
+        fields = {"model": _as_json(self._settings), "sinks": self._rule.sinks, "static": self._static}
+        return tensors, fields | {"length": self.get_seq_length(), "recording": self._recording == "all"}
+
+    @classmethod
+    def from_file_contents(cls, contents: FileContents, config: XPosConfig, device: Any) -> "XPosCache":
+        tensors, fields = {name: tensor.to(device) for name, tensor in contents[0].items()}, contents[1]
+        _check_settings(fields["model"], _as_json(_settings_of(config)))
+        cache = cls(config, fields["static"], fields["sinks"])
+        cache._recording = "all" if fields["recording"] else None
+        cache._weights, cache._is_from_file = tensors.get("weights"), True
+        if fields["length"]:
+            for index, layer in enumerate(cache.layers):
+                stored, archived = (
+                    [tensors[name] for at in range(2) if (name := f"{kind}.{index}.{at}") in tensors]
+                    for kind in ("layers", "archives")
+                )
+                cache.layers[index] = type(layer)(stored).with_archive(Archive(archived) if archived else None)
+            rows = tensors["padding"], tensors["complete_from"], Tokens(*tensors["last"]), Tokens(*tensors["slots"])
+            history = History(cache._rule, False, None, fields["length"], *rows, tensors.get("archive"))
+            cache._commit(history, cache.layers)
+        return cache
+
+    def check_weights(self, decoder: Any) -> None:
+        """Note whose text an empty cache takes. One from a file may meet other weights of the same shape."""
+        if self.history is None:
+            self._weights = _sample_of_weights(decoder)
+        elif self._is_from_file:
+            ours, theirs = self._weights, _sample_of_weights(decoder)
+            # The same weights may have been rounded to 16 bits.
+            if ours is not None and theirs is not None and not torch.allclose(ours, theirs.to(ours), 2**-7, 1e-6):
+                raise ValueError("This cache is of a model with other weights. Use XPosCache(model.config).")
+            self._is_from_file = False
+
+    def history_for(self, decoder: Any, inputs: Tensor) -> History:
         """What a model plans from, if the cache suits it and its input."""
-        if (settings := _settings_of(config)) != self._settings:
-            names = ", ".join(name for name in settings if settings[name] != self._settings.get(name))
-            raise ValueError(f"This cache is of a model with other {names}. Use XPosCache(model.config).")
+        _check_settings(self._settings, _settings_of(decoder.config))
+        if not torch.compiler.is_compiling():
+            self.check_weights(decoder)
         if self.batch_size not in (-1, inputs.shape[0]):
             raise ValueError(f"The cache holds {self.batch_size} rows, but the input has {len(inputs)}.")
         history = self.history or History.empty(self._rule, inputs.shape[0], inputs.device)
@@ -134,8 +190,7 @@ class XPosCache(Cache):
         if self._staged is not None:
             yield
             return
-        if not self._is_consistent:
-            raise ValueError("The cache was interrupted while it was being written. Call reset(), or make a new one.")
+        self._check_consistent()
         self._is_consistent, self._staged = False, (None, [])
         try:
             yield
@@ -187,6 +242,10 @@ class XPosCache(Cache):
         if self._recording == "drafts":  # Transformers leaves it on, and a reused cache would grow without bound.
             self.deactivate_past_recording()
 
+    def _check_consistent(self) -> None:
+        if not self._is_consistent:
+            raise ValueError("The cache was interrupted while it was being written. Call reset(), or make a new one.")
+
     def _map_rows(self, function: Callable[[Tensor], Tensor]) -> None:
         if self.history is not None:
             self._commit(self.history.map_rows(function), [layer.map(function) for layer in self.layers])
@@ -208,7 +267,27 @@ class XPosCache(Cache):
 
 
 def _settings_of(config: XPosConfig) -> dict[str, Any]:
-    return config.attention_settings() | {"num_hidden_layers": config.num_hidden_layers}
+    sizes = {"num_hidden_layers": config.num_hidden_layers, "intermediate_size": config.intermediate_size}
+    return config.attention_settings() | sizes
+
+
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings, default=sorted))
+
+
+def _check_settings(of_cache: dict[str, Any], of_model: dict[str, Any]) -> None:
+    if of_cache != of_model:
+        names = ", ".join(name for name in of_model if of_model[name] != of_cache.get(name))
+        raise ValueError(f"This cache is of a model with other {names}. Use XPosCache(model.config).")
+
+
+def _sample_of_weights(decoder: Any) -> Tensor | None:
+    """Of modules that quantizers leave alone; `None` if they are sharded, offloaded or wrapped."""
+    norm, embedding = (getattr(module, "weight", None) for module in (decoder.norm, decoder.embed_tokens))
+    if any(type(weight) is not torch.nn.Parameter or weight.is_meta for weight in (norm, embedding)):
+        return None
+    assert norm is not None and embedding is not None
+    return torch.cat([norm.detach()[:64].to(embedding.device), embedding.detach()[:4, :16].flatten()]).float()
 
 
 def _copy_into(old: Any, new: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A Llama-shaped decoder with xPos and blockwise causal attention.
 
-This file, and those that it imports, are saved with every checkpoint. They import only torch, Transformers and each
-other, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
+This file, and those that it imports, are saved with every checkpoint. They import nothing that Transformers
+does not need, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
 """
 
 from contextlib import nullcontext
@@ -153,7 +153,7 @@ class XPosModel(XPosPreTrainedModel):
         active = XPosCache(config, num_sink_tokens=sinks) if cache is None and chunk_size else cache
 
         with nullcontext() if active is None else active.transaction():
-            history = BlockRule.from_config(config, sinks) if active is None else active.history_for(config, inputs)
+            history = BlockRule.from_config(config, sinks) if active is None else active.history_for(self, inputs)
             for plan in plan_passes(config, inputs, attention_mask, position_ids, history, outputs, wanted, chunk_size):
                 hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
                 states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)

@@ -14,7 +14,7 @@ OTHER_NAMES = {"xpos_hf.hub": ["push"], "xpos_hf.errors": ["InputError"], "xpos_
 METHODS = {
     "XPosCache": (
         "__init__ activate_past_recording batch_repeat_interleave batch_select_indices crop get_max_length "
-        "deactivate_past_recording get_seq_length reorder_cache reset"
+        "deactivate_past_recording get_seq_length reorder_cache reset save load"
     ),
     "XPosAttention": "__init__",
     "Corpus": "open",
