@@ -74,6 +74,10 @@ def attention_function(name: str, function: Callable[..., Any]) -> Callable[[], 
     return lambda: function if getattr(registry[name], "__name__", "") == function.__name__ else registry[name]
 
 
+def batching_config() -> Any:
+    return transformers.ContinuousBatchingConfig()
+
+
 def register_classes(model_type: str, classes: dict[str, Any]) -> None:
     """Trainer shifts labels for smoothing, and pipelines accept a model, only if a table of names holds its class."""
     for auto_class, model in classes.items():

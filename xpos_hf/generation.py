@@ -1,10 +1,12 @@
 """The hooks that tie the model to `generate()`, some of them private. The decoding loops are the stock ones."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .batching import start_batching
 from .cache import XPosCache
 from .compat import GenerationMixin, checked_cache
 
@@ -25,6 +27,24 @@ class XPosGenerationMixin(GenerationMixin):
         finally:
             if cache is not None:
                 cache.end_generation(backup)
+
+    def init_continuous_batching(
+        self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
+    ) -> Any:
+        """`GenerationMixin.init_continuous_batching`. Each request holds at most three blocks of pages."""
+        kept = getattr(self, "_cached_continuous_batching_manager", None)
+        return (
+            start_batching(self, generation_config, continuous_batching_config, workload_hints)
+            if kept is None
+            else kept
+        )
+
+    def generate_batch(self, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`GenerationMixin.generate_batch`, which also takes `num_sink_tokens`."""
+        if (sinks := kwargs.pop("num_sink_tokens", None)) is not None:
+            generation_config = copy.deepcopy(generation_config or self.generation_config)
+            generation_config.num_sink_tokens = sinks
+        return super().generate_batch(inputs, generation_config, *args, **kwargs)
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **_: Any

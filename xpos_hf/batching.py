@@ -1,0 +1,199 @@
+"""Continuous batching. Transformers schedules the requests and hands out pages; the model decides what they hold.
+
+To the batching manager this is a sliding-window model, so each request gets a bounded number of pages. The manager's
+own indices would evict the sinks, so the pages are addressed here: first a request's sinks, then a ring of two blocks.
+"""
+
+import copy
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .compat import GenerationMixin, batching_config, modeling_outputs
+from .history import History, Write
+from .positions import BlockRule, Tokens
+
+# Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
+REQUESTS_AT_ONCE = 16
+
+# A CPU gains nothing from longer chunks of a prompt, and each one holds up the other requests' next token.
+_CPU_BATCH_TOKENS = 1024
+
+
+def refusal(config: Any) -> str | None:
+    """Why a model cannot be batched continuously, if it cannot."""
+    causes = {"Retention": config.retention_layers, "Look-back": config.lookback_keys}
+    cause = next((name for name, is_on in (causes | {"Full attention": not config.blockwise}).items() if is_on), None)
+    return cause and f"{cause} does not work with continuous batching, whose pages hold two blocks. Use generate()."
+
+
+def start_batching(model: Any, generation_config: Any, options: Any, hints: Any) -> Any:
+    """A stock `ContinuousBatchingManager`, whose `add_request` also takes `num_sink_tokens`."""
+    if reason := refusal(model.config):
+        raise ValueError(reason)
+    paged, options = PagedModel(model), copy.deepcopy(options) or batching_config()
+    compiles = options.varlen_compile_config or options.decode_compile_config or options.default_compile_level
+    if compiles or options.use_async_batching or any(options.cuda_graph_booleans):
+        raise ValueError("xPos models batch continuously without CUDA graphs, compiling or asynchronous batching.")
+    options.use_cuda_graph = options.use_async_batching = False
+    if options.max_batch_tokens is None and model.device.type == "cpu":
+        options.max_batch_tokens = _CPU_BATCH_TOKENS
+    if options.num_blocks is None and getattr(options, "num_sectors", None) is None:
+        requests = options.max_requests_per_batch or min(
+            getattr(hints, "num_requests", 0) or math.inf, REQUESTS_AT_ONCE
+        )
+        longest = hints.max_prompt_length + hints.max_generated_length if hints and hints.max_generated_length else None
+        pages = math.ceil(min(longest or math.inf, paged.config.sliding_window) / options.page_size)
+        options.num_blocks, options.max_requests_per_batch = requests * pages, requests
+        options.safety_margin = options.safety_margin or 0.0  # Every request has room.
+    # The manager would otherwise write to the model's own settings.
+    generation_config = copy.deepcopy(generation_config or model.generation_config)
+    BlockRule.from_config(model.config, getattr(generation_config, "num_sink_tokens", None))
+    paged.manager = GenerationMixin.init_continuous_batching(paged, generation_config, options, hints)
+    paged.manager.logit_processor.supported_keys["num_sink_tokens"] = int
+    stock_check = paged.manager.logit_processor.check_kwargs
+
+    def check(kwargs: dict[str, Any]) -> None:  # An error here fails one request, and in a batch all of them.
+        BlockRule.from_config(model.config, kwargs.get("num_sink_tokens"))
+        stock_check(kwargs)
+
+    paged.manager.logit_processor.check_kwargs = check
+    return paged.manager
+
+
+class Request(NamedTuple):
+    """One request's part in a batch."""
+
+    place: int
+    first_column: int
+    past: int  # How many of its tokens came in earlier batches, and how many come now.
+    new: int
+    rule: BlockRule
+    pages: list[int]
+
+
+class PagedModel:
+    """The model as the batching manager sees it."""
+
+    manager: Any
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.config = model, copy.deepcopy(model.config)
+        self.config.sliding_window = 3 * model.config.attention_block_size  # A request may have a block of sinks.
+        self.config._attn_implementation = "flash_attention_2"  # The one kind for which the manager builds no masks.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_cached_continuous_batching_manager":  # The model looks there for a manager that was kept.
+            setattr(self._model, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def eval(self) -> "PagedModel":
+        self._model.eval()
+        return self
+
+    def __call__(self, input_ids: Tensor, cache: Any, logits_to_keep: Tensor | None = None, **_: Any) -> Any:
+        if logits_to_keep is None:  # The manager asks for the shapes of keys and values.
+            for index, layer in enumerate(self._model(input_ids[:, :1], use_cache=True).cache.layers):
+                cache.update(layer.keys, layer.values, index, {})
+            return None
+
+        allocator, requests, column = cache.layer_to_allocator[0], [], 0
+        default_sinks = getattr(self.manager.generation_config, "num_sink_tokens", None)
+        scheduled = self.manager.batch_processor.inputs_and_outputs.requests_in_batch
+        for index, part in enumerate(scheduled):
+            state, count = part.state, part.query_length
+            sinks = state.logit_processor_kwargs.get("num_sink_tokens", default_sinks)
+            rule, pages = BlockRule.from_config(self._model.config, sinks), allocator.block_table[state.request_id]
+            requests.append(Request(index, column, state.position_offset - count, count, rule, pages))
+            column += count
+            if not part.has_new_token:
+                _skip_blocks(state.remaining_prefill_tokens, state.position_offset, rule, self.config.num_hidden_layers)
+
+        # Steps share one pass. Each chunk of a prompt has its own, which needs no padding.
+        steps = [request for request in requests if request.new == 1 and request.past]
+        chunks = [[request] for request in requests if request.new > 1 or not request.past]
+        logits: dict[int, Tensor] = {}
+        for rows in [steps] * bool(steps) + chunks:
+            ids = torch.stack([input_ids[0, row.first_column : row.first_column + row.new] for row in rows])
+            output = self._model(ids, cache=PagedRows(allocator, rows, ids.device), logits_to_keep=1)
+            logits |= {row.place: row_logits for row, row_logits in zip(rows, output.logits, strict=True)}
+        # The manager reads those with a new token first.
+        order = sorted(logits, key=lambda index: (not scheduled[index].has_new_token, index))
+        return modeling_outputs.CausalLMOutputWithPast(logits=torch.cat([logits[index] for index in order])[None])
+
+
+def _skip_blocks(unread: list[int], position: int, rule: BlockRule, num_layers: int) -> None:
+    """Delete whole blocks' worth of a prompt between the sinks and the last L+1 blocks. No later offset changes."""
+    start = max(position, rule.sinks)
+    needed_from = ((position + len(unread) - 1) // rule.size - num_layers) * rule.size
+    if (blocks := (needed_from - start) // rule.size) > 0:
+        del unread[start - position : start - position + blocks * rule.size]
+
+
+class PagedRows:
+    """The pages of some requests with equally many new tokens, standing in for an `XPosCache` during one pass."""
+
+    def __init__(self, allocator: Any, rows: list[Request], device: torch.device) -> None:
+        self._allocator, size, count = allocator, rows[0].rule.size, rows[0].new
+        past, sinks = torch.tensor([[row.past, row.rule.sinks] for row in rows]).split(1, dim=1)
+
+        # Only the keys that a row's first new token sees are read, so one rule serves rows with unequal sinks.
+        window_start = (past // size - 1).clamp(min=0) * size
+        sinks_read = torch.minimum(sinks, window_start)
+        column = torch.arange(int((sinks_read + past - window_start).max()))
+        cached = torch.where(column < sinks_read, column, column - sinks_read + window_start)
+        cached, new = cached.masked_fill(cached >= past, -1), past + torch.arange(count)
+
+        position = torch.cat([cached.clamp(min=0), new], dim=1)
+        slot = torch.where(position < sinks, position, sinks + (position - sinks) % (2 * size))
+        widest = max(len(row.pages) for row in rows)
+        pages = torch.tensor([row.pages + [0] * (widest - len(row.pages)) for row in rows])
+        page_size = allocator.tokens_per_page
+        address = pages.gather(1, slot // page_size) * allocator.block_physical_stride + slot % page_size
+        heads = allocator.num_key_value_heads
+        self._read = (address[:, None] * heads + torch.arange(heads)[:, None]).to(device)
+        # Of a long chunk, only the sinks and the end are stored, since the ring would overwrite the rest.
+        self._stored = ((new < sinks) | (new >= past + count - 2 * size)).flatten().nonzero()[:, 0].to(device)
+        self._write = address[:, -count:].flatten().to(device)[self._stored]
+
+        def tokens(position: Tensor) -> Tokens:
+            return Tokens(position.to(device), torch.zeros_like(position, device=device), position.to(device))
+
+        # While a history records, the plan evicts and skips nothing.
+        self._history = History.empty(max(row.rule for row in rows), len(rows), device).replace(
+            recording="all", length=int(past.max()), last=tokens(past - 1), slots=tokens(cached)
+        )
+
+    def transaction(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def history_for(self, *_: Any) -> History:
+        return self._history
+
+    def stage(self, history: History, write: Write) -> list["_LayerPages"]:
+        views = self._allocator._kv_token_views  # noqa: SLF001
+        return [_LayerPages(views[layer], self._read, self._stored, self._write) for layer in sorted(views)]
+
+
+class _LayerPages(NamedTuple):
+    pools: tuple[Tensor, Tensor]  # The keys and values of all requests, [addresses, kv_heads, head_dim].
+    read: Tensor  # [rows, kv_heads, keys]
+    stored: Tensor
+    write: Tensor
+
+    def update(self, key: Tensor, value: Tensor, _: Write) -> list[Tensor]:
+        """As a storage's: store new keys and values, and return the earlier ones followed by them."""
+        visible = []
+        for pool, new in zip(self.pools, (key, value), strict=True):
+            gathered = pool.flatten(0, 1).index_select(0, self.read.flatten()).view(*self.read.shape, -1)
+            gathered[:, :, -new.shape[2] :] = new
+            pool.index_copy_(0, self.write, new.transpose(1, 2).flatten(0, 1)[self.stored].to(pool.dtype))
+            visible.append(gathered)
+        return visible
