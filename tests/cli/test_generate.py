@@ -7,8 +7,9 @@ import torch
 from helpers import spaced_tokenizer, tiny_model
 from transformers import AutoModelForCausalLM, set_seed
 
-from xpos_hf.cli.streaming import Printer
 from xpos_hf.data.tokenizing import tokenize
+from xpos_hf.support.streaming import TextStreamer
+from xpos_hf.support.terminal import print_text
 
 TEXT = "a cat , 猫猫 🐈 is n't on ' a ' mat .\r\n"
 
@@ -23,13 +24,13 @@ def test_streamed_text_is_the_decoded_text(tokenizer, capsys, kind):
     noise = torch.randint(len(tokenizer), (700,), generator=torch.Generator().manual_seed(0)).tolist()
     for prompt in ("a", "a cat", "猫" * 40 + "a", "a" + "猫" * 40):
         ids, new = tokenizer(prompt).input_ids, tokenizer(TEXT * 15, add_special_tokens=False).input_ids + noise
-        printer = Printer(tokenizer, ids)
+        printer = TextStreamer(tokenizer, ids, print_text)
         for tokens in (ids, *([token] for token in new)):
             printer.put(torch.tensor([tokens]))
         early = capsys.readouterr().out
         printer.end()
         assert len(early) > len(TEXT) * 10
-        assert prompt + early + capsys.readouterr().out == tokenizer.decode(ids + new, skip_special_tokens=True) + "\n"
+        assert prompt + early + capsys.readouterr().out == tokenizer.decode(ids + new, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_a_prompt_that_starts_with_bos_gets_no_second():
         assert (tokens[0], tokens.count(1)) == (1, 1)
 
 
-def test_control_codes_are_spelled_out_on_a_terminal(tokenizer, capsys, monkeypatch):
+def test_control_codes_are_spelled_out_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    Printer(tokenizer, [5]).print_whole([5], [5, *tokenizer("\x1b[2J").input_ids])
+    print_text("\x1b[2J\n")
     assert capsys.readouterr().out == "\\x1b[2J\n"

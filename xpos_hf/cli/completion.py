@@ -12,7 +12,8 @@ from transformers import set_seed
 from ..data.tokenizing import tokenize
 from ..errors import InputError, first_line
 from ..support.loading import RECOMMENDED_LOOKBACK, longest_input, reach
-from .streaming import Printer
+from ..support.streaming import TextStreamer
+from ..support.terminal import print_text
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ MAX_PROMPT_BYTES = 20_000_000
 def choose_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
     if (prompt is None) == (file is None):
         raise InputError("Give one of --prompt and --prompt-file.")
-    text = prompt if file is None else _read_prompt(file, encoding)
+    text = prompt if file is None else read_prompt(file, encoding)
     if not text or text.isspace():
         raise InputError("The prompt is empty.")
     if re.search("[\ud800-\udfff]", text):
@@ -31,7 +32,7 @@ def choose_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
     return text
 
 
-def _read_prompt(path: Path, encoding: str) -> str:
+def read_prompt(path: Path, encoding: str) -> str:
     """From a file, or from standard input for `-`."""
     if str(path) == "-":
         data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
@@ -53,9 +54,11 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     if len(ids) + options["max_new_tokens"] > (longest := longest_input(model)):
         raise InputError(f"This model reads at most {longest:,} tokens, and the prompt alone has {len(ids):,}.")
     _warn_if_out_of_reach(model.config, len(ids))
+    if tokenizer.chat_template and not any(token in prompt for token in tokenizer.all_special_tokens):
+        logger.warning("This is a chat model, which may add nothing to bare text. To talk to it, use `xpos-hf chat`.")
     if seed is not None:
         set_seed(seed)
-    printer, settings = Printer(tokenizer, ids.tolist()), model.generation_config
+    printer, settings = TextStreamer(tokenizer, ids.tolist(), print_text), model.generation_config
     streams = (settings.num_beams or 1) == 1 and not settings.token_healing
     options |= {"tokenizer": tokenizer, "return_dict_in_generate": False} | ({"streamer": printer} if streams else {})
     batch = ids[None].to(model.device)
@@ -66,7 +69,8 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
             f"These options and the model's generation_config.json cannot work: {first_line(error)}"
         ) from error
     if not streams:
-        printer.print_whole(ids.tolist(), sequences[0].tolist())
+        printer.put_whole(ids.tolist(), sequences[0].tolist())
+    print_text("\n")
 
 
 def _warn_if_out_of_reach(config: Any, length: int) -> None:

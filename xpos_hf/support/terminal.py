@@ -20,6 +20,11 @@ def printable(text: str) -> str:
     return _CONTROL_CODES.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def print_text(text: str) -> None:
+    """A model's text, on standard output. Only a terminal would act on control codes."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def progress_bar(enabled: bool = True, transient: bool = False) -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     return Progress(*columns, console=console, disable=not enabled, transient=transient, redirect_stdout=False)
