@@ -1,8 +1,10 @@
 """Tiny models that react strongly to positions, and comparisons."""
 
+import copy
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 
@@ -189,3 +191,19 @@ PEAK_MIB = """
 def peak_mib():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 """
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<{{ message.role[0] }}>{{ message.content }}<|endoftext|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+
+
+def chat_pair(tokenizer, template=CHAT_TEMPLATE, **fields):
+    """A model with blocks of 32 whose replies are words, and a copy of the tokenizer with a chat template."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = template
+    model = tiny_model(**{"vocab_size": len(tokenizer), "training_length": 64} | fields)
+    is_words = [re.fullmatch("[a-z ]+", tokenizer.decode([token])) for token in range(len(tokenizer))]
+    suppressed = [token for token, match in enumerate(is_words) if not match]
+    model.generation_config.update(max_new_tokens=12, pad_token_id=0, suppress_tokens=suppressed)
+    return model, tokenizer

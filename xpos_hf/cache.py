@@ -65,6 +65,7 @@ class XPosCache(Cache):
 
     num_sink_tokens = property(lambda self: self._rule.sinks)
     batch_size = property(lambda self: -1 if self.history is None else len(self.history.padding))
+    is_consistent = property(lambda self: self._is_consistent)
     is_initialized = property(lambda self: self.history is not None)
     is_compileable = property(lambda self: self._static)
     is_croppable = property(lambda self: not self._static and not any(self._is_retention))
@@ -222,11 +223,14 @@ class XPosCache(Cache):
         return layers
 
     def backup(self) -> Contents | None:
-        """What `end_generation` goes back to if the loop fails. An assistant's cache is then thrown away."""
+        """What `restore` goes back to, once. An assistant's cache is thrown away instead."""
         if self._recording == "assistant":
             return None
         layers = [layer.backup() for layer in self.layers]
         return self.history and self.history.map_rows(torch.clone).replace(length=self.get_seq_length()), layers
+
+    def restore(self, backup: Contents) -> None:
+        self._commit(*backup)
 
     def begin_generation(self, is_assistant: bool) -> None:
         self._generating = True
@@ -238,7 +242,7 @@ class XPosCache(Cache):
     def end_generation(self, backup: Contents | None = None) -> None:
         self._generating = False
         if backup is not None:
-            self._commit(*backup)
+            self.restore(backup)
         if self._recording == "drafts":  # Transformers leaves it on, and a reused cache would grow without bound.
             self.deactivate_past_recording()
 

@@ -9,7 +9,7 @@ import typer
 from xpos_hf import cli
 from xpos_hf.training import recipe
 
-MODULES = ["xpos_hf", "xpos_hf.data", "xpos_hf.training", "xpos_hf.evaluation", "xpos_hf.convert"]
+MODULES = ["xpos_hf", "xpos_hf.data", "xpos_hf.training", "xpos_hf.evaluation", "xpos_hf.convert", "xpos_hf.chat"]
 OTHER_NAMES = {"xpos_hf.hub": ["push"], "xpos_hf.errors": ["InputError"], "xpos_hf.cli": ["main"]}
 METHODS = {
     "XPosCache": (
@@ -17,6 +17,7 @@ METHODS = {
         "deactivate_past_recording get_seq_length reorder_cache reset save load"
     ),
     "XPosAttention": "__init__",
+    "Conversation": "__init__ send stream regenerate undo save load",
     "Corpus": "open",
     "Recipe": "to_yaml",
 }

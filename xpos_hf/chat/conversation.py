@@ -1,0 +1,213 @@
+"""A chat that holds its own cache."""
+
+import json
+import logging
+import re
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from ..cache import XPosCache
+from ..cache_file import read_file, write_file
+from ..errors import InputError
+from ..support.folders import writing_to
+from ..support.loading import StrPath
+from ..support.streaming import TextStreamer
+from .prompts import Message, Prompts, sinks_to_pin
+from .reader import Reader
+
+logger = logging.getLogger(__name__)
+
+# About three times the length of War and Peace. A tokenizer takes a hundred times a text's size in memory.
+MAX_MESSAGE_CHARACTERS = 10_000_000
+
+_DEFAULT_NEW_TOKENS = 512
+
+# One reply comes from the conversation's own cache.
+_FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "return_dict_in_generate": False}
+_FIXED_NONE = {"cache_implementation": None, "token_healing": None}
+
+
+class Conversation:
+    """A chat of any length, in which the system prompt stays visible and the model reads only what is new.
+
+    Args:
+        model: An `XPosForCausalLM`.
+        tokenizer: If it has no chat template, the system prompt, the messages and the replies are joined as they are.
+        system: The system prompt. By default the template's own, if it has one.
+        template_options: For `apply_chat_template`, such as `enable_thinking`.
+        **options: For `generate()`, such as `temperature`. Each reply may override them.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        system: str | None = None,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if model.config.model_type != "xpos":
+            raise InputError(f"This is a {model.config.model_type} model, not an xPos one. `xpos-hf convert` it first.")
+        self._tokenizer, self._options, self._template_options = tokenizer, options, dict(template_options or {})
+        self._messages: list[Message] = [] if system is None else [_message("system", system)]
+        self._prompts = Prompts(tokenizer, self._template_options)
+        if (sinks := options.pop("num_sink_tokens", None)) is None:
+            sinks = sinks_to_pin(model.config, self._prompts.system_prompt_length(self._messages))
+        self._reader = Reader(model, XPosCache(model.config, num_sink_tokens=sinks), torch.zeros(0, dtype=torch.int32))
+        self._open_stream: Callable[[], Generator[str, None, None] | None] = lambda: None
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the transcript, each message with its `role` and `content`."""
+        return [dict(message) for message in self._messages]
+
+    @property
+    def num_sink_tokens(self) -> int:
+        """How many tokens are pinned. Given this, `generate()` makes the same replies from the whole history."""
+        return self._reader.cache.num_sink_tokens
+
+    def send(self, message: str, *, replace: bool = False, **options: Any) -> str:
+        """The reply to a message, which takes the place of the last turn if `replace` is set.
+
+        If it is interrupted, the reply so far is kept. A turn with no reply yet is left out.
+        """
+        self._close_stream()
+        with self._turn(message, replace, options) as (generate, pieces):
+            generate(pieces.append)
+        return "".join(pieces)
+
+    def stream(self, message: str, *, replace: bool = False, **options: Any) -> Generator[str, None, None]:
+        """As `send`, in pieces as they come. Leaving the loop ends the reply there."""
+        self._close_stream()
+        stream = self._stream(message, replace, options)
+        self._open_stream = weakref.ref(stream)  # A loop that is left must close it at once.
+        return stream
+
+    def regenerate(self, **options: Any) -> str:
+        """A new reply to the last message, in place of the old one."""
+        self._close_stream()
+        return self.send(self._messages[self._last_turn()]["content"], replace=True, **options)
+
+    def undo(self) -> str:
+        """Take back the last message and its reply. Returns that message."""
+        self._close_stream()
+        start = self._last_turn()
+        message, self._messages = self._messages[start], self._messages[:start]
+        return message["content"]
+
+    def save(self, path: StrPath) -> None:
+        """Write the transcript and the cache to one file. It replaces an earlier one, and no other file."""
+        self._close_stream()
+        cache = self._reader.cache
+        if not cache.is_consistent:
+            cache.clear()
+        try:
+            transcript = json.dumps({"messages": self._messages, "template_options": self._template_options})
+        except TypeError as error:
+            raise InputError(f"To be saved, template_options must be JSON: {error}.") from None
+        tensors, fields = cache.file_contents()
+        tensors["tokens"] = self._reader.tokens[: cache.get_seq_length()]
+        tensors["transcript"] = torch.frombuffer(bytearray(transcript, "ascii"), dtype=torch.uint8)
+        with writing_to(Path(path).parent, "Make room, or save it elsewhere."):
+            write_file(path, tensors, fields)
+
+    @classmethod
+    def load(cls, path: StrPath, model: Any, tokenizer: Any, **options: Any) -> "Conversation":
+        """A saved conversation. Another model cannot use its cache, and reads the transcript afresh."""
+        tensors, fields = read_file(path)
+        if "transcript" not in tensors:
+            raise InputError(f"{path} holds only a cache. Open it with XPosCache.load.")
+        saved, tokens = json.loads(tensors.pop("transcript").numpy().tobytes()), tensors.pop("tokens")
+        system = next((message["content"] for message in saved["messages"][:1] if message["role"] == "system"), None)
+        conversation = cls(model, tokenizer, system, template_options=saved["template_options"], **options)
+        conversation._messages = saved["messages"]
+        try:
+            cache = XPosCache.from_file_contents((tensors, fields), model.config, model.device)
+            cache.check_weights(model.get_decoder())
+        except ValueError:
+            logger.warning("%s was saved with another model, or other settings. Its text will be read afresh.", path)
+        else:
+            if options.get("num_sink_tokens") in (None, cache.num_sink_tokens):
+                conversation._reader = Reader(model, cache, tokens)
+        return conversation
+
+    def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
+        """`generate()` pushes its tokens, so it runs in a thread. Reading does not, so that Ctrl-C stops it at once."""
+        waiting: SimpleQueue[str | None] = SimpleQueue()
+        is_wanted = True
+
+        def on_text(text: str) -> None:
+            if not is_wanted:
+                raise GeneratorExit
+            waiting.put(text)
+
+        with self._turn(message, replace, options) as (generate, pieces), ThreadPoolExecutor(1) as thread:
+            try:
+                job = thread.submit(torch.inference_mode(torch.is_inference_mode_enabled())(generate), on_text)
+                job.add_done_callback(lambda _: waiting.put(None))
+                for piece in filter(None, iter(waiting.get, None)):
+                    pieces.append(piece)
+                    yield piece
+                job.result()
+            finally:
+                is_wanted = False
+
+    @contextmanager
+    def _turn(
+        self, message: str, replace: bool, options: dict[str, Any]
+    ) -> Iterator[tuple[Callable[[Callable[[str], None]], None], list[str]]]:
+        """Read the prompt. The block runs the function that generates, and lists the pieces of the reply."""
+        options = self._settings(options)
+        messages = [*self._messages[: self._last_turn() if replace else None], _message("user", message)]
+        prompt = self._prompts.tokens_of(messages)
+        if not len(prompt):
+            raise InputError("The first message is empty.")
+        self._reader.read(prompt)
+        context = prompt[-TextStreamer.CONTEXT_NEEDED :].tolist() if self._prompts.is_plain else []
+
+        def generate(on_text: Callable[[str], None]) -> None:
+            self._reader.generate(TextStreamer(self._tokenizer, context, on_text), options)
+
+        pieces: list[str] = []
+        is_whole = False
+        try:
+            yield generate, pieces
+            is_whole = True
+        finally:
+            if is_whole or any(pieces):
+                self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
+        options, fixed = self._options | options, _FIXED | _FIXED_NONE
+        for name in (*fixed, "max_length", "streamer", "cache", "past_key_values"):
+            if options.get(name) not in (None, fixed.get(name)):
+                raise InputError(f"A conversation streams one reply from its own cache, and takes no {name}.")
+        length = self._reader.model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
+        return {"max_new_tokens": length, "tokenizer": self._tokenizer} | options | fixed
+
+    def _last_turn(self) -> int:
+        if len(self._messages) < 2:
+            raise InputError("The conversation has no turn yet.")
+        return len(self._messages) - 2
+
+    def _close_stream(self) -> None:
+        if stream := self._open_stream():
+            stream.close()
+
+
+def _message(role: str, text: str) -> Message:
+    if not isinstance(text, str):
+        raise InputError(f"A message must be a string; got a {type(text).__name__}.")
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        raise InputError(f"A message may hold {MAX_MESSAGE_CHARACTERS:,} characters; this one has {len(text):,}.")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError("The message is not valid UTF-8.")
+    return {"role": role, "content": text}

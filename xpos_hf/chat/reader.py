@@ -1,0 +1,64 @@
+"""A cache, with the tokens that it holds. It is brought to each new prompt with as little reading as can be."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cache import Contents, XPosCache
+from .prompts import common_length
+
+# A template may word a prompt's last tokens differently in the next turn, so a copy of the cache is taken before them.
+_REVISABLE_TOKENS = 16
+
+# Those of the last turn, to regenerate its reply, and of the turn before, to take it back.
+_COPIES = 2
+
+# `generate()` copies its input at every step. It gets the whole text only for the settings that look at all of it.
+_RECENT_TOKENS = 256
+_READ_WHOLE_TEXT = (
+    *("repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
+    *("prompt_lookup_num_tokens", "assistant_model", "assistant_early_exit", "min_length", "watermarking_config"),
+    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate"),
+)
+
+
+class Reader:
+    def __init__(self, model: Any, cache: XPosCache, tokens: Tensor) -> None:
+        """The cache holds the start of `tokens`. Its own length says how much, even after an interrupt."""
+        self.model, self.cache, self.tokens = model, cache, tokens
+        self._copies: dict[int, Contents] = {}
+
+    @torch.no_grad()
+    def read(self, prompt: Tensor) -> None:
+        """Read all of a prompt but its end."""
+        self._go_back(min(common_length(self.tokens, prompt), len(prompt) - 1))
+        self.tokens, start, stop = prompt, self.cache.get_seq_length(), len(prompt) - _REVISABLE_TOKENS
+        if start < stop:
+            self.model(prompt[None, start:stop].to(self.model.device, torch.long), cache=self.cache, logits_to_keep=1)
+        if max(self._copies, default=0) < stop and (copy := self.cache.backup()):
+            self._copies = dict([*self._copies.items(), (self.cache.get_seq_length(), copy)][-_COPIES:])
+
+    def generate(self, streamer: Any, options: dict[str, Any]) -> None:
+        """Continue the prompt that was last read."""
+        settings = vars(options.get("generation_config") or self.model.generation_config) | options
+        is_off = (None, 0, 1.0)
+        needs_all = any(settings.get(name) not in is_off[: 3 if "penalty" in name else 2] for name in _READ_WHOLE_TEXT)
+        prompt, device = self.tokens, self.model.device
+        ids = prompt[None, 0 if needs_all else -_RECENT_TOKENS :].to(device, torch.long)
+        mask = torch.ones((), dtype=torch.bool, device=device).expand(1, len(prompt))
+        sequence = self.model.generate(ids, attention_mask=mask, cache=self.cache, streamer=streamer, **options)[0]
+        self.tokens = torch.cat([prompt, sequence[ids.shape[1] :].to(prompt)])
+
+    def _go_back(self, length: int) -> None:
+        """To `length` tokens, or as few less as can be. From an empty cache, the model skips what is out of reach."""
+        self._copies = {at: copy for at, copy in self._copies.items() if at <= length}
+        if self.cache.is_consistent:
+            with suppress(ValueError):  # The block before those tokens is gone, or a retention state has moved on.
+                return self.cache.crop(min(length - self.cache.get_seq_length(), 0))
+        if self._copies and self.cache.is_consistent:
+            self.cache.restore(self._copies.popitem()[1])
+        else:
+            self._copies = {}
+            self.cache.clear()
