@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import sys
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -215,3 +216,7 @@ def _refusal(name: str, value: Any, allowed: str) -> ValueError:
 
 
 XPosConfig.register_for_auto_class()
+
+# `transformers serve` reads the config, and then looks for the model's class by name among Transformers' own.
+if _server := getattr(sys.modules.get("transformers.cli.serving.model_manager"), "transformers", None):
+    _server.XPosForCausalLM = _server.AutoModelForCausalLM

@@ -1,0 +1,106 @@
+"""What is added to the stock server's endpoints: pinning the system prompt, and limits on what a client may ask."""
+
+import inspect
+import json
+from typing import Any
+
+from jinja2 import TemplateError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from transformers import PreTrainedTokenizerBase
+from transformers.cli.serving.chat_completion import ChatCompletionHandler
+from transformers.cli.serving.completion import CompletionHandler
+from transformers.cli.serving.response import ResponseHandler
+from transformers.cli.serving.utils import BaseHandler
+
+from ..errors import InputError, first_line
+from .prompts import sinks_to_pin, system_prompt_length
+
+# These would change how the prompt is made, or run a template of the client's own.
+_NOT_TEMPLATE_VARIABLES = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"documents"}
+
+
+# What a saved `GenerationConfig` says of itself. `transformers chat` sends one.
+_NOTES = ("transformers_version", "_from_model_config")
+
+# Below this, dividing the logits could overflow, and the likeliest token is taken.
+_LOWEST_TEMPERATURE = 1e-5
+
+
+class _Settings(BaseModel):
+    """All that a request may pass to `generate()`, whose other arguments can load models and run their code."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: int = Field(ge=1)
+    min_new_tokens: int | None = Field(None, ge=0)
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    no_repeat_ngram_size: int | None = Field(None, ge=0, le=100)
+    sequence_bias: dict[tuple[int], float] | None = None
+    stop_strings: str | list[str] | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+
+
+class _Guarded(BaseHandler):
+    text_field: str
+
+    def render_messages(self, engine: Any, messages: list[dict[str, Any]], body: dict[str, Any]) -> Any:
+        if not engine.processor.chat_template:
+            raise InputError("This model has no chat template. Use /v1/completions.")
+        if refused := _NOT_TEMPLATE_VARIABLES & set(body.get("chat_template_kwargs") or ()):
+            raise InputError(f"chat_template_kwargs cannot set {', '.join(sorted(refused))}.")
+        render = super().render_messages
+        try:
+            inputs = render(engine, messages, body)
+            length = system_prompt_length(lambda probe: render(engine, probe, body)["input_ids"], messages)
+        except (TemplateError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"The messages are malformed, or the template refuses them: {first_line(error)}") from None
+        return {**inputs, "num_sink_tokens": sinks_to_pin(engine.model_config, length)}
+
+    def _validate_request(self, body: dict[str, Any]) -> None:
+        super()._validate_request(body)
+        if not body.get(self.text_field):
+            raise InputError(f"The request has no {self.text_field}.")
+
+    def _build_generation_kwargs(self, body: dict[str, Any], defaults: Any) -> dict[str, Any]:
+        try:
+            given = super()._build_generation_kwargs(body, defaults)
+            given = {name: value for name, value in given.items() if value is not None and name not in _NOTES}
+            settings = _Settings(**given).model_dump()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"The setting {problem['loc'][0]} is refused: {problem['msg']}.") from None
+        except (TypeError, AttributeError, json.JSONDecodeError) as error:
+            raise InputError(f"A setting is malformed: {first_line(error)}") from None
+        limit = self.generation_state.max_model_len
+        if any(
+            int(body.get(name) or 0) > limit for name in ("max_tokens", "max_completion_tokens", "max_output_tokens")
+        ):
+            raise InputError(f"A reply may have at most {limit:,} tokens.")
+        # In OpenAI's API these mean sampling, whatever the model's own settings.
+        settings["do_sample"] = settings["do_sample"] or any(body.get(name) for name in ("temperature", "top_p"))
+        is_greedy = settings["temperature"] is not None and settings["temperature"] < _LOWEST_TEMPERATURE
+        if is_greedy or not settings["do_sample"]:
+            settings |= {"do_sample": False} | dict.fromkeys(("temperature", "top_k", "top_p", "min_p"))
+        return settings | {"max_new_tokens": min(settings["max_new_tokens"], limit)}
+
+    def _check_prompt_length(self, engine: Any, inputs: Any) -> None:
+        if (length := len(inputs["input_ids"])) > (limit := self.generation_state.max_model_len):
+            raise InputError(f"The prompt has {length:,} tokens, and this server's --max-tokens is {limit:,}.")
+
+
+class ChatHandler(_Guarded, ChatCompletionHandler):
+    text_field = "messages"
+
+
+class ResponsesHandler(_Guarded, ResponseHandler):
+    text_field = "input"
+
+
+class TextHandler(_Guarded, CompletionHandler):
+    text_field = "prompt"

@@ -1,0 +1,74 @@
+"""Starting Transformers' own OpenAI-compatible server on one xPos model."""
+
+import logging
+import socket
+from typing import Any
+
+from transformers import ContinuousBatchingConfig
+
+from ..batching import refusal
+from ..errors import InputError, first_line
+from ..support.loading import load_config, parse_device, parse_dtype
+
+try:
+    import uvicorn
+    from transformers.cli.serving.model_manager import ModelManager
+    from transformers.cli.serving.server import build_server
+    from transformers.cli.serving.utils import GenerationState
+
+    from .engine import Loader
+    from .handlers import ChatHandler, ResponsesHandler, TextHandler
+    from .refusals import BodyLimit, bad_request
+except ImportError as missing:
+    raise InputError(f'The server needs the extra "serve": pip install ".[serve]" ({first_line(missing)}).') from None
+
+logger = logging.getLogger(__name__)
+
+# About two million tokens of English.
+MAX_REQUEST_BYTES = 8_000_000
+
+# In a prompt or a reply. Look-back and full attention store every token.
+_MAX_TOKENS, _MAX_STORED_TOKENS = 2**20, 2**17
+
+# The stock server also lets any client stop the model's process, and has endpoints for other kinds of model.
+_ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/health", "/load_model")
+
+
+def serve(name: str, host: str, port: int, max_tokens: int | None, users: int, **loading: Any) -> None:
+    """Run until Ctrl-C. `loading` is for `load_for_inference`."""
+    config = load_config(name)
+    if config.model_type != "xpos":
+        raise InputError(f"{name} is a {config.model_type} model. `xpos-hf convert` it, or use `transformers serve`.")
+    config.lookback_keys = loading.get("lookback_keys", config.lookback_keys)
+    parse_device(loading.get("device")), parse_dtype(loading.get("dtype"))
+    max_tokens = max_tokens or (_MAX_TOKENS if config.blockwise and not config.lookback_keys else _MAX_STORED_TOKENS)
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. See --host and --port.") from None
+
+    with listener:
+        batching = ContinuousBatchingConfig(max_requests_per_batch=users)
+        state = GenerationState(continuous_batching=True, cb_config=batching, max_model_len=max_tokens)
+        try:
+            models = ModelManager(Loader(name, config, loading), state, force_model=name)
+        except RuntimeError as error:  # The model's process reports so.
+            raise InputError(first_line(error).removeprefix("InputError: ")) from None
+        handlers = (kind(models, state) for kind in (ChatHandler, TextHandler, ResponsesHandler))
+        app = build_server(models, *handlers, transcription_handler=None, systemone_handler=None)
+        app.add_exception_handler(ValueError, bad_request)
+        app.router.routes = [route for route in app.routes if getattr(route, "path", None) in _ENDPOINTS]
+
+        async def stop_if_the_model_died() -> None:
+            server.should_exit |= models.is_dead
+
+        limited = BodyLimit(app, MAX_REQUEST_BYTES)
+        options: dict[str, Any] = {"callback_notify": stop_if_the_model_died, "timeout_notify": 1}
+        server = uvicorn.Server(uvicorn.Config(limited, log_level="warning", timeout_graceful_shutdown=3, **options))
+        if refusal(config):
+            logger.info("This model cannot be batched, so requests are answered one by one.")
+        address = f"[{host}]" if ":" in host else host
+        logger.info("Serving the model %r at http://%s:%d/v1", name, address, listener.getsockname()[1])
+        server.run(sockets=[listener])
+    if models.is_dead:
+        raise InputError("The model's process has died, perhaps for want of memory. See --users and --max-tokens.")
