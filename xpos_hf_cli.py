@@ -39,6 +39,12 @@ Lookback = Annotated[
 
 
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
+Model = Annotated[str, Argument(help="A folder or a Hub name.")]
+Temperature = Annotated[float | None, Option(min=0, help="0 is greedy. By default as the model says.")]
+TopK = Annotated[int | None, Option(min=0, help="Sample from this many tokens; 0 is all.")]
+TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from this much probability.")]
+Penalty = Annotated[float | None, Option(min=0.01, help="Above 1 discourages repeats.")]
+Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
 
 
@@ -163,15 +169,15 @@ def evaluate(
 
 @_command("generate")
 def generate(
-    model: Annotated[str, Argument(help="A folder or a Hub name.")],
+    model: Model,
     prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
     prompt_file: Annotated[Path | None, Option(help="A file of up to 20 MB; - is standard input.")] = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 200,
-    temperature: Annotated[float | None, Option(min=0, help="0 is greedy. By default as the model says.")] = None,
-    top_k: Annotated[int | None, Option(min=0, help="Sample from this many tokens; 0 is all.")] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample from this much probability.")] = None,
-    repetition_penalty: Annotated[float | None, Option(min=0.01, help="Above 1 discourages repeats.")] = None,
-    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
     encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
     lookback: Lookback = None,
     device: Device = None,
@@ -182,12 +188,55 @@ def generate(
     from xpos_hf.support.loading import load_for_inference, load_tokenizer
 
     text = choose_prompt(prompt, prompt_file, encoding)
-    sampling = {} if temperature == 0 else _given(temperature=temperature, top_k=top_k, top_p=top_p)
-    options = _given(max_new_tokens=max_new_tokens, repetition_penalty=repetition_penalty, **sampling)
-    if sampling or temperature == 0:
-        options["do_sample"] = bool(sampling)
+    options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
     loaded = load_for_inference(model, device=device, dtype=dtype, **_given(lookback_keys=lookback))
     stream_completion(loaded, load_tokenizer(model), text, seed, **options)
+
+
+@_command("chat")
+def chat(
+    model: Model,
+    system: Annotated[str | None, Option(help="A system prompt, which stays visible however long you talk.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="In each reply.")] = 512,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+    lookback: Lookback = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Talk to a model for as long as you like: a message a line, from a terminal or a pipe."""
+    from transformers import set_seed
+
+    from xpos_hf.cli.chatting import Chat
+    from xpos_hf.support.loading import load_for_inference, load_tokenizer
+
+    options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
+    loaded = load_for_inference(model, device=device, dtype=dtype, **_given(lookback_keys=lookback))
+    if seed is not None:
+        set_seed(seed)
+    Chat(loaded, load_tokenizer(model), system, options).run()
+
+
+@_command("serve")
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="The address to listen on. The server asks for no password.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="In a prompt, and in a reply. By default 1,048,576, or 131,072 with look-back.")
+    ] = None,
+    users: Annotated[int, Option(min=1, help="How many requests are batched. Others wait their turn.")] = 16,
+    lookback: Lookback = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Start Transformers' OpenAI-compatible server, with each request's system prompt pinned."""
+    from xpos_hf.chat.server import serve
+
+    serve(model, host, port, max_tokens, users, device=device, dtype=dtype, **_given(lookback_keys=lookback))
 
 
 @_command("convert")
@@ -240,6 +289,14 @@ def main() -> None:
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _sampling(
+    max_new_tokens: int, temperature: float | None, top_k: int | None, top_p: float | None, penalty: float | None
+) -> dict[str, Any]:
+    sampling = {} if temperature == 0 else _given(temperature=temperature, top_k=top_k, top_p=top_p)
+    switch = {"do_sample": bool(sampling)} if sampling or temperature == 0 else {}
+    return _given(max_new_tokens=max_new_tokens, repetition_penalty=penalty) | sampling | switch
 
 
 def _reading(

@@ -1,0 +1,190 @@
+"""The server, on loopback, through the real `openai` client."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import openai
+import pytest
+import torch
+from helpers import WITHOUT_PACKAGE, chat_pair, python, sentences
+
+from xpos_hf.chat import Conversation
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def running(folder, *arguments):
+    """A server's process, and a client of it."""
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "home"), "PYTHONUNBUFFERED": "1"}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=env, stdout=log, stderr=log)
+    try:
+        while not (address := re.search(r"http://(127\.0\.0\.1:\d+)", (folder / "log").read_text())):
+            assert process.poll() is None, (folder / "log").read_text()
+            time.sleep(0.1)
+        http = openai.DefaultHttpxClient(trust_env=False)
+        yield (
+            process,
+            openai.OpenAI(base_url=f"{address[0]}/v1", api_key="-", max_retries=0, timeout=120, http_client=http),
+        )
+    finally:
+        process.terminate()
+        process.wait(30)
+
+
+def saved_pair(tokenizer, folder, **fields):
+    model, tokenizer = chat_pair(tokenizer, **fields)
+    model.save_pretrained(folder / "model"), tokenizer.save_pretrained(folder / "model")
+    return model, tokenizer
+
+
+def ask(client, text, system=None, **options):
+    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
+    return client.chat.completions.create(**{"model": "model", "messages": messages, "max_tokens": 12} | options)
+
+
+def reply(client, text, system=None, **options):
+    answer = ask(client, text, system, **options)
+    if options.get("stream"):
+        return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
+    return answer.choices[0].message.content
+
+
+def refusal(call, status=400):
+    with pytest.raises(openai.APIStatusError) as refused:
+        call()
+    assert refused.value.status_code == status
+    return refused.value.body["message"] if status != 404 else None
+
+
+def test_one_server_for_many_users(tokenizer, tmp_path, subtests):
+    """One test, since a server takes long to start."""
+    pair, text = saved_pair(tokenizer, tmp_path), sentences(1, words=150)[0]
+    model, tokenizer = pair
+    with running(
+        tmp_path, "-m", "xpos_hf", "serve", "model", "--port", "0", "--users", "3", "--max-tokens", "99999"
+    ) as (
+        process,
+        client,
+    ):
+        with subtests.test("the system prompt is pinned, in every endpoint"):
+            expected = Conversation(*pair, "the cat sat").send(text)
+            assert expected != Conversation(*pair, "the cat sat", num_sink_tokens=0).send(text)
+            assert reply(client, text, "the cat sat") == reply(client, text, "the cat sat", stream=True) == expected
+            options = {"model": "model", "instructions": "the cat sat", "input": text, "max_output_tokens": 12}
+            assert client.responses.create(**options).output_text == expected
+            ids = tokenizer(text, return_tensors="pt").input_ids
+            continued = tokenizer.decode(model.generate(ids)[0, ids.shape[1] :])
+            assert client.completions.create(model="model", prompt=text, max_tokens=12).choices[0].text == continued
+
+        with subtests.test("more users than places"), ThreadPoolExecutor(8) as users:
+            requests = [(text[: 90 * user + 1], "a dog " * user, 60 - 5 * user) for user in range(8)]
+            replies = users.map(lambda x: reply(client, *x[:2], max_tokens=x[2], stream=x[2] % 2 == 0), requests)
+            assert list(replies) == [Conversation(*pair, s or None).send(t, max_new_tokens=n) for t, s, n in requests]
+
+        with subtests.test("each request has its own settings"):
+            torch.manual_seed(7)
+            sampled = Conversation(*pair).send(text, do_sample=True, temperature=1.5, top_p=0.9)
+            assert reply(client, text, temperature=1.5, top_p=0.9, seed=7) == sampled != reply(client, text)
+            assert reply(client, text, frequency_penalty=2) == Conversation(*pair).send(text, repetition_penalty=3.0)
+            assert reply(client, text, logit_bias={str(tokenizer("a").input_ids[0]): 100}) == "a" * 12
+            stop = expected[4:7]
+            stopped = Conversation(*pair, "the cat sat").send(text, stop_strings=[stop])
+            assert reply(client, text, "the cat sat", stop=[stop]) == stopped != expected
+
+        with subtests.test("clients that hang up free their places"):
+            for stop in (None, None, None, ["never!"]):
+                with ask(client, text, max_tokens=99_999, stream=True, stop=stop) as stream:
+                    next(stream), next(stream)
+                with suppress(openai.APITimeoutError):
+                    ask(client, text, max_tokens=99_999, stop=stop, timeout=0.3)
+            quick = client.with_options(timeout=20)
+            assert reply(quick, text, "the cat sat") == reply(quick, text, "the cat sat", stop=["never!"]) == expected
+
+        with subtests.test("a prompt of 50,000 tokens"):
+            book = sentences(1, words=50_000)[0]
+            answer = ask(client, book, "a mat")
+            assert answer.usage.prompt_tokens > 50_000
+            assert answer.choices[0].message.content == Conversation(*pair, "a mat").send(book)
+
+        with subtests.test("limits"):
+            assert "8,000,000 bytes" in refusal(lambda: ask(quick, "a" * 8_000_000), 413)
+            unannounced = {"content": (b" " * 10**6 for _ in range(9)), "cast_to": str}
+            assert "8,000,000 bytes" in refusal(lambda: quick.post("/chat/completions", **unannounced), 413)
+            assert "--max-tokens is 99,999" in refusal(lambda: ask(client, book * 2))
+            assert "at most 99,999" in refusal(lambda: ask(client, "a", max_tokens=10**9))
+
+        with subtests.test("no other model, code or template"):
+            assert "pinned" in refusal(lambda: ask(client, "a", model="model/../model"))
+            assert [listed.id for listed in client.models.list()] == ["model"]
+            assert "pinned" in client.post(f"{client.base_url}../load_model", body={"model": "."}, cast_to=str)
+            refusal(lambda: client.post(f"{client.base_url}../reset", cast_to=str), 404)
+            for name in ("custom_generate", "assistant_model", "num_return_sequences", "cache_implementation"):
+                body = {"generation_config": json.dumps({name: "model"})}
+                assert name in refusal(lambda body=body: ask(client, "a", extra_body=body))
+            body = {"chat_template_kwargs": {"chat_template": "a"}}
+            assert "cannot set chat_template" in refusal(lambda: ask(client, "a", extra_body=body))
+
+        with subtests.test("a bad request fails alone"):
+            bad = [{"messages": []}, {"messages": [{}]}, {"messages": "a"}, {"max_tokens": 0}, {"temperature": -1}]
+            bad += [{"logit_bias": {"999": 1}}, {"logit_bias": {"a": 1}}, {"top_p": 2}, {"stop": 5}, {"seed": 2**70}]
+            for options in bad:
+                refusal(lambda options=options: ask(client, "a", **options))
+            assert reply(client, text, "the cat sat", temperature=1e-45) == expected
+
+        process.send_signal(signal.SIGINT)
+        process.wait(30)
+    assert (tmp_path / "log").read_text().count("Traceback") == 1  # The stock server's, on refusing /load_model.
+
+
+def test_lookback_is_queued(tokenizer, tmp_path):
+    (model, tokenizer), texts = saved_pair(tokenizer, tmp_path), sentences(3, words=150)
+    model.config.lookback_keys = 2
+
+    def expected(text):
+        messages = [{"role": "system", "content": "a cat"}, {"role": "user", "content": text}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
+        sinks = Conversation(model, tokenizer, "a cat").num_sink_tokens
+        whole = model.generate(ids, attention_mask=torch.ones_like(ids), num_sink_tokens=sinks)
+        return tokenizer.decode(whole[0, ids.shape[1] :])
+
+    arguments = "-m", "xpos_hf", "serve", "model", "--port", "0", "--lookback", "2"
+    with running(tmp_path, *arguments) as (_, client), ThreadPoolExecutor(3) as users:
+        assert list(users.map(lambda x: reply(client, x, "a cat", stream=True), texts)) == list(map(expected, texts))
+    assert "one by one" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("options", [[], ["--continuous-batching"]])
+def test_the_stock_server_runs_a_checkpoint_without_the_package(tokenizer, tmp_path, options):
+    pair, text = saved_pair(tokenizer, tmp_path), sentences(1, words=150)[0]
+    pair[0].generation_config.suppress_tokens = None
+    pair[0].generation_config.save_pretrained(tmp_path / "model")
+    (tmp_path / "start.py").write_text(
+        f"{WITHOUT_PACKAGE}from transformers.cli.transformers import main\nif __name__ == '__main__':\n    main()"
+    )
+    options = ["--trust-remote-code", "--host", "127.0.0.1", "--port", "0", *options]
+    with running(tmp_path, "start.py", "serve", "model", *options) as (_, client):
+        assert reply(client, text) == Conversation(*pair, num_sink_tokens=0).send(text)
+    assert json.loads((tmp_path / "model/config.json").read_text())["architectures"] == ["XPosForCausalLM"]
+
+
+def test_a_server_that_cannot_start_says_why_in_one_line(tokenizer, tmp_path, command):
+    saved_pair(tokenizer, tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        code, _, errors = command("serve", tmp_path / "model", "--port", taken.getsockname()[1])
+    assert (code, errors.count("\n")) == (1, 1)
+    assert "already in use" in errors
+    (tmp_path / "model/model.safetensors").write_text("damaged")
+    errors = python("-m", "xpos_hf", "serve", tmp_path / "model", "--port", 0, check=False).stderr
+    assert (errors.startswith("Error: Cannot load a model"), errors.count("\n")) == (True, 1)
+    script = "import sys; sys.modules['uvicorn'] = None; from xpos_hf.cli import main; main()"
+    assert ".[serve]" in python("-c", script, "serve", "model", check=False).stderr.splitlines()[0]

@@ -1,0 +1,115 @@
+"""The `chat` command's loop: a message a line, from a terminal or a pipe."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from ..chat import Conversation
+from ..errors import InputError, first_line
+from ..support.terminal import console, print_text, printable
+from .completion import read_prompt
+
+HELP = """\
+/retry       Reply again
+/undo        Take back the last message and its reply
+/reset       Start again, with the same system prompt
+/read FILE   Put a text file before your next message
+/save FILE   Save the conversation
+/load FILE   Go on with a saved one
+/quit        Leave, as Ctrl-D does
+Ctrl-C stops a reply. To start a message with a slash, type two."""
+
+
+class Chat:
+    def __init__(self, model: Any, tokenizer: Any, system: str | None, options: dict[str, Any]) -> None:
+        self._model, self._tokenizer, self._options = model, tokenizer, options
+        # Plain text has no template to keep one message from running into the text before it.
+        self._separator = "" if tokenizer.chat_template else "\n"
+        self._conversation = Conversation(model, tokenizer, system, **options)
+        self._attached, self._is_terminal = "", sys.stdin.isatty()
+
+    def run(self) -> None:
+        """At a terminal, an error or Ctrl-C ends only that turn. From a pipe, later lines may depend on it."""
+        if self._separator:
+            console.print("This model has no chat template, so it continues your text.", style="yellow")
+        if self._is_terminal:
+            console.print("Type a message, or /help.")
+        for line in self._lines():
+            if line.strip().lower() in ("/quit", "/exit", "/bye"):
+                return
+            try:
+                self._answer(line)
+            except (KeyboardInterrupt, ValueError, OSError) as error:
+                if not self._is_terminal:
+                    raise InputError(first_line(error)) if isinstance(error, ValueError) else error from None
+                is_stop = isinstance(error, KeyboardInterrupt)
+                console.print("Stopped." if is_stop else printable(f"Error: {first_line(error)}"), style="yellow")
+
+    def _lines(self) -> Iterator[str]:
+        stdin: Any = sys.stdin
+        stdin.reconfigure(errors="surrogateescape")  # So that a bad byte refuses only its own message.
+        if not self._is_terminal:
+            yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in stdin)
+            return
+        with suppress(ImportError):  # It gives `input` line editing, which Windows has without it.
+            importlib.import_module("readline")
+        while True:
+            try:
+                yield input("> ")
+            except KeyboardInterrupt:
+                console.print("\nTo leave, type /quit or Ctrl-D.")
+            except EOFError:
+                return console.print()
+
+    def _answer(self, line: str) -> None:
+        conversation = self._conversation
+        if line.startswith("/") and not line.startswith("//"):
+            name, _, argument = line.strip().partition(" ")
+            self._command(name.lower(), argument.strip().strip("\"'"))
+        elif line.strip():
+            separator = self._separator * bool(conversation.messages)
+            self._reply(separator + self._attached + line.removeprefix("/"))
+            self._attached = ""
+
+    def _command(self, name: str, argument: str) -> None:
+        conversation, path = self._conversation, Path(argument).expanduser()
+        if (name in ("/read", "/save", "/load")) != bool(argument):
+            name = "/unknown"
+        match name:
+            case "/help" | "/?":
+                console.print(HELP)
+            case "/retry":
+                if len(messages := conversation.messages) < 2:
+                    raise InputError("The conversation has no turn yet.")
+                self._reply(messages[-2]["content"], replace=True)
+            case "/undo":
+                conversation.undo()
+                console.print("Took back the last turn.")
+            case "/reset":
+                system = next((x["content"] for x in conversation.messages[:1] if x["role"] == "system"), None)
+                self._conversation = Conversation(self._model, self._tokenizer, system, **self._options)
+                self._attached = ""
+                console.print("Started again.")
+            case "/read":
+                self._attached += read_prompt(path, "utf-8") + "\n\n"
+                console.print(printable(f"{path} will come before your next message."))
+            case "/save":
+                conversation.save(path)
+                console.print(printable(f"Saved the conversation in {path}."))
+            case "/load":
+                self._conversation = Conversation.load(path, self._model, self._tokenizer, **self._options)
+                console.print(printable(f"Loaded {len(self._conversation.messages):,} messages from {path}."))
+            case _:
+                commands = ", ".join(line[:12].strip() for line in HELP.splitlines()[:-1])
+                raise InputError(f"The commands are /help, {commands}. To start a message with a slash, type two.")
+
+    def _reply(self, message: str, replace: bool = False) -> None:
+        try:
+            with closing(self._conversation.stream(message, replace=replace)) as pieces:
+                for piece in pieces:
+                    print_text(piece)
+        finally:
+            print_text("\n")
