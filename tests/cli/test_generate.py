@@ -1,10 +1,11 @@
 """The prompt and the output together are the decoded sequence."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from helpers import spaced_tokenizer, tiny_model
+from helpers import spaced_tokenizer, tiny_model, write
 from transformers import AutoModelForCausalLM, set_seed
 
 from xpos_hf.data.tokenizing import tokenize
@@ -41,12 +42,14 @@ def test_streamed_text_is_the_decoded_text(tokenizer, capsys, kind):
         {"do_sample": True, "num_return_sequences": 2},
         {"return_dict_in_generate": True, "output_scores": True},
         {"stop_strings": ["a"], "suppress_tokens": list(range(259))},
+        {"token_healing": True},
         {"prompt_lookup_num_tokens": 3},
         {"cache_implementation": "static", "repetition_penalty": 2.0},
     ],
 )
 def test_the_command_follows_the_models_generation_config(command, tmp_path, settings):
     tokenizer = spaced_tokenizer()
+    tokenizer.pad_token = "<unk>"
     tiny_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"pad_token_id": 0} | settings))
@@ -55,6 +58,12 @@ def test_the_command_follows_the_models_generation_config(command, tmp_path, set
     sequences = model.generate(**inputs, max_new_tokens=30, tokenizer=tokenizer, return_dict_in_generate=False)
     code, output, _ = command("generate", tmp_path, "--prompt", "a cat", "--max-new-tokens", 30, "--seed", 0)
     assert (code, "a cat" + output) == (0, tokenizer.decode(sequences[0], skip_special_tokens=True) + "\n")
+
+
+def test_token_healing_without_bos_is_refused(command, trained, tmp_path):
+    folder = write(shutil.copytree(trained, tmp_path / "m"), {"generation_config.json": '{"token_healing": true}'})
+    code, _, errors = command("generate", folder, "--prompt", "a")
+    assert (code, errors.count("\n"), "token_healing" in errors) == (1, 1, True)
 
 
 def test_a_prompt_that_starts_with_bos_gets_no_second():

@@ -59,6 +59,8 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     if seed is not None:
         set_seed(seed)
     printer, settings = TextStreamer(tokenizer, ids.tolist(), print_text), model.generation_config
+    if settings.token_healing and None in (tokenizer.bos_token_id, tokenizer.pad_token_id):
+        raise InputError("generation_config.json asks for token_healing, which needs a tokenizer with BOS and padding.")
     streams = (settings.num_beams or 1) == 1 and not settings.token_healing
     options |= {"tokenizer": tokenizer, "return_dict_in_generate": False} | ({"streamer": printer} if streams else {})
     batch = ids[None].to(model.device)
