@@ -15,13 +15,14 @@ def even_for_small_layers(monkeypatch):
 
 @pytest.mark.parametrize(("rows", "shared"), [(24, True), (50, True), (7, False)])
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("tokens", [(1, 1), (8, 1), (3, 5), (17, 1)])
 @torch.no_grad()
-def test_one_token_gets_the_layers_own_result(rows, shared, bias):
-    layer, states = nn.Linear(10, rows, bias), torch.randn(1, 3, 20)[:, -1:, ::2]
+def test_few_tokens_get_the_layers_own_result(rows, shared, bias, tokens):
+    layer, states = nn.Linear(10, rows, bias), torch.randn(tokens[0], 6, 20)[:, -tokens[1] :, ::2]
     with KernelLog() as log:
         output = linear.linear(layer, states)
     assert_close(output, layer(states), 1e-6)
-    assert ("aten.bmm.default" in log.names) == shared
+    assert ("aten.bmm.default" in log.names) == (shared and tokens != (17, 1))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

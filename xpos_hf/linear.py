@@ -1,4 +1,4 @@
-"""A linear layer on one token, on all of a CPU's cores.
+"""A linear layer on a decoding step's few tokens, on all of a CPU's cores.
 
 It is no subclass of `nn.Linear`, since quantizers replace only modules of exactly that type.
 """
@@ -11,18 +11,26 @@ from torch import Tensor, nn
 # Below this many weights, starting the other cores costs more than it saves.
 SMALLEST_SHARED = 2**16
 
+# On more tokens, the layer's own product is as fast.
+MOST_TOKENS = 16
+
 
 def linear(layer: nn.Module, states: Tensor) -> Tensor:
-    """`layer(states)`. MKL multiplies a matrix by one vector on a single core of some CPUs, but shares out a batch."""
-    if torch.compiler.is_compiling() or states.numel() != states.shape[-1] or not _is_plain(layer, states):
+    """`layer(states)`. On some CPUs, MKL shares a thin product out badly among the cores, but a batch of them well."""
+    if (
+        torch.compiler.is_compiling()
+        or not 0 < states.numel() <= MOST_TOKENS * states.shape[-1]
+        or not _is_plain(layer, states)
+    ):
         return layer(states)
     weight, width = layer.weight, states.shape[-1]
     assert isinstance(layer, nn.Linear) and isinstance(weight, Tensor)
     parts = math.gcd(len(weight), 4 * torch.get_num_threads())
     if weight.numel() < SMALLEST_SHARED or parts < torch.get_num_threads() or not weight.is_contiguous():
         return layer(states)
-    output = torch.bmm(weight.view(parts, -1, width), states.reshape(1, 1, width).mT.expand(parts, width, 1))
-    output = output.view(*states.shape[:-1], -1)
+    weights, rows = weight.view(parts, -1, width), states.reshape(1, -1, width).expand(parts, -1, -1)
+    output = torch.bmm(weights, rows.mT) if rows.shape[1] == 1 else torch.bmm(rows, weights.mT).transpose(0, 1)
+    output = output.reshape(*states.shape[:-1], -1)
     return output if layer.bias is None else output + layer.bias
 
 
