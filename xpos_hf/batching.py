@@ -15,6 +15,7 @@ from torch import Tensor
 from .compat import GenerationMixin, batching_config, modeling_outputs
 from .history import History, Write
 from .positions import BlockRule, Tokens
+from .threads import release_cpu_threads
 
 # Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
 REQUESTS_AT_ONCE = 16
@@ -52,16 +53,20 @@ def start_batching(model: Any, generation_config: Any, options: Any, hints: Any)
     # The manager would otherwise write to the model's own settings.
     generation_config = copy.deepcopy(generation_config or model.generation_config)
     BlockRule.from_config(model.config, getattr(generation_config, "num_sink_tokens", None))
-    paged.manager = GenerationMixin.init_continuous_batching(paged, generation_config, options, hints)
-    paged.manager.logit_processor.supported_keys["num_sink_tokens"] = int
-    stock_check = paged.manager.logit_processor.check_kwargs
+    manager = paged.manager = GenerationMixin.init_continuous_batching(paged, generation_config, options, hints)
+    stock_check, stock_start = manager.logit_processor.check_kwargs, manager.start
 
     def check(kwargs: dict[str, Any]) -> None:  # An error here fails one request, and in a batch all of them.
         BlockRule.from_config(model.config, kwargs.get("num_sink_tokens"))
         stock_check(kwargs)
 
-    paged.manager.logit_processor.check_kwargs = check
-    return paged.manager
+    def start() -> None:
+        release_cpu_threads()
+        stock_start()
+
+    manager.logit_processor.supported_keys["num_sink_tokens"] = int
+    manager.logit_processor.check_kwargs, manager.start = check, start
+    return manager
 
 
 class Request(NamedTuple):
@@ -104,6 +109,7 @@ class PagedModel:
                 cache.update(layer.keys, layer.values, index, {})
             return None
 
+        cache.extend_read_and_write_indices = lambda *_: None  # Listing the unused indices takes a tenth of a step.
         allocator, requests, column = cache.layer_to_allocator[0], [], 0
         default_sinks = getattr(self.manager.generation_config, "num_sink_tokens", None)
         scheduled = self.manager.batch_processor.inputs_and_outputs.requests_in_batch

@@ -19,6 +19,7 @@ from ..errors import InputError
 from ..support.folders import writing_to
 from ..support.loading import StrPath
 from ..support.streaming import TextStreamer
+from ..threads import release_cpu_threads
 from .prompts import Message, Prompts, sinks_to_pin
 from .reader import Reader
 
@@ -151,6 +152,7 @@ class Conversation:
 
         with self._turn(message, replace, options) as (generate, pieces), ThreadPoolExecutor(1) as thread:
             try:
+                release_cpu_threads()
                 job = thread.submit(torch.inference_mode(torch.is_inference_mode_enabled())(generate), on_text)
                 job.add_done_callback(lambda _: waiting.put(None))
                 for piece in filter(None, iter(waiting.get, None)):

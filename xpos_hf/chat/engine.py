@@ -13,6 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 from ..batching import refusal
 from ..errors import InputError
 from ..support.loading import load_for_inference, load_tokenizer
+from ..threads import release_cpu_threads
 
 
 class Loader(model_manager.ModelLoader):
@@ -41,11 +42,20 @@ class Loader(model_manager.ModelLoader):
 class Runner(CBGenerateRunner):
     """The stock runner drops the settings that its batch cannot apply. Here such a request waits for `generate()`."""
 
+    def __init__(self, model: Any, tokenizer: Any, send_results: Any, *args: Any) -> None:
+        def send(ids: list[int], tokens: list[int], finished: list[Any]) -> None:
+            if finished:  # The thread of `generate()` would otherwise slow the batch's down for good.
+                release_cpu_threads()
+            send_results(ids, tokens, finished)
+
+        super().__init__(model, tokenizer, send, *args)
+
     def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
         settings = {name: value for name, value in settings.items() if value is not None}
         sinks, seed = inputs.get("num_sink_tokens"), settings.pop("seed", None)
         if any(not 0 <= token < self.model.config.vocab_size for (token,) in settings.get("sequence_bias", ())):
             raise ValueError(f"logit_bias takes token ids from 0 to {self.model.config.vocab_size - 1}.")
+        release_cpu_threads()
         config, _ = self.model._prepare_generation_config(None, **settings)  # noqa: SLF001
         if self.manager is None or config.stop_strings or config.num_beams > 1:
             tensors = {name: torch.tensor([inputs[name]]) for name in ("input_ids", "attention_mask") if name in inputs}
