@@ -160,7 +160,9 @@ def test_lookback_is_queued(tokenizer, tmp_path):
     arguments = "-m", "xpos_hf", "serve", "model", "--port", "0", "--lookback", "2"
     with running(tmp_path, *arguments) as (_, client), ThreadPoolExecutor(3) as users:
         assert list(users.map(lambda x: reply(client, x, "a cat", stream=True), texts)) == list(map(expected, texts))
-    assert "one by one" in (tmp_path / "log").read_text()
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert len(lines) == 2  # SIGTERM adds no warning.
+    assert "one by one" in lines[0]
 
 
 @pytest.mark.parametrize("options", [[], ["--continuous-batching"]])

@@ -1,6 +1,7 @@
 """Starting Transformers' own OpenAI-compatible server on one xPos model."""
 
 import logging
+import signal
 import socket
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import ContinuousBatchingConfig
 from ..batching import refusal
 from ..errors import InputError, first_line
 from ..support.loading import load_config, parse_device, parse_dtype
+from ..support.signals import handling, stop
 
 try:
     import uvicorn
@@ -47,7 +49,7 @@ def serve(name: str, host: str, port: int, max_tokens: int | None, users: int, *
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. See --host and --port.") from None
 
-    with listener:
+    with listener, handling(signal.SIGTERM, stop):
         batching = ContinuousBatchingConfig(max_requests_per_batch=users)
         state = GenerationState(continuous_batching=True, cb_config=batching, max_model_len=max_tokens)
         try:
