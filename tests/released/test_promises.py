@@ -9,8 +9,10 @@ import torch
 from helpers import WITHOUT_PACKAGE, assert_close, python, weights_in
 from interface import describe_interface
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
+from xpos_hf import XPosCache, XPosForCausalLM
+from xpos_hf.chat import Conversation
 from xpos_hf.training import load_recipe, train
 
 HERE = Path(__file__).parent
@@ -73,3 +75,14 @@ def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch
     train(recipe, stored / "corpus.jsonl", stored / "run")
     assert len(steps) == 10
     assert_close(weights_in(stored / "run"), load_file(stored / "unbroken.safetensors")["weights"])
+
+
+def test_a_saved_conversation_and_cache_go_on(tmp_path, caplog):
+    shutil.unpack_archive(HERE / "chat-format-1.tar.xz", tmp_path, filter="data")
+    expected, model = json.loads((tmp_path / "expected.json").read_text()), XPosForCausalLM.from_pretrained(tmp_path)
+    chat = Conversation.load(tmp_path / "chat", model, AutoTokenizer.from_pretrained(tmp_path))
+    chat.send("the dog")
+    assert chat.messages == expected["messages"]
+    assert "afresh" not in caplog.text
+    logits = model(torch.tensor([[5]]), cache=XPosCache.load(tmp_path / "cache", model.config)).logits[0, 0]
+    assert_close(logits, torch.tensor(expected["logits"]))
