@@ -6,7 +6,7 @@ Weights are random, as speed does not depend on them. Run it on an idle machine.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -15,6 +15,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from benchmark_chat import Rows, conversation, users
 from measuring import describe_machine, now, peak_mib, seconds, take_turns
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
@@ -22,8 +23,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 from xpos_hf import XPosConfig
 from xpos_hf.support.plots import Line, plot_lines
 from xpos_hf.support.terminal import print_table
-
-Rows = Iterator[tuple[str, str, str, str]]
 
 
 @dataclass
@@ -258,6 +257,7 @@ def retention(bench: Bench) -> Rows:
 
 
 SECTIONS = {section.__name__: section for section in (length, training, million, prompts, decoding, steady, retention)}
+SECTIONS |= {section.__name__: section for section in (conversation, users)}
 
 
 def main() -> None:
