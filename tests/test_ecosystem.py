@@ -4,7 +4,16 @@ import peft
 import pytest
 import torch
 from helpers import SHAPE, TORCHRUN, assert_close, enlarge, llama_twin, python, random_ids, tiny_model
-from transformers import Qwen3Config, Qwen3ForCausalLM, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    Trainer,
+    TrainingArguments,
+)
 
 needs_torch_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot prove a stride for every length")
 
@@ -150,3 +159,21 @@ def test_two_tensor_parallel_processes_equal_one(tmp_path):
         assert_close(gradients, torch.cat([weight.grad.flatten() for weight in model.parameters()]))
         assert torch.equal(generated, model.generate(ids, max_new_tokens=9))
         assert_close(type(model).from_pretrained(tmp_path / f"{name}-saved")(ids).logits, output.logits)
+
+
+def test_bitsandbytes_quantizes_it_as_it_does_llama(tmp_path):
+    shape, ids = (
+        SHAPE | {"hidden_size": 64, "intermediate_size": 64},
+        random_ids(1, 8),
+    )  # It packs 64 weights at a time.
+    model, llama = tiny_model(**shape, position_embedding_type="rope"), LlamaForCausalLM(LlamaConfig(**shape))
+    llama.load_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path / "ours"), llama.save_pretrained(tmp_path / "llama")
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+    ours, llama = (AutoModelForCausalLM.from_pretrained(tmp_path / name, **options) for name in ("ours", "llama"))
+    ours.save_pretrained(tmp_path / "saved")
+    with torch.no_grad():
+        assert_close(ours(ids).logits, llama(ids).logits)
+        assert not ours(ids).logits.allclose(model(ids).logits, atol=1e-2)
+    reloaded, prompt = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", device_map="cpu"), random_ids(1, 30)
+    assert reloaded.generate(prompt, max_new_tokens=9).equal(ours.generate(prompt, max_new_tokens=9, use_cache=False))

@@ -7,13 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import QUICK, SHAPE, TORCHRUN, as_options, python, sentences, write
+from helpers import CHAT_TEMPLATE, QUICK, SHAPE, TORCHRUN, as_options, python, sentences, write
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 ROOT = Path(__file__).parents[2]
 
-# Other programs' own commands; the scripts, which tests/scripts runs; and the demo, which CI runs from a wheel.
-RUN_ELSEWHERE = ("pip install", "pytest", "XPOS_TEST", "hf auth", "lm_eval", "python scripts/")
+# Other programs' own commands; the scripts and the server, which have their own tests; and the demo, which CI runs.
+RUN_ELSEWHERE = ("pip install", "pytest", "XPOS_TEST", "hf auth", "lm_eval", "python scripts/", "xpos-hf serve")
 LAUNCHERS = {"torchrun --nproc-per-node 8": TORCHRUN, "accelerate launch": ["-m", "accelerate.commands.launch"]}
 
 
@@ -33,11 +33,16 @@ def test_a_documented_command_runs(line, command, hub, trained, tokenizer, tmp_p
     for folder in ("my-texts", "held-out-texts", "more-texts"):
         write(tmp_path / folder, {f"{index}.txt": text for index, text in enumerate(texts)})
     write(tmp_path, {"book.txt": texts[0][:9000]})
-    if "--output my-model" not in line:
-        shutil.copytree(trained, "my-model")
+    for name in ("my-model", "my-chat-model"):
+        if f"--output {name}" not in line:
+            write(
+                shutil.copytree(trained, tmp_path / name),
+                {"chat_template.jinja": CHAT_TEMPLATE} if "chat" in name else {},
+            )
     gpt = GPT2LMHeadModel(GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1))
     llama = LlamaForCausalLM(LlamaConfig(**SHAPE | {"vocab_size": 300}))
-    for name, model in {"openai-community/gpt2": gpt, "HuggingFaceTB/SmolLM2-135M": llama}.items():
+    smol = "HuggingFaceTB/SmolLM2-135M"
+    for name, model in {"openai-community/gpt2": gpt, smol: llama, f"{smol}-Instruct": llama}.items():
         model.save_pretrained(name)
         tokenizer.save_pretrained(name)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("book.txt").read_bytes())))

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import sentences
+from helpers import CHAT_TEMPLATE, sentences
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,8 +22,9 @@ def examples(page):
 def run_examples(trained, tmp_path, monkeypatch):
     """Runs a page's examples in order, where the folders that the pages speak of exist. Returns their variables."""
     monkeypatch.chdir(tmp_path)
-    for name in ("xpos-demo", "my-model"):
+    for name in ("xpos-demo", "my-model", "my-chat-model"):
         shutil.copytree(trained, name)
+    Path("my-chat-model/chat_template.jinja").write_text(CHAT_TEMPLATE)
     Path("my-texts").mkdir()
     for index, text in enumerate(sentences(3, words=4200)):
         Path(f"my-texts/{index}.txt").write_text(text, encoding="utf-8")
@@ -39,10 +40,12 @@ def run_examples(trained, tmp_path, monkeypatch):
 
 OUTCOMES = {
     "README.md": lambda scope: scope["inputs"].input_ids.shape[1] > 100_000,
-    "configuration.md": lambda scope: scope["logits"].shape[1] == 300 and not scope["full"].config.blockwise,
+    "chat.md": lambda scope: len(scope["chat"].messages) == 3 and len(scope["results"]) == 2,
+    "configuration.md": lambda scope: not scope["full"].config.blockwise,
+    "deployment.md": lambda scope: scope["logits"].shape[1] == 300 and scope["small"].is_quantized,
     "data.md": lambda scope: scope["trainer"].evaluate()["eval_loss"] < 5.6,
     "evaluation.md": lambda scope: scope["sample"].tokens.shape == (3, 1101),
-    "generation.md": lambda scope: scope["second"].shape[1] > scope["ids"].shape[1],
+    "generation.md": lambda scope: scope["cache"].get_seq_length() == scope["second"].shape[1] - 1,
     "lookback.md": lambda scope: scope["output"].shape[1] > 1100 and scope["model"].config.lookback_keys,
     "retention.md": lambda scope: len(scope["config"].retention_layers) == 6,
     "training.md": lambda scope: scope["model"].peft_config["default"].target_modules == {"q_proj", "v_proj"},
