@@ -85,6 +85,13 @@ def test_a_long_prompt_is_skipped_and_takes_the_calls_sinks():
     assert sum(read) < 30
 
 
+def test_a_bad_prompt_fails_alone():
+    model = tiny_model()
+    good, *bad = model.generate_batch([PROMPTS[5], [], [1, 50], [-1]], max_new_tokens=3).values()
+    assert good.generated_tokens == generated(model, PROMPTS[5], 3)
+    assert all("The prompt" in result.error for result in bad)
+
+
 def test_forks_and_a_kept_manager():
     model = tiny_model(num_sink_tokens=2)
     settings = GenerationConfig(do_sample=True, top_k=1, num_return_sequences=2)
@@ -93,6 +100,10 @@ def test_forks_and_a_kept_manager():
     assert model.init_continuous_batching() is model.init_continuous_batching()
     second = model.generate_batch(PROMPTS[9:10], max_new_tokens=3, persistent_manager=True)
     assert [x.generated_tokens for x in first.values()] == [x.generated_tokens for x in second.values()]
+    [third] = model.generate_batch(PROMPTS[9:10], max_new_tokens=3, persistent_manager=True, num_sink_tokens=4).values()
+    assert (
+        third.generated_tokens == generated(model, PROMPTS[9], 3, num_sink_tokens=4) != generated(model, PROMPTS[9], 3)
+    )
     model.destroy_cached_continuous_batching_manager()
     assert model.generation_config.eos_token_id is None
 

@@ -31,10 +31,22 @@ def refusal(config: Any) -> str | None:
     return cause and f"{cause} does not work with continuous batching, whose pages hold two blocks. Use generate()."
 
 
+def check_prompt(config: Any, ids: list[int]) -> None:
+    if not len(ids):
+        raise ValueError("The prompt is empty.")
+    if min(ids) < 0 or max(ids) >= config.vocab_size:
+        raise ValueError(f"The prompt has a token outside the model's vocabulary of {config.vocab_size}.")
+
+
 def start_batching(model: Any, generation_config: Any, options: Any, hints: Any) -> Any:
     """A stock `ContinuousBatchingManager`, whose `add_request` also takes `num_sink_tokens`."""
     if reason := refusal(model.config):
         raise ValueError(reason)
+    sinks = getattr(generation_config or model.generation_config, "num_sink_tokens", None)
+    BlockRule.from_config(model.config, sinks)
+    if (kept := getattr(model, "_cached_continuous_batching_manager", None)) is not None:
+        kept.generation_config.num_sink_tokens = sinks
+        return kept
     paged, options = PagedModel(model), copy.deepcopy(options) or batching_config()
     compiles = options.varlen_compile_config or options.decode_compile_config or options.default_compile_level
     if compiles or options.use_async_batching or any(options.cuda_graph_booleans):
@@ -52,21 +64,35 @@ def start_batching(model: Any, generation_config: Any, options: Any, hints: Any)
         options.safety_margin = options.safety_margin or 0.0  # Every request has room.
     # The manager would otherwise write to the model's own settings.
     generation_config = copy.deepcopy(generation_config or model.generation_config)
-    BlockRule.from_config(model.config, getattr(generation_config, "num_sink_tokens", None))
-    manager = paged.manager = GenerationMixin.init_continuous_batching(paged, generation_config, options, hints)
-    stock_check, stock_start = manager.logit_processor.check_kwargs, manager.start
+    paged.manager = GenerationMixin.init_continuous_batching(paged, generation_config, options, hints)
+    _extend(paged.manager, model.config)
+    return paged.manager
 
-    def check(kwargs: dict[str, Any]) -> None:  # An error here fails one request, and in a batch all of them.
-        BlockRule.from_config(model.config, kwargs.get("num_sink_tokens"))
+
+def _extend(manager: Any, config: Any) -> None:
+    """An error in a batch would fail all of its requests. One in the manager's check of keywords fails only its own."""
+    processors, stock_add, stock_start = manager.logit_processor, manager.add_request, manager.start
+    stock_check = processors.check_kwargs
+
+    def add_request(input_ids: list[int], *args: Any, **kwargs: Any) -> Any:
+        try:
+            check_prompt(config, input_ids)
+            BlockRule.from_config(config, kwargs.get("num_sink_tokens"))
+        except ValueError as error:
+            kwargs["refusal"] = str(error)
+        return stock_add(input_ids, *args, **kwargs)
+
+    def check(kwargs: dict[str, Any]) -> None:
+        if "refusal" in kwargs:
+            raise ValueError(kwargs["refusal"])
         stock_check(kwargs)
 
     def start() -> None:
         release_cpu_threads()
         stock_start()
 
-    manager.logit_processor.supported_keys["num_sink_tokens"] = int
-    manager.logit_processor.check_kwargs, manager.start = check, start
-    return manager
+    processors.supported_keys["num_sink_tokens"] = int
+    manager.add_request, processors.check_kwargs, manager.start = add_request, check, start
 
 
 class Request(NamedTuple):

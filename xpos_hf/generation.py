@@ -32,12 +32,7 @@ class XPosGenerationMixin(GenerationMixin):
         self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
     ) -> Any:
         """`GenerationMixin.init_continuous_batching`. Each request holds at most three blocks of pages."""
-        kept = getattr(self, "_cached_continuous_batching_manager", None)
-        return (
-            start_batching(self, generation_config, continuous_batching_config, workload_hints)
-            if kept is None
-            else kept
-        )
+        return start_batching(self, generation_config, continuous_batching_config, workload_hints)
 
     def generate_batch(self, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`GenerationMixin.generate_batch`, which also takes `num_sink_tokens`."""

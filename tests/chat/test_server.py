@@ -43,6 +43,7 @@ def running(folder, *arguments):
 
 def saved_pair(tokenizer, folder, **fields):
     model, tokenizer = chat_pair(tokenizer, **fields)
+    tokenizer.add_tokens(["<no embedding>"])
     model.save_pretrained(folder / "model"), tokenizer.save_pretrained(folder / "model")
     return model, tokenizer
 
@@ -137,6 +138,7 @@ def test_one_server_for_many_users(tokenizer, tmp_path, subtests):
         with subtests.test("a bad request fails alone"):
             bad = [{"messages": []}, {"messages": [{}]}, {"messages": "a"}, {"max_tokens": 0}, {"temperature": -1}]
             bad += [{"logit_bias": {"999": 1}}, {"logit_bias": {"a": 1}}, {"top_p": 2}, {"stop": 5}, {"seed": 2**70}]
+            bad += [{"messages": [{"role": "user", "content": "<no embedding>"}]}]
             for options in bad:
                 refusal(lambda options=options: ask(client, "a", **options))
             assert reply(client, text, "the cat sat", temperature=1e-45) == expected

@@ -10,7 +10,7 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
 from transformers.utils.logging import disable_progress_bar
 
-from ..batching import refusal
+from ..batching import check_prompt, refusal
 from ..errors import InputError
 from ..support.loading import load_for_inference, load_tokenizer
 from ..threads import release_cpu_threads
@@ -53,6 +53,7 @@ class Runner(CBGenerateRunner):
     def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
         settings = {name: value for name, value in settings.items() if value is not None}
         sinks, seed = inputs.get("num_sink_tokens"), settings.pop("seed", None)
+        check_prompt(self.model.config, inputs["input_ids"])
         if any(not 0 <= token < self.model.config.vocab_size for (token,) in settings.get("sequence_bias", ())):
             raise ValueError(f"logit_bias takes token ids from 0 to {self.model.config.vocab_size - 1}.")
         release_cpu_threads()
