@@ -20,6 +20,8 @@ from xpos_hf.chat import Conversation
 
 pytestmark = pytest.mark.slow
 
+JSON = {"headers": {"Content-Type": "application/json"}}
+
 
 @contextmanager
 def running(folder, *arguments):
@@ -118,9 +120,9 @@ def test_one_server_for_many_users(tokenizer, tmp_path, subtests):
             assert answer.choices[0].message.content == Conversation(*pair, "a mat").send(book)
 
         with subtests.test("limits"):
-            assert "8,000,000 bytes" in refusal(lambda: ask(quick, "a" * 8_000_000), 413)
+            assert "1,299,988 bytes" in refusal(lambda: ask(quick, "a" * 8_000_000), 413)
             unannounced = {"content": (b" " * 10**6 for _ in range(9)), "cast_to": str}
-            assert "8,000,000 bytes" in refusal(lambda: quick.post("/chat/completions", **unannounced), 413)
+            assert "1,299,988 bytes" in refusal(lambda: quick.post("/chat/completions", **unannounced), 413)
             assert "--max-tokens is 99,999" in refusal(lambda: ask(client, book * 2))
             assert "at most 99,999" in refusal(lambda: ask(client, "a", max_tokens=10**9))
 
@@ -141,7 +143,9 @@ def test_one_server_for_many_users(tokenizer, tmp_path, subtests):
             bad += [{"messages": [{"role": "user", "content": "<no embedding>"}]}]
             for options in bad:
                 refusal(lambda options=options: ask(client, "a", **options))
-            assert reply(client, text, "the cat sat", temperature=1e-45) == expected
+            half_a_character = {"content": b'{"prompt": "\\ud800"}', "options": JSON, "cast_to": str}
+            assert "malformed" in refusal(lambda: client.post("/completions", **half_a_character))
+            assert reply(client, text, "the cat sat", temperature=1e-45, logit_bias={}) == expected
 
         process.send_signal(signal.SIGINT)
         process.wait(30)

@@ -1,7 +1,10 @@
 """What is added to the stock server's endpoints: pinning the system prompt, and limits on what a client may ask."""
 
+import asyncio
 import inspect
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -24,6 +27,10 @@ _NOTES = ("transformers_version", "_from_model_config")
 
 # Below this, dividing the logits could overflow, and the likeliest token is taken.
 _LOWEST_TEMPERATURE = 1e-5
+
+
+# A long text takes seconds to tokenize, so it has a thread of its own, and holds up no short one.
+_LONG_TEXT_CHARACTERS, _LONG_TEXT_THREAD = 100_000, ThreadPoolExecutor(1)
 
 
 class _Settings(BaseModel):
@@ -49,17 +56,22 @@ class _Settings(BaseModel):
 class _Guarded(BaseHandler):
     text_field: str
 
+    async def run_in_thread(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """It renders and tokenizes. The last argument is the request, or its prompt."""
+        thread = _LONG_TEXT_THREAD if len(repr(args[-1])) > _LONG_TEXT_CHARACTERS else self._tokenizer_thread
+        try:
+            return await asyncio.get_running_loop().run_in_executor(thread, partial(function, *args, **kwargs))
+        except (TemplateError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"The text is malformed, or the chat template refuses it: {first_line(error)}") from None
+
     def render_messages(self, engine: Any, messages: list[dict[str, Any]], body: dict[str, Any]) -> Any:
         if not engine.processor.chat_template:
             raise InputError("This model has no chat template. Use /v1/completions.")
         if refused := _NOT_TEMPLATE_VARIABLES & set(body.get("chat_template_kwargs") or ()):
             raise InputError(f"chat_template_kwargs cannot set {', '.join(sorted(refused))}.")
         render = super().render_messages
-        try:
-            inputs = render(engine, messages, body)
-            length = system_prompt_length(lambda probe: render(engine, probe, body)["input_ids"], messages)
-        except (TemplateError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"The messages are malformed, or the template refuses them: {first_line(error)}") from None
+        self._check_prompt_length(engine, inputs := render(engine, messages, body))
+        length = system_prompt_length(lambda probe: render(engine, probe, body)["input_ids"], messages)
         return {**inputs, "num_sink_tokens": sinks_to_pin(engine.model_config, length)}
 
     def _validate_request(self, body: dict[str, Any]) -> None:
@@ -72,6 +84,7 @@ class _Guarded(BaseHandler):
             given = super()._build_generation_kwargs(body, defaults)
             given = {name: value for name, value in given.items() if value is not None and name not in _NOTES}
             settings = _Settings(**given).model_dump()
+            settings["sequence_bias"] = settings["sequence_bias"] or None
         except ValidationError as error:
             problem = error.errors()[0]
             raise InputError(f"The setting {problem['loc'][0]} is refused: {problem['msg']}.") from None

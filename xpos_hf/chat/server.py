@@ -26,8 +26,8 @@ except ImportError as missing:
 
 logger = logging.getLogger(__name__)
 
-# About two million tokens of English.
-MAX_REQUEST_BYTES = 8_000_000
+# About a million tokens of English. With a lower limit on tokens, a request may hold so much for each of them.
+MAX_REQUEST_BYTES, _BYTES_PER_TOKEN, _BYTES_BESIDE_TEXT = 4_000_000, 12, 100_000
 
 # In a prompt or a reply. Look-back and full attention store every token.
 _MAX_TOKENS, _MAX_STORED_TOKENS = 2**20, 2**17
@@ -64,7 +64,7 @@ def serve(name: str, host: str, port: int, max_tokens: int | None, users: int, *
         async def stop_if_the_model_died() -> None:
             server.should_exit |= models.is_dead
 
-        limited = BodyLimit(app, MAX_REQUEST_BYTES)
+        limited = BodyLimit(app, min(MAX_REQUEST_BYTES, _BYTES_BESIDE_TEXT + _BYTES_PER_TOKEN * max_tokens))
         options: dict[str, Any] = {"callback_notify": stop_if_the_model_died, "timeout_notify": 1}
         server = uvicorn.Server(uvicorn.Config(limited, log_level="warning", timeout_graceful_shutdown=3, **options))
         if refusal(config):
