@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import left_padded, random_ids, tiny_model
+from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -51,8 +52,10 @@ def test_another_config_is_refused(saved, fields):
 
 def test_other_weights_are_refused_and_rounded_ones_are_not(saved):
     cache, ids = XPosCache.load(saved, tiny_model().config), random_ids(1, 1)
-    with pytest.raises(ValueError, match="other weights"):
-        tiny_model(seed=1)(ids, cache=cache)
+    adapted = [get_peft_model(tiny_model(), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)) for _ in "ab"]
+    for other in (tiny_model(seed=1), adapted[0], adapted[1].merge_and_unload()):
+        with pytest.raises(ValueError, match="other weights"):
+            other(ids, cache=cache)
     assert tiny_model().bfloat16()(ids, cache=cache).cache.get_seq_length() == 21
 
 

@@ -163,8 +163,7 @@ class XPosCache(Cache):
             self._weights = _sample_of_weights(decoder)
         elif self._is_from_file:
             ours, theirs = self._weights, _sample_of_weights(decoder)
-            # The same weights may have been rounded to 16 bits.
-            if ours is not None and theirs is not None and not torch.allclose(ours, theirs.to(ours), 2**-7, 1e-6):
+            if ours is not None and theirs is not None and not _are_alike(ours, theirs):
                 raise ValueError("This cache is of a model with other weights. Use XPosCache(model.config).")
             self._is_from_file = False
 
@@ -286,12 +285,18 @@ def _check_settings(of_cache: dict[str, Any], of_model: dict[str, Any]) -> None:
 
 
 def _sample_of_weights(decoder: Any) -> Tensor | None:
-    """Of modules that quantizers leave alone; `None` if they are sharded, offloaded or wrapped."""
-    norm, embedding = (getattr(module, "weight", None) for module in (decoder.norm, decoder.embed_tokens))
-    if any(type(weight) is not torch.nn.Parameter or weight.is_meta for weight in (norm, embedding)):
-        return None
-    assert norm is not None and embedding is not None
-    return torch.cat([norm.detach()[:64].to(embedding.device), embedding.detach()[:4, :16].flatten()]).float()
+    """Of the embedding and the last layer, with its adapters; `None` if they are sharded or offloaded.
+
+    Saved caches hold this, so it must not change.
+    """
+    weights = [*decoder.embed_tokens.parameters(), *decoder.layers[-1].parameters()]
+    plain = [x.detach() for x in weights if type(x) is torch.nn.Parameter and x.is_floating_point() and not x.is_meta]
+    return torch.cat([x.flatten()[:32].to(plain[0].device).float() for x in plain]) if plain else None
+
+
+def _are_alike(ours: Tensor, theirs: Tensor) -> bool:
+    """The same weights may have been rounded to 16 bits."""
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), rtol=2**-7, atol=1e-6)
 
 
 def _copy_into(old: Any, new: Tensor) -> Tensor:
