@@ -192,6 +192,7 @@ def test_refusals_change_nothing(tokenizer, tmp_path, monkeypatch):
         "no turn yet": chat.undo,
         "has no turn": chat.regenerate,
         "takes no num_beams": lambda: chat.send("a", num_beams=2),
+        "takes no generation_config": lambda: chat.send("a", generation_config=model.generation_config),
         "must be a string": lambda: chat.send([{"role": "user"}]),
         "not valid UTF-8": lambda: chat.send("\udcff"),
         "may hold 10 characters": lambda: chat.send("a" * 11),

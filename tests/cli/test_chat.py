@@ -4,11 +4,13 @@ import io
 import os
 import select
 import sys
+from types import SimpleNamespace
 
 import pytest
-from helpers import chat_pair
+from helpers import chat_pair, write
 
 from xpos_hf.chat import Conversation
+from xpos_hf.cli import chatting
 
 
 @pytest.fixture
@@ -57,6 +59,7 @@ def test_slash_commands(pair, chat, tmp_path):
         ("/save model/config.json", "Choose another name"),
         ("/save nowhere/chat", "no folder nowhere"),
         ("/load model/config.json", "no saved cache"),
+        ("/load ~nobody-at-all.chat", "no file"),
         ("/read missing.txt", "No such file"),
         (b"caf\xe9", "UTF-8"),
     ],
@@ -65,6 +68,23 @@ def test_an_error_in_a_pipe_is_one_line(pair, chat, text, message):
     code, _, errors = chat(text)
     assert (code, errors.count("\n")) == (1, 1)
     assert message in errors
+
+
+def test_a_file_goes_with_one_message_even_if_the_reply_is_stopped(pair, tmp_path, monkeypatch, capsys):
+    write(tmp_path, {"short": "notes", "long": "a" * 95})
+    lines, interrupts = iter(["/read long", "/read short", "one", "two", "/save chat", "/quit"]), [KeyboardInterrupt]
+
+    def print_text(text):
+        if interrupts:
+            raise interrupts.pop()
+
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, reconfigure=lambda **_: None))
+    monkeypatch.setattr("builtins.input", lambda _: next(lines))
+    monkeypatch.setattr(chatting, "print_text", print_text)
+    monkeypatch.setattr(chatting, "MAX_MESSAGE_CHARACTERS", 100)
+    chatting.Chat(*pair, None, {}).run()
+    assert [message["content"] for message in Conversation.load("chat", *pair).messages[::2]] == ["notes\n\none", "two"]
+    assert "long is too long" in capsys.readouterr().err
 
 
 def test_a_model_without_a_template_continues_the_text(chat, trained, tmp_path):

@@ -189,9 +189,11 @@ class Conversation:
 
     def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
         options, fixed = self._options | options, _FIXED | _FIXED_NONE
-        for name in (*fixed, "max_length", "streamer", "cache", "past_key_values"):
+        for name in (*fixed, "generation_config", "max_length", "streamer", "cache", "past_key_values"):
             if options.get(name) not in (None, fixed.get(name)):
-                raise InputError(f"A conversation streams one reply from its own cache, and takes no {name}.")
+                raise InputError(
+                    f"A conversation streams one reply, with its own cache and length. It takes no {name}."
+                )
         length = self._reader.model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
         return {"max_new_tokens": length, "tokenizer": self._tokenizer} | options | fixed
 

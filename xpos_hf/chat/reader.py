@@ -42,7 +42,7 @@ class Reader:
 
     def generate(self, streamer: Any, options: dict[str, Any]) -> None:
         """Continue the prompt that was last read."""
-        settings = vars(options.get("generation_config") or self.model.generation_config) | options
+        settings = vars(self.model.generation_config) | options
         is_off = (None, 0, 1.0)
         needs_all = any(settings.get(name) not in is_off[: 3 if "penalty" in name else 2] for name in _READ_WHOLE_TEXT)
         prompt, device = self.tokens, self.model.device

@@ -1,6 +1,7 @@
 """The `chat` command's loop: a message a line, from a terminal or a pipe."""
 
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..chat import Conversation
+from ..chat.conversation import MAX_MESSAGE_CHARACTERS
 from ..errors import InputError, first_line
 from ..support.terminal import console, print_text, printable
 from .completion import read_prompt
@@ -70,12 +72,14 @@ class Chat:
             name, _, argument = line.strip().partition(" ")
             self._command(name.lower(), argument.strip().strip("\"'"))
         elif line.strip():
-            separator = self._separator * bool(conversation.messages)
-            self._reply(separator + self._attached + line.removeprefix("/"))
-            self._attached = ""
+            earlier = len(conversation.messages)
+            try:
+                self._reply(self._separator * bool(earlier) + self._attached + line.removeprefix("/"))
+            finally:
+                self._attached *= len(conversation.messages) == earlier  # A stopped reply has used it too.
 
     def _command(self, name: str, argument: str) -> None:
-        conversation, path = self._conversation, Path(argument).expanduser()
+        conversation, path = self._conversation, Path(os.path.expanduser(argument))
         if (name in ("/read", "/save", "/load")) != bool(argument):
             name = "/unknown"
         match name:
@@ -94,7 +98,10 @@ class Chat:
                 self._attached = ""
                 console.print("Started again.")
             case "/read":
-                self._attached += read_prompt(path, "utf-8") + "\n\n"
+                attached = self._attached + read_prompt(path, "utf-8") + "\n\n"
+                if len(attached) > (limit := MAX_MESSAGE_CHARACTERS * 9 // 10):
+                    raise InputError(f"{path} is too long: the files before a message may hold {limit:,} characters.")
+                self._attached = attached
                 console.print(printable(f"{path} will come before your next message."))
             case "/save":
                 conversation.save(path)
