@@ -69,8 +69,9 @@ def plan_passes(
     """
     (batch_size, width), retention_layers = inputs.shape[:2], set(config.retention_layers or ())
     has_attention = len(retention_layers) < config.num_hidden_layers
-    stores_keys = isinstance(past, History) and has_attention
-    history = past if isinstance(past, History) else History.empty(past, batch_size, inputs.device)
+    # The rule is this module's own, while a history may be of another checkpoint's copy of the class.
+    history = History.empty(past, batch_size, inputs.device) if isinstance(past, BlockRule) else past
+    stores_keys = history is past and has_attention
     starts_at_0 = isinstance(history.length, int) and history.length == 0
     rule, is_real = history.rule, _real_tokens(attention_mask, batch_size, width, history)
     tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)

@@ -3,6 +3,7 @@
 import io
 import os
 import select
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -106,7 +107,8 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_reply(pair):
 
     process, terminal = pty.fork()
     if not process:
-        os.execv(sys.executable, [sys.executable, "-m", "xpos_hf", "chat", "model", "--max-new-tokens", "1000000"])
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+        os.execv(sys.executable, [sys.executable, "-m", "xpos_hf", "chat", "model", "--max-new-tokens", "5000"])
 
     def type_and_wait(keys, *expected):
         os.write(terminal, keys)
