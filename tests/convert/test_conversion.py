@@ -204,9 +204,13 @@ def test_a_converted_chat_model_answers_from_beyond_its_blocks(tmp_path):
 @pytest.mark.download
 def test_lookback_answers_from_a_system_prompt_that_the_blocks_have_dropped(tmp_path):
     convert("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, block_size=64)
-    small_talk = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hello! How can I help?"}]
+    capitals = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo", "Peru": "Lima"}
+    capitals |= {"Egypt": "Cairo", "Norway": "Oslo", "Kenya": "Nairobi"}
     messages = [{"role": "system", "content": "You are a helpful assistant. The user's dog is called Biscuit."}]
-    messages += [*small_talk * 15, {"role": "user", "content": "What is my dog called?"}]
+    for country, city in capitals.items():  # After many turns that are all alike, even the original only echoes.
+        messages.append({"role": "user", "content": f"What is the capital of {country}?"})
+        messages.append({"role": "assistant", "content": f"The capital of {country} is {city}."})
+    messages.append({"role": "user", "content": "What is my dog called?"})
     generator = pipeline("text-generation", str(tmp_path), dtype=torch.float32)
     for count in (0, RECOMMENDED_LOOKBACK):
         generator.model.config.lookback_keys = count
