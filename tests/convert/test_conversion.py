@@ -118,6 +118,8 @@ def test_what_transformers_looks_up_by_model_type_carries_over(tmp_path, tokeniz
     convert(tmp_path / "source", tmp_path / "out")
     folders, text = (tmp_path / "source", tmp_path / "out"), "The café's 1234 cats\n\n  sat"
     theirs, ours = ((AutoTokenizer.from_pretrained(x), AutoConfig.from_pretrained(x)) for x in folders)
+    for _, config in (theirs, ours):
+        config.config = config  # Transformers 5.24 asks for a model.
     assert ours[0](text).input_ids == theirs[0](text).input_ids
     assert get_response_template(*ours) == get_response_template(*theirs)
     assert (get_response_template(*ours) is not None) == family.startswith("qwen")

@@ -3,6 +3,7 @@
 import json
 import logging
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -191,4 +192,5 @@ def _response_template(tokenizer: Any, original: Any) -> Any:
     except ImportError as error:
         logger.warning("The tool-call parser could not be carried over: %s", first_line(error))
         return getattr(tokenizer, "response_template", None)
-    return get_response_template(tokenizer, original)
+    # Transformers 5.24 takes a model here, and later versions its config.
+    return get_response_template(tokenizer, SimpleNamespace(model_type=original.model_type, config=original))
