@@ -53,6 +53,7 @@ class XPosConfig(PreTrainedConfig):
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         lookback_keys: How many of the keys that the blocks have dropped a query may fetch, per head. Above 0, the
             cache keeps all keys.
+        chunked_loss: In training mode, compute the loss of `labels` without holding all logits, and return none.
         max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
     """
 
@@ -90,6 +91,7 @@ class XPosConfig(PreTrainedConfig):
     retention_layers: list[int] | None = None
     qk_norm: bool = False
     lookback_keys: int = 0
+    chunked_loss: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_integers(1, "hidden_size", "num_attention_heads", "training_length")
@@ -134,7 +136,7 @@ class XPosConfig(PreTrainedConfig):
         self._check_integers(0, "num_sink_tokens", "lookback_keys")
         for name in ("xpos_gamma", "xpos_scale_base", "rms_norm_eps", "initializer_range"):
             _check_positive(name, getattr(self, name))
-        for name in ("blockwise", "qk_norm", "attention_bias", "mlp_bias", "tie_word_embeddings"):
+        for name in ("blockwise", "qk_norm", "chunked_loss", "attention_bias", "mlp_bias", "tie_word_embeddings"):
             if not isinstance(getattr(self, name), bool):
                 raise _refusal(name, getattr(self, name), "True or False")
         check_choice("position_embedding_type", self.position_embedding_type, POSITION_SCHEMES)

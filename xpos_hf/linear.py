@@ -20,7 +20,8 @@ def linear(layer: nn.Module, states: Tensor) -> Tensor:
     if (
         torch.compiler.is_compiling()
         or not 0 < states.numel() <= MOST_TOKENS * states.shape[-1]
-        or not _is_plain(layer, states)
+        or not _is_fp32_inference(states)
+        or not is_plain_linear(layer)
     ):
         return layer(states)
     weight, width = layer.weight, states.shape[-1]
@@ -34,13 +35,15 @@ def linear(layer: nn.Module, states: Tensor) -> Tensor:
     return output if layer.bias is None else output + layer.bias
 
 
-def _is_plain(layer: nn.Module, states: Tensor) -> bool:
-    """Whether calling the layer would do nothing but an fp32 product on the CPU: no adapter, hook or quantizer."""
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether calling the layer would do nothing but its product: no adapter, hook or quantizer."""
     if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter or "forward" in vars(layer):
         return False
     everywhere = vars(nn.modules.module)
     hooks = layer._forward_hooks or layer._forward_pre_hooks  # noqa: SLF001
-    if hooks or everywhere.get("_global_forward_hooks") or everywhere.get("_global_forward_pre_hooks"):
-        return False
+    return not (hooks or everywhere.get("_global_forward_hooks") or everywhere.get("_global_forward_pre_hooks"))
+
+
+def _is_fp32_inference(states: Tensor) -> bool:
     is_fp32 = states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return states.is_cpu and is_fp32 and not torch.is_grad_enabled()

@@ -26,6 +26,7 @@ from .generation import XPosGenerationMixin
 from .layout import Backend, Layout, choose_layout
 from .linear import linear
 from .lookback import LookBack
+from .loss import chunked_loss
 from .planning import Plan, plan_passes
 from .positions import BlockRule
 from .retention import Decay, XPosRetention
@@ -263,10 +264,15 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
             logits_to_keep: How many of the last columns get logits, or which; 0 is all. Given a number, the model
                 reads only the part of the input that those logits depend on. With look-back, only these columns and
                 the block before them look back.
+            chunked_loss: Takes the place of the config's setting, in any mode.
         """
         inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
         states, rest = self._decode(*inputs, **{"outputs_to_keep": logits_to_keep, **kwargs})
-        logits, loss = linear(self.lm_head, slice_logits_to_keep(states, logits_to_keep)), None
+        states = slice_logits_to_keep(states, logits_to_keep)
+        if labels is not None and kwargs.get("chunked_loss", self.config.chunked_loss and self.training):
+            loss = chunked_loss(self.lm_head, states, labels, kwargs)
+            return modeling_outputs.CausalLMOutputWithPast(loss=loss, **rest)
+        logits, loss = linear(self.lm_head, states), None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
         return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, **rest)

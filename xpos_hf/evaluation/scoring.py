@@ -48,15 +48,16 @@ def token_losses(model: Any, ids: Tensor, last: int | None = None) -> Tensor:
     inputs, targets = ids[:, :-1], ids[:, 1:]
     if last is not None:
         return cross_entropy(last_logits(model, inputs, last), targets[:, -last:])
-    if model.config.model_type != "xpos" or inputs.shape[1] <= TOKENS_AT_ONCE:
+    if model.config.model_type != "xpos":
         return cross_entropy(model(inputs, use_cache=False).logits, targets)
 
-    cache, losses = None, []
-    for piece, piece_targets in zip(in_pieces(inputs), in_pieces(targets), strict=True):
-        output = model(piece, cache=cache, use_cache=True)
+    cache, losses, options = None, [], {"chunked_loss": True, "reduction": "none"}
+    for piece, wanted in zip(in_pieces(inputs), in_pieces(targets), strict=True):
+        use_cache = piece.shape != inputs.shape
+        output = model(piece, labels=piece, shift_labels=wanted, cache=cache, use_cache=use_cache, **options)
         cache = output.cache
-        losses.append(cross_entropy(output.logits, piece_targets))
-    return torch.cat(losses, dim=1)
+        losses.append(output.loss)
+    return torch.cat(losses, dim=1).cpu().double()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,0 +1,82 @@
+"""The language-modelling loss, a chunk of tokens at a time, so that a batch's logits never exist at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .linear import is_plain_linear
+
+# Fewer tokens would spend their time on reading the head's weights.
+CHUNK_TOKENS = 512
+
+_IGNORED = -100
+
+
+def chunked_loss(head: nn.Module, states: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
+    """Transformers' causal loss of `head(states)`, with its `shift_labels`, `ignore_index` and `num_items_in_batch`.
+
+    With the option `reduction="none"` it is each token's loss, `[batch, seq]`, and 0 where there is no target.
+    """
+    ignored, targets = options.get("ignore_index", _IGNORED), options.get("shift_labels")
+    if targets is None:
+        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
+    targets = targets.to(states.device).masked_fill(targets.to(states.device) == ignored, _IGNORED)
+    if options.get("reduction") == "none":
+        return token_losses(head, states, targets)
+    count = options.get("num_items_in_batch")
+    count = (targets != _IGNORED).sum() if count is None else torch.as_tensor(count, device=states.device)
+    return _total_loss(head, states.flatten(0, -2), targets.flatten()) / count
+
+
+def token_losses(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
+    """In the shape of `targets`, and in at least fp32."""
+    chunks = zip(states.flatten(0, -2).split(CHUNK_TOKENS), targets.flatten().split(CHUNK_TOKENS), strict=True)
+    losses = []
+    for chunk, wanted in chunks:
+        logits = _widened(head(chunk))
+        losses.append(nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="none"))
+    return torch.cat(losses).view_as(targets).to(states.device)
+
+
+def _total_loss(head: Any, states: Tensor, targets: Tensor) -> Tensor:
+    if not (torch.is_grad_enabled() and is_plain_linear(head) and head.bias is None):
+        return token_losses(head, states, targets).sum()  # An adapter, a quantizer or a hook has to be called.
+    device = states.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype
+    if dtype.itemsize >= 4 and hasattr(nn.functional, "linear_cross_entropy"):
+        chunking = nn.LinearCrossEntropyOptions(batch_chunk_size=CHUNK_TOKENS, allow_retain_graph=True)
+        return nn.functional.linear_cross_entropy(states, head.weight, targets, reduction="sum", options=chunking)
+    return _LossWithGradients.apply(states, head.weight, targets, dtype)
+
+
+class _LossWithGradients(torch.autograd.Function):
+    """The summed loss. Each chunk's gradients are taken while its logits are at hand, so nothing is computed twice.
+
+    It stands in for torch's `linear_cross_entropy` before 2.13, and in 16 bits: that ignores autocast, and rounds the
+    loss to its inputs' dtype.
+    """
+
+    @staticmethod
+    def forward(context: Any, states: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        matrix, total, state_gradients = weight.to(dtype), _widened(states.new_zeros(())), []
+        weight_gradient = torch.zeros_like(weight, dtype=total.dtype) if context.needs_input_grad[1] else None
+        for chunk, wanted in zip(states.to(dtype).split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True):
+            scores = (chunk @ matrix.T).log_softmax(dim=1, dtype=total.dtype)
+            total = total + nn.functional.nll_loss(scores, wanted, reduction="sum")
+            counts, at = (wanted != _IGNORED)[:, None], wanted.clamp(min=0)[:, None]
+            errors = scores.exp_().scatter_add_(1, at, scores.new_full(at.shape, -1)).to(dtype)
+            state_gradients.append(errors @ matrix * counts)
+            if weight_gradient is not None:
+                weight_gradient += errors.T @ (chunk * counts)
+        context.save_for_backward(torch.cat(state_gradients), weight_gradient)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if part is None else _widened(part) * scale for part in context.saved_tensors), None, None
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
