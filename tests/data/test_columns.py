@@ -51,8 +51,8 @@ def test_an_unclear_column_is_refused(tmp_path, name, columns):
 @pytest.mark.parametrize(
     "columns",
     [
-        {"id": ["a", "b"], "messages": CHATS},
-        {"title": ["A b", "C d"], "messages": CHATS},
+        {"id": ["a", "b"], "chosen": CHATS},
+        {"title": ["A b", "C d"], "chosen": CHATS},
         {"set": ["a", "b"], "input_ids": [[1], [2]]},
     ],
 )

@@ -1,13 +1,23 @@
 import pickle
 import random
 import sys
+from collections import Counter
 from itertools import islice
 
 import pytest
 import torch
-from helpers import PEAK_MIB, python, sentences, spaced_tokenizer
+from helpers import PEAK_MIB, python, sentences, spaced_tokenizer, write_documents
 
-from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents, tokenizing, train_tokenizer
+from xpos_hf.data import (
+    Corpus,
+    collate_rows,
+    hold_out,
+    load_documents,
+    pack_documents,
+    streams,
+    tokenizing,
+    train_tokenizer,
+)
 from xpos_hf.errors import InputError
 
 
@@ -147,3 +157,50 @@ def test_a_spawned_worker_reads_a_stream(corpus, tokenizer):
     rows = data_objects(corpus, tokenizer)[-1]
     loader = torch.utils.data.DataLoader(rows, collate_fn=collate_rows, num_workers=1, multiprocessing_context="spawn")
     assert next(iter(loader))["input_ids"][0].tolist() == list(next(iter(rows))["input_ids"])
+
+
+def streamed_files(tmp_path, count, documents):
+    for index in range(count):
+        write_documents(tmp_path / f"{index:02}.jsonl", [f"{'#' * index}! {text}" for text in sentences(documents)])
+    return Corpus.open(tmp_path)
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_a_stream_draws_on_both_of_two_files_from_its_start(tmp_path, tokenizer, monkeypatch, held_out):
+    monkeypatch.setattr(streams, "_SHUFFLED_TOKENS", 64)
+    corpus = streamed_files(tmp_path, 2, 150)
+    for shuffle_files, expected in ((True, {"!", "#"}), (False, {"!"})):
+        documents = hold_out(corpus)[0] if held_out else corpus
+        stream = pack_documents(documents, tokenizer, 16, streaming=True, shuffle_files=shuffle_files)
+        text = "".join(tokenizer.decode(row["input_ids"]) for row in islice(stream, 60))
+        assert set(text) & {"!", "#"} == expected
+
+
+def test_shuffled_files_give_each_training_token_once_and_no_validation_text(tmp_path, tokenizer):
+    corpus = streamed_files(tmp_path, 12, 5)
+    (tmp_path / "03.jsonl").write_text("")
+    training, _ = hold_out(corpus, 0.3)
+    tokens = Counter(sum(pack_documents(training, tokenizer, 16, keep_remainder=True)["input_ids"], []))  # noqa: RUF017
+    count = tokens.total() // 16
+    stream = [
+        list(row["input_ids"]) for row in islice(pack_documents(training, tokenizer, 16, streaming=True), 2 * count)
+    ]
+    for rows in (stream[:count], stream[count:]):
+        assert (Counter(token for row in rows for token in row) - tokens).total() == 0
+    shuffled = [part for _, part in training.parts_in(reversed(range(12)))]
+    assert sorted(joined(shuffled)) == sorted(joined(training))
+
+
+def test_documents_may_come_from_a_generator(tokenizer):
+    assert pack_documents(iter(sentences(5)), tokenizer, 16)[:] == pack_documents(sentences(5), tokenizer, 16)[:]
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_rendered_text_keeps_its_special_tokens_or_gets_a_warning(caplog, keep):
+    tokenizer = spaced_tokenizer()
+    [row] = pack_documents(["<s>a cat</s>ran</s>\n"], tokenizer, 99, keep_remainder=True, keep_special_tokens=keep)
+    assert (row["input_ids"].count(tokenizer.bos_token_id), row["input_ids"].count(tokenizer.eos_token_id)) == (
+        1,
+        1 + keep,
+    )
+    assert ("--keep-special-tokens" in caplog.text) != keep

@@ -143,7 +143,7 @@ def test_a_mixed_model_trains_on_long_rows(corpus, tmp_path):
 RECORD_ROWS = """
 import os
 from xpos_hf import cli, data
-from xpos_hf.data import packing
+from xpos_hf.data import rows
 from xpos_hf.training import run
 
 def note(kind, line):
@@ -155,8 +155,8 @@ def training_step(self, model, inputs, *args, step=run.RecipeTrainer.training_st
         note("rows", row)
     return step(self, model, inputs, *args)
 
-tokenize = packing.tokenize
-packing.tokenize = lambda *args: note("tokenized", 1) or tokenize(*args)
+tokenize = rows.tokenize
+rows.tokenize = lambda *args: note("tokenized", 1) or tokenize(*args)
 run.RecipeTrainer.training_step = training_step
 cli.main()
 """

@@ -1,7 +1,6 @@
 """From messages to tokens: the template, the system prompt that is pinned, and tokenizing only what has changed."""
 
 import logging
-from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from ..data.rendering import common_characters
 from ..data.tokenizing import encode, opening_tokens
 from ..errors import InputError, first_line
 
@@ -59,7 +59,7 @@ class Prompts:
     def tokens_of(self, messages: list[Message]) -> Tensor:
         """The whole history is rendered, since a template may rewrite any of it. Only tokenizing is costly."""
         (old_text, old), text = self._last, self._render(messages)
-        unchanged, context = _common_characters(old_text, text), _CONTEXT_CHARACTERS
+        unchanged, context = common_characters(old_text, text), _CONTEXT_CHARACTERS
         while (start := unchanged - context) > 0:
             old_end, end = (_tensor(ids) for ids in encode(self._tokenizer, [old_text[start:], text[start:]], True))
             # A tokenizer that starts in mid-text may be out of step at first.
@@ -92,9 +92,3 @@ class Prompts:
 
 def _tensor(tokens: list[int]) -> Tensor:
     return torch.tensor(tokens, dtype=torch.int32)
-
-
-def _common_characters(old: str, new: str) -> int:
-    if new.startswith(old):
-        return len(old)
-    return bisect_left(range(len(old) + 1), True, key=lambda length: not new.startswith(old[:length])) - 1

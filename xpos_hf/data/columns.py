@@ -7,6 +7,8 @@ from itertools import chain
 from typing import Any
 
 from ..errors import InputError
+from .cells import Number, same_name
+from .chats import Chat, chat_column, chat_of
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +20,8 @@ _NAME_OF_AN_ID = re.compile(
 _ADDRESS_OR_HASH = re.compile(r"\w+://\S+|(?=.*\d)[\da-fA-F-]{16,}")
 
 
-class Number(str):
-    """A number, spelled as in the file."""
+class ChatColumn(str):
+    """The name of a column that holds chats."""
 
 
 class TextColumn:
@@ -31,7 +33,7 @@ class TextColumn:
         self._guesses: set[str] = set()
 
     def choose(self, sample: Sequence[Mapping[str, Any]], names: Iterable[str] = ()) -> str:
-        """The column that was asked for, in any case; by default "text"; or else the only one that could be text.
+        """The column that was asked for, in any case; by default "text", a chat, or the only one that could be text.
 
         A nested column has a dotted name. `names` may add columns that the sample leaves out.
         """
@@ -42,6 +44,8 @@ class TextColumn:
         matches = [name for name in known if name == self.name] or [n for n in known if same_name(n, self.name)]
         if any(sum(name in row for name in matches) > 1 for row in sample):
             raise unclear(known, self.wanted)
+        if chats := chat_column(sample, matches[0] if matches else self.wanted):
+            return ChatColumn(chats)
         if matches:
             return matches[0]
         if self.wanted is not None or (guess := _guess(cells, {name for row in sample for name in row})) is None:
@@ -51,8 +55,10 @@ class TextColumn:
             logger.warning("Taking the column %r for the text. To choose another, use --text-column.", guess)
         return guess
 
-    def text_of(self, row: Mapping[str, Any], column: str) -> str | None:
+    def text_of(self, row: Mapping[str, Any], column: str) -> str | Chat | None:
         """`None` if the row lacks the column."""
+        if isinstance(column, ChatColumn):
+            return chat_of(row, column) or ""
         cells = row if column in row else dict(_flattened(row))
         name = column if column in cells else next((name for name in cells if same_name(name, column)), None)
         is_guess = not same_name(column, self.name)
@@ -64,10 +70,6 @@ class TextColumn:
         if not isinstance(cell := cells[name], str | None):
             raise InputError(f"the column {name!r} is a {type(cell).__name__}, not text. See --text-column.")
         return str(cell or "")
-
-
-def same_name(column: str, name: str) -> bool:
-    return column.strip().casefold() == name.strip().casefold()
 
 
 def unclear(names: Sequence[str], wanted: str | None) -> InputError:

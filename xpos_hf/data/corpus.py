@@ -8,7 +8,7 @@ import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -23,16 +23,17 @@ from huggingface_hub import hf_hub_download
 from ..errors import InputError, first_line
 from . import parts
 from .caching import cached_dataset, checksum_of, digest
+from .chats import Chat, words_of
 from .columns import TextColumn
 from .json_rows import read_json
-from .parts import Part, parts_of, read_text
+from .parts import Part, parts_of, read_text, text_of
 from .sources import ROW_SUFFIXES, choose_split, find_splits, format_of
 from .tables import read_arrow, read_csv
 
 logger = logging.getLogger(__name__)
 
 # Change this when the same files and options would give other documents.
-_READERS_VERSION = 2
+_READERS_VERSION = 3
 
 # The zstandard package takes the end of a file that was cut short for the end of its text. Arrow does not.
 _ZSTD = partial(pa.CompressedInputStream, compression="zstd")
@@ -46,6 +47,7 @@ class Corpus:
     """A source's documents, read afresh and in constant memory on each iteration. Make one with `Corpus.open`.
 
     It yields `{"text": ..., "continues": ...}`: a long document comes in parts, all but the last with `continues`.
+    A chat comes whole, with its messages under `"chat"`.
     The other functions of `xpos_hf.data` and `xpos_hf.evaluation` take it wherever they take a dataset.
     """
 
@@ -71,18 +73,24 @@ class Corpus:
         return Splits(source, text_column, config, separator, encoding, streaming).open(split)
 
     def __iter__(self) -> Iterator[Part]:
-        found, empty, choice = 0, 0, TextColumn(self._text_column)
-        for file in self.files:
+        found = False
+        for _, part in self.parts_in(range(len(self.files))):
+            found = True
+            yield part
+        if not found:
+            raise InputError(f"There is no text in {self.files[0]}{' or the other files' * (len(self.files) > 1)}.")
+
+    def parts_in(self, indices: Iterable[int]) -> Iterator[tuple[int, Part]]:
+        """Those of some files, each with its file's index."""
+        empty, choice = 0, TextColumn(self._text_column)
+        for index in indices:
             at_start = True
-            for part in self._read(file, choice):
+            for part in self._read(self.files[index], choice):
                 if at_start and not part["continues"] and not part["text"].strip():
                     empty += 1
                 else:
-                    found += 1
-                    yield part
+                    yield index, part
                 at_start = not part["continues"]
-        if not found:
-            raise InputError(f"There is no text in {self.files[0]}{' or the other files' * (len(self.files) > 1)}.")
         if empty:
             logger.warning("Skipped %d empty row(s) or file(s).", empty)
         if choice.rows_without:
@@ -132,9 +140,10 @@ class Corpus:
                 return
             texts = read_csv(text, choice) if suffix in (".csv", ".tsv") else read_json(text, choice, suffix != ".json")
         for row in texts:
-            if len(row) > parts.MAX_ROW_CHARACTERS:
+            words = words_of(row) if isinstance(row, Chat) else row
+            if len(words) > parts.MAX_ROW_CHARACTERS:
                 raise parts.too_large()
-            yield from parts_of([row])
+            yield from [Part(text=words, continues=False, chat=row)] if isinstance(row, Chat) else parts_of([row])
 
 
 class Splits:
@@ -196,7 +205,9 @@ def load_documents(
 def _whole_documents(corpus: Corpus, source: object) -> Iterator[dict[str, str]]:
     pieces, size = [], 0
     for part in corpus:
-        pieces.append(part["text"])
+        pieces.append(
+            text_of(part, "load_documents gives only text. Read them with Corpus.open, or name a text_column")
+        )
         if (size := size + len(part["text"])) > parts.MAX_ROW_CHARACTERS:
             raise InputError(
                 f"{source} has a document of more than {parts.MAX_ROW_CHARACTERS:,} characters, too large for a "

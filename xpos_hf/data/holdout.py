@@ -2,12 +2,16 @@
 
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
 
 from ..errors import InputError
 from .caching import digest, fingerprint_of
-from .parts import Documents, Part, parts_of
+from .parts import Documents, Part, files_of, parts_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +32,37 @@ class _Side:
     def fingerprint(self) -> str:
         return digest(fingerprint_of(self.documents), self.ranges, self.inside)
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        return files_of(self.documents)
+
     def __iter__(self) -> Iterator[Part]:
-        borders = [border for span in reversed(self.ranges) for border in reversed(span)]
+        return self._cut(parts_of(self.documents), 0)
+
+    def parts_in(self, indices: Iterable[int]) -> Iterator[tuple[int, Part]]:
+        """As `Corpus.parts_in`, with the same text on this side in any order of the files."""
+        corpus: Any = self.documents
+        for index, parts in groupby(corpus.parts_in(indices), itemgetter(0)):
+            start = self._file_starts.get(index, self.ranges[-1][1])
+            yield from ((index, part) for part in self._cut(map(itemgetter(1), parts), start))
+
+    @cached_property
+    def _file_starts(self) -> dict[int, int]:
+        """Of the files that begin before the last range ends."""
+        corpus: Any = self.documents
+        starts: dict[int, int] = {}
         at = 0
-        for part in parts_of(self.documents):
-            text = part["text"]
+        for index, part in corpus.parts_in(range(len(self.files))):
+            starts.setdefault(index, at)
+            if (at := at + len(part["text"])) >= self.ranges[-1][1]:
+                break
+        return starts
+
+    def _cut(self, parts: Iterable[Part], at: int) -> Iterator[Part]:
+        borders = [border for span in reversed(self.ranges) for border in reversed(span)]
+        for part in parts:
+            end = at + len(part["text"])
+            text = part["text"][:1] if "chat" in part else part["text"]  # A chat goes whole to the side of its start.
             while text:
                 while borders and borders[-1] <= at:
                     borders.pop()
@@ -41,9 +71,10 @@ class _Side:
                 size = min(len(text), borders[-1] - at) if borders else len(text)
                 at += size
                 if len(borders) % 2 == self.inside:
-                    at_border = bool(borders) and at == borders[-1]
-                    yield Part(text=text[:size], continues=part["continues"] and not at_border)
+                    continues = part["continues"] and not (borders and at == borders[-1])
+                    yield part if "chat" in part else Part(text=text[:size], continues=continues)
                 text = text[size:]
+            at = end
 
 
 def hold_out(documents: Documents, fraction: float = 0.02, seed: int = 0) -> tuple[Documents, Documents]:

@@ -8,13 +8,15 @@ from typing import IO, Any
 
 from ..errors import InputError
 from . import parts
-from .columns import Number, TextColumn, same_name, take_sample
+from .cells import Number, refuse_surrogates, same_name
+from .chats import Chat, chat_column
+from .columns import TextColumn, take_sample
 
 _ROW_KEYS = ("data", "rows", "records", "documents", "examples", "items", "texts")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
-def read_json(stream: IO[str], choice: TextColumn, one_to_a_line: bool) -> Iterator[str]:
+def read_json(stream: IO[str], choice: TextColumn, one_to_a_line: bool) -> Iterator[str | Chat]:
     """JSON Lines or a JSON list, of strings or of objects; or one object that wraps such a list."""
     values = _values(stream, one_to_a_line)
     first = list(islice(values, 2))
@@ -27,8 +29,8 @@ def read_json(stream: IO[str], choice: TextColumn, one_to_a_line: bool) -> Itera
         for line, row in sample:
             try:
                 text = choice.text_of(row, column) if isinstance(row, dict) and row and column else _bare(row)
-                if text and re.search("[\ud800-\udfff]", text):
-                    raise InputError("the text holds half of a surrogate pair, which is no character.")
+                if isinstance(text, str):
+                    refuse_surrogates(text)
             except InputError as error:
                 raise InputError(f"line {line}: {error}") from None
             if text is not None:
@@ -43,7 +45,7 @@ def _bare(row: Any) -> str:
 
 def _unwrap(value: Any, name: str) -> Iterable[Any]:
     """The rows of a file that holds a single value."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or chat_column([value]) or chat_column([value], name):
         return [value]
     text = next((cell for key, cell in value.items() if same_name(key, name)), None)
     if isinstance(text, dict) and all(key.isdigit() for key in text):  # As pandas saves a table.

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any, TypedDict
+from typing import IO, Any, NotRequired, TypedDict
 
 from ..errors import InputError
+from .chats import Chat, chat_column, chat_of, words_of
 
 PART_CHARACTERS = 1 << 14
 
 # About fifteen times the length of War and Peace.
 MAX_ROW_CHARACTERS = 50_000_000
 
-# Strings, or rows with a "text": a `Dataset`, a `Corpus` or a list.
+# Strings, or rows with a "text" or a chat: a `Dataset`, a `Corpus` or a list.
 Documents = Iterable[str | Mapping[str, Any]]
 
 # Tokenizers do not merge across the start of a word, so cutting there leaves the tokens as they would be.
@@ -22,6 +23,7 @@ _BEFORE_LAST_LINE_END = re.compile(r".*\w(?=\n)", re.DOTALL)
 class Part(TypedDict):
     text: str
     continues: bool  # Whether the next part belongs to the same document.
+    chat: NotRequired[Chat]  # A chat is never cut. Its text is only its words, without any template.
 
 
 def parts_of(documents: Documents) -> Iterator[Part]:
@@ -29,12 +31,33 @@ def parts_of(documents: Documents) -> Iterator[Part]:
         raise InputError("Expected documents, such as a list of strings or load_documents(path), not one string.")
     for document in documents:
         row = {"text": document} if isinstance(document, str) else document
+        chat = row.get("chat") if "text" in row else chat_of(row, chat_column([row]) or "messages")
+        if isinstance(chat, Chat):
+            yield Part(text=words_of(chat), continues=False, chat=chat)
+            continue
+        if "text" not in row:
+            raise InputError(f'A row needs a "text", "messages", or "prompt" and "completion"; got {list(row)}.')
         text, start = row["text"], 0
         while len(text) - start > 2 * PART_CHARACTERS:
             stop = _safe_cut(text, start)
             yield Part(text=text[start:stop], continues=True)
             start = stop
         yield Part(text=text[start:], continues=bool(row.get("continues")))
+
+
+def holds_chats(documents: Documents) -> bool:
+    return "chat" in next(parts_of(documents), ())
+
+
+def files_of(documents: Any) -> tuple[str, ...]:
+    """None, unless they can be read one by one, with `parts_in`."""
+    return documents.files if hasattr(documents, "parts_in") else ()
+
+
+def text_of(part: Part, purpose: str) -> str:
+    if "chat" in part:
+        raise InputError(f"These rows are chats, and {purpose}.")
+    return part["text"]
 
 
 def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:

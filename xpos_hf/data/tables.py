@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 
 from ..errors import InputError
 from . import parts
-from .columns import SAMPLE_CHARACTERS, Number, TextColumn, same_name, take_sample, unclear
+from .cells import Number, same_name
+from .chats import COMPLETION, MESSAGES, PROMPT, Chat
+from .columns import SAMPLE_CHARACTERS, ChatColumn, TextColumn, take_sample, unclear
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ _NOT_WORDS = re.compile(r"(?i)\s*([-+]?[\d.,]+(e[-+]?\d+)?|true|false)\s*")
 _COLUMN_NAME = re.compile(r"\s*\w+([ .-]\w+){0,2}\s*")
 
 
-def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator[str]:
+def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator[str | Chat]:
     if not parquet and stream.read(8) != b"ARROW1\0\0":  # Arrow's file format is this, and then its stream format.
         stream.seek(0)
     reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) if parquet else pa.ipc.open_stream(stream)
@@ -37,6 +39,8 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
     named = [
         name for name in schema.names if same_name(name, choice.name) or same_name(name, choice.name.split(".")[0])
     ]
+    if any(pa.types.is_nested(schema.field(name).type) for name in named):  # It may be a chat.
+        named += [name for name in schema.names if name.lower() in (PROMPT, "tools") and name not in named]
     wanted = rows(
         named or [field.name for field in schema if not pa.types.is_primitive(field.type)] or schema.names[:1]
     )
@@ -47,7 +51,7 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
         yield from (choice.text_of(row, column) or "" for row in chain(sample, wanted) if row)
 
 
-def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str]:
+def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
     """With any usual delimiter, and with or without titles above the header.
 
     Without a word, pyarrow joins rows after an unclosed quotation mark, and DuckDB takes a ragged file for one column.
@@ -70,7 +74,8 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str]:
     padded = f"{delimiter} " in sample[header_line]
     quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": padded}
-    index = _text_index(header, take_sample(csv.reader(body, **dialect)), choice)
+    column = _text_column(header, take_sample(csv.reader(body, **dialect)), choice)
+    index = 0 if isinstance(column, ChatColumn) else header.index(column)
     if titles := [line.strip() for line in sample[:header_line] if line.strip(_DELIMITERS + " \n")]:
         logger.warning("Skipped %d line(s) above a header as titles, such as %r.", len(titles), titles[0][:60])
     rows = csv.reader(chain(body, lines), strict=True, **dialect)
@@ -80,8 +85,12 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str]:
                 yield ""
             elif len(row) <= index or any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error(f"it has {len(row)} cells and the header {len(header)}")
+            elif isinstance(column, ChatColumn):
+                yield choice.text_of(dict(zip(header, row, strict=False)), column) or ""
             else:
                 yield row[index]
+    except InputError as error:
+        raise InputError(f"line {header_line + 1 + rows.line_num}: {error}") from None
     except csv.Error as error:
         if "field limit" in str(error):
             raise parts.too_large() from None
@@ -91,7 +100,7 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str]:
         ) from None
 
 
-def _text_index(header: list[str], rows: list[list[str]], choice: TextColumn) -> int:
+def _text_column(header: list[str], rows: list[list[str]], choice: TextColumn) -> str:
     is_named = any(same_name(name, choice.name) for name in header)
     is_header = all(not name or (_COLUMN_NAME.fullmatch(name) and not _NOT_WORDS.fullmatch(name)) for name in header)
     if not (is_named or is_header):  # A guess would lose the first row of a file that has no header.
@@ -100,7 +109,7 @@ def _text_index(header: list[str], rows: list[list[str]], choice: TextColumn) ->
     column = choice.choose([dict(zip(header, row, strict=False)) for row in typed], header)
     if header.count(column) > 1:
         raise unclear(header, choice.wanted)
-    return header.index(column)
+    return column
 
 
 def _bounded_lines(stream: IO[str]) -> Iterator[str]:
@@ -114,10 +123,13 @@ def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[
     """The first line that names the text column, unless it looks like data; else the widest."""
     widest: tuple[int, str, list[str]] = (0, ",", [])
     filled = [(number, line) for number, line in enumerate(sample) if line.strip(_DELIMITERS + ' \n"')]
-    for number, line in filled[:_TITLE_LINES]:
+    for (number, line), (_, below) in zip(filled[:_TITLE_LINES], [*filled[1:], (0, "")], strict=False):
+        names = [wanted] if wanted else ["text", *(MESSAGES if "[{" in below else ())]
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if any(same_name(cell, wanted or "text") for cell in cells) and (len(cells) > 1 or delimiter == "|"):
+            is_pair = not wanted and {PROMPT, COMPLETION} <= {cell.strip().casefold() for cell in cells}
+            is_named = is_pair or any(same_name(cell, name) for cell in cells for name in names)
+            if is_named and (len(cells) > 1 or delimiter == "|"):
                 above = csv.reader(
                     (earlier for at, earlier in filled[:_TITLE_LINES] if at < number), delimiter=delimiter
                 )

@@ -74,6 +74,10 @@ def anchor_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return anchor if joined[: len(anchor)] == anchor and joined[len(anchor) :] != alone else []
 
 
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+
 def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before a text, such as Llama's BOS."""
     first = tokenizer("a", add_special_tokens=False)["input_ids"][0]

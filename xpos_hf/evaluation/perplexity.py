@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.parts import Documents, parts_of
+from ..data.parts import Documents, parts_of, text_of
 from ..data.tokenizing import encode, opening_tokens
 from ..errors import InputError
 from ..support.terminal import progress_bar
@@ -104,7 +104,8 @@ def _document_tokens(documents: Documents, tokenizer: Any, limit: float) -> Iter
     parts, count = [opening], len(opening)
     for part in parts_of(documents):
         if count < limit:
-            parts.append(torch.tensor(encode(tokenizer, [part["text"]])[0], dtype=torch.long))
+            text = text_of(part, "these measures need plain text. Name a column of text with --text-column")
+            parts.append(torch.tensor(encode(tokenizer, [text])[0], dtype=torch.long))
             count += len(parts[-1])
         if not part["continues"]:
             yield torch.cat(parts)[: int(min(limit, count))]

@@ -1,0 +1,208 @@
+"""Chats are read from every format, rendered by the template, and learnt only where the assistant speaks."""
+
+import copy
+import json
+import random
+
+import datasets
+import pandas
+import pytest
+from helpers import sentences, write
+from transformers import AutoTokenizer
+
+from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents
+from xpos_hf.data.rendering import PLAIN_TEMPLATE
+from xpos_hf.errors import InputError
+from xpos_hf.evaluation import leading_tokens
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+CHAT = [{"role": "system", "content": "a mat"}, *turns("the cat", "the cat", "who ran", "a dog ran")]
+LOOP = "{% for m in messages %}<|start|>{{ m.role }}\nBODY\n{% endfor %}"
+PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+CHATML = LOOP.replace("BODY", "{{ m.content }}<|end|>") + PROMPT
+TAGGED = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}{% else %}"
+TAGGED = LOOP.replace("BODY", TAGGED + "{{ m.content }}<|end|>{% endif %}") + PROMPT
+
+
+@pytest.fixture
+def templated(tokenizer):
+    def make(template=CHATML):
+        result = copy.deepcopy(tokenizer)
+        result.add_special_tokens({"extra_special_tokens": ["<|start|>", "<|end|>"]})
+        result.chat_template = template
+        return result
+
+    return make
+
+
+def texts_and_targets(rows, tokenizer, length=400):
+    """Of each document, with a bar after each run of targets."""
+    batch, found = collate_rows(list(pack_documents(rows, tokenizer, length))), []
+    for token, position, label in zip(*(batch[name].flatten().tolist() for name in batch), strict=True):
+        found += [([], [])] * (position == 0)
+        found[-1][0].append(token)
+        found[-1][1].append(tokenizer.decode([label]) if label >= 0 else "\0")
+    runs = ([run for run in "".join(labels).split("\0") if run] for _, labels in found)
+    return [(tokenizer.decode(ids), run) for (ids, _), run in zip(found, runs, strict=True) if len(ids) > 1]
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"),
+    [
+        (CHATML, "<|end|>"),
+        (TAGGED, "<|end|>"),
+        (PLAIN_TEMPLATE, "<|endoftext|>"),
+        (
+            "{% for m in messages %}{{ m.content + eos_token if m.role == 'assistant' else '[INST] ' + m.content + "
+            "'[/INST]' }}{% endfor %}",
+            "<|endoftext|>",
+        ),
+    ],
+)
+def test_only_the_assistants_turns_and_their_endings_are_targets(templated, template, ending):
+    tokenizer = templated(template)
+    [(text, targets)] = texts_and_targets([{"messages": CHAT}], tokenizer)
+    assert text == tokenizer.apply_chat_template(CHAT, tokenize=False).rstrip()
+    assert targets == [f"the cat{ending}", f"a dog ran{ending}"]
+
+
+def test_the_targets_are_those_of_generation_tags(templated):
+    stock = templated(TAGGED).apply_chat_template(CHAT, return_dict=True, return_assistant_tokens_mask=True)
+    [row] = pack_documents([{"messages": CHAT}], templated(TAGGED), len(stock["input_ids"]))
+    assert row["input_ids"] == stock["input_ids"]
+    assert [int(label >= 0) for label in row["labels"]] == stock["assistant_masks"]
+
+
+def test_a_template_that_adds_eos_only_at_the_end(templated):
+    tokenizer = templated(CHATML.replace("{% endif %}", "{% else %}{{ eos_token }}{% endif %}"))
+    [(_, targets)] = texts_and_targets([{"messages": CHAT}], tokenizer)
+    assert targets == ["the cat<|end|>", "a dog ran<|end|>\n<|endoftext|>"]
+
+
+def test_a_template_without_an_ending_still_teaches_to_stop(templated):
+    tokenizer = templated(CHATML.replace("<|end|>", ""))
+    assert texts_and_targets([{"messages": CHAT}], tokenizer)[0][1] == ["the cat", "a dog ran<|endoftext|>"]
+
+
+def test_a_template_that_drops_earlier_reasoning_gives_each_turn_its_own_prompt(templated):
+    tokenizer = templated(CHATML.replace("m.content", "m.content if loop.last else m.content.split('~')[-1]"))
+    first, second = texts_and_targets([{"messages": turns("who", "hm~a cat", "and", "so~a dog")}], tokenizer)
+    assert (first[1], second[1]) == (["hm~a cat<|end|>"], ["so~a dog<|end|>"])
+    assert "hm~" not in second[0]
+
+
+def test_the_assistants_turns_in_a_prompt_are_not_learnt(templated):
+    [(_, targets)] = texts_and_targets([{"prompt": CHAT[:-1], "completion": CHAT[-1:]}], templated())
+    assert targets == ["a dog ran<|end|>"]
+
+
+@pytest.mark.download
+def test_a_real_template_without_tags():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert "{% generation" not in tokenizer.chat_template
+    [(text, targets)] = texts_and_targets([{"messages": CHAT[1:]}], tokenizer)
+    assert text + "\n" == tokenizer.apply_chat_template(CHAT[1:], tokenize=False)
+    assert targets == ["the cat<|im_end|>", "a dog ran<|im_end|>"]
+
+
+def test_chats_that_fit_stay_whole_and_longer_ones_are_counted(templated, caplog):
+    chats = [turns("who", text) for words in range(1, 30) for text in sentences(4, words, seed=words)]
+    random.Random(0).shuffle(chats)
+    tokenizer, rows = templated(), [{"messages": chat} for chat in chats]
+    expected = [tokenizer.apply_chat_template(chat, tokenize=False).rstrip() for chat in chats]
+    assert sorted(text for text, _ in texts_and_targets(rows, tokenizer, 128)) == sorted(expected)
+    assert (collate_rows(list(pack_documents(rows, tokenizer, 128)))["position_ids"] > 0).float().mean() > 0.85
+    assert not caplog.text
+    assert all(targets for _, targets in texts_and_targets(rows, tokenizer, 16))
+    assert "116 of 116 chats are longer than a row" in caplog.text
+
+
+def test_chats_that_teach_nothing_are_skipped_and_counted(templated, caplog):
+    tokenizer = templated("{{ raise_exception('No system role') if messages[0].role == 'system' else '' }}" + CHATML)
+    rows = [{"messages": chat} for chat in (CHAT, turns("who"), turns("who", "a cat"))]
+    assert len(texts_and_targets(rows, tokenizer)) == 1
+    assert "1 chat(s) that the template refuses (No system role" in caplog.text
+    assert "1 chat(s) that have no reply" in caplog.text
+    with pytest.raises(InputError, match="nothing to learn"):
+        pack_documents(rows[:2], tokenizer, 64)
+
+
+PAIRS = [("Who, pray, was it, then?", "The cat"), ("2 + 2", "4")]
+SHAPES = {
+    "messages": [{"id": "a", "prompt": pair[0], "messages": turns(*pair)} for pair in PAIRS],
+    "only messages": [{"Messages": turns(*pair)} for pair in PAIRS],
+    "pairs": [{"Prompt": prompt, "Completion": completion} for prompt, completion in PAIRS],
+    "pairs of messages": [{"prompt": turns(*pair)[:1], "completion": turns(*pair)[1:]} for pair in PAIRS],
+    "sharegpt": [{"conversations": [{"from": "human", "value": q}, {"from": "GPT", "value": a}]} for q, a in PAIRS],
+    "pieces": [{"messages": turns(*([{"type": "text", "text": text}] for text in pair))} for pair in PAIRS],
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.csv", "semicolons.csv"])
+def test_every_shape_in_every_format(tmp_path, shape, name):
+    frame, file = pandas.DataFrame(SHAPES[shape]), tmp_path / name
+    if name.endswith("csv"):
+        file.write_text("My chats\n\n" + frame.to_csv(index=False, sep="," if name == "a.csv" else ";"))
+    elif name.endswith("parquet"):
+        frame.to_parquet(file)
+    else:
+        frame.to_json(file, orient="records", lines=name == "a.jsonl")
+    assert [part["chat"].messages for part in Corpus.open(file)] == [turns(*pair) for pair in PAIRS]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("column", [None, "messages"])
+def test_tools_and_their_calls_reach_the_template_as_written(tmp_path, name, column):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+    row = {"messages": [*turns("who"), call], "tools": [{"name": "add", "most": 2}]}
+    table = datasets.Dataset.from_list([row])
+    table.to_parquet(tmp_path / name) if name == "a.parquet" else write(tmp_path, {name: json.dumps(row)})
+    [part] = Corpus.open(tmp_path / name, text_column=column)
+    assert (part["chat"].messages, part["chat"].tools) == (row["messages"], row["tools"])
+
+
+def test_a_column_of_text_comes_first_unless_the_chats_are_named(tmp_path):
+    write(tmp_path, {"a.jsonl": json.dumps({"text": "rendered", "messages": CHAT, "chosen": CHAT[:3]})})
+    assert list(Corpus.open(tmp_path)) == [{"text": "rendered", "continues": False}]
+    assert [part["chat"].messages for part in Corpus.open(tmp_path, text_column="chosen")] == [CHAT[:3]]
+    write(tmp_path, {"sms.csv": "messages\n[urgent] call me\nSee you\n"})
+    assert [part["text"] for part in Corpus.open(tmp_path / "sms.csv")] == ["[urgent] call me", "See you"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        ("hello", "must be a list of messages"),
+        ([{"role": "user"}], 'a "role" and a "content"'),
+        (turns([{"type": "image"}]), "must be text"),
+        (turns("\ud800"), "surrogate"),
+        (turns(*"a" * 2001), "more than 2,000 messages"),
+    ],
+)
+def test_a_broken_chat_is_refused_with_its_line(tmp_path, messages, complaint):
+    write(tmp_path, {"a.jsonl": "\n".join(json.dumps({"messages": chat}) for chat in (CHAT, messages))})
+    with pytest.raises(InputError, match=f"a.jsonl: line 2: .*{complaint}"):
+        list(Corpus.open(tmp_path))
+
+
+def test_chats_are_held_out_whole():
+    chats = [turns("who", "a" * 999), turns("who", "b")]
+    for fraction in (0.01, 0.5):
+        sides = hold_out([{"messages": chat} for chat in chats], fraction)
+        assert [[part["chat"].messages for part in side] for side in sides] == [chats[:1], chats[1:]]
+
+
+def test_chats_never_pass_for_plain_text(tmp_path, templated):
+    write(tmp_path, {"a.jsonl": json.dumps({"messages": CHAT})})
+    with pytest.raises(InputError, match=r"Corpus\.open"):
+        load_documents(tmp_path)
+    with pytest.raises(InputError, match="need plain text"):
+        leading_tokens(Corpus.open(tmp_path), templated(), 4)
+    for rows in (["a cat", {"messages": CHAT}], [{"messages": CHAT}, "a cat"]):
+        with pytest.raises(InputError, match="both chats and plain text"):
+            pack_documents(rows, templated(), 16)
