@@ -74,11 +74,11 @@ def writing_to(folder: Path, remedy: str = "Make room, and run the command again
         raise WriteError(f"Cannot write to {folder}: {room}. {remedy}") from error
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f"{UNFINISHED}{path.name}")
     try:
         with writing_to(path.parent):
-            draft.write_text(text, encoding="utf-8")
+            draft.write_text(content, encoding="utf-8") if isinstance(content, str) else draft.write_bytes(content)
             os.replace(draft, path)
     finally:
         _remove(draft)

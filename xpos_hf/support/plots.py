@@ -13,6 +13,11 @@ from .terminal import printable
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^Dvxp"
+
+# The y-axis spans at least this share of its values, so that a change of 1% looks like one.
+_SMALLEST_SPAN = 0.25
+
 _STYLE: Any = {"font.size": 11, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -20,7 +25,7 @@ class Line(NamedTuple):
     label: str
     x: Sequence[float]
     y: Sequence[float]
-    spread: Sequence[float] | None = None
+    spread: Sequence[float | None] | None = None
     colour: int | None = None
     dashed: bool = False
 
@@ -74,19 +79,13 @@ def plot_lines(
     log_x: bool = False,
     log_y: bool = False,
     marks: Mapping[float, str] | None = None,
+    note: str = "",
 ) -> None:
-    """`marks` are labelled vertical rules, such as the training length."""
+    """`marks` are labelled vertical rules, such as the training length, and `note` says what the errors are."""
     with rc_context(_STYLE):
         figure = Figure(figsize=(8, 4.2 + 0.22 * -(-len(lines) // 3)), dpi=110, layout="constrained")
         axes = figure.subplots()
-        handles = []
-        for index, line in enumerate(lines):
-            colour = _COLOURS[(index if line.colour is None else line.colour) % len(_COLOURS)]
-            style: Any = {"color": colour, "linestyle": "--" if line.dashed else "-", "markersize": 4}
-            handles += axes.plot(line.x, line.y, marker="o" if len(line.x) <= 24 else None, **style)
-            if line.spread is not None:
-                low, high = ([y + side * s for y, s in zip(line.y, line.spread, strict=True)] for side in (-1, 1))
-                axes.fill_between(line.x, low, high, color=colour, alpha=0.15, linewidth=0)
+        handles = [_draw(axes, line, index, len(lines)) for index, line in enumerate(lines)]
         for x, label in (marks or {}).items():
             axes.axvline(x, color="grey", linestyle=":", linewidth=1.2)
             place = {"xycoords": ("data", "axes fraction"), "xytext": (4, -2), "textcoords": "offset points"}
@@ -99,6 +98,10 @@ def plot_lines(
             axes.set_xscale("log", base=2)
         if log_y:
             axes.set_yscale("log")
+        low_y, high_y = axes.get_ylim()
+        if (missing := _SMALLEST_SPAN * max(abs(low_y), abs(high_y)) - (high_y - low_y)) > 0:
+            axes.set_ylim(low_y - missing / 2, high_y + missing / 2)
+        if log_y:
             low_y, high_y = axes.get_ylim()
             narrow = ticker.MaxNLocator(7, steps=[1, 2, 5, 10])
             steps = (1.0,) if high_y > 1000 * low_y else (1.0, 2.0, 5.0)
@@ -107,7 +110,9 @@ def plot_lines(
             axes.yaxis.set_major_formatter(plain)
         axes.xaxis.set_major_formatter(plain)
         axes.set(xlabel=x_label, ylabel=y_label)
-        axes.set_title(title, loc="left")
+        axes.set_title(title, loc="left", pad=20 if note else None)
+        above = {"xycoords": "axes fraction", "xytext": (0, 6), "textcoords": "offset points"}
+        axes.annotate(note, (0, 1), color="dimgrey", fontsize=9.5, **above)  # type: ignore[arg-type]
         axes.grid(alpha=0.25)
 
         # Given outright, since matplotlib would hide a label that starts with an underscore.
@@ -117,9 +122,31 @@ def plot_lines(
         figure.savefig(path)
 
 
-def plot_training(history: Sequence[Mapping[str, float]], path: Path) -> None:
+def _draw(axes: Any, line: Line, index: int, count: int) -> Any:
+    """Each curve is thinner than those under it and has its own hollow marker, so that none hides another."""
+    colour = _COLOURS[(index if line.colour is None else line.colour) % len(_COLOURS)]
+    below = (count - 1 - index) / (count - 1) if count > 1 else 0.3
+    style = {"color": colour, "linestyle": "--" if line.dashed else "-", "linewidth": 1.2 + 2.2 * below}
+    if len(line.x) <= 24:
+        style |= {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 5 + 5 * below, "markerfacecolor": "none"}
+    if line.spread is not None:
+        spread = [math.nan if error is None else error for error in line.spread]
+        if len(line.x) <= 24:
+            axes.errorbar(line.x, line.y, spread, fmt="none", color=colour, alpha=0.6, lw=1, capsize=3 + 4 * below)
+        else:
+            low, high = ([y + side * s for y, s in zip(line.y, spread, strict=True)] for side in (-1, 1))
+            axes.fill_between(line.x, low, high, color=colour, alpha=0.15, linewidth=0)
+    return axes.plot(line.x, line.y, **style)[0]
+
+
+def plot_training(history: Sequence[Mapping[str, float]], path: Path, sources: Sequence[str] = ()) -> None:
+    """`sources` name the validation losses to draw, where there are several."""
+    curves = {"eval_loss": "validation"} | {f"eval_{name}_loss": f"validation, {name}" for name in sources}
     lines = []
-    for key, label in (("loss", "training"), ("eval_loss", "validation")):
-        entries = [entry for entry in history if key in entry]
-        lines.append(Line(label, [entry["step"] for entry in entries], [entry[key] for entry in entries]))
-    plot_lines(path, lines, title="Loss", x_label="Step", y_label="Nats per token")
+    for key, label in ({"loss": "training"} | curves).items():
+        points = [(x["step"], x[key], x.get(f"{key}_error")) for x in history if key in x]
+        if points:
+            lines.append(Line(label, *zip(*points, strict=True)))  # type: ignore[arg-type]
+    last = next((entry for entry in reversed(history) if "eval_rows" in entry), None)
+    note = f"Validation: ± one standard error over {last['eval_rows']:,} rows" if last else ""
+    plot_lines(path, lines, title="Loss", x_label="Step", y_label="Nats per token", note=note)
