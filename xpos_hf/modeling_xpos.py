@@ -270,8 +270,7 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         states, rest = self._decode(*inputs, **{"outputs_to_keep": logits_to_keep, **kwargs})
         states = slice_logits_to_keep(states, logits_to_keep)
         if labels is not None and kwargs.get("chunked_loss", self.config.chunked_loss and self.training):
-            loss = chunked_loss(self.lm_head, states, labels, kwargs)
-            return modeling_outputs.CausalLMOutputWithPast(loss=loss, **rest)
+            return modeling_outputs.CausalLMOutputWithPast(chunked_loss(self.lm_head, states, labels, kwargs), **rest)
         logits, loss = linear(self.lm_head, states), None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)

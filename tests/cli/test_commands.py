@@ -22,9 +22,9 @@ def test_train_logs_its_progress(command, tmp_path):
 
 def test_generate_streams_what_the_model_generates(command, trained, tmp_path, monkeypatch):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(trained), AutoTokenizer.from_pretrained(trained)
-    prompt = "\n".join(sentences(400))
+    prompt = "\n".join(sentences(400)).rstrip(".")  # The model would end the document there.
     ids = tokenizer(prompt, return_tensors="pt").input_ids
-    expected = tokenizer.decode(model.generate(ids, max_new_tokens=9)[0, -9:]) + "\n"
+    expected = tokenizer.decode(model.generate(ids, max_new_tokens=9)[0, ids.shape[1] :]) + "\n"
     saved = ("\ufeff" + prompt.replace("\n", "\r\n")).encode()
     (tmp_path / "prompt.txt").write_bytes(saved)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(saved)))
@@ -91,7 +91,7 @@ def test_eval_compares_masks_and_other_architectures(command, trained, corpus, t
     assert {file.stem for file in (tmp_path / "out").glob("*.png")} == plots
 
     command("eval", ours, *options, "--measures", "perplexity,documents", "--update-card", "-o", tmp_path / "again")
-    assert f"| {blockwise['128']['perplexity']:.2f} |" in (ours / "README.md").read_text()
+    assert f"| {blockwise['128']['perplexity']:.2f} ±" in (ours / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

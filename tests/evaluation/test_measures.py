@@ -1,4 +1,5 @@
 import math
+from statistics import fmean, stdev
 
 import pytest
 import reference
@@ -17,7 +18,7 @@ from xpos_hf.evaluation import (
     scoring,
 )
 from xpos_hf.evaluation.perplexity import Sample
-from xpos_hf.evaluation.resolution import mean_scores
+from xpos_hf.evaluation.resolution import mean_scores, measure_resolution, score_sums
 
 
 def own_loss(model, ids):
@@ -79,7 +80,7 @@ def test_mean_scores_match_the_references_dense_ones(monkeypatch, fields, at_onc
         reference.logits(model, row, record=record)
     block = torch.arange(length) // 4
     displaced = (block[:, None] - block > 1) & model.config.blockwise
-    for curve, *dense in zip(mean_scores(model, rows).values(), *records, strict=True):
+    for curve, *dense in zip(map(mean_scores, score_sums(model, rows).values()), *records, strict=True):
         scores = torch.stack(dense).masked_fill(displaced, -math.inf)
         diagonals = [scores.diagonal(-t, -2, -1) for t in range(length)]
         expected = torch.stack([diagonal[diagonal.isfinite()].mean() for diagonal in diagonals])
@@ -143,3 +144,19 @@ def test_retrieval_finds_what_was_planted_within_a_models_reach(tokenizer, reach
     assert result.summary()["pass_keys"] == sum(found) / 4
     with pytest.raises(InputError, match="two documents"):
         retrieval_by_length(model, tokenizer, Sample(tokens[:1], 1, 1), [4000])
+
+
+def test_errors_are_those_over_the_documents():
+    model, ids = tiny_model(), random_ids(5, 21)
+    alone = [perplexity_by_length(model, Sample(row[None], 20, 1), [8])[8] for row in ids]
+    result = perplexity_by_length(model, Sample(ids, 100, 5), [8])[8]
+    assert alone[0].loss_error is None
+    assert result.loss_error == pytest.approx(stdev(each.loss for each in alone) / 5**0.5, rel=1e-4)
+    assert result.bits_per_byte_error == pytest.approx(stdev(each.bits_per_byte for each in alone) / 5**0.5, rel=1e-4)
+    assert result.perplexity_error == pytest.approx(
+        math.exp(result.loss + result.loss_error) - result.perplexity, rel=0.1
+    )
+
+    others = [Sample(ids[torch.arange(5) != index], 80, 4) for index in range(5)]
+    means = [fmean(measure_resolution(model, sample, 8, False)[0].values()) for sample in others]
+    assert measure_resolution(model, Sample(ids, 100, 5), 8, False)[1] == pytest.approx(stdev(means) * 4 / 5**0.5)

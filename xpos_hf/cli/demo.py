@@ -44,7 +44,8 @@ def run_demo(output: Path, overwrite: bool) -> None:
     model = AutoModelForCausalLM.from_pretrained(output)
     lengths = [_LENGTH * factor for factor in (1, 2, 4, 8, 16)]
     sample = leading_tokens(held_out, tokenizer, lengths[-1], max_documents=16)
-    perplexities = [result.perplexity for result in perplexity_by_length(model, sample, lengths).values()]
+    results = perplexity_by_length(model, sample, lengths).values()
+    perplexities, errors = [x.perplexity for x in results], [x.perplexity_error for x in results]
     rows = [[str(n), f"{n // _LENGTH}×", f"{value:.2f}"] for n, value in zip(lengths, perplexities, strict=True)]
     print_table(f"On {len(sample.tokens)} held-out files", ["Length", "Training length", "Perplexity"], rows)
 
@@ -56,10 +57,11 @@ def run_demo(output: Path, overwrite: bool) -> None:
     with locked(output), staged(output) as folder:
         plot_lines(
             folder / "perplexity.png",
-            [Line("xPos, blockwise", lengths, perplexities)],
+            [Line("xPos, blockwise", lengths, perplexities, errors)],
             title="Held-out perplexity by length",
             x_label="Length (tokens)",
             y_label="Perplexity",
+            note=f"± one standard error over {len(sample.tokens)} files, the same at every length",
             log_x=True,
             marks={_LENGTH: "training length"},
         )

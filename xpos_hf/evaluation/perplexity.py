@@ -12,6 +12,7 @@ from torch import Tensor
 from ..data.parts import Documents, parts_of, text_of
 from ..data.tokenizing import encode, opening_tokens
 from ..errors import InputError
+from ..support.statistics import mean_loss
 from ..support.terminal import progress_bar
 from .scoring import batches, inference, token_losses
 
@@ -33,12 +34,18 @@ class Sample:
 
 @dataclass
 class Perplexity:
-    """`loss` is in nats per token. `loss_by_position` is its mean at each position of a piece."""
+    """`loss` is in nats per token. `loss_by_position` is its mean at each position of a piece.
+
+    The errors are the loss's standard error over the documents, in each unit, and `None` for one document.
+    """
 
     loss: float
     perplexity: float
     bits_per_byte: float
     loss_by_position: list[float]
+    loss_error: float | None = None
+    perplexity_error: float | None = None
+    bits_per_byte_error: float | None = None
 
 
 def leading_tokens(documents: Documents, tokenizer: Any, targets: int, *, max_documents: int | None = None) -> Sample:
@@ -68,10 +75,12 @@ def perplexity_by_length(
         pieces = cut_pieces(sample, length)
         with inference(model):
             losses = torch.cat([token_losses(model, rows) for rows in batches(pieces, f"Length {length}", progress)])
-            total = float(losses.sum())
+            totals = losses.view(len(sample.tokens), -1).sum(1)
             if rest := targets % length:
-                total += sum(float(token_losses(model, row[None, -rest - 1 :]).sum()) for row in sample.tokens)
-        results[length] = _summary(total, len(sample.tokens) * targets, sample.target_bytes, losses.mean(0).tolist())
+                totals += torch.stack([token_losses(model, row[None, -rest - 1 :]).sum() for row in sample.tokens])
+        results[length] = _summary(
+            totals.tolist(), [targets] * len(totals), sample.target_bytes, losses.mean(0).tolist()
+        )
     return results
 
 
@@ -79,16 +88,17 @@ def document_perplexity(
     model: Any, tokenizer: Any, documents: Documents, *, max_documents: int | None = None, progress: bool = False
 ) -> Perplexity:
     """Score each document whole. An xPos model reads it through its cache, with the result of one pass."""
-    total, count, size = 0.0, 0, 0
+    totals, counts, size = [], [], 0
     with inference(model), progress_bar(progress, transient=True) as bar:
         whole = islice(_document_tokens(documents, tokenizer, math.inf), max_documents)
         for tokens in bar.track(whole, description="Whole documents"):
             if len(tokens) > 1:
-                total += float(token_losses(model, tokens[None]).sum())
-                count, size = count + len(tokens) - 1, size + _target_bytes(tokenizer, tokens)
-    if not count:
+                totals.append(float(token_losses(model, tokens[None]).sum()))
+                counts.append(len(tokens) - 1)
+                size += _target_bytes(tokenizer, tokens)
+    if not counts:
         raise InputError("No document has the two tokens that it takes to score one.")
-    return _summary(total, count, size, [])
+    return _summary(totals, counts, size, [])
 
 
 def cut_pieces(sample: Sample, length: int) -> Tensor:
@@ -119,6 +129,8 @@ def _target_bytes(tokenizer: Any, tokens: Tensor) -> int:
     return size(tokens) - size(tokens[:1])
 
 
-def _summary(nats: float, tokens: int, size: int, by_position: list[float]) -> Perplexity:
-    loss = nats / tokens
-    return Perplexity(loss, math.exp(min(loss, 700)), nats / math.log(2) / max(size, 1), by_position)
+def _summary(totals: list[float], counts: list[int], size: int, by_position: list[float]) -> Perplexity:
+    loss, error = mean_loss(totals, counts)
+    perplexity, bits = math.exp(min(loss, 700)), sum(counts) / math.log(2) / max(size, 1)
+    errors = () if error is None else (error, error * perplexity, error * bits)
+    return Perplexity(loss, perplexity, loss * bits, by_position, *errors)

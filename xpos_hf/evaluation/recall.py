@@ -11,7 +11,7 @@ from ..errors import InputError
 from .perplexity import Sample
 from .scoring import batches, inference, token_losses
 
-PASSAGE_TOKENS = 32
+PASSAGE_TOKENS, TRIALS = 32, 16
 
 # Text before the first copy, which keeps it out of the sinks.
 _LEAD_TOKENS = 16
@@ -35,7 +35,7 @@ def recall_by_distance(
     distances: Sequence[int],
     *,
     passage_tokens: int = PASSAGE_TOKENS,
-    trials: int = 16,
+    trials: int = TRIALS,
     progress: bool = False,
 ) -> dict[int, Recall]:
     """Score passages after a copy that ends `distance` tokens before them, and after another passage in its place.

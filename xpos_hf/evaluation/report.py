@@ -1,12 +1,16 @@
 """Results as tables and plots."""
 
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from ..hub import cards
+from ..hub.evaluation_section import add_results
+from ..hub.model_index import Metric, Scores
 from ..support.plots import Grid, Line, plot_grids, plot_lines
+from .recall import TRIALS
 from .resolution import attention_resolution, design_curve
 from .retrieval import DEPTHS, mean_and_error
 
@@ -29,6 +33,7 @@ _TABLES = (
     ("Retrieval by length: loss on the text itself", "retrieval", "text", ".3f"),
     ("Perplexity of whole documents", "documents", "perplexity", ".2f"),
 )
+_CARD_PLOTS = ("perplexity", "resolution", "recall", "retrieval")
 
 
 def tables(results: Results) -> Iterator[Table]:
@@ -43,18 +48,29 @@ def tables(results: Results) -> Iterator[Table]:
 def _cell(point: dict[str, Any] | None, value: str, style: str) -> str:
     if point is None:
         return ""
-    return " ± ".join(format(point[name], style) for name in (value, f"{value}_error") if name in point)
+    figures = point[value], point.get("standard_error" if value == "gain" else f"{value}_error")
+    return " ± ".join(format(figure, style) for figure in figures if figure is not None)
 
 
-def as_markdown(results: Results) -> str:
-    settings = results["settings"]
+def add_to_card(results: Results, folder: Path) -> None:
+    settings, used = results["settings"], results["models"][0]["documents_used"]
     data = cards.as_text(settings["data"]) + (f" ({cards.as_text(settings['split'])})" if settings["split"] else "")
-    used = results["models"][0]["documents_used"]
     parts = [
-        f"Measured with `xpos-hf eval` on the first {settings['targets']:,} tokens of {used} document(s) of {data}."
+        f"Measured with `xpos-hf eval` on the first {settings['targets']:,} tokens of {used} document(s) of {data}. "
+        "Errors are standard errors: over the documents, or over the trials of recall and retrieval."
     ]
     parts += [f"{table.title}:\n\n{cards.markdown_table(table.header, table.rows)}" for table in tables(results)]
-    return "\n\n".join(parts)
+    metrics = [
+        Metric(kind, f"{name} at {length} tokens ({entry['label']})", point[kind])
+        for entry in results["models"]
+        for length, point in entry.get("perplexity", {}).items()
+        for kind, name in (("perplexity", "Perplexity"), ("bits_per_byte", "Bits per byte"))
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        draw_plots(results, Path(scratch))
+        plots = {name: Path(scratch, f"{name}.png") for name in _CARD_PLOTS}
+        figures = {name: plot.read_bytes() for name, plot in plots.items() if plot.exists()}
+    add_results(folder, "\n\n".join(parts), figures, [Scores(settings["data"], settings["split"], metrics)])
 
 
 def draw_plots(results: Results, folder: Path) -> None:
@@ -62,14 +78,16 @@ def draw_plots(results: Results, folder: Path) -> None:
     configs = [entry["config"] for entry in entries if "config" in entry]
     trained = {config["training_length"]: "training length" for config in configs}
     reaches = {entry["reach"]: "reach" for entry in entries if entry["reach"]}
+    used = " or ".join(map(str, sorted({entry["documents_used"] for entry in entries})))
+    documents = f"{used} document(s) of {results['settings']['targets']:,} tokens"
 
-    def lines(measure: str, value: str, spread: str | None = None) -> list[Line]:
+    def lines(measure: str, value: str, spread: str) -> list[Line]:
         return [
             Line(
                 entry["label"],
                 [int(key) for key in entry[measure]],
                 [point[value] for point in entry[measure].values()],
-                [point[spread] for point in entry[measure].values()] if spread else None,
+                [point.get(spread) for point in entry[measure].values()],
                 colour=index,
             )
             for index, entry in enumerate(entries)
@@ -80,29 +98,34 @@ def draw_plots(results: Results, folder: Path) -> None:
         if curves:
             options.setdefault("log_x", True)
             options.setdefault("marks", trained)
+            options.setdefault("note", f"± one standard error over {documents}")
             plot_lines(folder / f"{name}.png", curves, title=title, x_label=x_label, y_label=y_label, **options)
 
     length = "Length (tokens)"
-    draw("perplexity", lines("perplexity", "perplexity"), "Perplexity by length", length, "Perplexity", log_y=True)
-    draw("resolution", lines("resolution", "mean"), "Attention resolution by length", length, "R, mean of layers")
+    curves = lines("perplexity", "perplexity", "perplexity_error")
+    draw("perplexity", curves, "Perplexity by length", length, "Perplexity", log_y=True)
+    curves = lines("resolution", "mean", "mean_error")
+    draw("resolution", curves, "Attention resolution by length", length, "R, mean of layers")
     draw(
         "recall",
         lines("recall", "gain", "standard_error"),
-        "Recall by distance, ± one standard error",
+        "Recall by distance",
         "Tokens between the two copies",
         "Fall in loss (nats per token)",
         marks=reaches | trained,
+        note=f"± one standard error over {TRIALS} passages from {documents}",
     )
     for value, quantity in (("pass_keys", "Share of pass keys right"), ("passages", "Loss on repeated passages")):
-        title = f"{quantity}, ± one standard error"
-        draw(value, lines("retrieval", value, f"{value}_error"), title, length, quantity)
+        note = f"± one standard error over {len(DEPTHS)} planted in each of {documents}"
+        draw(value, lines("retrieval", value, f"{value}_error"), quantity, length, quantity, note=note)
     if retrieved := {entry["label"]: entry["retrieval"] for entry in entries if entry.get("retrieval")}:
         plot_retrieval(folder / "retrieval.png", retrieved)
+    binned = {"log_x": False, "note": f"± one standard error over each point's positions, in {documents}"}
     by_position = [_loss_by_position(entry, index) for index, entry in enumerate(entries) if entry.get("perplexity")]
-    draw("loss_by_position", by_position, "Loss by position", "Position", "Nats per token", log_x=False)
+    draw("loss_by_position", by_position, "Loss by position", "Position", "Nats per token", **binned)
     in_block = [_loss_in_block(entry, index) for index, entry in enumerate(entries) if _has_borders(entry)]
     title = "Loss by position in the block, from the third block on"
-    draw("loss_in_block", in_block, title, "Position in the block", "Nats per token", log_x=False, marks={})
+    draw("loss_in_block", in_block, title, "Position in the block", "Nats per token", marks={}, **binned)
     if configs:
         config = configs[0]
         settings = config["head_dim"], config["xpos_gamma"], config["xpos_scale_base"]
@@ -158,7 +181,6 @@ def _loss_in_block(entry: dict[str, Any], colour: int) -> Line:
 
 def _smoothed(label: str, values: list[float], points: int, colour: int) -> Line:
     step = -(-len(values) // points)
-    starts = range(0, len(values), step)
-    return Line(
-        label, [at + (step - 1) / 2 for at in starts], [fmean(values[at : at + step]) for at in starts], None, colour
-    )
+    bins = {at + (step - 1) / 2: values[at : at + step] for at in range(0, len(values), step)}
+    errors = [stdev(each) / len(each) ** 0.5 if len(each) > 1 else None for each in bins.values()]
+    return Line(label, list(bins), list(map(fmean, bins.values())), errors, colour)

@@ -13,7 +13,7 @@ from ..configuration_xpos import XPosConfig
 from ..errors import InputError
 from ..rotation import frequencies, log_decay_per_token, rotate
 from .perplexity import Sample, cut_pieces
-from .scoring import batches, in_pieces, inference
+from .scoring import batches, in_pieces, inference, tracked
 
 
 def attention_resolution(scores: Tensor | Sequence[float]) -> float:
@@ -48,15 +48,31 @@ def resolution_by_length(
     model: Any, sample: Sample, lengths: Sequence[int], *, progress: bool = False
 ) -> dict[int, dict[int, float]]:
     """For each length, the R of each attention layer by its index. Retention layers have no softmax, and so no R."""
-    results = {}
-    for length in lengths:
-        curves = mean_scores(model, cut_pieces(sample, length)[:, :-1], progress)
-        results[length] = {layer: attention_resolution(curve) for layer, curve in curves.items()}
-    return results
+    return {length: measure_resolution(model, sample, length, progress)[0] for length in lengths}
 
 
-def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, Tensor]:
-    """Each attention layer's mean score by offset, over heads, rows and visible pairs, summed tile by tile."""
+def measure_resolution(
+    model: Any, sample: Sample, length: int, progress: bool
+) -> tuple[dict[int, float], float | None]:
+    """Each layer's R, and the standard error of their mean, from leaving out one document at a time."""
+    documents = cut_pieces(sample, length)[:, :-1].chunk(len(sample.tokens))
+    sums = [score_sums(model, rows) for rows in tracked(documents, f"Resolution at {length}", progress)]
+    stacked = {layer: torch.stack([own[layer] for own in sums]) for layer in sums[0]}
+    by_layer = {layer: attention_resolution(mean_scores(each.sum(0))) for layer, each in stacked.items()}
+    if len(sums) < 2 or not stacked:
+        return by_layer, None
+    without = [[attention_resolution(mean_scores(rest)) for rest in each.sum(0) - each] for each in stacked.values()]
+    means = torch.tensor(without, dtype=torch.float64).mean(0)
+    return by_layer, float(means.std(correction=0) * (len(sums) - 1) ** 0.5)
+
+
+def mean_scores(sums: Tensor) -> Tensor:
+    total, count = sums
+    return (total / count).masked_fill(count == 0, -torch.inf)
+
+
+def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
+    """For each attention layer, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
     layers = [module for module in model.modules() if hasattr(module, "queries_keys_values")]
@@ -81,11 +97,11 @@ def mean_scores(model: Any, rows: Tensor, progress: bool = False) -> dict[int, T
     hooks = [layer.register_forward_pre_hook(collect, with_kwargs=True) for layer in layers]
     try:
         with inference(model):
-            for batch in batches(rows, f"Resolution at {length}", progress) if layers else ():
+            for batch in batches(rows, "", False) if layers else ():
                 cache = XPosCache(model.config)
                 for piece in in_pieces(batch.to(model.device)):
                     model.get_decoder()(piece, cache=cache)
     finally:
         for hook in hooks:
             hook.remove()
-    return {layer: (total / count).masked_fill(count == 0, -torch.inf) for layer, (total, count) in sums.items()}
+    return sums

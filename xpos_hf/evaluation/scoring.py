@@ -1,7 +1,7 @@
 """Running a causal model over rows of tokens, in bounded memory where the model allows it."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,9 +25,12 @@ def inference(model: Any) -> Iterator[None]:
 
 
 def batches(rows: Tensor, description: str, progress: bool) -> Iterator[Tensor]:
+    return tracked(rows.split(max(1, TOKENS_AT_ONCE // rows.shape[1])), description, progress)
+
+
+def tracked(parts: Sequence[Tensor], description: str, progress: bool) -> Iterator[Tensor]:
     if progress and not console.is_terminal:  # A log file gets a line in place of a bar.
         console.print(description)
-    parts = rows.split(max(1, TOKENS_AT_ONCE // rows.shape[1]))
     with progress_bar(progress and console.is_terminal, transient=True) as bar:
         yield from bar.track(parts, description=description)
 

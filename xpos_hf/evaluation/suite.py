@@ -14,7 +14,6 @@ from typing import Any
 from ..data import Corpus
 from ..data.corpus import Splits
 from ..errors import InputError
-from ..hub import cards
 from ..hub.privacy import public_name
 from ..support.folders import locked, require_unused
 from ..support.loading import (
@@ -31,7 +30,7 @@ from ..support.manifest import staged
 from . import report
 from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance, tokens_needed
-from .resolution import resolution_by_length
+from .resolution import measure_resolution
 from .retrieval import SHORTEST, check_sample, retrieval_by_length
 
 logger = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ def evaluate(
         lookback: For xPos models under a blockwise mask: one or several `lookback_keys`. By default the model's own.
         measures: Any of "perplexity", "resolution", "recall", "retrieval" and "documents", which scores them whole.
         targets: How many leading tokens of each document are scored. By default the longest length.
-        update_card: Also put the tables in the card of each model, which must be a folder.
+        update_card: Also put the tables and plots in the card of each model, which must be a folder.
         device: By default a GPU if there is one.
         dtype: By default the model's own on a GPU, and float32 on a CPU.
         reading: Options of `load_documents`. The split is "validation" or "test" where the source has one.
@@ -135,7 +134,7 @@ def evaluate(
     for name, label in zip(names, _labels(names), strict=True) if update_card else ():
         own = [entry for entry in results["models"] if entry["model"] == name]
         own = [entry | {"label": public_name(name) + entry["label"].removeprefix(label)} for entry in own]
-        cards.add_results(Path(name), report.as_markdown(results | {"models": own}))
+        report.add_to_card(results | {"models": own}, Path(name))
     return results
 
 
@@ -224,10 +223,14 @@ def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Plan) -> dict[st
             kept = result["loss_by_position"] if int(length) == lengths[-1] else []
             result["loss_by_position"] = [round(loss, 4) for loss in kept]
     if "resolution" in plan.measures and model.config.model_type == "xpos":
-        by_layer = resolution_by_length(model, sample, lengths, progress=plan.progress)
+        resolutions = {length: measure_resolution(model, sample, length, plan.progress) for length in lengths}
         measured["resolution"] = {
-            str(length): {"mean": fmean(layers.values()), "layers": {str(i): r for i, r in layers.items()}}
-            for length, layers in by_layer.items()
+            str(length): {
+                "mean": fmean(layers.values()),
+                "mean_error": error,
+                "layers": {str(i): r for i, r in layers.items()},
+            }
+            for length, (layers, error) in resolutions.items()
             if layers
         }
     if "recall" in plan.measures:

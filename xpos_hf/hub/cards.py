@@ -12,12 +12,10 @@ from huggingface_hub import ModelCard, ModelCardData
 from ..errors import InputError
 from ..support.folders import write_atomically
 from ..support.loading import RECOMMENDED_LOOKBACK, load_config, reach
-from ..support.manifest import amend
 from ..support.terminal import printable
 from .privacy import public_name, without_paths
 
 _SCHEMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi"}
-_RESULTS_START, _RESULTS_END = "<!-- evaluation -->", "<!-- end of evaluation -->"
 _INHERITED = ("license", "license_name", "license_link", "language")
 
 
@@ -76,17 +74,9 @@ def is_conversion_card(card: Path) -> bool:
     return card.is_file() and b"with other attention, and no further training" in card.read_bytes()
 
 
-def add_results(folder: Path, markdown: str) -> None:
-    """Put an evaluation in a card, in the place of any earlier one. The rest of the card stays as it is."""
-    text = _card_text(folder, folder.resolve().name)
-    section = f"{_RESULTS_START}\n## Evaluation\n\n{markdown}\n{_RESULTS_END}"
-    text, found = re.subn(f"{_RESULTS_START}.*?{_RESULTS_END}", lambda _: section, text, count=1, flags=re.DOTALL)
-    amend(folder, "README.md", text if found else f"{text.rstrip()}\n\n{section}\n")
-
-
 def card_for_repo(folder: Path, repo_id: str) -> str:
     """The folder's card, with the repository's name in the loading example."""
-    return re.sub(r"(?m)^model_name = .*$", lambda _: f"model_name = {repo_id!r}", _card_text(folder, repo_id), count=1)
+    return re.sub(r"(?m)^model_name = .*$", lambda _: f"model_name = {repo_id!r}", card_text(folder, repo_id), count=1)
 
 
 def inherited_metadata(source: str) -> dict[str, Any]:
@@ -102,7 +92,7 @@ def inherited_metadata(source: str) -> dict[str, Any]:
     return {key: loaded.data.get(key) for key in kept if loaded.data.get(key)}
 
 
-def _card_text(folder: Path, name: str) -> str:
+def card_text(folder: Path, name: str) -> str:
     if not (folder / "README.md").is_file():
         return _render(name, load_config(folder), {})
     try:

@@ -14,6 +14,7 @@ from ..support.loading import StrPath, load_config
 from ..support.manifest import read_manifest
 from ..support.model_files import LEGAL_FILES, TOKENIZER_FILES, existing, model_files, weight_files
 from . import cards
+from .evaluation_section import plots_in
 from .privacy import recipe_without_paths
 
 logger = logging.getLogger(__name__)
@@ -51,10 +52,11 @@ def files_to_publish(folder: Path, repo_id: str, checkpoint: Path | None = None)
     """The one list behind every push: the model in `folder` or `checkpoint`, and what we wrote to describe it."""
     model, recorded = checkpoint or folder, read_manifest(folder)
     files: Upload = {name: model / name for name in model_files(model)}
-    for name in existing(folder, (*LEGAL_FILES, "recipe.yaml", "loss.png")):
+    card = cards.card_for_repo(folder, repo_id)
+    for name in existing(folder, (*LEGAL_FILES, "recipe.yaml", "loss.png", *plots_in(card))):
         if recorded is None or name in recorded:
             files[name] = recipe_without_paths(folder / name).encode() if name == "recipe.yaml" else folder / name
-    return files | {"README.md": cards.card_for_repo(folder, repo_id).encode()}
+    return files | {"README.md": card.encode()}
 
 
 @dataclass(frozen=True)
