@@ -85,7 +85,7 @@ def _readings(value: Any) -> Iterator[Any]:
         yield [str(item) if isinstance(item, str) else item for item in value]
     elif isinstance(value, str):
         word = value.strip().lower()
-        if isinstance(value, Unquoted) and word in _NULLS:
+        if isinstance(value, Unquoted) and word in _NULLS and not value.isspace():
             yield None
         if word in _BOOLEANS:
             yield _BOOLEANS[word]
