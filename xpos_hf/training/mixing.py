@@ -1,0 +1,114 @@
+"""Which rows a step trains on: each source in its share, and the same rows on any number of devices."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import datasets
+import numpy as np
+from torch.utils.data import ConcatDataset, Sampler
+
+
+class SourceRows(NamedTuple):
+    name: str
+    training: Any
+    validation: datasets.Dataset
+    size: int  # In training rows. That of a stream is an estimate.
+
+
+class Batch(NamedTuple):
+    """A step's `rows`, and the empty rows that give every device an equal number."""
+
+    rows: int
+    filler: int
+    is_global: bool  # Whether the recipe has fixed it, whatever the number of devices.
+
+
+@dataclass(frozen=True)
+class Mixture:
+    sources: list[SourceRows]
+    weights: list[float] | None
+    row_length: int
+    streaming: bool
+
+    @property
+    def names(self) -> list[str]:
+        """Of the sources that get figures of their own. An only one needs none."""
+        return [source.name for source in self.sources if len(self.sources) > 1]
+
+    @property
+    def shares(self) -> list[float]:
+        weights = self.weights or [source.size for source in self.sources]
+        return [weight / sum(weights) for weight in weights]
+
+    @property
+    def size(self) -> int:
+        """An epoch has as many rows as all sources together, whatever their weights."""
+        return sum(source.size for source in self.sources)
+
+    @property
+    def validation_rows(self) -> Any:
+        return ConcatDataset([source.validation for source in self.sources])
+
+    def training_rows(self, batch: Batch, seed: int) -> Any:
+        rows = [source.training for source in self.sources]
+        if len(rows) == 1 and not batch.filler:
+            return rows[0]
+        empty = dict.fromkeys(("input_ids", "position_ids"), [0] * self.row_length)
+        if self.streaming:
+            return datasets.IterableDataset.from_generator(partial(_interleaved, rows, self.shares, batch, empty, seed))
+        return ConcatDataset([*rows, [empty] * bool(batch.filler)])  # type: ignore[list-item]
+
+    def order(self, batch: Batch, seed: int, step: Callable[[], int]) -> Sampler[int] | None:
+        """`step` tells how many steps the run has taken."""
+        return None if self.streaming or self.is_plain(batch) else _Order(self, batch, seed, step)
+
+    def is_plain(self, batch: Batch) -> bool:
+        """Whether Trainer's own shuffle will do."""
+        return not batch.is_global and (len(self.sources) == 1 or not self.weights)
+
+
+def _interleaved(streams: list[Any], shares: list[float], batch: Batch, empty: Any, seed: int) -> Iterator[Any]:
+    generator, readers = random.Random(seed), [iter(stream) for stream in streams]
+    while True:
+        yield from map(next, generator.choices(readers, shares, k=batch.rows))
+        yield from [empty] * batch.filler
+
+
+class _Order(Sampler[int]):
+    """An epoch of whole steps. Each source shows all its rows before any again, also from one epoch to the next."""
+
+    def __init__(self, mixture: Mixture, batch: Batch, seed: int, step: Callable[[], int]) -> None:
+        self._sizes, self._shares = [source.size for source in mixture.sources], np.array(mixture.shares)
+        self._batch, self._seed, self._step = batch, seed, step
+        self._steps = -(-mixture.size // batch.rows)
+
+    def __len__(self) -> int:
+        return self._steps * (self._batch.rows + self._batch.filler)
+
+    def __iter__(self) -> Iterator[int]:
+        # Accelerate's wrappers do not all pass `set_epoch` on.
+        epoch, count = self._step() // self._steps, self._steps * self._batch.rows
+        quotas = self._quotas(count)
+        turns = np.random.default_rng([self._seed, epoch]).permutation(np.arange(len(quotas)).repeat(quotas))
+        rows = np.empty(count, dtype=np.int64)
+        for source, quota in enumerate(quotas):
+            rows[turns == source] = sum(self._sizes[:source]) + self._rows_of(source, epoch * quota, quota)
+        filler = np.full((self._steps, self._batch.filler), sum(self._sizes))
+        return map(int, np.hstack([rows.reshape(self._steps, -1), filler]).flat)
+
+    def _quotas(self, count: int) -> np.ndarray:
+        """No source is rounded away, if there is room for all."""
+        least = int(count >= len(self._sizes))
+        wanted = np.maximum(self._shares * count - least, 0) + 1e-9
+        borders = (wanted.cumsum() / wanted.sum() * (count - least * len(wanted))).round().astype(int)
+        return least + np.diff(borders, prepend=0)
+
+    def _rows_of(self, source: int, start: int, count: int) -> np.ndarray:
+        """A stretch of the source's endless sequence of shuffles."""
+        size = self._sizes[source]
+        passes = range(start // size, (start + count) // size + 1)
+        shuffles = [np.random.default_rng([self._seed, each, 1 + source]).permutation(size) for each in passes]
+        return np.concatenate(shuffles)[start % size :][:count]
