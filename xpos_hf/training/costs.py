@@ -1,0 +1,73 @@
+"""What training costs, worked out from the model's shape, and the hardware that it runs on."""
+
+import os
+import platform
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from ..loss import CHUNK_TOKENS
+
+
+def flops_per_token(model: Any, row_length: int) -> float:
+    """Of the products that a forward and a backward pass need. Hidden scores and recomputation do not count."""
+    config, table = model.config, model.get_input_embeddings().weight
+    matrices = [x for x in model.parameters() if x.ndim == 2 and (x is not table or config.tie_word_embeddings)]
+    products = sum((6 if matrix.requires_grad else 4) * matrix.numel() for matrix in matrices)
+    positions, size = torch.arange(row_length), config.attention_block_size
+    visible = torch.minimum(positions, size + positions % size) if config.blockwise else positions
+    retention = len(set(config.retention_layers or ()))
+    keys = (config.num_hidden_layers - retention) * (float(visible.double().mean()) + 1) + retention * config.head_dim
+    return products + 12 * config.num_attention_heads * config.head_dim * keys
+
+
+def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_muon: bool) -> float:
+    """The peak of one device's tensors. The allocator and the program itself come on top."""
+    config = model.config
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    head = config.vocab_size * config.hidden_size
+    with_adamw = min(trained, head * (2 - config.tie_word_embeddings)) if uses_muon else trained
+    shards = args.world_size if args.fsdp and args.device.type != "cpu" else 1
+    weights, gradients = 4 * model.num_parameters() / shards, 4 * trained / shards
+    optimizer = 4 * (trained + with_adamw) / shards
+
+    size, tokens = 2 if args.bf16 or args.fp16 else 4, args.per_device_train_batch_size * row_length
+    queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
+    # What a layer keeps for its backward pass. The norms work in fp32.
+    layer = 4 * 4 * config.hidden_size + size * (2 * config.hidden_size + 4 * config.intermediate_size)
+    layer += size * 2 * (queries + keys) + config.qk_norm * (4 + size) * (queries + keys)
+    layer += size * 2 * keys * (row_length > 2 * config.attention_block_size)  # Tiles hold each key twice.
+    if size == 2:  # Each product keeps its own rounded copy of its input and its weights.
+        layer, weights = layer + 3 * size * config.hidden_size, weights * 1.5
+    layers = config.num_hidden_layers
+    checkpointed = getattr(args, "activation_checkpointing", False) or getattr(args, "gradient_checkpointing", False)
+    activations = tokens * (4 * config.hidden_size * layers + layer if checkpointed else layer * layers)
+    if args.label_smoothing_factor:  # Trainer smooths the whole logits.
+        loss = 4 * 4 * tokens * config.vocab_size
+    else:
+        loss = 4 * min(tokens, CHUNK_TOKENS) * config.vocab_size + 2 * 4 * head * (trained >= head)
+    # Without accumulation, gradients appear only as the activations go.
+    together = gradients + activations if args.gradient_accumulation_steps > 1 else max(gradients, activations)
+    return weights + optimizer + together + loss
+
+
+def device_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    has_figure = device.type == "cpu" and hasattr(os, "sysconf")
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_figure else None
+
+
+def hardware(args: TrainingArguments) -> str:
+    if args.device.type == "cpu":
+        name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        device = f"{name} CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
+    else:
+        module = torch.get_device_module(args.device)
+        device = module.get_device_name(args.device) if hasattr(module, "get_device_name") else args.device.type
+    return f"{args.world_size} × {device}" if args.world_size > 1 else device
+
+
+def precision(args: TrainingArguments) -> str:
+    return "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"

@@ -1,0 +1,61 @@
+"""How long a run would take, from a few real steps that nothing keeps."""
+
+import math
+import time
+from statistics import median
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from transformers import IntervalStrategy, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import SaveStrategy
+
+from .plan import RunPlan
+
+# The first step is slower than the rest, and is not counted.
+_MOST_STEPS, _ENOUGH_SECONDS = 12, 20
+
+
+class Stopwatch(TrainerCallback):
+    """Takes steps of one pass each, since a step of many could take hours. It times the optimizer apart."""
+
+    def __init__(self, plan: RunPlan, steps_done: int) -> None:
+        args = plan.args
+        self._steps, self._passes = plan.steps - steps_done, args.gradient_accumulation_steps
+        every = args.eval_steps if args.eval_steps >= 1 else math.ceil(args.eval_steps * plan.steps)
+        every = {"steps": every, "epoch": plan.steps_per_epoch}.get(args.eval_strategy.value, plan.steps)
+        batches = len(plan.mixture.validation_rows) / (args.per_device_train_batch_size * args.world_size)
+        self._validation_passes = math.ceil(self._steps / every) * batches / 3  # They go only forward.
+        self._ticks: list[float] = []
+
+    @staticmethod
+    def silence(args: TrainingArguments, scratch: str) -> None:
+        """Make these the arguments of a run that only takes steps."""
+        args.output_dir, args.gradient_accumulation_steps, args.report_to = scratch, 1, []
+        args.eval_strategy = args.logging_strategy = IntervalStrategy.NO
+        args.save_strategy, args.max_steps = SaveStrategy.NO, _MOST_STEPS
+        args.eval_on_start = args.load_best_model_at_end = args.logging_first_step = False
+
+    def on_step_begin(self, args: Any, *_: Any, **kwargs: Any) -> None:
+        if not self._ticks:
+            self._tick(args)
+
+    def on_pre_optimizer_step(self, args: Any, *_: Any, **kwargs: Any) -> None:
+        self._tick(args)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._tick(args)
+        if state.global_step > 1 and any(gather_object([self._ticks[-1] - self._ticks[2] > _ENOUGH_SECONDS])):
+            control.should_training_stop = True
+
+    @property
+    def seconds(self) -> float:
+        """For the steps that are left, and their validations."""
+        spans = [later - earlier for earlier, later in zip(self._ticks[2:], self._ticks[3:], strict=False)]
+        one_pass, optimizer = median(spans[::2]), median(spans[1::2])
+        return self._steps * (self._passes * one_pass + optimizer) + self._validation_passes * one_pass
+
+    def _tick(self, args: Any) -> None:
+        if args.device.type != "cpu":
+            torch.accelerator.synchronize()
+        self._ticks.append(time.perf_counter())
