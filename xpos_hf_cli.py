@@ -24,13 +24,15 @@ app = typer.Typer(
 _READING = "Reading the data"
 Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.", show_default=False)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
-Source = Annotated[str, Option("--data", help="A file, a folder, a glob or a Hub dataset.", show_default=False)]
-TextColumn = Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_READING)]
-Split = Annotated[str | None, Option(help="The split to read.", rich_help_panel=_READING)]
-Config = Annotated[str | None, Option(help="The configuration of a Hub dataset.", rich_help_panel=_READING)]
-Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8.", rich_help_panel=_READING)]
+_SOURCE = "A file, a folder, a glob or a Hub dataset."
+_SOURCES = f"{_SOURCE} Repeat it to mix several, each with its own options: --data 'A,text_column=body,weight=3'."
+TextColumn = Annotated[list[str] | None, Option(help="The column that holds the text.", rich_help_panel=_READING)]
+Split = Annotated[list[str] | None, Option(help="The split to read.", rich_help_panel=_READING)]
+Config = Annotated[list[str] | None, Option(help="The configuration of a Hub dataset.", rich_help_panel=_READING)]
+Encoding = Annotated[list[str] | None, Option(help="The files' encoding, if not UTF-8.", rich_help_panel=_READING)]
 Separator = Annotated[
-    str | None, Option(help=r"Text between the documents in a text file; \n is a line break.", rich_help_panel=_READING)
+    list[str] | None,
+    Option(help=r"Text between the documents in a text file; \n is a line break.", rich_help_panel=_READING),
 ]
 Lookback = Annotated[
     int | None,
@@ -90,12 +92,13 @@ def demo(output: Output = Path("xpos-demo"), overwrite: Overwrite = False) -> No
 @_command("train")
 def train(
     recipe: Annotated[str, Argument(help="tiny, tiny-mixed, small, medium, tune, tune-lora, or a YAML file.")],
-    data: Source,
     output: Annotated[Path, Option("--output", "-o", help="A new or empty folder, or that of a run to resume.")],
+    data: Annotated[list[str] | None, Option("--data", help=_SOURCES)] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")] = None,
     start_from: Annotated[str | None, Option("--from", help="An xPos checkpoint to start from.")] = None,
     tokenizer: Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")] = None,
     overwrite: Overwrite = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the time it would take, and stop.")] = False,
     text_column: TextColumn = None,
     split: Split = None,
     config: Config = None,
@@ -104,25 +107,28 @@ def train(
     streaming: Annotated[
         bool, Option("--streaming", help="Write no tokens to disk.", rich_help_panel=_READING)
     ] = False,
+    keep_special_tokens: Annotated[
+        bool, Option("--keep-special-tokens", help="For text that a template has rendered.", rich_help_panel=_READING)
+    ] = False,
     device: Annotated[str | None, Option(help="cpu, or the kind of GPU. By default a GPU, if there is one.")] = None,
     dtype: Annotated[str | None, Option(help="The arithmetic's: float32, bfloat16 or float16.")] = None,
 ) -> None:
     """Train a model from a recipe. The same command resumes a run that was stopped."""
     from xpos_hf import training
-    from xpos_hf.cli.options import training_overrides
+    from xpos_hf.cli.options import reading_options, training_overrides
     from xpos_hf.training.recipe import parse_settings
 
-    reading = _reading(text_column, split, config, separator, encoding)
-    reading |= _given(tokenizer=tokenizer, streaming=streaming or None)
+    reading = reading_options(len(data or ()), text_column, split, config, separator, encoding)
+    reading |= _given(tokenizer=tokenizer, streaming=streaming or None, keep_special_tokens=keep_special_tokens or None)
     overrides = parse_settings(settings or []) | {f"data.{key}": value for key, value in reading.items()}
     overrides |= _given(start_from=start_from) | training_overrides(device, dtype)
-    training.train(training.load_recipe(recipe, overrides), data, output, overwrite=overwrite)
+    training.train(training.load_recipe(recipe, overrides), data, output, overwrite=overwrite, dry_run=dry_run)
 
 
 @_command("eval")
 def evaluate(
     models: Annotated[list[str], Argument(help="Folders or Hub names of causal language models.")],
-    data: Source,
+    data: Annotated[list[str], Option("--data", help=_SOURCE, show_default=False)],
     output: Output,
     lengths: Annotated[str | None, Option(help="Such as 256,512. By default ¼ to 4 training lengths.")] = None,
     distances: Annotated[str | None, Option(help="For recall. By default powers of two.")] = None,
@@ -131,7 +137,7 @@ def evaluate(
     measures: Annotated[str, Option(help="There are also retrieval and documents.")] = "perplexity,resolution,recall",
     targets: Annotated[int | None, Option(min=1, help="Tokens scored per document; by default the top length.")] = None,
     max_documents: Annotated[int, Option(min=1, help="How many documents to score.")] = 32,
-    update_card: Annotated[bool, Option("--update-card", help="Add the tables to each model's card.")] = False,
+    update_card: Annotated[bool, Option("--update-card", help="Add the results to each model's card.")] = False,
     text_column: TextColumn = None,
     split: Split = None,
     config: Config = None,
@@ -142,13 +148,13 @@ def evaluate(
 ) -> None:
     """Measure perplexity by length, attention resolution, recall by distance, and retrieval."""
     from xpos_hf import evaluation
-    from xpos_hf.cli.options import numbers, words
+    from xpos_hf.cli.options import numbers, only_source, reading_options, words
     from xpos_hf.evaluation.report import tables
     from xpos_hf.support.terminal import console, print_table, printable
 
     results = evaluation.evaluate(
         models,
-        data,
+        only_source(data),
         output,
         lengths=numbers("--lengths", lengths),
         distances=numbers("--distances", distances),
@@ -160,7 +166,7 @@ def evaluate(
         update_card=update_card,
         device=device,
         dtype=dtype,
-        **_reading(text_column, split, config, separator, encoding),
+        **reading_options(1, text_column, split, config, separator, encoding),
     )
     for table in tables(results):
         print_table(*table)
@@ -297,10 +303,3 @@ def _sampling(
     sampling = {} if temperature == 0 else _given(temperature=temperature, top_k=top_k, top_p=top_p)
     switch = {"do_sample": bool(sampling)} if sampling or temperature == 0 else {}
     return _given(max_new_tokens=max_new_tokens, repetition_penalty=penalty) | sampling | switch
-
-
-def _reading(
-    text_column: str | None, split: str | None, config: str | None, separator: str | None, encoding: str | None
-) -> dict[str, Any]:
-    separator = separator and separator.replace(r"\r\n", "\n").replace(r"\n", "\n").replace(r"\t", "\t")
-    return _given(text_column=text_column, split=split, config=config, separator=separator, encoding=encoding)

@@ -5,17 +5,19 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 
+import pytest
 import tokenizers
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
-from xpos_hf.training import load_recipe
+from xpos_hf.training import load_recipe, train
 
 VOCAB = 50
 SHAPE = {
@@ -122,6 +124,26 @@ QUICK = {
 def quick(**more):
     """That recipe, with more overrides as `section__key=value`."""
     return load_recipe("tiny", QUICK | {key.replace("__", "."): value for key, value in more.items()})
+
+
+def during_step(monkeypatch, step, action):
+    """Returns the steps that are taken from now on."""
+    taken, stock = [], Trainer.training_step
+
+    def training_step(self, *args):
+        taken.append(self.state.global_step + 1)
+        if taken[-1] == step:
+            action()
+        return stock(self, *args)
+
+    monkeypatch.setattr(Trainer, "training_step", training_step)
+    return taken
+
+
+def stop_at(step, recipe, corpus, folder, number=signal.SIGTERM):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
+        during_step(patch, step, lambda: os.kill(os.getpid(), number))
+        train(recipe, corpus, folder)
 
 
 def write(folder, files):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,9 +11,21 @@ import time
 
 import pytest
 import torch
-from helpers import QUICK, TORCHRUN, as_options, quick, sentences, spaced_tokenizer, weights_in, write, write_documents
+from helpers import (
+    QUICK,
+    TORCHRUN,
+    as_options,
+    during_step,
+    quick,
+    sentences,
+    spaced_tokenizer,
+    stop_at,
+    weights_in,
+    write,
+    write_documents,
+)
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents, packing, sources
 from xpos_hf.errors import InputError
@@ -20,26 +33,6 @@ from xpos_hf.support.folders import locked
 from xpos_hf.training import load_recipe, run, train
 from xpos_hf.training.arguments import training_arguments, use_one_device
 from xpos_hf.training.checkpoints import checkpoints_in, last_whole_checkpoint, step_of
-
-
-def during_step(monkeypatch, step, action):
-    """Returns the steps that are taken from now on."""
-    taken, stock = [], Trainer.training_step
-
-    def training_step(self, *args):
-        taken.append(self.state.global_step + 1)
-        if taken[-1] == step:
-            action()
-        return stock(self, *args)
-
-    monkeypatch.setattr(Trainer, "training_step", training_step)
-    return taken
-
-
-def stop_at(step, recipe, corpus, folder, number=signal.SIGTERM):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
-        during_step(patch, step, lambda: os.kill(os.getpid(), number))
-        train(recipe, corpus, folder)
 
 
 def is_finished(folder):
@@ -231,11 +224,10 @@ def test_every_reported_figure_is_that_of_the_saved_weights(corpus, tmp_path, ca
     assert model.dtype == torch.float32
     assert metrics["eval_loss"] == pytest.approx(model(**collate_rows(list(rows))).loss.item(), rel=1e-5)
     steps, perplexity = 5 if "greater_is_better" in more else 20, f"{metrics['eval_perplexity']:.2f}"
-    assert logged.endswith(perplexity)
-    assert (
-        f"| {steps} | {steps * 128:,} | {metrics['eval_loss']:.4f} | {perplexity} |"
-        in (tmp_path / "README.md").read_text()
-    )
+    assert f"perplexity {perplexity} ±" in logged
+    card = (tmp_path / "README.md").read_text()
+    assert f"| {steps} | {steps * 128:,} |" in card
+    assert re.search(rf"\| {metrics['eval_loss']:.4f} ± \S+ \| {perplexity} ±", card)
 
 
 def test_a_given_tokenizer_loses_its_limit(corpus, tmp_path):

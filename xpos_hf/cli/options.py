@@ -1,11 +1,13 @@
 """From options as they are typed to the workflows' arguments."""
 
 import re
+from typing import Any
 
 import torch
 
 from ..errors import InputError
 from ..support.loading import parse_device, parse_dtype
+from ..training.sources import unescaped
 
 
 def training_overrides(device: str | None, dtype: str | None) -> dict[str, bool]:
@@ -19,6 +21,25 @@ def training_overrides(device: str | None, dtype: str | None) -> dict[str, bool]
     if (precision := parse_dtype(dtype)) is not None:
         overrides |= {"training.bf16": precision == torch.bfloat16, "training.fp16": precision == torch.float16}
     return overrides
+
+
+def reading_options(sources: int, *given: list[str] | None) -> dict[str, Any]:
+    """They hold for all sources. Where there is one, the last value counts, as is usual."""
+    options = {}
+    for name, values in zip(("text_column", "split", "config", "separator", "encoding"), given, strict=True):
+        if values and sources != 1 and len(set(values)) > 1:
+            raise InputError(
+                f"--{name.replace('_', '-')} holds for all sources. Give each its own as in --data 'PATH,{name}=VALUE'."
+            )
+        if values:
+            options[name] = unescaped(values[-1]) if name == "separator" else values[-1]
+    return options
+
+
+def only_source(sources: list[str]) -> str:
+    if len(set(sources)) > 1:
+        raise InputError("eval takes one --data. Run it once for each, or give a folder or a glob that holds them all.")
+    return sources[0]
 
 
 def words(text: str) -> list[str]:

@@ -1,10 +1,10 @@
 """Model cards, from one template."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
@@ -13,10 +13,19 @@ from ..errors import InputError
 from ..support.folders import write_atomically
 from ..support.loading import RECOMMENDED_LOOKBACK, load_config, reach
 from ..support.terminal import printable
+from .model_index import Scores, with_scores
 from .privacy import public_name, without_paths
 
 _SCHEMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi"}
 _INHERITED = ("license", "license_name", "license_link", "language")
+
+
+class Outcome(NamedTuple):
+    """Of a finished run. `tables` is Markdown."""
+
+    tables: str
+    scores: Sequence[Scores]
+    sample: str
 
 
 def as_text(text: object) -> str:
@@ -36,8 +45,8 @@ def write_training_card(
     config: Any,
     parameters: int,
     recipe: dict[str, Any],
-    source: str,
-    results: Mapping[str, str],
+    sources: Sequence[str],
+    outcome: Outcome | None,
 ) -> None:
     given, base = recipe["card"], recipe["start_from"]
     metadata = inherited_metadata(base) if base else {}
@@ -48,7 +57,7 @@ def write_training_card(
     metadata |= {key: _one_line(given[key]) for key in ("license", "language") if given[key]}
 
     shown = without_paths({key: recipe[key] for key in ("model", "training", "data", "lora")})
-    shown["data"] = {key: value for key, value in shown["data"].items() if value is not None}
+    shown["data"] = {key: value for key, value in shown["data"].items() if value not in (None, [])}
     shown = {key: value for key, value in shown.items() if value and (key != "lora" or value["rank"])}
     text = _render(
         name,
@@ -56,11 +65,16 @@ def write_training_card(
         metadata,
         parameters=parameters,
         tuned_from=base and as_text(public_name(base)),
-        data=as_text(given["data_name"] or public_name(source)),
+        data=as_text(given["data_name"] or ", ".join(sources)),
         notes=given["notes"] and as_text(given["notes"]),
         recipe=_fenced("yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)),
-        results=markdown_table(list(results), [list(results.values())]) if results else None,
+        results=outcome and outcome.tables,
+        sample=outcome and _fenced("text", f"{printable(outcome.sample).strip()}\n"),
     )
+    scores = outcome.scores if outcome else []
+    if given["data_name"] and len(scores) == 1:
+        scores = [scores[0]._replace(data=_one_line(given["data_name"]))]
+    text = with_scores(text, name, "Validation during training", scores)
     write_atomically(folder / "README.md", text)
 
 

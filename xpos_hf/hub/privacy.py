@@ -30,9 +30,17 @@ def without_paths(recipe: dict[str, Any]) -> dict[str, Any]:
     public = {key: shortened(value) if key in ("model", "training") else value for key, value in recipe.items()}
     if isinstance(base := recipe.get("start_from"), str):
         public["start_from"] = public_name(base)
-    if isinstance(data := recipe.get("data"), dict) and isinstance(data.get("tokenizer"), str):
-        public["data"] = data | {"tokenizer": public_name(data["tokenizer"])}
+    if isinstance(data := recipe.get("data"), dict):
+        public["data"] = data | {key: _named(data[key]) for key in ("tokenizer", "sources") if key in data}
     return public
+
+
+def _named(source: Any) -> Any:
+    if isinstance(source, list):
+        return [_named(each) for each in source]
+    if isinstance(source, dict):
+        return {key: _named(value) if str(key).lower() == "path" else value for key, value in source.items()}
+    return public_name(source) if isinstance(source, str) else source
 
 
 def recipe_without_paths(file: Path) -> str:

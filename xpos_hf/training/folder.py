@@ -4,8 +4,10 @@ While a process has the folder's lock, the run is being set up or running. Witho
 command resumes it, until the model of its last step is saved: only that marks it as finished.
 """
 
+import copy
 import dataclasses
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,43 +15,56 @@ from ..errors import InputError
 from ..support.folders import RUN_RECORD, require_unused, write_atomically
 from ..support.manifest import adopt, own_files, remove_files, write_manifest
 from . import checkpoints
-from .recipe import Recipe
+from .adamw import FORMAT_1_SETTINGS
+from .recipe import Recipe, load_recipe, set_or_remove
 
-_FORMAT = 1
+logger = logging.getLogger(__name__)
+
+# Format 1 streamed files in their order, and its shipped recipes used AdamW. A run keeps the format that it began in.
+_FORMAT = 2
 _BASE = "the weights to start from"
 
 # Settings that cannot change the weights, and so may change when a run is resumed.
 _INCIDENTAL = (
     *("card.", "data.validation_tokens", "training.hub_", "training.push_to_hub", "training.report_to"),
     *("training.log", "training.save_", "training.eval_", "training.disable_tqdm", "training.run_name"),
-    *("training.per_device_eval_batch_size", "training.ddp_timeout"),
+    *("training.per_device_eval_batch_size", "training.ddp_timeout", "data.sources"),  # "The data" covers those.
 )
 
 
 class RunFolder:
     def __init__(self, path: Path, recipe: Recipe, data: str, base: str | None, devices: int, overwrite: bool) -> None:
         """Refuses a folder that this run may not use. `data` and `base` are checksums."""
-        self.path, self.resumes = path, False
-        self._identity = _identity_of(recipe) | {"the data": data, "the number of devices": devices}
-        self._identity |= {_BASE: base} if base else {}
+        self.path, self.resumes, self.recipe, self.format = path, False, recipe, _FORMAT
+        self._inputs = {"the data": data} | ({_BASE: base} if base else {})
+        self._devices = devices
         if not (path / RUN_RECORD).is_file():
             require_unused(path, "Choose a new or empty folder: --overwrite replaces only an earlier run.")
             return
         try:
-            self._check_resumable(_read_record(path))
-            self.resumes = True
+            record = _read_record(path)
+            begun = _as_begun(recipe, record["identity"]) if record["format"] == 1 else recipe
+            self._check_resumable(record, begun)
         except InputError:
             if not overwrite:
                 raise
+        else:
+            self.resumes, self.recipe, self.format = True, begun, record["format"]
+            if begun != recipe:
+                logger.warning("The recipe has changed since this run began. The run keeps its own settings.")
 
-    def _check_resumable(self, record: dict[str, Any]) -> None:
+    def _identity(self, recipe: Recipe) -> dict[str, Any]:
+        devices = {} if recipe.training.get("tokens_per_step") else {"the number of devices": self._devices}
+        return _identity_of(recipe) | self._inputs | devices
+
+    def _check_resumable(self, record: dict[str, Any], recipe: Recipe) -> None:
         remedy = "Choose another --output, or pass --overwrite to replace it."
         if record["format"] > _FORMAT:
             raise InputError(f"{self.path} was written by a newer xpos-hf. Upgrade to resume it.")
         if record["finished"]:
             further = f"To train its model further, give --from {self.path} and another --output."
             raise InputError(f"{self.path} holds a finished run. {further} To start afresh there, pass --overwrite.")
-        ours = self._identity
+        ours = self._identity(recipe)
         theirs = {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
         if changed := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key)):
             raise InputError(f"{self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
@@ -71,7 +86,7 @@ class RunFolder:
         self._record(finished=True)
 
     def _record(self, finished: bool) -> None:
-        record = {"format": _FORMAT, "finished": finished, "identity": self._identity}
+        record = {"format": self.format, "finished": finished, "identity": self._identity(self.recipe)}
         write_atomically(self.path / RUN_RECORD, json.dumps(record, indent=2))
 
 
@@ -92,6 +107,19 @@ def _read_record(path: Path) -> dict[str, Any]:
         raise InputError(f"{path / RUN_RECORD} is damaged. Choose another --output, or pass --overwrite.") from None
 
 
+def _as_begun(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
+    """Put a shipped recipe's earlier settings back, where `recipe` has today's and the run had those."""
+    ours = _identity_of(recipe)
+    for name, earlier in FORMAT_1_SETTINGS.items():
+        begun, today = copy.deepcopy(recipe), _identity_of(load_recipe(name))
+        for key, value in earlier.items():
+            if ours.get(key) == today.get(key) and identity.get(key) == value:
+                set_or_remove(begun, key, value)
+        if all(_identity_of(begun).get(key) == identity.get(key) for key in earlier):
+            return begun
+    return recipe
+
+
 def _identity_of(recipe: Recipe) -> dict[str, Any]:
     """Only what differs from the defaults, so that a setting added later does not strand an unfinished run."""
     settings: dict[str, Any] = {"start_from": recipe.start_from}
@@ -99,4 +127,6 @@ def _identity_of(recipe: Recipe) -> dict[str, Any]:
     for section, values in dataclasses.asdict(recipe).items():
         if isinstance(values, dict):
             settings |= {f"{section}.{key}": v for key, v in values.items() if v != defaults[section].get(key)}
+    if settings.get("training.tokens_per_step"):  # It then only says how much of a step a device takes at once.
+        settings.pop("training.per_device_train_batch_size", None)
     return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}

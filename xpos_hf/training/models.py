@@ -1,6 +1,7 @@
 """The model of a run: its config, its first weights, and its LoRA adapter."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from ..modeling_xpos import XPosForCausalLM
 from ..support.loading import load_config, load_model
 from ..support.model_files import weight_files
 from .recipe import Recipe
+
+logger = logging.getLogger(__name__)
 
 _SHAPE_FIELDS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -39,8 +42,10 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         for name in _SHAPE_FIELDS:
             if recipe.model.get(name, getattr(config, name)) != getattr(config, name):
                 raise InputError(f"model.{name} differs from that of {recipe.start_from}, whose weights would not fit.")
+        if recipe.model.get("qk_norm", config.qk_norm) != config.qk_norm:
+            logger.warning("Left out model.qk_norm: the weights of %s decide it.", recipe.start_from)
         # A recipe's vocab_size is only what it asks of a new tokenizer.
-        config.update({name: value for name, value in recipe.model.items() if name != "vocab_size"})
+        config.update({name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")})
         config.check_values()
         return config
     except ValueError as error:

@@ -1,26 +1,55 @@
-"""From a source of text to a run's tokenizer and rows."""
+"""From a run's sources to its tokenizer and rows."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from ..data import Corpus, hold_out, pack_documents, train_tokenizer
+from ..data.caching import digest
 from ..data.corpus import Splits
-from ..data.parts import Documents
+from ..data.parts import Documents, holds_chats, parts_of
+from ..data.rendering import PLAIN_TEMPLATE
+from ..data.sizes import estimated_characters, leading, tokens_per_character
 from ..errors import InputError
-from ..support.loading import UNLIMITED_LENGTH, StrPath, load_tokenizer
+from ..hub.privacy import public_name
+from ..support.loading import UNLIMITED_LENGTH, load_tokenizer
+from .mixing import Mixture, SourceRows
 from .recipe import DataSettings, Recipe
 
 logger = logging.getLogger(__name__)
 
 
-def open_source(source: StrPath, data: DataSettings) -> tuple[Corpus, Corpus | None]:
+@dataclass(frozen=True)
+class OpenSource:
+    """`options` are its own, and `data` the recipe's settings with those on top."""
+
+    name: str
+    options: dict[str, Any]
+    data: DataSettings
+    training: Corpus
+    validation: Corpus | None
+
+
+def open_sources(sources: list[dict[str, Any]], shared: DataSettings) -> list[OpenSource]:
+    opened, names = [], [public_name(source["path"]) for source in sources]
+    for index, (source, name) in enumerate(zip(sources, names, strict=True)):
+        options = {key: value for key, value in source.items() if key != "path"}
+        data = replace(shared, **{key: value for key, value in options.items() if key != "weight"})
+        name = name if names.count(name) == 1 else f"{name} ({index + 1})"
+        opened.append(OpenSource(name, options, data, *_splits(source["path"], data)))
+        if opened[-1].training in [earlier.training for earlier in opened[:-1]]:
+            raise InputError(f"{source['path']} is given twice. To see more of it, add a weight: PATH,weight=2.")
+    return opened
+
+
+def _splits(path: str, data: DataSettings) -> tuple[Corpus, Corpus | None]:
     """The training split, and the validation split if there is one."""
     reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding", "streaming")}
-    splits = Splits(source, **reading)
+    splits = Splits(path, **reading)
     training = splits.open(data.split or ("train" if "train" in splits.names else None))
     if data.validation_split is not None:
         return training, splits.open(data.validation_split, option="data.validation_split")
@@ -28,44 +57,94 @@ def open_source(source: StrPath, data: DataSettings) -> tuple[Corpus, Corpus | N
     return training, None if validation == training else validation
 
 
+def checksum_of_sources(sources: list[OpenSource]) -> str:
+    if len(sources) == 1 and not sources[0].options:
+        return sources[0].training.identity
+    return digest([(source.training.identity, sorted(source.options.items())) for source in sources])
+
+
 @dataclass(frozen=True)
-class Texts:
+class Text:
+    """One source's text. Its size in `characters` is an estimate, made only where it is needed."""
+
+    source: OpenSource
     training: Documents
     validation: Documents
+    characters: float
+    are_chats: bool
+
+    @classmethod
+    def of(cls, source: OpenSource, needs_size: bool) -> "Text":
+        data = source.data
+        if source.validation is None:
+            training, validation = hold_out(source.training, data.validation_fraction)
+        else:
+            training, validation = source.training, source.validation
+            splits = data.split or "train", data.validation_split or "validation"
+            logger.info("Training on the split %r, and validating on %r.", *splits)
+        if next(parts_of(validation), None) is None:
+            raise InputError(f"{source.name} has too few chats to hold one out for validation. Add some.")
+        size = estimated_characters(source.training) if needs_size else 1
+        return cls(source, training, validation, size, holds_chats(training))
+
+
+@dataclass(frozen=True)
+class Texts:
+    texts: list[Text]
     tokenizer: PreTrainedTokenizerBase
 
     @classmethod
-    def prepare(
-        cls, recipe: Recipe, config: Any, training: Documents, validation: Documents | None, checkpoint: Path | None
-    ) -> "Texts":
+    def prepare(cls, recipe: Recipe, config: Any, sources: list[OpenSource], checkpoint: Path | None) -> "Texts":
         data = recipe.data
-        if validation is None:
-            training, validation = hold_out(training, data.validation_fraction)
-        else:
-            splits = data.split or "train", data.validation_split or "validation"
-            logger.info("Training on the split %r, and validating on %r.", *splits)
+        texts = [Text.of(source, needs_size=data.streaming or len(sources) > 1) for source in sources]
         if given := checkpoint or data.tokenizer or recipe.start_from:
             tokenizer = load_tokenizer(given)
         else:
-            logger.info("Training a tokenizer.")
-            tokenizer = train_tokenizer(training, config.vocab_size, max_characters=data.tokenizer_characters)
+            tokenizer = _new_tokenizer(texts, config.vocab_size, data.tokenizer_characters)
         if recipe.start_from is not None and len(tokenizer) > config.vocab_size:
             raise InputError(f"The tokenizer has a larger vocabulary than the model in {recipe.start_from}.")
+        if any(text.are_chats for text in texts) and not tokenizer.chat_template:
+            logger.warning("The tokenizer has no chat template, so it gets a plain one, with User: and Assistant:.")
+            tokenizer.chat_template = PLAIN_TEMPLATE
         tokenizer.model_max_length = UNLIMITED_LENGTH
-        return cls(training, validation, tokenizer)
+        return cls(texts, tokenizer)
 
-    def pack(self, data: DataSettings, training_length: int, seed: int) -> tuple[Any, Any]:
-        """The training rows, and evenly spaced validation rows."""
-        row_length = data.row_length or training_length
-        shared: dict[str, Any] = {"row_length": row_length, "separate_documents": data.separate_documents}
-        training = pack_documents(
-            self.training,
-            self.tokenizer,
-            training_length=training_length,
-            streaming=data.streaming,
-            seed=seed,
-            **shared,
+    def pack(self, training_length: int, seed: int, shuffle_files: bool) -> Mixture:
+        sources = []
+        for index, text in enumerate(self.texts):
+            data, length = text.source.data, text.source.data.row_length or training_length
+            shared = {name: getattr(data, name) for name in ("separate_documents", "keep_special_tokens")}
+            order: dict[str, Any] = {"streaming": data.streaming, "seed": seed + index, "shuffle_files": shuffle_files}
+            rows = pack_documents(
+                text.training, self.tokenizer, length, training_length=training_length, **shared, **order
+            )
+            held_out = pack_documents(text.validation, self.tokenizer, length, keep_remainder=True, **shared)
+            count = min(len(held_out), max(1, data.validation_tokens // length // len(self.texts)))
+            held_out = held_out.select([row * len(held_out) // count for row in range(count)])
+            if data.streaming:
+                size = max(1, round(text.characters * tokens_per_character(text.training, self.tokenizer) / length))
+            else:
+                size = len(rows)
+            sources.append(SourceRows(text.source.name, rows, held_out, size))
+        return Mixture(sources, _weights(self.texts), length, data.streaming)
+
+
+def _weights(texts: list[Text]) -> list[float] | None:
+    options = [text.source.options for text in texts]
+    return [own.get("weight", 1) for own in options] if any("weight" in own for own in options) else None
+
+
+def _new_tokenizer(texts: list[Text], vocab_size: int, characters: int) -> PreTrainedTokenizerBase:
+    """It learns from each source as much as the model will."""
+    logger.info("Training a tokenizer.")
+    weights = _weights(texts) or [text.characters for text in texts]
+    samples = (leading(text.training, characters * w / sum(weights)) for text, w in zip(texts, weights, strict=True))
+    tokenizer = train_tokenizer(chain.from_iterable(samples), vocab_size, max_characters=len(texts) * characters)
+    if len(tokenizer) < vocab_size:
+        logger.warning(
+            "The text gives a vocabulary of only %s tokens, not the %s of model.vocab_size. Add text, or give a "
+            "--tokenizer.",
+            f"{len(tokenizer):,}",
+            f"{vocab_size:,}",
         )
-        validation = pack_documents(self.validation, self.tokenizer, keep_remainder=True, **shared)
-        count = min(len(validation), max(1, data.validation_tokens // row_length))
-        return training, validation.select([row * len(validation) // count for row in range(count)])
+    return tokenizer

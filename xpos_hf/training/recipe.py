@@ -1,4 +1,4 @@
-"""Recipes: everything about a run but its data and its folder."""
+"""Recipes: everything about a run but its folder."""
 
 import dataclasses
 import difflib
@@ -15,6 +15,8 @@ from transformers import TrainingArguments
 from ..configuration_xpos import XPosConfig
 from ..errors import InputError
 from ..support.loading import StrPath
+from .adamw import ADAMW_SETTINGS, rules_out_muon
+from .sources import parse_sources
 from .values import Unquoted, accepts, convert, parse_yaml
 
 _MAX_RECIPE_BYTES = 1_000_000
@@ -25,6 +27,13 @@ _NOT_FOR_RECIPES = {
     "training.resume_from_checkpoint": "The same command resumes by itself.",
     "training.hub_token": "Recipes are saved and published; use `hf auth login` or HF_TOKEN.",
     "training.save_only_model": "A run could not resume without its optimizer.",
+}
+
+# An override of the first takes the place of a recipe's second, which would win over it or clash with it.
+_REPLACES = {
+    "training.num_train_epochs": "max_steps",
+    "training.gradient_accumulation_steps": "tokens_per_step",
+    "training.tokens_per_step": "gradient_accumulation_steps",
 }
 
 _KEYWORD_FIELDS = (
@@ -48,6 +57,8 @@ class DataSettings:
     validation_split: str | None = None
     validation_fraction: float = 0.02
     validation_tokens: int = 262_144
+    keep_special_tokens: bool = False
+    sources: list[Any] = field(default_factory=list)
 
 
 @dataclass
@@ -64,6 +75,7 @@ class CardSettings:
     language: str | None = None
     data_name: str | None = None
     notes: str | None = None
+    prompt: str | None = None
 
 
 @dataclass
@@ -97,6 +109,7 @@ _TYPES: dict[str, Any] = {"start_from": str | None} | {
 }
 # These take more than their annotations say.
 _TYPES |= {"training.fsdp": bool | str | list[str] | None, "training.debug": str | list[str]}
+_TYPES["training.tokens_per_step"] = int | None
 for _derived in ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "rope_parameters"):
     _TYPES[f"model.{_derived}"] |= None
 
@@ -115,14 +128,28 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
             _assign(result, key, value)
     except InputError as error:
         raise InputError(f"Recipe {recipe}: {error}") from None
-    if "training.num_train_epochs" in map(_normal, overrides or ()):  # The recipe's max_steps would win over it.
-        result.training.pop("max_steps", None)
+    overridden = {_normal(key) for key in overrides or ()}
+    for key in overridden & _REPLACES.keys():
+        result.training.pop(_REPLACES[key], None)
     for key, value in (overrides or {}).items():
         _assign(result, key, value)
+    if rules_out_muon(result.training):
+        for key, value in ADAMW_SETTINGS.get(str(recipe).lower(), {}).items():
+            if key not in overridden:
+                set_or_remove(result, key, value)
     for name in ("tokenizer_characters", "row_length", "validation_tokens"):
         if (value := getattr(result.data, name)) is not None and value < 2:
             raise InputError(f"data.{name} must be at least 2; got {value}.")
     return result
+
+
+def set_or_remove(recipe: Recipe, key: str, value: Any) -> None:
+    """A key of the model or of training. `None` removes it."""
+    section, name = key.split(".")
+    if value is None:
+        getattr(recipe, section).pop(name, None)
+    else:
+        getattr(recipe, section)[name] = value
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
@@ -182,7 +209,7 @@ def _assign(recipe: Recipe, key: str, value: Any) -> None:
     section, _, name = key.rpartition(".")
     target = getattr(recipe, section) if section else recipe
     fields = target if isinstance(target, dict) else vars(target)
-    fields[name] = convert(key, value, _TYPES[key])
+    fields[name] = parse_sources(value) if key == "data.sources" else convert(key, value, _TYPES[key])
     if name == "report_to" and isinstance(fields[name], str) and "," in fields[name]:
         fields[name] = convert(key, fields[name], list[str])
     if name in _KEYWORD_FIELDS:

@@ -2,29 +2,38 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
-from ..data import collate_rows
 from ..errors import InputError, first_line
 from ..hub import cards
 from ..support.folders import locked
-from ..support.loading import StrPath
+from ..support.loading import StrPath, load_model
 from ..support.manifest import scratch_of, staged
 from ..support.model_files import copy_legal_files
 from ..support.plots import plot_training
 from ..support.signals import StopRequest, stop
-from .arguments import SETUP_ERRORS, training_arguments, use_one_device
+from ..support.terminal import console, printable
+from .arguments import SETUP_ERRORS, data_seed, fit_batch, training_arguments, use_one_device
 from .checkpoints import last_whole_checkpoint, step_of
+from .dry_run import Stopwatch
 from .folder import RunFolder
+from .mixing import Mixture
 from .models import base_checksum, build_model, merge_adapter, model_config, with_lora
-from .preparation import Texts, open_source
+from .muon import MuonFactory
+from .outcome import describe_outcome
+from .plan import RunPlan
+from .preparation import Texts, checksum_of_sources, open_sources
+from .progress import duration
 from .recipe import Recipe
+from .sampling import sample_prompt, sample_text
+from .sources import Source, parse_sources
 from .trainer import RecipeTrainer
 from .uploads import Uploads
 
@@ -32,35 +41,58 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-def train(recipe: Recipe, source: StrPath, output: StrPath, *, overwrite: bool = False) -> dict[str, float]:
+def train(
+    recipe: Recipe,
+    source: Source | Sequence[Source] | None,
+    output: StrPath,
+    *,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> dict[str, float]:
     """Train, or resume, and leave the model, tokenizer, card, recipe and loss plot in `output`.
 
     Ctrl-C and SIGTERM save a checkpoint at the next step, and then raise `KeyboardInterrupt` or `SystemExit`.
 
     Args:
-        source: As for `load_documents`.
+        source: As for `load_documents`, or a list of such. One with options of its own is a mapping, such as
+            `{"path": "chats.jsonl", "weight": 3}`. `None` takes the recipe's `data.sources`.
         overwrite: Replace a finished run, or another recipe's. A folder that holds no run is never replaced.
+        dry_run: Only print the plan and time a few steps. Nothing is written to `output`.
 
     Returns:
-        The `eval_loss` and `eval_perplexity` of the saved model.
+        The `eval_loss` and `eval_perplexity` of the saved model and, with several sources, each one's
+        `eval_NAME_loss` and `eval_NAME_perplexity`. From a dry run: `parameters`, `tokens`, `bytes` and `seconds`.
     """
+    given = parse_sources(source)
+    if not (sources := given or parse_sources(recipe.data.sources)):
+        raise InputError("There is no text to train on. Give --data, or list data.sources in the recipe.")
+    if given and recipe.data.sources:
+        logger.warning("Left out the recipe's data.sources: --data takes their place.")
+    recipe = dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, sources=[] if given else sources))
     with ExitStack() as exits:
-        return _Run(recipe, source, Path(output), exits).run(overwrite)
+        run = _Run(recipe, sources, Path(output), exits)
+        return run.rehearse(overwrite) if dry_run else run.run(overwrite)
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, source: StrPath, output: Path, exits: ExitStack) -> None:
-        self.recipe, self.source, self.output, self.exits = recipe, source, output, exits
-        self.config, self.args = model_config(recipe, output), training_arguments(recipe, output)
+    def __init__(self, recipe: Recipe, sources: list[dict[str, Any]], output: Path, exits: ExitStack) -> None:
+        self.sources, self.output, self.exits = sources, output, exits
         self.request, self.started = StopRequest(), False
         self.uploads: Uploads | None = None
-        self.rows: tuple[Any, Any] | None = None
+        self.mixture: Mixture | None = None
+        self._follow(recipe)
+
+    def _follow(self, recipe: Recipe) -> None:
+        self.recipe, self.config = recipe, model_config(recipe, self.output)
+        self.args = training_arguments(recipe, self.output)
 
     def run(self, overwrite: bool) -> dict[str, float]:
-        self.folder, self.texts, self.base, checkpoint = self._on_main_process(lambda: self._prepare(overwrite))
+        checkpoint = self._set_up(overwrite, writes=True)
         with ExitStack() as self.listening:
             try:
-                trainer = self._train(checkpoint)
+                with self._blaming_the_recipe():
+                    trainer = self._trainer(self._take_folder)
+                    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
                 metrics = self._save(trainer)
             except (KeyboardInterrupt, SystemExit):
                 self._report_stop()
@@ -72,6 +104,53 @@ class _Run:
             self.uploads.wait()
             self.uploads.push_model()
         return metrics
+
+    def rehearse(self, overwrite: bool) -> dict[str, float]:
+        checkpoint = self._set_up(overwrite, writes=False)
+        figures = {"parameters": self.plan.parameters, "tokens": self.plan.tokens, "bytes": self.plan.memory}
+        stopwatch = Stopwatch(self.plan, step_of(checkpoint) if checkpoint else 0)
+        with tempfile.TemporaryDirectory() as scratch, self._blaming_the_recipe():
+            stopwatch.silence(self.args, scratch)
+            trainer = self._trainer(lambda: None)
+            trainer.add_callback(stopwatch)
+            trainer.train()
+        if self.args.process_index == 0:
+            left = " for the rest" * bool(checkpoint)
+            console.print(f"{'Time':<12}about {duration(stopwatch.seconds)}{left}, by a few real steps")
+        return figures | {"seconds": stopwatch.seconds}
+
+    def _set_up(self, overwrite: bool, writes: bool) -> Path | None:
+        """All up to the model and the plan. Returns the checkpoint to resume from."""
+        self.folder, self.texts, self.base, checkpoint = self._on_main_process(lambda: self._prepare(overwrite, writes))
+        if self.folder.recipe != self.recipe:
+            self._follow(self.folder.recipe)
+        mixture = self.mixture or self._pack(self.texts, self.folder)  # The other processes find the rows cached.
+        use_one_device(self.args, checkpoint if self.folder.format == 1 else None)
+        batch = fit_batch(self.args, self.recipe.training.get("tokens_per_step"), mixture.row_length)
+        with self._blaming_the_recipe():
+            set_seed(self.args.seed)
+            model = build_model(self.recipe, self.config, self.texts.tokenizer)
+            self.config, self.parameters = model.config, model.num_parameters()
+            self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
+            self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon)
+        if self.args.process_index == 0:
+            console.print(printable(self.plan.describe()))
+            self.plan.warn()
+        return checkpoint
+
+    @property
+    def _uses_muon(self) -> bool:
+        return self.recipe.training.get("optim") == "muon"
+
+    @contextmanager
+    def _blaming_the_recipe(self) -> Iterator[None]:
+        """For what fails before the first step."""
+        try:
+            yield
+        except SETUP_ERRORS as error:
+            if self.started or isinstance(error, InputError):
+                raise
+            raise InputError(f"The recipe cannot work: {first_line(error)}") from error
 
     def _on_main_process(self, work: Callable[[], Result]) -> Result:
         """Every process gets the main one's result, or its refusal."""
@@ -88,59 +167,49 @@ class _Run:
             raise outcome
         return outcome
 
-    def _prepare(self, overwrite: bool) -> tuple[RunFolder, Texts, str | None, Path | None]:
+    def _prepare(self, overwrite: bool, writes: bool) -> tuple[RunFolder, Texts, str | None, Path | None]:
         """Lock the folder, and then read, check and tokenize without changing what it holds."""
-        training, validation = open_source(self.source, self.recipe.data)
-        self.exits.enter_context(locked(self.output))
-        base = base_checksum(self.recipe)
-        folder = RunFolder(self.output, self.recipe, training.identity, base, self.args.world_size, overwrite)
-        if self.recipe.training.get("push_to_hub"):
+        sources = open_sources(self.sources, self.recipe.data)
+        if writes:
+            self.exits.enter_context(locked(self.output))
+        base, data = base_checksum(self.recipe), checksum_of_sources(sources)
+        folder = RunFolder(self.output, self.recipe, data, base, self.args.world_size, overwrite)
+        if writes and self.recipe.training.get("push_to_hub"):
             self.uploads = Uploads(self.args, is_adapter=bool(self.recipe.lora.rank))
             self.exits.callback(self.uploads.wait, cancel=True)
         checkpoint = last_whole_checkpoint(self.output) if folder.resumes else None
-        texts = Texts.prepare(self.recipe, self.config, training, validation, checkpoint)
+        texts = Texts.prepare(self.recipe, self.config, sources, checkpoint)
         logger.info("Tokenizing.")
-        self.rows = self._pack(texts)
+        self.mixture = self._pack(texts, folder)
         if checkpoint is not None:
             logger.info("Resuming from %s.", checkpoint)
         return folder, texts, base, checkpoint
 
-    def _pack(self, texts: Texts) -> tuple[Any, Any]:
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return texts.pack(self.recipe.data, self.config.training_length, seed)
+    def _pack(self, texts: Texts, folder: RunFolder) -> Mixture:
+        return texts.pack(self.config.training_length, data_seed(self.args), shuffle_files=folder.format > 1)
 
-    def _train(self, checkpoint: Path | None) -> RecipeTrainer:
-        training_rows, validation_rows = self.rows or self._pack(self.texts)  # The other processes find them cached.
-        use_one_device(self.args, checkpoint)
-        try:
-            set_seed(self.args.seed)
-            model = build_model(self.recipe, self.config, self.texts.tokenizer)
-            self.config, self.parameters = model.config, model.num_parameters()
-            trainer = RecipeTrainer(
-                self._take_folder,
-                self.request,
-                self.recipe.training.get("save_total_limit", 2),
-                self.uploads,
-                model=with_lora(model, self.recipe) if self.recipe.lora.rank else model,
-                args=self.args,
-                train_dataset=training_rows,
-                eval_dataset=validation_rows,
-                data_collator=collate_rows,
-                processing_class=self.texts.tokenizer,
-            )
-            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        except SETUP_ERRORS as error:
-            if self.started or isinstance(error, InputError):
-                raise
-            raise InputError(f"The recipe cannot work: {first_line(error)}") from error
-        return trainer
+    def _trainer(self, on_ready: Callable[[], None]) -> RecipeTrainer:
+        tokenizer, first_row = self.texts.tokenizer, self.plan.mixture.validation_rows[0]["input_ids"]
+        is_chat = any(text.are_chats for text in self.texts.texts)
+        self.prompt = sample_prompt(tokenizer, self.recipe.card.prompt, is_chat, first_row)
+        return RecipeTrainer(
+            self.plan,
+            self.prompt,
+            on_ready,
+            self.request,
+            self.recipe.training.get("save_total_limit", 2),
+            self.uploads,
+            model=self.model,
+            processing_class=tokenizer,
+            optimizer_cls_and_kwargs=(MuonFactory, {"args": self.args}) if self._uses_muon else None,
+        )
 
     def _take_folder(self) -> None:
         """Only before the first step, so that a setting which fails leaves an earlier run as it was."""
         if self.args.should_save:
             with staged(self.output) as scratch:
                 (scratch / "recipe.yaml").write_text(self.recipe.to_yaml(), encoding="utf-8")
-                self._write_card(scratch, {})  # For pushes in the middle of training.
+                self._write_card(scratch, None)  # For pushes in the middle of training.
                 if self.recipe.start_from is not None:
                     copy_legal_files(Path(self.recipe.start_from), scratch)
                 if self.uploads:
@@ -160,17 +229,18 @@ class _Run:
         if "eval_loss" not in logged or best or "schedule_free" in self.args.optim:  # Which validates other weights.
             trainer.evaluate()
             logged = state.log_history[-1] | {"num_input_tokens_seen": logged["num_input_tokens_seen"]}
-        metrics = {name: logged[name] for name in ("eval_loss", "eval_perplexity")}
+        names = self.plan.mixture.names
+        keys = [f"eval_{name}{figure}" for name in ("", *(f"{x}_" for x in names)) for figure in ("loss", "perplexity")]
+        metrics = {key: logged[key] for key in keys}
 
         with staged(self.output) if self.args.should_save else nullcontext(scratch_of(self.output)) as scratch:
             self._save_weights(trainer, scratch)
             if not self.args.should_save:
                 return metrics
-            plot_training(history if best else state.log_history, scratch / "loss.png")
-            results = {"Steps": f"{step:,}", "Tokens seen": f"{logged['num_input_tokens_seen']:,}"}
-            results["Validation loss"] = f"{metrics['eval_loss']:.4f}"
-            results["Validation perplexity"] = f"{metrics['eval_perplexity']:.2f}"
-            self._write_card(scratch, results)
+            plot_training(history if best else state.log_history, scratch / "loss.png", names)
+            if (sample := trainer.sample()) is None:
+                sample = sample_text(load_model(scratch), self.texts.tokenizer, self.prompt)
+            self._write_card(scratch, describe_outcome(self.plan, step, logged, trainer.speedometer.seconds, sample))
         self.folder.finish()
         logger.info("Saved the model in %s.", self.output)
         return metrics
@@ -186,9 +256,10 @@ class _Run:
             merge_adapter(base, folder / "adapter", trainer.model.generation_config).save_pretrained(folder)
             self.texts.tokenizer.save_pretrained(folder)
 
-    def _write_card(self, folder: Path, results: dict[str, str]) -> None:
+    def _write_card(self, folder: Path, outcome: cards.Outcome | None) -> None:
         name, recipe = self.args.hub_model_id or self.output.resolve().name, dataclasses.asdict(self.recipe)
-        cards.write_training_card(folder, name, self.config, self.parameters, recipe, str(self.source), results)
+        sources = [source.name for source in self.plan.mixture.sources]
+        cards.write_training_card(folder, name, self.config, self.parameters, recipe, sources, outcome)
 
     def _report_stop(self) -> None:
         if self.args.process_index == 0 and (self.started or self.folder.resumes):

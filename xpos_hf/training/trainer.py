@@ -14,43 +14,90 @@ import torch
 from accelerate.utils import gather_object, wait_for_everyone
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
+from ..data import collate_rows
 from ..errors import InputError
 from ..support.folders import writing_to
 from ..support.signals import StopRequest, stop
 from . import checkpoints
-from .progress import Report
+from .arguments import data_seed
+from .plan import RunPlan
+from .progress import Report, Speedometer
+from .sampling import sample_text
 from .uploads import Uploads
+from .validation import validation_metrics
+
+logger = logging.getLogger(__name__)
+
+_ONLY_THE_LOSS = {"use_cache": False, "chunked_loss": True}
 
 
 class RecipeTrainer(Trainer):
     def __init__(
         self,
+        plan: RunPlan,
+        prompt: list[int],
         on_ready: Callable[[], None],
         request: StopRequest,
         limit: int | None,
         uploads: Uploads | None,
         **kwargs: Any,
     ) -> None:
-        """`on_ready` is called before the first step, when all is set up. `limit` checkpoints are kept."""
-        self._guard, self._report = _Guard(on_ready, request), Report()
+        """Samples continue `prompt`. `on_ready` is called before the first step. `limit` checkpoints are kept."""
+        self._plan, self._prompt, mixture = plan, prompt, plan.mixture
+        self.speedometer, self._guard = Speedometer(plan.flops_per_token), _Guard(on_ready, request)
+        self._report = Report(mixture.names, self.sample)
         self._limit, self._uploads, self._saved_step = limit, uploads, 0
-        super().__init__(callbacks=[self._guard, self._report], **kwargs)
+        super().__init__(
+            args=plan.args,
+            train_dataset=mixture.training_rows(plan.batch, data_seed(plan.args)),
+            eval_dataset=mixture.validation_rows,
+            data_collator=collate_rows,
+            compute_metrics=lambda rows: validation_metrics(mixture, rows.predictions),
+            callbacks=[self.speedometer, self._guard, self._report],
+            **kwargs,
+        )
         self.model.config.use_cache = True  # Trainer turns it off, and would save it so.
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
+        is_flat = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version == 1
+        if self.optimizer_cls_and_kwargs and (is_flat or self.is_deepspeed_enabled):
+            raise InputError("Muon cannot run under DeepSpeed or FSDP 1. Use FSDP 2, or training.optim=adamw_torch.")
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        order = self._plan.mixture.order(self._plan.batch, data_seed(self.args), lambda: self.state.global_step)
+        if order is not None and self.args.train_sampling_strategy != "random":
+            logger.warning("Left out training.train_sampling_strategy: weights and tokens_per_step set the order.")
+        return order or super()._get_train_sampler(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Filler rows are no tokens seen."""
+        if self.args.include_num_input_tokens_seen == "all":
+            self.state.num_input_tokens_seen -= self._plan.batch.filler * self._plan.mixture.row_length
+        return super().get_batch_samples(*args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return super().compute_loss(model, {**inputs, "use_cache": False}, *args, **kwargs)
+        return super().compute_loss(model, {**inputs, **_ONLY_THE_LOSS}, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Each row's summed loss and its targets. Trainer would weigh batches alike, and smooth the labels."""
+        inputs = self._prepare_inputs(inputs)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            losses = model(**inputs, **_ONLY_THE_LOSS, reduction="none").loss
+        rows = torch.stack([losses.sum(1), (inputs["labels"][:, 1:] >= 0).sum(1).to(losses)], dim=1)
+        return None, rows, rows
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """On every row, and without label smoothing, which would make the perplexity that of other targets."""
-        with _set(self, "label_smoother", None), _set(self.args, "dataloader_drop_last", False):
+        with _set(self.args, "dataloader_drop_last", False):
             return super().evaluate(*args, **kwargs)
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "eval_loss" in logs:
-            logs["eval_perplexity"] = float(torch.tensor(logs["eval_loss"], dtype=torch.float64).exp())
-        super().log(logs, *args, **kwargs)
+    def sample(self) -> str | None:
+        """One process cannot run a model that is sharded over all."""
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        return None if is_sharded else sample_text(self.model, self.processing_class, self._prompt)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Given the time of the start, Trainer would add the mean speed since then."""
+        super().log(logs | (self.speedometer.read(self.state.num_input_tokens_seen) if "loss" in logs else {}))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # Trainer warns that new logging and saving intervals differ from the checkpoint's. We apply them.
@@ -75,6 +122,7 @@ class RecipeTrainer(Trainer):
             if self._saved_step != self.state.global_step:
                 self._save_checkpoint(model, trial)
             stop(self._guard.stop_signal)
+        self.speedometer.resume()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self.args.output_dir)

@@ -7,12 +7,14 @@ model:
   num_attention_heads: 12
   tie_word_embeddings: true
   training_length: 1024
+  qk_norm: true
 training:
   max_steps: 5000
   per_device_train_batch_size: 16
-  gradient_accumulation_steps: 32  # Half a million tokens a step on one device. Divide by the number of devices.
-  learning_rate: 6e-4
-  lr_scheduler_type: cosine
+  tokens_per_step: 524_288  # On any number of devices.
+  optim: muon
+  learning_rate: 4e-3
+  lr_scheduler_type: linear
   warmup_steps: 0.03
   weight_decay: 0.1
   adam_beta2: 0.95

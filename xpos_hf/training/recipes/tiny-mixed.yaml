@@ -7,6 +7,7 @@ model:
   num_attention_heads: 4
   tie_word_embeddings: true
   training_length: 256
+  qk_norm: true
   retention_layers: [0, 2]
 data:
   tokenizer_characters: 10_000_000
@@ -14,8 +15,10 @@ data:
 training:
   max_steps: 1000
   per_device_train_batch_size: 8
-  learning_rate: 3e-3
-  lr_scheduler_type: cosine
+  optim: muon
+  optim_args: momentum=0.8  # So small a batch does better with less than the usual 0.95.
+  learning_rate: 1e-2
+  lr_scheduler_type: linear
   warmup_steps: 0.05
   weight_decay: 0.1
   adam_beta2: 0.95

@@ -1,0 +1,31 @@
+"""A finished run's figures, for its card."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..hub.cards import Outcome, markdown_table
+from ..hub.model_index import Metric, Scores
+from . import costs
+from .plan import RunPlan
+from .progress import duration
+from .validation import with_errors
+
+
+def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], seconds: float, sample: str) -> Outcome:
+    """`logged` holds what was logged at `step`, that of the saved weights."""
+    mixture, tokens = plan.mixture, logged["num_input_tokens_seen"]
+    run = {"Steps": f"{step:,}", "Tokens seen": f"{tokens:,}", "Hardware": costs.hardware(plan.args)}
+    run |= {"Precision": costs.precision(plan.args), "Time": duration(seconds)}
+    rows, scores = [], []
+    for source, share in zip(mixture.sources, mixture.shares, strict=True):
+        own = source.name if mixture.names else None
+        rows.append([source.name, f"{100 * share:.3g}%", len(source.validation), *with_errors(logged, own)])
+        prefix = f"eval_{own}_" if own else "eval_"
+        metrics = [Metric(name, name.capitalize(), logged[prefix + name]) for name in ("loss", "perplexity")]
+        scores.append(Scores(source.name, "validation", metrics))
+    if mixture.names:
+        rows.append(["All, by share", "100%", len(mixture.validation_rows), *with_errors(logged)])
+    header = ["Text", "Share", "Validation rows", "Validation loss", "Validation perplexity"]
+    note = f"A row has {mixture.row_length:,} tokens, and errors are standard errors over the rows."
+    tables = markdown_table(list(run), [list(run.values())]), markdown_table(header, rows), note
+    return Outcome("\n\n".join(tables), scores, sample)
