@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from benchmark_chat import Rows, conversation, users
+from benchmark_training import head, optimizers
 from measuring import describe_machine, now, peak_mib, seconds, take_turns
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
@@ -65,13 +66,15 @@ class Bench:
     def long_ids(self, rows: int, length: int) -> Tensor:
         return self.ids(rows, length // self.shrink)
 
-    def training_step(self, name: str, rows: int, length: int, packed: bool = False) -> Callable[[], None]:
-        """Forward, backward and AdamW. On a GPU, compiled and in bf16."""
+    def training_step(
+        self, name: str, rows: int, length: int, packed: bool = False, **options: Any
+    ) -> Callable[[], None]:
+        """Forward, with `options`, backward and AdamW. On a GPU, compiled and in bf16."""
         model = self.model(name).train()
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
         forward = torch.compile(model) if self.on_gpu else model
         ids = self.ids(rows, length)
-        inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+        inputs = {"input_ids": ids, "labels": ids, "use_cache": False, **options}
         if packed:  # Documents of about a third of the training length.
             opens = torch.rand(rows, length, generator=torch.Generator().manual_seed(0)) < 3 / self.length
             inputs["position_ids"] = (torch.arange(length) - (torch.arange(length) * opens).cummax(1)[0]).to(
@@ -257,7 +260,7 @@ def retention(bench: Bench) -> Rows:
 
 
 SECTIONS = {section.__name__: section for section in (length, training, million, prompts, decoding, steady, retention)}
-SECTIONS |= {section.__name__: section for section in (conversation, users)}
+SECTIONS |= {section.__name__: section for section in (head, optimizers, conversation, users)}
 
 
 def main() -> None:

@@ -1,9 +1,12 @@
 """Clocks, memory gauges and saved results, for the benchmarks and experiments."""
 
 import json
+import os
 import platform
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
@@ -12,6 +15,7 @@ import torch
 import transformers
 
 from xpos_hf.support.folders import write_atomically
+from xpos_hf.support.terminal import show_messages
 
 Name = TypeVar("Name")
 
@@ -57,6 +61,16 @@ def measured_once(file: Path, measure: Callable[[], Any]) -> Any:
         write_atomically(file, json.dumps(measure()))
     print(f"{file.stem} ({now() - start:.0f} s): {file.read_text(encoding='utf-8')}", flush=True)
     return json.loads(file.read_text(encoding="utf-8"))
+
+
+def workers(jobs: int) -> ProcessPoolExecutor:
+    """They share the cores out equally."""
+    return ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker, (jobs,))
+
+
+def _start_worker(jobs: int) -> None:
+    show_messages()
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // jobs))
 
 
 def describe_machine(device: torch.device) -> str:

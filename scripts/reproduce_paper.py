@@ -9,23 +9,19 @@ tables are written to DIR/summary.md, and the plots beside it.
 
 import argparse
 import json
-import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 import copying
-import torch
-from measuring import measured_once
+from measuring import measured_once, workers
 
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
 from xpos_hf.hub import cards
 from xpos_hf.support.plots import Line, plot_lines
-from xpos_hf.support.terminal import show_messages
 from xpos_hf.training import load_recipe, train
 from xpos_hf.training.folder import is_finished
 from xpos_hf.training.recipe import parse_settings
@@ -41,11 +37,6 @@ def settings_of(kind: str, layers: int) -> dict[str, Any]:
     if kind in SCHEMES:
         return {} if kind == "xpos" else {"model.position_embedding_type": kind}
     return {"model.retention_layers": list(range(0, layers, 1 if kind == "retention" else 2))}
-
-
-def start_worker(jobs: int) -> None:
-    show_messages()
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // jobs))
 
 
 def run_one(args: argparse.Namespace, job: tuple[str, int]) -> dict[str, Any]:
@@ -104,16 +95,17 @@ def report(runs: Runs, output: Path) -> str:
     marks = {first["config"]["training_length"]: "training length"}
     attention = {key: results for key, results in runs.items() if key[0] in SCHEMES}
     blockwise = {key: results for key, results in runs.items() if key[1] == "blockwise"}
-    perplexity = partial(
-        plot_lines, x_label="Length (tokens)", y_label="Perplexity", log_x=True, log_y=True, marks=marks
-    )
-    title = f"mean ± standard deviation of {len(runs['xpos', 'blockwise'])} seeds"
-    perplexity(output / "perplexity.png", lines(attention, "perplexity", "perplexity"), title=f"Perplexity, {title}")
-    perplexity(output / "retention.png", lines(blockwise, "perplexity", "perplexity"), title=f"Perplexity, {title}")
+    seeds, documents = len(runs["xpos", "blockwise"]), first["documents_used"]
+    note = f"Mean ± standard deviation of {seeds} seeds, on {documents} held-out documents"
+    labels: dict[str, Any] = {"title": "Perplexity by length", "x_label": "Length (tokens)", "y_label": "Perplexity"}
+    perplexity: Any = partial(plot_lines, log_x=True, log_y=True, marks=marks, note=note, **labels)
+    perplexity(output / "perplexity.png", lines(attention, "perplexity", "perplexity"))
+    perplexity(output / "retention.png", lines(blockwise, "perplexity", "perplexity"))
     plot_lines(
         output / "recall.png",
         lines(blockwise, "recall", "gain"),
-        title=f"Recall, {title}",
+        title="Recall by distance",
+        note=note,
         x_label="Tokens between the two copies",
         y_label="Fall in loss (nats per token)",
         log_x=True,
@@ -158,7 +150,8 @@ def copying_part(args: argparse.Namespace, pool: ProcessPoolExecutor) -> str:
     plot_lines(
         args.output / "copying.png",
         curves,
-        title=f"Recall on the copying task, mean ± standard deviation of {args.seeds} seeds",
+        title="Recall on the copying task",
+        note=f"Mean ± standard deviation of {args.seeds} seeds, with {copying.TRIALS} trials each",
         x_label="Tokens between the two copies",
         y_label="Fall in loss (nats per token)",
         log_x=True,
@@ -188,7 +181,7 @@ def main() -> None:
         parser.error("a spread takes at least 2 seeds, and the work at least 1 job")
 
     try:
-        with ProcessPoolExecutor(args.jobs, get_context("spawn"), start_worker, (args.jobs,)) as pool:
+        with workers(args.jobs) as pool:
             summary = "\n".join(PARTS[part](args, pool) for part in parts)
     except InputError as error:
         parser.exit(1, f"Error: {error}\n")

@@ -36,7 +36,7 @@ def test_every_script_has_a_test():
 
 def test_benchmark(tmp_path):
     output = python(SCRIPTS / "benchmark.py", "--tiny", "--plot", tmp_path / "plot.png").stdout
-    assert output.count("× speed") == 20
+    assert output.count("× speed") == 23
     assert "× time" in output
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -67,3 +67,9 @@ def test_reproduce_paper(books, tmp_path):
     summary = (tmp_path / "out/summary.md").read_text()
     assert all(name in summary for name in ("xPos, blockwise", "RoPE, full", "ALiBi, full", "Mixed", "RoPE, look-back"))
     assert {file.stem for file in (tmp_path / "out").glob("*.png")} == {"perplexity", "recall", "retention", "copying"}
+
+
+def test_measure_recipe(books, tmp_path):
+    options = ["--steps", 4, "--seeds", 2, *as_options(QUICK)]
+    output = python(SCRIPTS / "measure_recipe.py", "--data", books, "--output", tmp_path / "out", *options).stdout
+    assert all(row in output for row in ("AdamW, 4 steps", "Muon, 4 steps", "Muon, 2 steps"))
