@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import WITHOUT_PACKAGE, assert_close, python, weights_in
+from helpers import WITHOUT_PACKAGE, assert_close, during_step, python, sentences, stop_at, weights_in, write_documents
 from interface import describe_interface
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from xpos_hf import XPosCache, XPosForCausalLM
 from xpos_hf.chat import Conversation
+from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe, train
 
 HERE = Path(__file__).parent
@@ -75,6 +76,32 @@ def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch
     train(recipe, stored / "corpus.jsonl", stored / "run")
     assert len(steps) == 10
     assert_close(weights_in(stored / "run"), load_file(stored / "unbroken.safetensors")["weights"])
+
+
+@pytest.mark.parametrize(("number", "name"), [(1, "stream"), (1, "small"), (2, "stream"), (2, "mixture")])
+def test_the_same_command_resumes_with_the_runs_own_settings_and_order(tmp_path, monkeypatch, number, name):
+    """Twice, since the first time writes the record anew."""
+    shutil.unpack_archive(HERE / f"runs-format-{number}.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    shipped, source, settings = json.loads(Path(f"{name}.json").read_text())
+    stop_at(4, load_recipe(shipped, settings), source, name)
+    taken = during_step(monkeypatch, None, None)
+    train(load_recipe(shipped, settings), source, name)
+    assert taken[0] == 5
+    assert_close(weights_in(Path(name)), load_file(f"{name}.safetensors")["weights"])
+
+
+def test_an_earlier_runs_settings_are_not_lent_to_another_run(stored):
+    settings = json.loads((stored / "settings.json").read_text())
+    with pytest.raises(InputError, match=r"differs in training\.seed\."):
+        train(load_recipe("tiny", settings | {"training.seed": 1}), stored / "corpus.jsonl", stored / "run")
+    train(
+        load_recipe("tiny", settings),
+        write_documents(stored / "new.jsonl", sentences(20)),
+        stored / "run",
+        overwrite=True,
+    )
+    assert load_recipe(stored / "run/recipe.yaml") == load_recipe("tiny", settings)
 
 
 def test_a_saved_conversation_and_cache_go_on(tmp_path, caplog):

@@ -109,13 +109,13 @@ def _read_record(path: Path) -> dict[str, Any]:
 
 def _as_begun(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
     """Put a shipped recipe's earlier settings back, where `recipe` has today's and the run had those."""
-    ours = _identity_of(recipe)
+    ours, changed = _identity_of(recipe), set().union(*FORMAT_1_SETTINGS.values())
     for name, earlier in FORMAT_1_SETTINGS.items():
         begun, today = copy.deepcopy(recipe), _identity_of(load_recipe(name))
         for key, value in earlier.items():
             if ours.get(key) == today.get(key) and identity.get(key) == value:
                 set_or_remove(begun, key, value)
-        if all(_identity_of(begun).get(key) == identity.get(key) for key in earlier):
+        if all(_identity_of(begun).get(key) == identity.get(key) for key in changed):
             return begun
     return recipe
 

@@ -1,0 +1,60 @@
+"""Writes an archive of unfinished runs whose order of rows must stay, with the code of the commit that has the format.
+
+    PYTHONPATH=CHECKOUT_OF_THAT_COMMIT python tests/released/write_run_fixtures.py 1
+
+Fixtures are written once for each format, and never again.
+"""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from helpers import QUICK, sentences, stop_at, weights_in, write_documents
+
+from xpos_hf.training import load_recipe, train
+
+SETTINGS = QUICK | {"model.hidden_size": 8, "model.intermediate_size": 8, "model.num_hidden_layers": 1}
+SETTINGS |= {"model.num_attention_heads": 2, "training.max_steps": 8, "training.save_steps": 3}
+MIXED = ["texts,weight=2", "chats.jsonl"]
+
+# For each format and run: the recipe, the source, and more settings.
+RUNS = {
+    "1": {
+        "stream": ("tiny", "texts", {"data.streaming": True}),
+        "small": ("small", "texts", {"training.max_steps": 6}),
+    },
+    "2": {
+        "stream": ("tiny", MIXED, {"data.streaming": True, "training.tokens_per_step": 160}),
+        "mixture": ("tiny", MIXED, {"training.tokens_per_step": 160}),
+    },
+}
+
+
+def write_run(name, recipe, source, settings):
+    recipe_of_run = load_recipe(recipe, SETTINGS | settings)
+    train(recipe_of_run, source, "unbroken")
+    save_file({"weights": weights_in(Path("unbroken"))}, f"{name}.safetensors")
+    shutil.rmtree("unbroken")
+    stop_at(3, recipe_of_run, source, name)
+    for code in Path(name).rglob("*.py"):  # A resume does not read it, and it is most of the size.
+        code.write_text(" " * code.stat().st_size)
+    Path(f"{name}.json").write_text(json.dumps([recipe, source, SETTINGS | settings]))
+
+
+if __name__ == "__main__":
+    target = Path(__file__).resolve().parent / f"runs-format-{sys.argv[1]}"
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("texts").mkdir()
+        for seed in range(3):
+            write_documents(Path(f"texts/{seed}.jsonl"), sentences(12, seed=seed))
+        pairs = ({"prompt": text[:5], "completion": text[5:]} for text in sentences(30, words=3))
+        Path("chats.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+        for name, run in RUNS[sys.argv[1]].items():
+            write_run(name, *run)
+        shutil.make_archive(str(target), "xztar")
