@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import CHAT_TEMPLATE, sentences
+from transformers import AutoConfig
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,6 +46,9 @@ OUTCOMES = {
     "deployment.md": lambda scope: scope["logits"].shape[1] == 300 and scope["small"].is_quantized,
     "data.md": lambda scope: scope["trainer"].evaluate()["eval_loss"] < 5.6,
     "evaluation.md": lambda scope: scope["sample"].tokens.shape == (3, 1101),
+    "fine-tuning.md": lambda scope: (
+        AutoConfig.from_pretrained("my-dpo-model").use_cache and scope["dpo"].state.global_step
+    ),
     "generation.md": lambda scope: scope["cache"].get_seq_length() == scope["second"].shape[1] - 1,
     "lookback.md": lambda scope: scope["output"].shape[1] > 1100 and scope["model"].config.lookback_keys,
     "retention.md": lambda scope: len(scope["config"].retention_layers) == 6,
