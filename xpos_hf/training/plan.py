@@ -70,7 +70,7 @@ class RunPlan:
         lines += [
             ("Device", f"{costs.hardware(args)}, taking {passes} a step"),
             ("Precision", costs.precision(args) + ", with weights in fp32" * (args.bf16 or args.fp16)),
-            ("Memory", f"about {_rounded(self.memory / 2**30)} GiB of tensors{' each' * (args.world_size > 1)}"),
+            ("Memory", f"about {_size(self.memory)} of tensors{' each' * (args.world_size > 1)}"),
         ]
         return "\n".join(f"{name:<12}{text}" for name, text in lines)
 
@@ -82,7 +82,11 @@ class RunPlan:
                 logger.warning("%s. Past about %d, repeats teach less and less. %s.", seen, _MANY_EPOCHS, remedy)
         if self.memory > (available := costs.device_bytes(self.args.device) or math.inf):
             remedy = "Lower training.per_device_train_batch_size, or set training.activation_checkpointing=true"
-            logger.warning("The device has only %s GiB. %s.", _rounded(available / 2**30), remedy)
+            logger.warning("The device has only %s. %s.", _size(available), remedy)
+
+
+def _size(count: float) -> str:
+    return f"{_rounded(count / 2**30)} GiB" if count >= 2**30 else f"{_rounded(count / 2**20)} MiB"
 
 
 def _rounded(number: float) -> str:
