@@ -131,9 +131,10 @@ def test_chats_that_teach_nothing_are_skipped_and_counted(templated, caplog):
         pack_documents(rows[:2], tokenizer, 64)
 
 
-PAIRS = [("Who, pray, was it, then?", "The cat"), ("2 + 2", "4")]
+PAIRS = [("Who, pray,\nwas } { it, then, my dear, or not?", "The cat"), ("2 + 2", "4")]
 SHAPES = {
     "messages": [{"id": "a", "prompt": pair[0], "messages": turns(*pair)} for pair in PAIRS],
+    "no text": [{"text": None, "messages": turns(*pair)} for pair in PAIRS],
     "only messages": [{"Messages": turns(*pair)} for pair in PAIRS],
     "pairs": [{"Prompt": prompt, "Completion": completion} for prompt, completion in PAIRS],
     "pairs of messages": [{"prompt": turns(*pair)[:1], "completion": turns(*pair)[1:]} for pair in PAIRS],
@@ -143,11 +144,13 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.csv", "semicolons.csv"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.csv", "semicolons.csv", "by-column.json"])
 def test_every_shape_in_every_format(tmp_path, shape, name):
     frame, file = pandas.DataFrame(SHAPES[shape]), tmp_path / name
     if name.endswith("csv"):
         file.write_text("My chats\n\n" + frame.to_csv(index=False, sep="," if name == "a.csv" else ";"))
+    elif name == "by-column.json":
+        frame.to_json(file)
     elif name.endswith("parquet"):
         frame.to_parquet(file)
     else:
@@ -206,3 +209,33 @@ def test_chats_never_pass_for_plain_text(tmp_path, templated):
     for rows in (["a cat", {"messages": CHAT}], [{"messages": CHAT}, "a cat"]):
         with pytest.raises(InputError, match="both chats and plain text"):
             pack_documents(rows, templated(), 16)
+
+
+def test_a_csv_file_that_datasets_wrote(tmp_path):
+    chats = [turns("it's } {", "a"), CHAT]
+    datasets.Dataset.from_dict({"messages": chats}).to_csv(tmp_path / "a.csv")
+    assert [part["chat"].messages for part in Corpus.open(tmp_path)] == chats
+    with pytest.raises(InputError, match="cannot read the messages"):
+        list(Corpus.open(write(tmp_path, {"a.csv": "id,messages\n1,\"[{'role': 'user', 'con\""})))
+
+
+def test_a_number_is_a_completion(tmp_path):
+    pandas.DataFrame({"prompt": ["1 - 1"], "completion": [0]}).to_parquet(tmp_path / "a.parquet")
+    assert [part["chat"].messages for part in Corpus.open(tmp_path)] == [turns("1 - 1", "0")]
+
+
+def test_a_list_of_posts_under_messages_is_text(tmp_path):
+    write(
+        tmp_path, {"a.json": json.dumps({"messages": [{"from": "Ann", "text": "one"}, {"from": "Bo", "text": "two"}]})}
+    )
+    assert [part["text"] for part in Corpus.open(tmp_path)] == ["one", "two"]
+
+
+def test_a_system_column_weights_empty_replies_and_tool_calls(templated):
+    chat = turns("a", "wrong", "b", "", "c", None)
+    chat[1]["weight"], chat[5]["tool_calls"] = 0, [{"name": "add"}]
+    [(text, targets)] = texts_and_targets(
+        [{"system": "a mat", "messages": chat, "tools": [{"a": 1}]}], templated(PLAIN_TEMPLATE)
+    )
+    assert text.startswith('Tools:\n[{"a": 1}]\n\nSystem:\na mat\n\nUser:\na\n\nAssistant:\nwrong')
+    assert targets == ['[{"name": "add"}]<|endoftext|>']

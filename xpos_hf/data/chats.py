@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,10 +14,15 @@ MAX_MESSAGES = 2000
 
 PROMPT, COMPLETION = "prompt", "completion"
 MESSAGES = ("messages", "conversations", "conversation")
+BESIDE_A_CHAT = (PROMPT, COMPLETION, "system", "tools")
 
 # ShareGPT's words, and Gemini's.
 _KEYS = {"from": "role", "value": "content"}
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+
+# A Python string, or a gap between two messages, where NumPy leaves the comma out.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+_STARTS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 
 
 class Chat(NamedTuple):
@@ -45,6 +51,8 @@ def chat_of(row: Mapping[str, Any], column: str) -> Chat | None:
         raise InputError(f"a chat has more than {MAX_MESSAGES:,} messages. Split it.")
     tools = _plain(_parsed(_cell(row, "tools")))
     tools = tools if isinstance(tools, list) and tools else None
+    if isinstance(system := _cell(row, "system"), str) and rest and (prompt + rest)[0]["role"] != "system":
+        prompt = _messages(system, "system") + prompt
     refuse_surrogates(json.dumps([prompt, rest, tools], ensure_ascii=False, default=str))
     return Chat(prompt + rest, tools, len(prompt)) if rest else None
 
@@ -64,26 +72,33 @@ def _cell(row: Any, name: str) -> Any:
 
 
 def _parsed(cell: Any) -> Any:
-    """A table's cell holds a list as JSON or, from pandas, as Python."""
+    """A table's cell holds a list as JSON or, from pandas and `datasets`, as Python or NumPy prints it."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, lambda text: ast.literal_eval(_STRING_OR_GAP.sub(lambda x: x[1] or ",", text))):
             try:
                 return parse(cell.strip())
             except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
                 continue
+        if _STARTS_A_CHAT.match(cell):
+            raise InputError(f"cannot read the messages in {cell[:60]!r}. Save them as JSON Lines or Parquet.")
     return cell
 
 
 def _holds_messages(cell: Any) -> bool:
     cell = _parsed(cell)
-    return isinstance(cell, list) and any(isinstance(x, dict) and "role" in _renamed(x) for x in cell[:1])
+    return isinstance(cell, list) and any(map(_is_message, cell[:1]))
+
+
+def _is_message(given: Any) -> bool:
+    message = _renamed(given) if isinstance(given, dict) else {}
+    return isinstance(message.get("role"), str) and bool({"content", "tool_calls"} & message.keys())
 
 
 def _messages(cell: Any, role: str | None) -> list[dict[str, Any]]:
-    """With a `role`, plain text is one message."""
-    if not cell or (isinstance(cell, str) and not cell.strip()):
+    """With a `role`, plain text or a number is one message."""
+    if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
         return []
-    if role and isinstance(cell, str) and not _holds_messages(cell):
+    if role and isinstance(cell, str | int | float) and not _holds_messages(cell):
         return [{"role": role, "content": str(cell)}]
     if not isinstance(messages := _parsed(cell), list):
         raise InputError(f"a chat must be a list of messages; got {str(cell)[:60]!r}.")
@@ -91,15 +106,15 @@ def _messages(cell: Any, role: str | None) -> list[dict[str, Any]]:
 
 
 def _message(given: Any) -> dict[str, Any]:
-    message = _renamed(given) if isinstance(given, dict) else {}
-    if not isinstance(role := message.get("role"), str) or not {"content", "tool_calls"} & message.keys():
+    if not _is_message(given):
         raise InputError(f'a message must have a "role" and a "content"; got {str(given)[:60]!r}.')
-    content = message.get("content") or ""
+    message = _renamed(given)
+    content = "" if message.get("content") is None else message["content"]
     if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
         content = "".join(piece["text"] for piece in content)
     if not isinstance(content, str | int | float):
         raise InputError(f"a message's content must be text; got {str(content)[:60]!r}.")
-    role = role.strip().lower()
+    role = message["role"].strip().lower()
     return _plain(message) | {"role": _ROLES.get(role, role), "content": str(content)}
 
 

@@ -44,7 +44,8 @@ class TextColumn:
         matches = [name for name in known if name == self.name] or [n for n in known if same_name(n, self.name)]
         if any(sum(name in row for name in matches) > 1 for row in sample):
             raise unclear(known, self.wanted)
-        if chats := chat_column(sample, matches[0] if matches else self.wanted):
+        has_text = any(cell for name in matches for cell in cells.get(name, ()))
+        if chats := chat_column(sample, matches[0] if has_text else self.wanted):
             return ChatColumn(chats)
         if matches:
             return matches[0]

@@ -45,15 +45,23 @@ def _bare(row: Any) -> str:
 
 def _unwrap(value: Any, name: str) -> Iterable[Any]:
     """The rows of a file that holds a single value."""
-    if not isinstance(value, dict) or chat_column([value]) or chat_column([value], name):
+    if not isinstance(value, dict):
         return [value]
     text = next((cell for key, cell in value.items() if same_name(key, name)), None)
-    if isinstance(text, dict) and all(key.isdigit() for key in text):  # As pandas saves a table.
-        text = list(text.values())
+    if value and all(map(_is_pandas_column, value.values())) and not any((text or {}).values()):
+        return [{key: column.get(row) for key, column in value.items()} for row in next(iter(value.values()))]
+    if chat_column([value], None if text is None else name):
+        return [value]
+    if _is_pandas_column(text):
+        text = list(text.values())  # type: ignore[union-attr]
     if isinstance(text, list):
         return [cell if isinstance(cell, dict) else {name: cell} for cell in text]
     lists = [key for key, cell in value.items() if isinstance(cell, list) and text is None]
     return value[lists[0]] if len(lists) == 1 and (len(value) == 1 or lists[0].lower() in _ROW_KEYS) else [value]
+
+
+def _is_pandas_column(value: Any) -> bool:
+    return isinstance(value, dict) and all(key.isdigit() for key in value)
 
 
 def _values(stream: IO[str], one_to_a_line: bool) -> Iterator[tuple[int, Any]]:

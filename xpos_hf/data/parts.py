@@ -31,11 +31,11 @@ def parts_of(documents: Documents) -> Iterator[Part]:
         raise InputError("Expected documents, such as a list of strings or load_documents(path), not one string.")
     for document in documents:
         row = {"text": document} if isinstance(document, str) else document
-        chat = row.get("chat") if "text" in row else chat_of(row, chat_column([row]) or "messages")
+        chat = row.get("chat") if row.get("text") is not None else chat_of(row, chat_column([row]) or "messages")
         if isinstance(chat, Chat):
             yield Part(text=words_of(chat), continues=False, chat=chat)
             continue
-        if "text" not in row:
+        if row.get("text") is None:
             raise InputError(f'A row needs a "text", "messages", or "prompt" and "completion"; got {list(row)}.')
         text, start = row["text"], 0
         while len(text) - start > 2 * PART_CHARACTERS:

@@ -20,8 +20,11 @@ logger = logging.getLogger(__name__)
 
 # It needs no new tokens, and so suits any tokenizer.
 PLAIN_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token else '' }}{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content }}{{ eos_token if message.role == 'assistant' else '' }}\n\n"
+    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
+    "{% if tools %}Tools:\n{{ tools | tojson }}\n\n{% endif %}{% for message in messages %}"
+    "{{ message.role | capitalize }}:\n{{ message.content or '' }}"
+    "{{ message.tool_calls | tojson if message.tool_calls else '' }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}\n\n"
     "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 
@@ -37,7 +40,7 @@ def tokenize_chats(chats: Iterable[Chat], tokenizer: Any) -> Iterator[tuple[list
         try:
             texts = _texts(chat, tokenizer)
             skipped.update([] if texts else ["have no reply of the assistant"])
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             texts = []
             skipped[f"the template refuses ({first_line(error)})"] += 1
         for text, spans in texts:
@@ -60,7 +63,7 @@ def _texts(chat: Chat, tokenizer: Any) -> list[tuple[str, list[Span]]]:
 
     texts: list[tuple[str, list[Span]]] = []
     for index, message in enumerate(chat.messages):
-        if message["role"] != "assistant" or index < max(1, chat.prompt_length):
+        if not _is_learnt(message) or index < max(1, chat.prompt_length):
             continue
         prompt, text = render(index, add_generation_prompt=True), render(index + 1).rstrip()
         spans: list[Span] = []
@@ -74,6 +77,12 @@ def _texts(chat: Chat, tokenizer: Any) -> list[tuple[str, list[Span]]]:
         if (start := common_characters(prompt, text)) < len(text) or spans:
             texts.append((text, [*spans, (start, len(text))]))
     return texts
+
+
+def _is_learnt(message: dict[str, Any]) -> bool:
+    """A weight of 0 is OpenAI's mark for a turn that is only context."""
+    says_something = message["content"].strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight", 1) != 0
 
 
 def _with_targets(text: str, spans: list[Span], tokenizer: Any) -> tuple[list[int], list[bool]]:

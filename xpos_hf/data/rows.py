@@ -110,7 +110,7 @@ class TextRows:
                     tally.spells_special = True
                     logger.warning(
                         "The text spells the special token %s, which is read as ordinary text. If it is rendered "
-                        "chats, or marks its own documents, pass --keep-special-tokens.",
+                        "chats, pass --keep-special-tokens.",
                         token,
                     )
             yield part

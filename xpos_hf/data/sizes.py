@@ -9,6 +9,7 @@ from datasets.utils.file_utils import xgetsize
 from ..errors import InputError, first_line
 from .corpus import Corpus
 from .parts import Documents, Part, parts_of
+from .rendering import tokenize_chats
 from .tokenizing import encode
 
 # The order of a mixed stream follows from these, so a change would alter unfinished runs.
@@ -27,8 +28,10 @@ def estimated_characters(corpus: Corpus) -> float:
 
 
 def tokens_per_character(documents: Documents, tokenizer: Any) -> float:
-    texts = [part["text"] for part in leading(documents, _TOKENIZED_CHARACTERS)]
-    return sum(len(tokens) + 1 for tokens in encode(tokenizer, texts or [" "])) / max(1, sum(map(len, texts)))
+    parts = list(leading(documents, _TOKENIZED_CHARACTERS))
+    texts, chats = [part["text"] for part in parts], [part["chat"] for part in parts if "chat" in part]
+    tokens = (ids for ids, _ in tokenize_chats(chats, tokenizer)) if chats else encode(tokenizer, texts)
+    return sum(len(ids) + 1 for ids in tokens) / sum(map(len, texts))
 
 
 def leading(documents: Documents, characters: float) -> Iterator[Part]:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ..errors import InputError
 from . import parts
 from .cells import Number, same_name
-from .chats import COMPLETION, MESSAGES, PROMPT, Chat
+from .chats import BESIDE_A_CHAT, COMPLETION, MESSAGES, PROMPT, Chat
 from .columns import SAMPLE_CHARACTERS, ChatColumn, TextColumn, take_sample, unclear
 
 logger = logging.getLogger(__name__)
@@ -39,11 +39,9 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
     named = [
         name for name in schema.names if same_name(name, choice.name) or same_name(name, choice.name.split(".")[0])
     ]
-    if any(pa.types.is_nested(schema.field(name).type) for name in named):  # It may be a chat.
-        named += [name for name in schema.names if name.lower() in (PROMPT, "tools") and name not in named]
-    wanted = rows(
-        named or [field.name for field in schema if not pa.types.is_primitive(field.type)] or schema.names[:1]
-    )
+    names = named or [field.name for field in schema if not pa.types.is_primitive(field.type)] or schema.names[:1]
+    of_chats = [name for name in schema.names if name.lower() in (*MESSAGES, *BESIDE_A_CHAT) and name not in names]
+    wanted = rows(names + of_chats)
     if sample := take_sample(wanted):
         column = choice.choose(
             sample, [name for name in schema.names if not pa.types.is_struct(schema.field(name).type)]
@@ -124,9 +122,10 @@ def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[
     widest: tuple[int, str, list[str]] = (0, ",", [])
     filled = [(number, line) for number, line in enumerate(sample) if line.strip(_DELIMITERS + ' \n"')]
     for (number, line), (_, below) in zip(filled[:_TITLE_LINES], [*filled[1:], (0, "")], strict=False):
-        names = [wanted] if wanted else ["text", *(MESSAGES if "[{" in below else ())]
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            may_hold_chats = len(cells) > 1 or "[{" in below  # A title may well be "Messages".
+            names = [wanted] if wanted else ["text", *(MESSAGES if may_hold_chats else ())]
             is_pair = not wanted and {PROMPT, COMPLETION} <= {cell.strip().casefold() for cell in cells}
             is_named = is_pair or any(same_name(cell, name) for cell in cells for name in names)
             if is_named and (len(cells) > 1 or delimiter == "|"):
