@@ -47,3 +47,8 @@ def is_plain_linear(layer: nn.Module) -> bool:
 def _is_fp32_inference(states: Tensor) -> bool:
     is_fp32 = states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return states.is_cpu and is_fp32 and not torch.is_grad_enabled()
+
+
+def cpu_name() -> str:
+    """Empty where torch does not know it."""
+    return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""

@@ -192,3 +192,13 @@ def test_either_way_to_set_the_batch_overrides_the_other(tmp_path):
     assert "gradient_accumulation_steps" not in load_recipe("tune", {"training.tokens_per_step": 4}).training
     with pytest.raises(InputError, match="only one"):
         train(quick(training__tokens_per_step=64, training__gradient_accumulation_steps=2), "a", tmp_path)
+
+
+def test_a_runs_recipe_keeps_its_mixture_and_publishes_no_folder(corpus, chats, tmp_path, monkeypatch):
+    write(tmp_path, {"client/a.jsonl": corpus.read_bytes(), "talk/a.jsonl": chats.read_bytes()})
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        metrics = train(quick(training__max_steps=1), ["client/a.jsonl,weight=5", "talk/*.jsonl"], "run")
+    assert "eval_talk_loss" in metrics
+    assert load_recipe(tmp_path / "run/recipe.yaml").data.sources[0] == {"path": "./client/a.jsonl", "weight": 5}
+    assert b"client" not in files_to_publish(tmp_path / "run", "a/b")["recipe.yaml"]

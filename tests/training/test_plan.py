@@ -63,7 +63,12 @@ def test_a_dry_run_writes_nothing_and_pushes_nothing(command, corpus, tmp_path, 
 
 def test_a_dry_run_times_real_steps_and_counts_what_is_left(corpus, tmp_path, monkeypatch):
     """On a clock by which a pass takes two seconds."""
-    recipe = quick(training__gradient_accumulation_steps=3, training__eval_strategy="no", data__validation_tokens=128)
+    recipe = quick(
+        training__gradient_accumulation_steps=3,
+        training__eval_strategy="no",
+        training__eval_steps=None,
+        data__validation_tokens=128,
+    )
     stop_at(5, recipe, corpus, tmp_path)
     before, passes = snapshot(tmp_path), during_step(monkeypatch, None, None)
     monkeypatch.setattr(dry_run, "time", SimpleNamespace(perf_counter=lambda: 2 * len(passes)))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from ..linear import cpu_name
 from ..loss import CHUNK_TOKENS
 
 
@@ -61,7 +62,7 @@ def device_bytes(device: torch.device) -> int | None:
 
 def hardware(args: TrainingArguments) -> str:
     if args.device.type == "cpu":
-        name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        name = cpu_name() or platform.machine()
         device = f"{name} CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
     else:
         module = torch.get_device_module(args.device)

@@ -22,8 +22,9 @@ class Stopwatch(TrainerCallback):
     def __init__(self, plan: RunPlan, steps_done: int) -> None:
         args = plan.args
         self._steps, self._passes = plan.steps - steps_done, args.gradient_accumulation_steps
-        every = args.eval_steps if args.eval_steps >= 1 else math.ceil(args.eval_steps * plan.steps)
-        every = {"steps": every, "epoch": plan.steps_per_epoch}.get(args.eval_strategy.value, plan.steps)
+        every = plan.steps_per_epoch if args.eval_strategy == "epoch" else plan.steps
+        if args.eval_strategy == "steps":
+            every = args.eval_steps if args.eval_steps >= 1 else math.ceil(args.eval_steps * plan.steps)
         batches = len(plan.mixture.validation_rows) / (args.per_device_train_batch_size * args.world_size)
         self._validation_passes = math.ceil(self._steps / every) * batches / 3  # They go only forward.
         self._ticks: list[float] = []

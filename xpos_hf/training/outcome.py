@@ -26,6 +26,8 @@ def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], second
     if mixture.names:
         rows.append(["All, by share", "100%", len(mixture.validation_rows), *with_errors(logged)])
     header = ["Text", "Share", "Validation rows", "Validation loss", "Validation perplexity"]
+    if not mixture.names:
+        header, rows = header[2:], [rows[0][2:]]
     note = f"A row has {mixture.row_length:,} tokens, and errors are standard errors over the rows."
     tables = markdown_table(list(run), [list(run.values())]), markdown_table(header, rows), note
     return Outcome("\n\n".join(tables), scores, sample)

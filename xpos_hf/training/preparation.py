@@ -15,10 +15,10 @@ from ..data.parts import Documents, holds_chats, parts_of
 from ..data.rendering import PLAIN_TEMPLATE
 from ..data.sizes import estimated_characters, leading, tokens_per_character
 from ..errors import InputError
-from ..hub.privacy import public_name
 from ..support.loading import UNLIMITED_LENGTH, load_tokenizer
 from .mixing import Mixture, SourceRows
 from .recipe import DataSettings, Recipe
+from .sources import name_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class OpenSource:
 
 
 def open_sources(sources: list[dict[str, Any]], shared: DataSettings) -> list[OpenSource]:
-    opened, names = [], [public_name(source["path"]) for source in sources]
+    opened, names = [], list(map(name_of, sources))
     for index, (source, name) in enumerate(zip(sources, names, strict=True)):
         options = {key: value for key, value in source.items() if key != "path"}
         data = replace(shared, **{key: value for key, value in options.items() if key != "weight"})
@@ -135,7 +135,7 @@ def _weights(texts: list[Text]) -> list[float] | None:
 
 
 def _new_tokenizer(texts: list[Text], vocab_size: int, characters: int) -> PreTrainedTokenizerBase:
-    """It learns from each source as much as the model will."""
+    """Each source has its share of the characters to learn from."""
     logger.info("Training a tokenizer.")
     weights = _weights(texts) or [text.characters for text in texts]
     samples = (leading(text.training, characters * w / sum(weights)) for text, w in zip(texts, weights, strict=True))

@@ -33,7 +33,7 @@ from .preparation import Texts, checksum_of_sources, open_sources
 from .progress import duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
-from .sources import Source, parse_sources
+from .sources import Source, as_recorded, parse_sources
 from .trainer import RecipeTrainer
 from .uploads import Uploads
 
@@ -68,7 +68,9 @@ def train(
         raise InputError("There is no text to train on. Give --data, or list data.sources in the recipe.")
     if given and recipe.data.sources:
         logger.warning("Left out the recipe's data.sources: --data takes their place.")
-    recipe = dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, sources=[] if given else sources))
+    is_only_a_path = given and len(given) == len(given[0]) == 1
+    recorded = [] if is_only_a_path else [as_recorded(source) for source in sources]
+    recipe = dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, sources=recorded))
     with ExitStack() as exits:
         run = _Run(recipe, sources, Path(output), exits)
         return run.rehearse(overwrite) if dry_run else run.run(overwrite)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InputError
+from ..hub.privacy import public_name
 from ..support.loading import StrPath
 from .values import Unquoted, convert
 
@@ -24,6 +25,21 @@ def parse_sources(sources: Any) -> list[dict[str, Any]]:
     if sources is None or (isinstance(sources, Unquoted) and sources.lower() in ("", "~", "null")):
         return []
     return [_parse(source) for source in (sources if isinstance(sources, list | tuple) else [sources])]
+
+
+def as_recorded(source: dict[str, Any]) -> dict[str, Any]:
+    """A local path must not pass for a Hub name later, when the recipe is published from another folder."""
+    path = source["path"]
+    return source | {"path": f"./{path}"} if re.match(r"\w[^:]*$", path) and os.path.exists(path) else source
+
+
+def name_of(source: dict[str, Any]) -> str:
+    """A glob goes by its folder."""
+    path = source["path"]
+    folder = os.path.dirname(re.split(r"[*?[]", path)[0])
+    return public_name(
+        os.path.join(os.curdir, folder) if re.search(r"[*?[]", path) and not os.path.exists(path) else path
+    )
 
 
 def unescaped(separator: str) -> str:
