@@ -5,11 +5,11 @@ import weakref
 import pytest
 import reference
 import torch
-from helpers import SHAPE, assert_close, enlarge, left_padded, random_ids, stored_bytes, tiny_model
+from helpers import SHAPE, assert_close, enlarge, error, left_padded, random_ids, stored_bytes, tiny_model
 from peft import LoraConfig, get_peft_model
 from transformers import CompileConfig, DynamicCache, LlamaConfig, LlamaForCausalLM, TextIteratorStreamer, pipeline
 
-from xpos_hf import XPosCache
+from xpos_hf import XPosCache, planning
 
 VARIANTS = {
     "no sinks": {},
@@ -161,8 +161,37 @@ def test_only_the_blocks_that_matter_are_read(model):
     widths.clear()
     with pytest.warns(UserWarning, match="default `max_length`"):  # As for any model, when no length is given.
         assert model.generate(ids, prefill_chunk_size=6).shape == (1, 100_020)
-    assert max(widths) <= 6
-    assert sum(widths) == 2 * (12 + sinks + 19)
+    assert max(widths) <= 6 + sinks
+    assert sum(widths[::2]) == 12 + sinks + 19
+
+
+@pytest.mark.parametrize("sinks", [0, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_prompt_goes_in_chunks_that_still_skip(monkeypatch, sinks, dtype):
+    model = tiny_model(num_hidden_layers=12, num_sink_tokens=sinks).to(dtype)
+    ids, mask = left_padded([random_ids(203), random_ids(77), random_ids(9)])
+    widths = columns_read(model)
+    whole, read_whole = generate(model, ids, 6, attention_mask=mask), sum(widths)
+    widths.clear()
+    monkeypatch.setitem(planning.CHUNK_TOKENS, "cpu", 8)
+    chunked = generate(model, ids, 6, attention_mask=mask)
+    assert max(widths) == 8 + sinks
+    assert sum(widths) <= read_whole + 3 * 12  # A layer with nothing to read in a chunk takes one column.
+    assert_close(chunked.logits[0], whole.logits[0], 1e-4 if dtype == torch.float32 else 0.05)
+    assert stored_bytes(chunked.cache) == stored_bytes(whole.cache)
+    if dtype == torch.float32:
+        assert_equals_one_pass(model, chunked)
+
+
+@pytest.mark.parametrize("blocks", [2, 3, 9])
+@pytest.mark.parametrize("chunk", [None, 4])
+@torch.no_grad()
+def test_prompt_blocks_reads_the_sinks_and_that_many_blocks(blocks, chunk):
+    model, ids = tiny_model(num_hidden_layers=4, num_sink_tokens=2, prompt_blocks=blocks), random_ids(1, 63)
+    kept = torch.cat([torch.arange(2), torch.arange(64 - 4 * blocks, 63)])
+    logits = generate(model, ids, 1, prefill_chunk_size=chunk).logits[0][0]
+    assert_close(logits, reference.logits(model, ids[0, kept], kept)[-1])
+    assert (error(logits, reference.logits(model, ids[0])[-1]) < 1e-4) == (blocks > 4)
 
 
 @pytest.mark.parametrize("asked", ["output_hidden_states", "output_attentions"])

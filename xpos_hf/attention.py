@@ -60,7 +60,7 @@ class XPosAttention(Projections):
                 with without_autocast(query):
                     fetched = layout.backend.lookback.fetch(query, keys, values, dropout)
         if cache is not None:
-            key, value = cache.update(key, value, layout.write)
+            key, value = cache.update(layout.as_stored(key), layout.as_stored(value), layout.write)
         query = rotate(query, layout.query_cos_sin).transpose(1, 2)
         attend = eager_attention_forward if layout.backend.eager else _registered_attention()
         options: dict[str, Any] = {"scaling": layout.scaling, "dropout": dropout, "fetched": fetched}

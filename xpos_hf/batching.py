@@ -146,7 +146,7 @@ class PagedModel:
             requests.append(Request(index, column, state.position_offset - count, count, rule, pages))
             column += count
             if not part.has_new_token:
-                _skip_blocks(state.remaining_prefill_tokens, state.position_offset, rule, self.config.num_hidden_layers)
+                _skip_blocks(state.remaining_prefill_tokens, state.position_offset, rule, self.config.blocks_read)
 
         # Steps share one pass. Each chunk of a prompt has its own, which needs no padding.
         steps = [request for request in requests if request.new == 1 and request.past]
@@ -161,10 +161,10 @@ class PagedModel:
         return modeling_outputs.CausalLMOutputWithPast(logits=torch.cat([logits[index] for index in order])[None])
 
 
-def _skip_blocks(unread: list[int], position: int, rule: BlockRule, num_layers: int) -> None:
-    """Delete whole blocks' worth of a prompt between the sinks and the last L+1 blocks. No later offset changes."""
+def _skip_blocks(unread: list[int], position: int, rule: BlockRule, blocks_read: int) -> None:
+    """Delete whole blocks' worth of a prompt between the sinks and the last that are read. No later offset changes."""
     start = max(position, rule.sinks)
-    needed_from = ((position + len(unread) - 1) // rule.size - num_layers) * rule.size
+    needed_from = ((position + len(unread) - 1) // rule.size + 1 - blocks_read) * rule.size
     if (blocks := (needed_from - start) // rule.size) > 0:
         del unread[start - position : start - position + blocks * rule.size]
 
@@ -205,6 +205,9 @@ class PagedRows:
 
     def transaction(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def is_recording_past(self) -> bool:
+        return True
 
     def history_for(self, *_: Any) -> History:
         return self._history

@@ -53,6 +53,8 @@ class XPosConfig(PreTrainedConfig):
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         lookback_keys: How many of the keys that the blocks have dropped a query may fetch, per head. Above 0, the
             cache keeps all keys.
+        prompt_blocks: Read only this many of a prompt's last blocks, and the sinks. It is faster and not exact. By
+            default all are read that can matter: one more than there are layers.
         chunked_loss: In training mode, compute the loss of `labels` without holding all logits, and return none.
         max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
     """
@@ -91,6 +93,7 @@ class XPosConfig(PreTrainedConfig):
     retention_layers: list[int] | None = None
     qk_norm: bool = False
     lookback_keys: int = 0
+    prompt_blocks: int | None = None
     chunked_loss: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -122,6 +125,11 @@ class XPosConfig(PreTrainedConfig):
         plan |= {f"self_attn.{name}_norm": "replicated_with_grad_allreduce" for name in "qk" if self.qk_norm}
         return {f"layers.*.{name}": style for name, style in plan.items()}
 
+    @property
+    def blocks_read(self) -> int:
+        """Of a prompt that is skipped, up to the block of the first output."""
+        return min(self.prompt_blocks or sys.maxsize, self.num_hidden_layers + 1)
+
     def attention_settings(self) -> dict[str, Any]:
         """All that a layer's cached keys and the position encoding depend on."""
         fields = vars(self)
@@ -134,6 +142,11 @@ class XPosConfig(PreTrainedConfig):
         self._check_integers(1, "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
         self._check_integers(1, "num_attention_heads", "num_key_value_heads", "training_length", "attention_block_size")
         self._check_integers(0, "num_sink_tokens", "lookback_keys")
+        if self.prompt_blocks is not None:
+            self._check_integers(2, "prompt_blocks")
+            if self.lookback_keys or self.retention_layers or not self.blockwise:
+                allowed = "None with look-back, retention or full attention, which use the whole prompt"
+                raise _refusal("prompt_blocks", self.prompt_blocks, allowed)
         for name in ("xpos_gamma", "xpos_scale_base", "rms_norm_eps", "initializer_range"):
             _check_positive(name, getattr(self, name))
         for name in ("blockwise", "qk_norm", "chunked_loss", "attention_bias", "mlp_bias", "tie_word_embeddings"):

@@ -64,7 +64,12 @@ class Layout:
         self.write, self.backend, self.encoding = plan.write, backend, backend.encoding
         self.rule, self.queries, self.new_keys, self.keys, self.query_columns = plan.visibility(layer)
         self.scaling = self.encoding.scaling
+        self._spread = None if plan.is_whole or plan.columns is None else (plan.columns[layer], plan.tokens.width)
         self.archive_length = 0 if plan.after.archive is None else plan.after.archive.shape[1]
+
+    def as_stored(self, states: Tensor) -> Tensor:
+        """New keys or values, `[batch, heads, seq, head_dim]`, with a column for each that the cache expects."""
+        return states if self._spread is None else self._spread[0].spread(states, self._spread[1], dim=2)
 
     def tiles(self) -> Iterator[Tiles]:
         raise NotImplementedError

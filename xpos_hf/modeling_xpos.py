@@ -27,14 +27,11 @@ from .layout import Backend, Layout, choose_layout
 from .linear import linear
 from .lookback import LookBack
 from .loss import chunked_loss
-from .planning import Plan, plan_passes
+from .planning import Plan, default_chunk_size, plan_passes
 from .positions import BlockRule
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
 from .saving import ModelWithCode
-
-# Retention and look-back depend on the whole prompt, which therefore goes through the layers in chunks of this size.
-_CHUNK_SIZE = 1024
 
 
 class XPosMLP(nn.Module):
@@ -150,7 +147,10 @@ class XPosModel(XPosPreTrainedModel):
         outputs = kwargs.get("outputs_to_keep", 0)
         wanted = outputs if isinstance(outputs, int) and outputs > 0 and not attentions and not selected else None
         # Chunks are linked by a cache, if need be a temporary one. Checkpointed layers get none.
-        chunk_size = _chunk_size(config, kwargs.get("prefill_chunk_size")) if wanted and not checkpointing else None
+        chunk_size = None
+        if wanted and not checkpointing:
+            is_recording = cache is not None and cache.is_recording_past()
+            chunk_size = kwargs.get("prefill_chunk_size") or default_chunk_size(config, inputs, is_recording)
         active = XPosCache(config, num_sink_tokens=sinks) if cache is None and chunk_size else cache
 
         with nullcontext() if active is None else active.transaction():
@@ -182,7 +182,7 @@ class XPosModel(XPosPreTrainedModel):
         layout, states, on_weights = None, [], weights.append if attentions else None
         for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
             states.append(hidden_states if index in selected else None)
-            if index not in retention and (layout is None or plan.columns is not None):
+            if index not in retention and (layout is None or plan.is_new_at(index)):
                 layout = choose_layout(plan, index, backend)
             own_layout = decay if index in retention else layout
             hidden_states = layer(hidden_states, layout=own_layout, cache=storage, on_weights=on_weights)
@@ -208,13 +208,6 @@ class XPosModel(XPosPreTrainedModel):
             if not torch.compiler.is_compiling():
                 self._encodings[device, dtype, share] = encoding
         return encoding
-
-
-def _chunk_size(config: XPosConfig, asked: int | None) -> int | None:
-    if asked or not (config.lookback_keys or config.retention_layers):
-        return asked
-    size = config.attention_block_size
-    return max(2 * _CHUNK_SIZE // size, 1) * size if config.lookback_keys else _CHUNK_SIZE  # Whole blocks fill tiles.
 
 
 def _checked_inputs(

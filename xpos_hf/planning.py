@@ -16,6 +16,9 @@ from .configuration_xpos import XPosConfig
 from .history import History, Write
 from .positions import BlockRule, KeptColumns, Tokens, holds_eagerly, locate
 
+# A long prompt goes through the layers in chunks of about so many tokens, which bounds its memory.
+CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 4096, "accelerator": 8192}
+
 
 class Visibility(NamedTuple):
     """Who sees whom in one attention layer: each of the `queries` sees those `keys` that the `rule` allows."""
@@ -35,6 +38,7 @@ class Plan(NamedTuple):
     padded: bool  # Whether `tokens` may hold padding.
     starts_at_0: bool  # Whether each row is known to be one document, counted from position 0.
     columns: list[KeptColumns] | None  # Those that each layer reads, and then those wanted; None if all.
+    is_whole: bool  # False for one of a call's chunks. A layer then stores zeros for the columns that it does not read.
     before: History
     after: History
     write: Write
@@ -45,8 +49,13 @@ class Plan(NamedTuple):
         if self.columns is not None:
             query_columns = self.columns[layer + 1]
             queries, new_keys = queries.map(query_columns.select), new_keys.map(self.columns[layer].select)
-        keys = self.after.slots if self.write.slot is not None else past.concat(new_keys) if past.width else new_keys
+        added = new_keys if self.is_whole else self.tokens
+        keys = self.after.slots if self.write.slot is not None else past.concat(added) if past.width else added
         return Visibility(self.before.rule, queries, new_keys, keys, query_columns)
+
+    def is_new_at(self, layer: int) -> bool:
+        """Whether this layer has other queries or keys than the one before."""
+        return self.columns is not None and self.columns[layer - 1 : layer + 1] != self.columns[layer : layer + 2]
 
 
 def plan_passes(
@@ -88,25 +97,53 @@ def plan_passes(
         looks_back = None if starts_at_0 and width <= 2 * rule.size else looks_back
     elif may_skip and wanted and width - wanted >= rule.max_keys:
         history = history.dropping_keys_before(tokens.slice(width - wanted, width - wanted + 1))
-        inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config.num_hidden_layers)
+        inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config)
         padded, starts_at_0 = True, False
 
     borders = [0, tokens.width]
     if wanted and chunk_size and tokens.width - wanted >= chunk_size:
-        # Look-back cannot use the fused kernel, so a new chunk starts where it does.
-        extra = 0 if looks_back is None else max((tokens.width - wanted) // rule.size - 1, 0) * rule.size
-        borders = sorted({*range(0, tokens.width - wanted + 1, chunk_size), extra, tokens.width})
-        columns, starts_at_0 = None, False
+        starts_at_0 = False
+        if columns is not None:  # Counted back from the block of the first output, chunks are whole blocks, and alike.
+            own_block = tokens.width - columns[-2].last + rule.size
+            borders = sorted({0, *range(own_block, rule.sinks, -chunk_size), tokens.width})
+        else:  # Look-back cannot use the fused kernel, so a new chunk starts where it does.
+            extra = 0 if looks_back is None else max((tokens.width - wanted) // rule.size - 1, 0) * rule.size
+            borders = sorted({*range(0, tokens.width - wanted + 1, chunk_size), extra, tokens.width})
 
+    is_whole = len(borders) == 2
     for start, stop in pairwise(borders):
-        chunk = (inputs, tokens) if len(borders) == 2 else (inputs[:, start:stop], tokens.slice(start, stop))
+        chunk = (inputs, tokens) if is_whole else (inputs[:, start:stop], tokens.slice(start, stop))
+        own_columns = columns if is_whole or columns is None else _within(columns, start, stop, tokens.width)
         last = history.last.concat(chunk[1]).last_real() if padded else chunk[1].slice(-1, None).map(torch.clone)
         before, history, write = history, history.replace(last=last), Write(rule.max_keys)
         if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
-            history, write = history.store(chunk[1], columns[-2] if columns else None, in_place)
+            history, write = history.store(chunk[1], columns[-2] if columns and is_whole else None, in_place)
         looking = None if looks_back is None else looks_back[:, start:stop]
         looking = None if looking is None or holds_eagerly(~looking.any()) else looking
-        yield Plan(*chunk, padded, starts_at_0, columns, before, history, write, looking)
+        yield Plan(*chunk, padded, starts_at_0, own_columns, is_whole, before, history, write, looking)
+
+
+def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -> int | None:
+    size = config.attention_block_size
+    if config.lookback_keys:
+        return max(CHUNK_TOKENS["look-back"] // size, 1) * size  # Whole blocks fill tiles.
+    if config.retention_layers:
+        return CHUNK_TOKENS["retention"]
+    # Autograd and a recording cache would keep every chunk, and a graph would repeat the model for each.
+    if not config.blockwise or is_recording or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return None
+    tokens = max(CHUNK_TOKENS["cpu" if inputs.is_cpu else "accelerator"] // size, 2) * size
+    return tokens if inputs.shape[1] > tokens else None
+
+
+def _within(columns: list[KeptColumns], start: int, stop: int, width: int) -> list[KeptColumns]:
+    """Each layer's columns in one chunk. A layer that needs none takes the last, so that all layers run alike."""
+    firsts = [kept.first * (start == 0) for kept in columns]
+    lasts = [
+        min(max(kept.last - (width - stop), 1), stop - start - first)
+        for kept, first in zip(columns, firsts, strict=True)
+    ]
+    return [KeptColumns(first, last) for first, last in zip(firsts, lasts, strict=True)]
 
 
 def _looks_back(tokens: Tokens, outputs: int | Tensor, block_size: int) -> Tensor:
@@ -143,13 +180,14 @@ def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: His
 
 
 def _skip(
-    inputs: Tensor, tokens: Tokens, padded: bool, wanted: int, rule: BlockRule, num_layers: int
+    inputs: Tensor, tokens: Tokens, padded: bool, wanted: int, rule: BlockRule, config: XPosConfig
 ) -> tuple[Tensor, Tokens, list[KeptColumns]]:
     """Keep the sinks, the recent real tokens and the wanted columns. Rows with too few are filled with padding."""
     early = tokens.slice(0, tokens.width - wanted + 1)  # Ends with the first wanted column.
     anchor, device = early.slice(-1, None), inputs.device
     own_block = rule.size if torch.compiler.is_compiling() else int((anchor.position % rule.size).max()) + 1
-    reads = [min(early.width, own_block + depth * rule.size) for depth in range(num_layers, 0, -1)]
+    depths = [min(layers, config.blocks_read - 1) for layers in range(config.num_hidden_layers, 0, -1)]
+    reads = [min(early.width, own_block + depth * rule.size) for depth in depths]
 
     # Number each row's real tokens from 1, and choose by number, so that padding takes no room.
     numbers = early.is_real.cumsum(1) if padded else None

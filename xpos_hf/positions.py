@@ -119,6 +119,13 @@ class KeptColumns(NamedTuple):
             return states
         return torch.cat([states.narrow(dim, 0, self.first), states.narrow(dim, width - self.last, self.last)], dim)
 
+    def spread(self, states: Tensor, width: int, dim: int) -> Tensor:
+        """The reverse of `select`, with zeros in the other columns."""
+        if (missing := width - states.shape[dim]) == 0:
+            return states
+        first, last = states.tensor_split([self.first], dim)
+        return torch.cat([first, states.new_zeros(*states.shape[:dim], missing, *states.shape[dim + 1 :]), last], dim)
+
 
 def holds_eagerly(condition: Tensor) -> bool:
     """The condition's value; but False in a compiled graph, which cannot look at data."""

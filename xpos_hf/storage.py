@@ -122,8 +122,10 @@ class RingStorage(Storage):
 
 
 def gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
-    index = slots.to(tensors[0].device)[:, None, :, None].expand(-1, tensors[0].shape[1], -1, tensors[0].shape[3])
-    return [part.gather(2, index) for part in tensors]
+    """Whole rows of features are copied at a time, which is several times as fast as `gather`."""
+    (batch, heads, width, features), device = tensors[0].shape, tensors[0].device
+    index = slots.to(device)[:, None] + width * torch.arange(batch * heads, device=device).view(batch, heads, 1)
+    return [part.flatten(0, 2).index_select(0, index.flatten()).view(batch, heads, -1, features) for part in tensors]
 
 
 def is_writable(stored: Tensor, new: Tensor) -> bool:
