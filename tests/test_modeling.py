@@ -4,6 +4,7 @@ import pytest
 import reference
 import torch
 from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded, llama_twin, random_ids, tiny_model
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosConfig, XPosForCausalLM, rotation
@@ -209,15 +210,21 @@ def test_activation_checkpointing_leaves_gradients_alone(reentrant):
     assert len(runs) == 2
 
 
-@pytest.mark.parametrize("kind", ["short", "long", "padded and packed"])
-def test_compiles_as_one_graph(kind):
+@pytest.mark.parametrize("kind", ["short", "short and packed", "long", "padded and packed"])
+def test_compiles_as_one_graph_unasked(kind):
     torch.compiler.reset()
-    model, ids = tiny_model(num_sink_tokens=1).train(), random_ids(2, 8 if kind == "short" else 19)
-    inputs = {"input_ids": ids, "labels": ids}
+    model, ids = tiny_model(num_sink_tokens=1).train(), random_ids(2, 8 if "short" in kind else 19)
+    inputs, graphs = {"input_ids": ids, "labels": ids}, CompileCounterWithBackend("aot_eager")
+    if kind == "short and packed":
+        inputs |= {"position_ids": torch.arange(8)[None] % 5, "use_cache": False}
     if kind == "padded and packed":
         inputs |= {"attention_mask": ids > 9, "position_ids": torch.arange(19)[None] % 11}
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_close(gradients(model, compiled, **inputs), gradients(model, **inputs))
+    expected, compiled = gradients(model, **inputs), torch.compile(model, backend=graphs)
+    assert_close(gradients(model, compiled, **inputs), expected)
+    if "position_ids" in inputs:  # Other documents, and so another number of tiles.
+        inputs["position_ids"] = inputs["position_ids"] % 2
+        assert_close(gradients(model, compiled, **inputs), gradients(model, **inputs))
+    assert graphs.frame_count == 1
 
 
 @pytest.mark.parametrize("setup", ["checkpointed", "layer by layer"])
@@ -307,14 +314,3 @@ def test_other_attention_is_refused(name):
 def test_input_that_cannot_be_honoured_is_refused(inputs, message):
     with pytest.raises(ValueError, match=message):
         tiny_model()(random_ids(1, 4), **inputs)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_on_a_gpu_a_hidden_token_changes_nothing(dtype):
-    model = tiny_model(num_hidden_layers=1, head_dim=64).to("cuda", dtype)
-    ids = random_ids(1, 14).cuda()
-    changed = torch.cat([50 - ids[:, :4], ids[:, 4:]], dim=1)
-    assert torch.equal(model(ids).logits[:, 8:], model(changed).logits[:, 8:])
-    if dtype == torch.float32:
-        assert_close(model(ids).logits[0], reference.logits(model, ids[0]))

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from .lookback import LookBack
-from .planning import Plan
-from .positions import Tokens, holds_eagerly
+from .planning import Plan, Visibility
+from .positions import Tokens
 from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate
+from .syncs import holds_cheaply, true_indices
 
 # Full attention builds its masks for this many tiles at a time, to keep memory linear in length.
 _TILES_AT_ONCE = 4
@@ -21,6 +22,9 @@ _SCORES_AT_ONCE = 2**22
 
 # A CPU takes a tile's queries in strips of this many, each without the later keys that it cannot see.
 QUERIES_IN_A_STRIP = 256
+
+# A GPU's kernel copies a mask whose width is no multiple of this.
+_MASK_ALIGNMENT = 8
 
 # Older versions cannot compile attention over a number of tiles that might be 1.
 _NEEDS_TWO_TILES = torch.__version__ < "2.13"
@@ -48,9 +52,9 @@ class Tiles(NamedTuple):
 
     def gather(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From `[batch, heads, seq, head_dim]` to `[tiles, heads, width, head_dim]`."""
-        query = _pick(query.transpose(1, 2), self.query_index)
-        key = rotate(_pick(key.transpose(1, 2), self.key_index), self.key_cos_sin)
-        value = _pick(value.transpose(1, 2), self.key_index)
+        query = pick(query.transpose(1, 2), self.query_index)
+        key = rotate(pick(key.transpose(1, 2), self.key_index), self.key_cos_sin)
+        value = pick(value.transpose(1, 2), self.key_index)
         return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
 
@@ -95,15 +99,13 @@ class Layout:
 class WholeRows(Layout):
     """Rows within the first two blocks, as in training. Nothing is gathered, and mostly no mask is needed."""
 
-    def __init__(self, plan: Plan, layer: int, backend: Backend) -> None:
+    def __init__(self, plan: Plan, layer: int, backend: Backend, causal: bool, alike: bool) -> None:
+        """`causal` if each row is one document without padding, and `alike` if all have the same positions."""
         super().__init__(plan, layer, backend)
         tokens, encoding, size, cached = self.queries, self.encoding, self.rule.size, plan.after.slots.width > 0
-        offset = tokens.position.clamp(min=0) - size  # From the start of the second block.
-        if holds_eagerly((offset == offset[0]).all()):  # Then one row of rotations serves the batch.
-            offset = offset[:1]
+        offset = tokens.position[: 1 if alike else None].clamp(min=0) - size  # From the start of the second block.
         self.query_cos_sin = encoding.cos_sin(offset, QUERY)
         self.key_cos_sin = encoding.cos_sin(offset % size if cached else offset, KEY)
-        causal = not plan.padded and (plan.starts_at_0 or holds_eagerly((tokens.document_start == 0).all()))
         bias = None if causal and encoding.rotates else self._bias(tokens, tokens, None, encoding.dtype)
         self._tiles = Tiles(tokens, tokens, bias, encoding.cos_sin(offset // size * size, KEY) if cached else None)
 
@@ -133,18 +135,16 @@ class SingleQuery(Layout):
 class Tiled(Layout):
     """Any queries against any keys. Up to B queries, with the keys that they see, are gathered into each tile."""
 
-    def __init__(self, plan: Plan, layer: int, backend: Backend) -> None:
+    def __init__(self, plan: Plan, layer: int, backend: Backend, cuts: "Cuts", count: int) -> None:
+        """`count` is the number of tiles."""
         super().__init__(plan, layer, backend)
         rule, encoding, queries = self.rule, self.encoding, self.queries
         self.query_cos_sin = encoding.cos_sin(queries.position % rule.size, QUERY)
         self.key_cos_sin = encoding.cos_sin(self.new_keys.position % rule.size, KEY)
-        self._padding = None if holds_eagerly(queries.is_real.all()) else ~queries.is_real[..., None, None]
-        self._queries, self._query_order, _ = _sorted(queries)
-        self._keys, self._key_order, key_position = _sorted(self.keys)
+        self._padding = None if holds_cheaply(queries.is_real.all()) else ~queries.is_real[..., None, None]
+        self._queries, self._query_order, rank, opens = cuts
+        self._keys, self._key_order, key_position = sorted_by_position(self.keys)
 
-        rank = _rank_in_tile(self._queries, rule.size, has_past=self.keys.width > queries.width)
-        opens = (rank == 0) & self._queries.is_real
-        opens[:, 0] = True
         self._tile = opens.flatten().cumsum(0).view_as(opens) - 1
         self._width = _at_most(rule.size, queries.width)
         output_index = self._tile * self._width + rank * self._queries.is_real
@@ -152,15 +152,17 @@ class Tiled(Layout):
 
         self._first_key = torch.searchsorted(key_position, rule.window_start(self._queries).contiguous())
         self._first_sink = torch.searchsorted(key_position, self._queries.document_start.contiguous())
-        self._starts, self._groups = opens.nonzero(), []
-        torch._check(self._starts.shape[0] > 0)  # torch.compile cannot tell by itself.
+        starts = true_indices(opens, count)
+        self._starts, self._groups = torch.stack([starts // queries.width, starts % queries.width], dim=1), []
         if _NEEDS_TWO_TILES and torch.compiler.is_compiling():
             self._starts = torch.cat([self._starts, self._starts[:1]])
         if rule.blockwise:
             # Look-back holds a group's scores in memory, which the fused kernel does not.
             at_once = max(1, _SCORES_AT_ONCE // (len(encoding.alibi_slope) * rule.size * rule.max_keys))
             groups = [self._starts] if backend.lookback is None else self._starts.split(at_once)
-            self._groups = [self._build(starts, _at_most(2 * rule.size, self.keys.width)) for starts in groups]
+            key_width = _at_most(2 * rule.size, self.keys.width)
+            key_width += -(key_width + rule.sinks) % _MASK_ALIGNMENT
+            self._groups = [self._build(starts, key_width) for starts in groups]
         elif torch.compiler.is_exporting():
             self._groups = [self._build(self._starts, self.keys.width)]
         else:
@@ -175,7 +177,7 @@ class Tiled(Layout):
 
     def merge(self, results: list[Tensor]) -> Tensor:
         outputs = results[0].transpose(1, 2) if len(results) == 1 else torch.cat([r.transpose(1, 2) for r in results])
-        merged = _pick(outputs, self._output_index)
+        merged = pick(outputs, self._output_index)
         return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
 
     def _build(self, starts: Tensor, key_width: int) -> Tiles:
@@ -207,15 +209,48 @@ class Tiled(Layout):
         return Tiles(queries, keys, bias, cos_sin, query_index, key_index, _strips(queries, keys))
 
 
+class Cuts(NamedTuple):
+    """Queries in the order of their positions, cut into tiles."""
+
+    queries: Tokens
+    order: Tensor
+    rank: Tensor  # Each one's place in its tile.
+    opens: Tensor
+
+    @classmethod
+    def of(cls, view: Visibility) -> "Cuts":
+        queries, order, _ = sorted_by_position(view.queries)
+        rank = _rank_in_tile(queries, view.rule.size, has_past=view.keys.width > queries.width)
+        opens = (rank == 0) & queries.is_real
+        opens[:, 0] = True
+        return cls(queries, order, rank, opens)
+
+
 def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
-    rule, width = plan.before.rule, plan.tokens.width
-    if plan.columns is None and not torch.compiler.is_exporting():  # An exported graph serves every length.
-        if plan.before.slots.width and width == 1 and rule.blockwise and not backend.eager:
-            return SingleQuery(plan, layer, backend)
-        short = not plan.before.slots.width and width <= 2 * rule.size
-        if short and (plan.starts_at_0 or holds_eagerly(plan.tokens.position.max() < 2 * rule.size)):
-            return WholeRows(plan, layer, backend)
-    return Tiled(plan, layer, backend)
+    """It takes at most one read."""
+    rule, tokens = plan.before.rule, plan.tokens
+    reads_all = plan.columns is None and not torch.compiler.is_exporting()  # An exported graph serves every length.
+    if reads_all and is_step(plan) and rule.blockwise and not backend.eager:
+        return SingleQuery(plan, layer, backend)
+    is_short = reads_all and not plan.before.slots.width and tokens.width <= 2 * rule.size
+    if is_short and plan.starts_at_0 and (not plan.padded or torch.compiler.is_compiling()):
+        return WholeRows(plan, layer, backend, causal=not plan.padded, alike=not plan.padded)
+    cuts = Cuts.of(plan.visibility(layer))
+    if not is_short or torch.compiler.is_compiling():
+        return Tiled(plan, layer, backend, cuts, *plan.reads.integers(cuts.opens.sum()))
+    facts = (
+        tokens.position < 2 * rule.size,
+        tokens.is_real & (tokens.document_start == 0),
+        tokens.position == tokens.position[0],
+    )
+    count, fits, causal, alike = plan.reads.integers(cuts.opens.sum(), *(fact.all() for fact in facts))
+    return (
+        WholeRows(plan, layer, backend, bool(causal), bool(alike)) if fits else Tiled(plan, layer, backend, cuts, count)
+    )
+
+
+def is_step(plan: Plan) -> bool:
+    return plan.tokens.width == 1 and plan.before.slots.width > 0
 
 
 def _strips(queries: Tokens, keys: Tokens) -> tuple[tuple[slice, slice], ...]:
@@ -249,13 +284,13 @@ def _rank_in_tile(queries: Tokens, size: int, has_past: bool) -> Tensor:
     return (index - opened_at) % size
 
 
-def _sorted(tokens: Tokens) -> tuple[Tokens, Tensor, Tensor]:
+def sorted_by_position(tokens: Tokens) -> tuple[Tokens, Tensor, Tensor]:
     """Sort each row by position, with padding last. Also returns the order, and the positions sorted by."""
     position, order = tokens.row_position.masked_fill(~tokens.is_real, 2**63 - 1).sort(dim=1, stable=True)
     return tokens.gather(order), order, position.contiguous()
 
 
-def _pick(states: Tensor, index: Tensor | None) -> Tensor:
+def pick(states: Tensor, index: Tensor | None) -> Tensor:
     """`states.flatten(0, 1)[index]`, in the form with the fastest backward pass."""
     if index is None:
         return states

@@ -14,7 +14,8 @@ from torch import Tensor
 from .compat import slice_logits_to_keep
 from .configuration_xpos import XPosConfig
 from .history import History, Write
-from .positions import BlockRule, KeptColumns, Tokens, holds_eagerly, locate
+from .positions import BlockRule, KeptColumns, Tokens, locate
+from .syncs import Reads, holds_cheaply
 
 # A long prompt goes through the layers in chunks of about so many tokens, which bounds its memory.
 CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 4096, "accelerator": 8192}
@@ -43,6 +44,7 @@ class Plan(NamedTuple):
     after: History
     write: Write
     looks_back: Tensor | None  # Which tokens do, [batch, seq]; None if none has a dropped key to fetch.
+    reads: Reads
 
     def visibility(self, layer: int) -> Visibility:
         queries, new_keys, query_columns, past = self.tokens, self.tokens, None, self.before.slots
@@ -82,8 +84,13 @@ def plan_passes(
     history = History.empty(past, batch_size, inputs.device) if isinstance(past, BlockRule) else past
     stores_keys = history is past and has_attention
     starts_at_0 = isinstance(history.length, int) and history.length == 0
-    rule, is_real = history.rule, _real_tokens(attention_mask, batch_size, width, history)
+    rule, reads = history.rule, Reads()
+    is_real = _real_tokens(attention_mask, batch_size, width, history, reads)
     tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)
+    if position_ids is not None:
+        reads.refuse(
+            ((tokens.position < 0) & tokens.is_real).any(), "position_ids must not be negative, except on padding."
+        )
     padded, starts_at_0 = is_real is not None, starts_at_0 and position_ids is None
     padding = history.padding + (~tokens.is_real).count_nonzero(dim=1)[:, None] if padded else history.padding
     history = history.replace(length=history.length + width, padding=padding)
@@ -119,8 +126,10 @@ def plan_passes(
         if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
             history, write = history.store(chunk[1], columns[-2] if columns and is_whole else None, in_place)
         looking = None if looks_back is None else looks_back[:, start:stop]
-        looking = None if looking is None or holds_eagerly(~looking.any()) else looking
-        yield Plan(*chunk, padded, starts_at_0, own_columns, is_whole, before, history, write, looking)
+        looking = None if looking is None or holds_cheaply(~looking.any()) else looking
+        yield Plan(*chunk, padded, starts_at_0, own_columns, is_whole, before, history, write, looking, reads)
+    if width > 1:  # A step does not wait for its checks.
+        reads.integers()
 
 
 def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -> int | None:
@@ -156,7 +165,7 @@ def _looks_back(tokens: Tokens, outputs: int | Tensor, block_size: int) -> Tenso
     return tokens.is_real & (is_output | is_recent) & (tokens.position >= 2 * block_size)
 
 
-def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History) -> Tensor | None:
+def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History, reads: Reads) -> Tensor | None:
     """Check a mask, and return its last `length` columns as booleans, or `None` if they hold no padding."""
     if mask is None:
         return None
@@ -172,10 +181,10 @@ def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: His
     if eager and width > length > 1 and not history.agrees_with(mask):  # A step would have to scan the whole mask.
         raise ValueError("attention_mask marks other cached tokens as padding. Pass the whole text, and no cache.")
     mask = mask[:, -length:]
-    if holds_eagerly((mask == 1).all()):
+    if holds_cheaply((mask == 1).all()):
         return None
-    if holds_eagerly(((mask != 0) & (mask != 1)).any()):
-        raise ValueError("attention_mask must hold only 0 and 1. To keep packed documents apart, restart position_ids.")
+    complaint = "attention_mask must hold only 0 and 1. To keep packed documents apart, restart position_ids."
+    reads.refuse(((mask != 0) & (mask != 1)).any(), complaint)
     return mask != 0
 
 
@@ -187,12 +196,12 @@ def _skip(
     anchor, device = early.slice(-1, None), inputs.device
     own_block = rule.size if torch.compiler.is_compiling() else int((anchor.position % rule.size).max()) + 1
     depths = [min(layers, config.blocks_read - 1) for layers in range(config.num_hidden_layers, 0, -1)]
-    reads = [min(early.width, own_block + depth * rule.size) for depth in depths]
+    widths = [min(early.width, own_block + depth * rule.size) for depth in depths]
 
     # Number each row's real tokens from 1, and choose by number, so that padding takes no room.
     numbers = early.is_real.cumsum(1) if padded else None
     total = torch.full_like(anchor.position, early.width) if numbers is None else numbers[:, -1:]
-    chosen = total + torch.arange(1 - reads[0], 1, device=device)
+    chosen = total + torch.arange(1 - widths[0], 1, device=device)
     if rule.sinks:
         in_earlier_documents = (early.is_real & (early.document_start < anchor.document_start)).count_nonzero(dim=1)
         chosen = torch.cat([in_earlier_documents[:, None] + torch.arange(1, rule.sinks + 1, device=device), chosen], 1)
@@ -205,5 +214,5 @@ def _skip(
     picked = picked.masked((chosen > 0) & (picked.document_start == anchor.document_start) & (is_sink == leading))
 
     inputs = torch.cat([inputs[torch.arange(len(index), device=device)[:, None], index], inputs[:, early.width :]], 1)
-    columns = [KeptColumns(rule.sinks, read + wanted - 1) for read in reads] + [KeptColumns(0, wanted)]
+    columns = [KeptColumns(rule.sinks, width + wanted - 1) for width in widths] + [KeptColumns(0, wanted)]
     return inputs, picked.concat(tokens.slice(early.width, None)), columns

@@ -127,11 +127,6 @@ class KeptColumns(NamedTuple):
         return torch.cat([first, states.new_zeros(*states.shape[:dim], missing, *states.shape[dim + 1 :]), last], dim)
 
 
-def holds_eagerly(condition: Tensor) -> bool:
-    """The condition's value; but False in a compiled graph, which cannot look at data."""
-    return not torch.compiler.is_compiling() and bool(condition)
-
-
 def locate(
     last: Tokens, seen: int | Tensor, length: int, is_real: Tensor | None, position_ids: Tensor | None, block_size: int
 ) -> Tokens:
@@ -150,8 +145,6 @@ def locate(
         found = f"{position_ids.dtype} of the shape {tuple(position_ids.shape)}"
         raise ValueError(f"position_ids must be integers of the shape {(batch_size, length)}; got {found}.")
     position = position_ids.to(device, torch.long).expand(batch_size, -1)
-    if holds_eagerly(((position < 0) & (column >= 0)).any()):
-        raise ValueError("position_ids must not be negative, except on padding.")
     if is_real is not None:
         latest_real = (torch.arange(1, length + 1, device=device) * is_real).cummax(1).values
         position = torch.cat([last.position, position], dim=1).gather(1, latest_real)
