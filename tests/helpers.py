@@ -8,6 +8,9 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
+from itertools import pairwise
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -16,7 +19,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
-from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf import XPosConfig, XPosForCausalLM, varlen
 from xpos_hf.training import load_recipe, train
 
 VOCAB = 50
@@ -67,6 +70,38 @@ class KernelLog(TorchDispatchMode):
         self.dtypes |= {output.dtype for output in outputs}
         self.names.add(str(function))
         return result
+
+
+def _varlen_attn(query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size):
+    """What `varlen_attn` documents, sequence by sequence. As in FlashAttention 2, the last query sees the last key."""
+    assert window_size == (-1, 0)
+    assert query.ndim == key.ndim == 3
+    assert key.shape == value.shape
+    assert query.dtype == key.dtype == value.dtype
+    assert query_bounds.dtype == key_bounds.dtype == torch.int32
+    outputs, groups = [], query.shape[1] // key.shape[1]
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # A real kernel reads these on the device.
+        query_bounds, key_bounds = query_bounds.tolist(), key_bounds.tolist()
+    assert (query_bounds[0], query_bounds[-1], key_bounds[0], key_bounds[-1]) == (0, len(query), 0, len(key))
+    for rows, columns in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
+        q, k, v = query[slice(*rows)], key[slice(*columns)], value[slice(*columns)]
+        assert 0 < len(q) <= max_q
+        assert len(q) <= len(k) <= max_k
+        precise = torch.promote_types(q.dtype, torch.float32)
+        q, k, v = q.to(precise), *(x.to(precise).repeat_interleave(groups, dim=1) for x in (k, v))
+        hidden = torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1)
+        with torch.autocast("cpu", enabled=False):
+            weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
+    return torch.cat(outputs).to(query.dtype)
+
+
+@contextmanager
+def varlen_stand_in():
+    """Yields the mock that records the calls."""
+    with mock.patch.object(varlen, "kernel") as kernel:
+        kernel.return_value.side_effect = _varlen_attn
+        yield kernel.return_value
 
 
 def random_ids(*shape, seed=0):

@@ -1,12 +1,14 @@
 """Random models against random padding, packing, gaps in positions and ways of feeding the cache."""
 
+from unittest import mock
+
 import reference
 import torch
-from helpers import error, random_ids, tiny_model
+from helpers import error, random_ids, tiny_model, varlen_stand_in
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xpos_hf import XPosCache
+from xpos_hf import XPosCache, syncs
 
 
 def assert_close(actual, expected):
@@ -59,8 +61,13 @@ def expected_logits(model, ids, mask, positions, looks_back=None):
 
 
 @given(models(), batches(), st.data())
-@torch.no_grad()
 def test_any_way_of_feeding_a_batch_matches_the_reference(model, batch, data):
+    with mock.patch.object(syncs, "FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))):  # As on a GPU, or not.
+        feed_and_compare(model, batch, data)
+
+
+@torch.no_grad()
+def feed_and_compare(model, batch, data):
     ids, mask, given_positions, positions = batch
     expected, width = expected_logits(model, ids, mask, positions), ids.shape[1]
     cache = XPosCache(model.config, static=model.config.blockwise and data.draw(st.booleans()))
@@ -109,6 +116,20 @@ def test_any_way_of_feeding_a_batch_with_lookback_matches_the_reference(model, b
         assert logits.isfinite().all()
         if mask[:, kept].any():
             assert_close(logits[mask[:, kept]], expected[:, kept][mask[:, kept]])
+
+
+@given(batches(), st.data())
+def test_varlens_sequences_match_the_reference(batch, data):
+    block = data.draw(st.integers(1, 5))
+    fields = {"attention_block_size": block, "num_sink_tokens": data.draw(st.integers(0, block))}
+    model = tiny_model(**fields, num_hidden_layers=3, attn_implementation="xpos_varlen").double()
+    with varlen_stand_in():
+        feed_and_compare(model, batch, data)
+        ids, mask, given_positions, positions = batch
+        logits = model(ids, attention_mask=mask, position_ids=given_positions, use_cache=False).logits
+    assert logits.isfinite().all()
+    if mask.any():
+        assert_close(logits[mask], expected_logits(model, ids, mask, positions)[mask])
 
 
 @given(models() | models(lookback=True), batches())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .layout import Layout, SingleQuery, Tiles
 from .lookback import Fetched
+from .varlen import Sequences
 
 
 def blockwise_attention_forward(
@@ -17,6 +18,8 @@ def blockwise_attention_forward(
     layout, fetched = attention_mask, more.get("fetched")
     if isinstance(layout, SingleQuery):
         return _attend_single_query(query, key, value, layout, dropout, fetched), None
+    if isinstance(layout, Sequences):
+        return layout.attend(query, key, value), None
     if not isinstance(layout, Layout):
         raise ValueError(
             f"attn_implementation='xpos_blockwise' works only in xPos models, not in {type(module).__name__}. "

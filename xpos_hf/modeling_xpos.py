@@ -23,7 +23,7 @@ from .compat import (
 )
 from .configuration_xpos import XPosConfig, check_choice
 from .generation import XPosGenerationMixin
-from .layout import Backend, Layout, choose_layout
+from .layout import Backend, Layout, choose_layout, is_step
 from .linear import linear
 from .lookback import LookBack
 from .loss import chunked_loss
@@ -32,6 +32,9 @@ from .positions import BlockRule
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
 from .saving import ModelWithCode
+from .varlen import Sequences
+
+_IMPLEMENTATIONS = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")
 
 
 class XPosMLP(nn.Module):
@@ -92,7 +95,11 @@ class XPosPreTrainedModel(ModelWithCode):
         return outputs[0], {name: getattr(outputs, name) for name in ("cache", "hidden_states", "attentions")}
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        check_choice("attn_implementation", attn_implementation or "sdpa", ("xpos_blockwise", "sdpa", "eager"))
+        check_choice("attn_implementation", attn_implementation or "sdpa", _IMPLEMENTATIONS)
+        config = self.config
+        needs_a_mask = config.position_embedding_type == "alibi" or not config.blockwise or config.attention_dropout
+        if attn_implementation == "xpos_varlen" and needs_a_mask:
+            raise ValueError("attn_implementation='xpos_varlen' has no ALiBi, full attention or attention dropout.")
         return attn_implementation or ("eager" if self.config.output_attentions else "xpos_blockwise")
 
 
@@ -172,10 +179,13 @@ class XPosModel(XPosPreTrainedModel):
     ) -> tuple[list[Any], list[Tensor | None]]:
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
         config, retention = self.config, self.config.retention_layers or ()
-        eager = attentions or self._check_and_adjust_attn_implementation(config._attn_implementation) == "eager"
+        implementation = self._check_and_adjust_attn_implementation(config._attn_implementation)
+        eager = attentions or implementation == "eager"
         encoding = self._encoding_for(hidden_states)
         lookback = None if plan.looks_back is None else LookBack(plan, encoding, config.lookback_keys)
         backend = Backend(encoding, eager, int(plan.after.length) if attentions else 0, lookback)
+        # That kernel gives no weights, and no gradient of the denominator that look-back needs.
+        varlen = implementation == "xpos_varlen" and not (eager or lookback or is_step(plan))
         storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan.after, plan.write)
         decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
         weights: list[Tensor | None] = []
@@ -183,7 +193,7 @@ class XPosModel(XPosPreTrainedModel):
         for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
             states.append(hidden_states if index in selected else None)
             if index not in retention and (layout is None or plan.is_new_at(index)):
-                layout = choose_layout(plan, index, backend)
+                layout = (Sequences if varlen else choose_layout)(plan, index, backend)
             own_layout = decay if index in retention else layout
             hidden_states = layer(hidden_states, layout=own_layout, cache=storage, on_weights=on_weights)
         return [*states, hidden_states], weights
