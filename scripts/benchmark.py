@@ -1,107 +1,27 @@
 """Speed and memory beside stock Transformers models of the same shape, all taking turns in one run.
 
-    python scripts/benchmark.py [SECTION ...] [--gpu | --tiny] [--plot FILE]
+    python scripts/benchmark.py [SECTION ...] [--gpu | --tiny] [--plot FILE] [--llama-bench PROGRAM]
 
 Weights are random, as speed does not depend on them. Run it on an idle machine.
 """
 
 import argparse
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
-from benchmark_chat import Rows, conversation, users
+from bench import Bench, Rows, speed
+from benchmark_chat import conversation, users
+from benchmark_real import real_decoding, real_prompts
 from benchmark_training import head, optimizers
-from measuring import describe_machine, now, peak_mib, seconds, take_turns
+from limits import prompt_flops, step_bytes
+from measuring import describe_machine, first_token, now, seconds, step_seconds, take_turns
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 
-from xpos_hf import XPosConfig
 from xpos_hf.support.plots import Line, plot_lines
 from xpos_hf.support.terminal import print_table
-
-
-@dataclass
-class Bench:
-    """A shape and a device."""
-
-    shape: dict[str, Any]
-    length: int
-    device: torch.device
-    plot: Path | None
-    shrink: int = 1  # Divides the lengths that do not follow from the training length.
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
-    def reach(self) -> int:
-        return (self.shape["num_hidden_layers"] + 1) * self.length // 2
-
-    def model(self, name: str, **options: Any) -> Any:
-        shape = self.shape | {"bos_token_id": None, "eos_token_id": None} | options
-        stock = shape | {"max_position_embeddings": 2**22}
-        layers = list(range(self.shape["num_hidden_layers"]))
-        config = {
-            "xpos": lambda: XPosConfig(**shape, training_length=self.length),
-            "retention": lambda: XPosConfig(**shape, training_length=self.length, retention_layers=layers),
-            "llama": lambda: LlamaConfig(**stock),
-            "mistral": lambda: MistralConfig(**stock, sliding_window=self.length),
-        }[name]()
-        torch.manual_seed(0)
-        return AutoModelForCausalLM.from_config(config, **options).to(self.device)
-
-    def for_inference(self, name: str, **options: Any) -> Any:
-        return self.model(name, **options).to(torch.bfloat16 if self.on_gpu else torch.float32).eval()
-
-    def ids(self, rows: int, length: int) -> Tensor:
-        return torch.randint(1, self.shape["vocab_size"], (rows, length), device=self.device)
-
-    def long_ids(self, rows: int, length: int) -> Tensor:
-        return self.ids(rows, length // self.shrink)
-
-    def training_step(
-        self, name: str, rows: int, length: int, packed: bool = False, **options: Any
-    ) -> Callable[[], None]:
-        """Forward, with `options`, backward and AdamW. On a GPU, compiled and in bf16."""
-        model = self.model(name).train()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-        forward = torch.compile(model) if self.on_gpu else model
-        ids = self.ids(rows, length)
-        inputs = {"input_ids": ids, "labels": ids, "use_cache": False, **options}
-        if packed:  # Documents of about a third of the training length.
-            opens = torch.rand(rows, length, generator=torch.Generator().manual_seed(0)) < 3 / self.length
-            inputs["position_ids"] = (torch.arange(length) - (torch.arange(length) * opens).cummax(1)[0]).to(
-                self.device
-            )
-
-        def step() -> None:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):
-                loss = forward(**inputs).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return step
-
-    def race(self, title: str, ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int) -> Rows:
-        """The warm-up is the run in which memory is measured."""
-        if self.on_gpu:
-            ours(), theirs()
-        memory = [peak_mib(work, self.device) for work in (ours, theirs)]
-        times = take_turns({0: partial(seconds, ours), 1: partial(seconds, theirs)}, rounds, warm_up=False)
-        yield f"{title}: time", f"{times[0] * 1000:,.0f} ms", f"{times[1] * 1000:,.0f} ms", speed(times[1] / times[0])
-        yield f"{title}: peak", f"{memory[0]:,.0f} MiB", f"{memory[1]:,.0f} MiB", f"{memory[0] / memory[1]:.2f}× memory"
-
-
-def speed(ratio: float) -> str:
-    return f"{ratio:.2f}× speed"
 
 
 def length(bench: Bench) -> Rows:
@@ -117,19 +37,11 @@ def length(bench: Bench) -> Rows:
 def training(bench: Bench) -> Rows:
     """A training step, against Llama"""
     rows = 16 if bench.on_gpu else 4
-    cases = [(rows, bench.length, False, 9), (rows, bench.length, True, 9), (1, 16 * bench.length, False, 2)]
+    cases = [(rows, bench.length, False, 9), (rows, bench.length, True, 9), (1, 16 * bench.length, False, 5)]
     for rows, width, packed, rounds in cases:
         ours, theirs = (bench.training_step(name, rows, width, packed) for name in ("xpos", "llama"))
-        yield from bench.race(f"{rows} × {width:,} tokens{', packed' * packed}", ours, theirs, rounds)
-        if bench.on_gpu and width == bench.length and not packed:
-            attention = 6 * bench.shape["num_hidden_layers"] * bench.shape["hidden_size"] * width
-            flops = rows * width * (6 * bench.model("xpos").num_parameters() + attention)
-            rates = (f"{flops / seconds(step) / 1e12:.0f} TFLOP/s" for step in (ours, theirs))
-            yield "Useful arithmetic; compare with the card's peak", next(rates), next(rates), ""
-
-
-def first_token(model: Any, ids: Tensor, **options: Any) -> Callable[[], Any]:
-    return partial(model.generate, ids, max_new_tokens=1, pad_token_id=0, **options)
+        flops = [] if packed else [bench.training_flops(name, rows, width) for name in ("xpos", "llama")]
+        yield from bench.race(f"{rows} × {width:,} tokens{', packed' * packed}", ours, theirs, rounds, flops)
 
 
 def million(bench: Bench) -> Rows:
@@ -155,7 +67,8 @@ def prompts(bench: Bench) -> Rows:
         ours_curve[width] = take_turns({0: partial(seconds, first_token(ours, ids))}, 5)[0]
         peer = first_token(mistral, ids, prefill_chunk_size=chunk)
         if width == 32_768:
-            yield from bench.race(f"32,768 tokens (chunks of {chunk})", first_token(ours, ids), peer, 3)
+            flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, mistral)]
+            yield from bench.race(f"32,768 tokens (chunks of {chunk})", first_token(ours, ids), peer, 3, flops)
         if bench.plot and width in widths:
             peer_curve[width] = seconds(peer)
     if bench.plot:
@@ -178,19 +91,7 @@ def prompts(bench: Bench) -> Rows:
     one_by_one = sum(seconds(first_token(mistral, row[None], prefill_chunk_size=chunk)) for row in rows)
     for title, peer_time in (("Mistral batched", batched), ("Mistral one by one", one_by_one)):
         times_in_ms = f"{ours_time * 1000:,.0f} ms", f"{peer_time * 1000:,.0f} ms"
-        yield f"8 prompts of 4,761 to 32,768, {title}", *times_in_ms, speed(peer_time / ours_time)
-
-
-def step_seconds(model: Any, ids: Tensor, steps: int = 48, **options: Any) -> float:
-    """The mean time from one token to the next, in the stock loop."""
-    ticks: list[float] = []
-
-    def tick(ids: Tensor, scores: Tensor) -> Tensor:
-        ticks.append(now())
-        return scores
-
-    model.generate(ids, max_new_tokens=steps + 2, pad_token_id=0, logits_processor=[tick], **options)
-    return (ticks[-1] - ticks[1]) / steps
+        yield f"8 prompts of 4,761 to 32,768, {title}", *times_in_ms, speed([ours_time], [peer_time])
 
 
 def decoding(bench: Bench) -> Rows:
@@ -200,16 +101,14 @@ def decoding(bench: Bench) -> Rows:
     peers = {kernel: bench.for_inference("mistral", attn_implementation=kernel) for kernel in ("sdpa", "eager")}
     for rows in (1, 8):
         ids = bench.ids(rows, bench.length + 8)
-        contenders = {
-            (name, cache): partial(step_seconds, model, ids, cache_implementation=cache)
-            for name, model in {"ours": ours, **peers}.items()
-            for cache in (caches if bench.on_gpu or name != "ours" else caches[:1])
+        steps = {
+            f"{kernel}, {cache or 'dynamic'} cache": partial(step_seconds, model, ids, cache_implementation=cache)
+            for kernel, model in peers.items()
+            for cache in caches
         }
-        times = take_turns(contenders, 11 if rows == 1 else 3)
-        our_time = min(time for (name, _), time in times.items() if name == "ours")
-        peer_time, (kernel, cache) = min((time, key) for key, time in times.items() if key[0] != "ours")
-        rates = f"{rows / our_time:,.0f} tokens/s", f"{rows / peer_time:,.0f} tokens/s"
-        yield f"Batch {rows} ({kernel}, {cache or 'dynamic'} cache)", *rates, speed(peer_time / our_time)
+        step = partial(step_seconds, ours, ids, cache_implementation="static" if bench.on_gpu else None)
+        sizes = [step_bytes(model, rows, ids.shape[1]) for model in (ours, peers["sdpa"])]
+        yield bench.decoding_race(f"Batch {rows}", step, steps, rows, sizes, 11 if rows == 1 else 3)
 
 
 @torch.no_grad()
@@ -226,7 +125,7 @@ def steady(bench: Bench) -> Rows:
     times = take_turns({name: partial(seconds, partial(model, token, cache=c)) for name, c in caches.items()}, 300)
     for name in list(caches)[1:]:
         in_ms = f"{times[name] * 1000:.2f} ms", f"{times['start'] * 1000:.2f} ms"
-        yield f"Forward pass {name}", *in_ms, speed(times["start"] / times[name])
+        yield f"Forward pass {name}", *in_ms, speed([times[name]], [times["start"]])
 
     def between_passes(ids: Tensor) -> float:
         ticks: list[float] = []
@@ -250,7 +149,7 @@ def retention(bench: Bench) -> Rows:
         "Decoding, batch 8",
         f"{8 / times[0]:,.0f} tokens/s",
         f"{8 / times[1]:,.0f} tokens/s",
-        speed(times[1] / times[0]),
+        speed([times[0]], [times[1]]),
     )
 
     with torch.no_grad():
@@ -260,7 +159,9 @@ def retention(bench: Bench) -> Rows:
 
 
 SECTIONS = {section.__name__: section for section in (length, training, million, prompts, decoding, steady, retention)}
-SECTIONS |= {section.__name__: section for section in (head, optimizers, conversation, users)}
+SECTIONS |= {
+    section.__name__: section for section in (real_prompts, real_decoding, head, optimizers, conversation, users)
+}
 
 
 def main() -> None:
@@ -269,6 +170,8 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="the shape of the `small` recipe, in bf16, on CUDA")
     parser.add_argument("--tiny", action="store_true", help="only check that the script runs; the figures mean nothing")
     parser.add_argument("--plot", type=Path, help="draw the time to the first token, in the section `prompts`")
+    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, for `real_decoding`; needs gguf")
+    parser.add_argument("--attention", help="our attn_implementation, such as xpos_varlen with --gpu")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(unknown)}")
@@ -281,6 +184,7 @@ def main() -> None:
     bench = Bench(shape, 1024 if args.gpu else 512, torch.device("cuda" if args.gpu else "cpu"), args.plot)
     if args.tiny:
         bench = Bench(shape | dict(zip(fields, (1, 16, 16, 4, 32), strict=True)), 8, bench.device, args.plot, 256)
+    bench.llama_bench, bench.attention = args.llama_bench, args.attention
     print(describe_machine(bench.device))
     for name in args.sections or SECTIONS:
         print_table(str(SECTIONS[name].__doc__), ["", "Measured", "Against", "Ratio"], list(SECTIONS[name](bench)))

@@ -1,20 +1,18 @@
 """The benchmark's sections on conversations and on many users."""
 
 import gc
-from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
+from bench import Bench, Rows
 from measuring import now, peak_mib, seconds, take_turns
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from xpos_hf.chat import Conversation
 from xpos_hf.threads import release_cpu_threads
-
-Rows = Iterator[tuple[str, str, str, str]]
 
 _CHATML = (
     "{% for message in messages %}{{ '<start> ' + message['role'] + '\n' + message['content'] + ' <end>\n' }}"
@@ -34,7 +32,7 @@ def held_mib(owner: Any) -> float:
     return sum(storages.values()) / 2**20
 
 
-def conversation(bench: Any) -> Rows:
+def conversation(bench: Bench) -> Rows:
     """Turn 1,000 of a conversation, against turn 20; each has a message of 24 tokens and a reply of 32"""
     words = ["<start>", "<end>", "system", "user", "assistant"]
     words += [f"w{index}" for index in range(bench.shape["vocab_size"] - len(words))]
@@ -59,7 +57,7 @@ def conversation(bench: Any) -> Rows:
     yield "Tensors, held and at the peak", f"{memory[0]:,.1f} MiB", f"{memory[1]:,.1f} MiB", ratio
 
 
-def users(bench: Any) -> Rows:
+def users(bench: Bench) -> Rows:
     """Eight users at once, with replies of 128 tokens, against the same requests queued, and against Mistral's best"""
     count, ours = max(128 // bench.shrink, 4), bench.for_inference("xpos")
     pages = {"num_blocks": 8 * (bench.length // 256 + 1), "max_requests_per_batch": 8, "safety_margin": 0}

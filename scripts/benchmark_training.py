@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from benchmark_chat import Rows
+from bench import Bench, Rows
 from measuring import seconds, take_turns
 from transformers import TrainingArguments
 
@@ -13,7 +13,7 @@ from xpos_hf.training import load_recipe
 from xpos_hf.training.muon import MuonFactory
 
 
-def shaped_like(bench: Any, recipe: str) -> Any:
+def shaped_like(bench: Bench, recipe: str) -> Bench:
     if bench.shrink > 1:
         return bench
     shape = {name: value for name, value in load_recipe(recipe).model.items() if name != "qk_norm"}
@@ -21,15 +21,16 @@ def shaped_like(bench: Any, recipe: str) -> Any:
     return replace(bench, shape=shape, length=length)
 
 
-def head(bench: Any) -> Rows:
+def head(bench: Bench) -> Rows:
     """A training step at the shape of `small` with the loss in chunks, against Llama"""
     bench = shaped_like(bench, "small")
     ours = bench.training_step("xpos", 4, bench.length, chunked_loss=True)
     theirs = bench.training_step("llama", 4, bench.length)
-    yield from bench.race(f"4 × {bench.length:,} tokens", ours, theirs, 3)
+    flops = [bench.training_flops(name, 4, bench.length) for name in ("xpos", "llama")]
+    yield from bench.race(f"4 × {bench.length:,} tokens", ours, theirs, 3, flops)
 
 
-def optimizers(bench: Any) -> Rows:
+def optimizers(bench: Bench) -> Rows:
     """A training step at the shape of `tiny` with Muon, against AdamW"""
     bench = shaped_like(bench, "tiny")
     model, ids = bench.model("xpos").train(), bench.ids(8, bench.length)

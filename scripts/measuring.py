@@ -6,6 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -13,7 +14,9 @@ from typing import Any, TypeVar
 
 import torch
 import transformers
+from torch import Tensor
 
+from xpos_hf.linear import cpu_name
 from xpos_hf.support.folders import write_atomically
 from xpos_hf.support.terminal import show_messages
 
@@ -33,9 +36,32 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def take_turns(contenders: Mapping[Name, Callable[[], float]], rounds: int, warm_up: bool = True) -> dict[Name, float]:
-    """Each contender's median result. They alternate, so that a slow spell of the machine hits all alike."""
+    """Each contender's median result."""
+    return {name: median(results) for name, results in each_in_turn(contenders, rounds, warm_up).items()}
+
+
+def each_in_turn(
+    contenders: Mapping[Name, Callable[[], float]], rounds: int, warm_up: bool = True
+) -> dict[Name, tuple[float, ...]]:
+    """Each contender's results. They alternate, so that a slow spell of the machine hits all alike."""
     results = [[measure() for measure in contenders.values()] for _ in range(rounds + warm_up)][warm_up:]
-    return dict(zip(contenders, map(median, zip(*results, strict=True)), strict=True))
+    return dict(zip(contenders, zip(*results, strict=True), strict=True))
+
+
+def first_token(model: Any, ids: Tensor, **options: Any) -> Callable[[], Any]:
+    return partial(model.generate, ids, max_new_tokens=1, pad_token_id=0, **options)
+
+
+def step_seconds(model: Any, ids: Tensor, steps: int = 48, **options: Any) -> float:
+    """The mean time from one token to the next, in the stock loop."""
+    ticks: list[float] = []
+
+    def tick(ids: Tensor, scores: Tensor) -> Tensor:
+        ticks.append(now())
+        return scores
+
+    model.generate(ids, max_new_tokens=steps + 2, pad_token_id=0, logits_processor=[tick], **options)
+    return (ticks[-1] - ticks[1]) / steps
 
 
 def peak_mib(work: Callable[[], Any], device: torch.device) -> float:
@@ -74,6 +100,6 @@ def _start_worker(jobs: int) -> None:
 
 
 def describe_machine(device: torch.device) -> str:
-    hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU"
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{cpu_name() or platform.machine()} CPU"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     return f"{hardware}, {torch.get_num_threads()} threads, {versions}"

@@ -1,9 +1,10 @@
-"""A linear layer on a decoding step's few tokens, on all of a CPU's cores.
+"""A linear layer in fp32 inference on a CPU, by the fastest of torch's products.
 
 It is no subclass of `nn.Linear`, since quantizers replace only modules of exactly that type.
 """
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -11,44 +12,61 @@ from torch import Tensor, nn
 # Below this many weights, starting the other cores costs more than it saves.
 SMALLEST_SHARED = 2**16
 
-# On more tokens, the layer's own product is as fast.
+# Up to here, a product is bound by reading the weights.
 MOST_TOKENS = 16
+
+_MODULES = vars(nn.modules.module)
 
 
 def linear(layer: nn.Module, states: Tensor) -> Tensor:
-    """`layer(states)`. On some CPUs, MKL shares a thin product out badly among the cores, but a batch of them well."""
-    if (
-        torch.compiler.is_compiling()
-        or not 0 < states.numel() <= MOST_TOKENS * states.shape[-1]
-        or not _is_fp32_inference(states)
-        or not is_plain_linear(layer)
-    ):
+    """`layer(states)`."""
+    if torch.compiler.is_compiling() or not _is_fp32_inference(states) or not is_plain_linear(layer):
         return layer(states)
-    weight, width = layer.weight, states.shape[-1]
-    assert isinstance(layer, nn.Linear) and isinstance(weight, Tensor)
-    parts = math.gcd(len(weight), 4 * torch.get_num_threads())
-    if weight.numel() < SMALLEST_SHARED or parts < torch.get_num_threads() or not weight.is_contiguous():
+    weight, bias = layer._parameters["weight"], layer._parameters["bias"]  # noqa: SLF001
+    assert weight is not None
+    if weight.numel() < SMALLEST_SHARED or not weight.is_contiguous() or weight.dtype != states.dtype:
         return layer(states)
-    weights, rows = weight.view(parts, -1, width), states.reshape(1, -1, width).expand(parts, -1, -1)
-    output = torch.bmm(weights, rows.mT) if rows.shape[1] == 1 else torch.bmm(rows, weights.mT).transpose(0, 1)
-    output = output.reshape(*states.shape[:-1], -1)
-    return output if layer.bias is None else output + layer.bias
+    tokens = states.numel() // states.shape[-1]
+    if tokens > MOST_TOKENS and prefers_onednn() and torch.backends.mkldnn.enabled:
+        return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")  # noqa: SLF001
+    threads = torch.get_num_threads()
+    if not 0 < tokens <= MOST_TOKENS or (parts := math.gcd(weight.shape[0], 4 * threads)) < threads:
+        return layer(states)
+    output = _in_parts(weight, states, tokens, parts)
+    return output if bias is None else output + bias
 
 
-def is_plain_linear(layer: nn.Module) -> bool:
-    """Whether calling the layer would do nothing but its product: no adapter, hook or quantizer."""
-    if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter or "forward" in vars(layer):
-        return False
-    everywhere = vars(nn.modules.module)
-    hooks = layer._forward_hooks or layer._forward_pre_hooks  # noqa: SLF001
-    return not (hooks or everywhere.get("_global_forward_hooks") or everywhere.get("_global_forward_pre_hooks"))
+def _in_parts(weight: Tensor, states: Tensor, tokens: int, parts: int) -> Tensor:
+    """On some CPUs, MKL shares a thin product out badly among the cores, but a batch of them well."""
+    (outputs, width), leading = weight.shape, states.shape[:-1]
+    weights = weight.view(parts, -1, width)
+    if tokens == 1:
+        column = states.as_strided((parts, width, 1), (0, states.stride(-1), width))
+        return torch.bmm(weights, column).view(*leading, outputs)
+    rows = states.reshape(1, tokens, width).expand(parts, -1, -1)
+    return torch.bmm(rows, weights.mT).transpose(0, 1).reshape(*leading, outputs)
 
 
-def _is_fp32_inference(states: Tensor) -> bool:
-    is_fp32 = states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return states.is_cpu and is_fp32 and not torch.is_grad_enabled()
+@cache
+def prefers_onednn() -> bool:
+    """On AMD's processors, MKL leaves the widest instructions unused."""
+    return "AMD" in cpu_name() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def cpu_name() -> str:
     """Empty where torch does not know it."""
     return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether calling the layer would do nothing but its product: no adapter, hook or quantizer."""
+    fields = vars(layer)
+    if type(layer) is not nn.Linear or type(fields["_parameters"].get("weight")) is not nn.Parameter:
+        return False
+    hooks = "forward" in fields or fields["_forward_hooks"] or fields["_forward_pre_hooks"]
+    return not (hooks or _MODULES.get("_global_forward_hooks") or _MODULES.get("_global_forward_pre_hooks"))
+
+
+def _is_fp32_inference(states: Tensor) -> bool:
+    is_fp32 = states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return states.is_cpu and is_fp32 and not torch.is_grad_enabled()
