@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import torch
 
 from ..cache import XPosCache
 from ..cache_file import read_file, write_file
+from ..data.cells import has_surrogates
 from ..errors import InputError
 from ..support.folders import writing_to
 from ..support.loading import StrPath
@@ -31,8 +31,8 @@ MAX_MESSAGE_CHARACTERS = 10_000_000
 _DEFAULT_NEW_TOKENS = 512
 
 # One reply comes from the conversation's own cache.
-_FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "return_dict_in_generate": False}
-_FIXED_NONE = {"cache_implementation": None, "token_healing": None}
+_FIXED: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+_FIXED |= {"return_dict_in_generate": False, "cache_implementation": None, "token_healing": None}
 
 
 class Conversation:
@@ -95,12 +95,12 @@ class Conversation:
     def regenerate(self, **options: Any) -> str:
         """A new reply to the last message, in place of the old one."""
         self._close_stream()
-        return self.send(self._messages[self._last_turn()]["content"], replace=True, **options)
+        return self.send(self._messages[last_turn(self._messages)]["content"], replace=True, **options)
 
     def undo(self) -> str:
         """Take back the last message and its reply. Returns that message."""
         self._close_stream()
-        start = self._last_turn()
+        start = last_turn(self._messages)
         message, self._messages = self._messages[start], self._messages[:start]
         return message["content"]
 
@@ -127,7 +127,7 @@ class Conversation:
         if "transcript" not in tensors:
             raise InputError(f"{path} holds only a cache. Open it with XPosCache.load.")
         saved, tokens = json.loads(tensors.pop("transcript").numpy().tobytes()), tensors.pop("tokens")
-        system = next((message["content"] for message in saved["messages"][:1] if message["role"] == "system"), None)
+        system = system_prompt_of(saved["messages"])
         conversation = cls(model, tokenizer, system, template_options=saved["template_options"], **options)
         conversation._messages = saved["messages"]
         try:
@@ -168,7 +168,7 @@ class Conversation:
     ) -> Iterator[tuple[Callable[[Callable[[str], None]], None], list[str]]]:
         """Read the prompt. The block runs the function that generates, and lists the pieces of the reply."""
         options = self._settings(options)
-        messages = [*self._messages[: self._last_turn() if replace else None], _message("user", message)]
+        messages = [*self._messages[: last_turn(self._messages) if replace else None], _message("user", message)]
         prompt = self._prompts.tokens_of(messages)
         if not len(prompt):
             raise InputError("The first message is empty.")
@@ -188,23 +188,29 @@ class Conversation:
                 self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
 
     def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
-        options, fixed = self._options | options, _FIXED | _FIXED_NONE
-        for name in (*fixed, "generation_config", "max_length", "streamer", "cache", "past_key_values"):
-            if options.get(name) not in (None, fixed.get(name)):
+        options = self._options | options
+        for name in (*_FIXED, "generation_config", "max_length", "streamer", "cache", "past_key_values"):
+            if options.get(name) not in (None, _FIXED.get(name)):
                 raise InputError(
                     f"A conversation streams one reply, with its own cache and length. It takes no {name}."
                 )
         length = self._reader.model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
-        return {"max_new_tokens": length, "tokenizer": self._tokenizer} | options | fixed
-
-    def _last_turn(self) -> int:
-        if len(self._messages) < 2:
-            raise InputError("The conversation has no turn yet.")
-        return len(self._messages) - 2
+        return {"max_new_tokens": length, "tokenizer": self._tokenizer} | options | _FIXED
 
     def _close_stream(self) -> None:
         if stream := self._open_stream():
             stream.close()
+
+
+def last_turn(messages: list[Message]) -> int:
+    """The index of the user's last message."""
+    if len(messages) < 2:
+        raise InputError("The conversation has no turn yet.")
+    return len(messages) - 2
+
+
+def system_prompt_of(messages: list[Message]) -> str | None:
+    return messages[0]["content"] if messages and messages[0]["role"] == "system" else None
 
 
 def _message(role: str, text: str) -> Message:
@@ -212,6 +218,6 @@ def _message(role: str, text: str) -> Message:
         raise InputError(f"A message must be a string; got a {type(text).__name__}.")
     if len(text) > MAX_MESSAGE_CHARACTERS:
         raise InputError(f"A message may hold {MAX_MESSAGE_CHARACTERS:,} characters; this one has {len(text):,}.")
-    if re.search("[\ud800-\udfff]", text):
+    if has_surrogates(text):
         raise InputError("The message is not valid UTF-8.")
     return {"role": role, "content": text}

@@ -43,8 +43,7 @@ class Reader:
     def generate(self, streamer: Any, options: dict[str, Any]) -> None:
         """Continue the prompt that was last read."""
         settings = vars(self.model.generation_config) | options
-        is_off = (None, 0, 1.0)
-        needs_all = any(settings.get(name) not in is_off[: 3 if "penalty" in name else 2] for name in _READ_WHOLE_TEXT)
+        needs_all = any(_is_on(name, settings.get(name)) for name in _READ_WHOLE_TEXT)
         prompt, device = self.tokens, self.model.device
         ids = prompt[None, 0 if needs_all else -_RECENT_TOKENS :].to(device, torch.long)
         mask = torch.ones((), dtype=torch.bool, device=device).expand(1, len(prompt))
@@ -62,3 +61,7 @@ class Reader:
         else:
             self._copies = {}
             self.cache.clear()
+
+
+def _is_on(setting: str, value: Any) -> bool:
+    return value not in (None, 0) and not ("penalty" in setting and value == 1)

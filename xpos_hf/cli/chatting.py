@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..chat import Conversation
-from ..chat.conversation import MAX_MESSAGE_CHARACTERS
+from ..chat.conversation import MAX_MESSAGE_CHARACTERS, last_turn, system_prompt_of
 from ..errors import InputError, first_line
 from ..support.terminal import console, print_text, printable
 from .completion import read_prompt
@@ -76,7 +76,8 @@ class Chat:
             try:
                 self._reply(self._separator * bool(earlier) + self._attached + line.removeprefix("/"))
             finally:
-                self._attached *= len(conversation.messages) == earlier  # A stopped reply has used it too.
+                if len(conversation.messages) > earlier:  # A stopped reply has used the files too.
+                    self._attached = ""
 
     def _command(self, name: str, argument: str) -> None:
         conversation, path = self._conversation, Path(os.path.expanduser(argument))
@@ -86,14 +87,13 @@ class Chat:
             case "/help" | "/?":
                 console.print(HELP)
             case "/retry":
-                if len(messages := conversation.messages) < 2:
-                    raise InputError("The conversation has no turn yet.")
-                self._reply(messages[-2]["content"], replace=True)
+                messages = conversation.messages
+                self._reply(messages[last_turn(messages)]["content"], replace=True)
             case "/undo":
                 conversation.undo()
                 console.print("Took back the last turn.")
             case "/reset":
-                system = next((x["content"] for x in conversation.messages[:1] if x["role"] == "system"), None)
+                system = system_prompt_of(conversation.messages)
                 self._conversation = Conversation(self._model, self._tokenizer, system, **self._options)
                 self._attached = ""
                 console.print("Started again.")

@@ -1,7 +1,6 @@
 """Continuing a prompt, with the text streamed to standard output."""
 
 import logging
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from ..data.cells import has_surrogates
 from ..data.tokenizing import tokenize
 from ..errors import InputError, first_line
 from ..support.loading import RECOMMENDED_LOOKBACK, longest_input, reach
@@ -27,7 +27,7 @@ def choose_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
     text = prompt if file is None else read_prompt(file, encoding)
     if not text or text.isspace():
         raise InputError("The prompt is empty.")
-    if re.search("[\ud800-\udfff]", text):
+    if has_surrogates(text):
         raise InputError("The prompt is not valid UTF-8.")
     return text
 

@@ -13,7 +13,11 @@ def same_name(column: str, name: str) -> bool:
     return column.strip().casefold() == name.strip().casefold()
 
 
+def has_surrogates(text: str) -> bool:
+    """JSON can spell them, and Python turns a command line's bad bytes into them. No tokenizer takes them."""
+    return re.search("[\ud800-\udfff]", text) is not None
+
+
 def refuse_surrogates(text: str) -> None:
-    """JSON can spell them, but no tokenizer takes them."""
-    if re.search("[\ud800-\udfff]", text):
+    if has_surrogates(text):
         raise InputError("the text holds half of a surrogate pair, which is no character.")
