@@ -10,6 +10,7 @@ from xpos_hf import XPosCache, linear
 @pytest.fixture(autouse=True)
 def even_for_small_layers(monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST_SHARED", 0)
+    monkeypatch.setattr(linear, "prefers_onednn", torch.backends.mkldnn.is_available)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 
 
@@ -50,3 +51,29 @@ def test_steps_equal_one_pass_whatever_wraps_a_layer(change):
     cache = XPosCache(model.config)
     steps = [model(column, cache=cache).logits for column in ids.split(1, dim=1)]
     assert_close(torch.cat(steps, dim=1), model(ids).logits)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("on_amd", [True, False])
+@torch.no_grad()
+def test_many_tokens_get_the_layers_own_result(monkeypatch, bias, on_amd):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: on_amd)
+    layer, states = nn.Linear(10, 24, bias), torch.randn(3, 20, 20)[:, -9:, ::2]
+    with KernelLog() as log:
+        output = linear.linear(layer, states)
+    assert_close(output, layer(states), 1e-6)
+    assert any("mkldnn" in name for name in log.names) == on_amd
+
+
+@pytest.mark.parametrize("watched", [None, "gate_proj", "act_fn"])
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_the_gate_in_place_changes_neither_the_result_nor_what_a_hook_keeps(watched, activation):
+    mlp, states, kept = tiny_model(hidden_act=activation).model.layers[0].mlp, torch.randn(2, 19, 32), []
+    if watched:
+        getattr(mlp, watched).register_forward_hook(lambda _, inputs, output: kept.append(output))
+    expected = mlp(states)
+    with torch.no_grad():
+        assert_close(mlp(states), expected, 1e-6)
+    if watched:
+        assert_close(*kept, 1e-6)

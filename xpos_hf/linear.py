@@ -1,6 +1,6 @@
-"""A linear layer in fp32 inference on a CPU, by the fastest of torch's products.
+"""Linear layers in fp32 inference on a CPU, by the fastest of torch's products.
 
-It is no subclass of `nn.Linear`, since quantizers replace only modules of exactly that type.
+There is no subclass of `nn.Linear`, since quantizers replace only modules of exactly that type.
 """
 
 import math
@@ -36,6 +36,14 @@ def linear(layer: nn.Module, states: Tensor) -> Tensor:
     return output if bias is None else output + bias
 
 
+def gated(gate: nn.Module, activation: nn.Module, up: nn.Module, states: Tensor) -> Tensor:
+    """`activation(gate(states)) * up(states)`. Where nothing can see the parts, it spares two large allocations."""
+    is_unseen = not torch.compiler.is_compiling() and _is_fp32_inference(states) and is_plain_linear(gate)
+    if is_unseen and type(activation).__name__ in ("SiLU", "SiLUActivation") and not _is_hooked(activation):
+        return nn.functional.silu(linear(gate, states), inplace=True).mul_(linear(up, states))
+    return activation(linear(gate, states)) * linear(up, states)
+
+
 def _in_parts(weight: Tensor, states: Tensor, tokens: int, parts: int) -> Tensor:
     """On some CPUs, MKL shares a thin product out badly among the cores, but a batch of them well."""
     (outputs, width), leading = weight.shape, states.shape[:-1]
@@ -60,11 +68,14 @@ def cpu_name() -> str:
 
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling the layer would do nothing but its product: no adapter, hook or quantizer."""
-    fields = vars(layer)
-    if type(layer) is not nn.Linear or type(fields["_parameters"].get("weight")) is not nn.Parameter:
-        return False
-    hooks = "forward" in fields or fields["_forward_hooks"] or fields["_forward_pre_hooks"]
-    return not (hooks or _MODULES.get("_global_forward_hooks") or _MODULES.get("_global_forward_pre_hooks"))
+    is_linear = type(layer) is nn.Linear and type(vars(layer)["_parameters"].get("weight")) is nn.Parameter
+    return is_linear and not _is_hooked(layer)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    fields = vars(module)
+    own = "forward" in fields or fields["_forward_hooks"] or fields["_forward_pre_hooks"]
+    return bool(own or _MODULES.get("_global_forward_hooks") or _MODULES.get("_global_forward_pre_hooks"))
 
 
 def _is_fp32_inference(states: Tensor) -> bool:

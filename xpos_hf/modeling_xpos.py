@@ -24,7 +24,7 @@ from .compat import (
 from .configuration_xpos import XPosConfig, check_choice
 from .generation import XPosGenerationMixin
 from .layout import Backend, Layout, choose_layout, is_step
-from .linear import linear
+from .linear import gated, linear
 from .lookback import LookBack
 from .loss import chunked_loss
 from .planning import Plan, default_chunk_size, plan_passes
@@ -47,8 +47,7 @@ class XPosMLP(nn.Module):
         self.act_fn = ACT2FN[config.hidden_act]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        gate = self.act_fn(linear(self.gate_proj, hidden_states))
-        return linear(self.down_proj, gate * linear(self.up_proj, hidden_states))
+        return linear(self.down_proj, gated(self.gate_proj, self.act_fn, self.up_proj, hidden_states))
 
 
 class XPosDecoderLayer(GradientCheckpointingLayer):
