@@ -5,10 +5,11 @@ import inspect
 import pytest
 import reference
 import torch
-from helpers import KernelLog, error, left_padded, random_ids, tiny_model, varlen_stand_in
+from helpers import KernelLog, error, left_padded, quick, random_ids, tiny_model, varlen_stand_in
 from torch.nn.attention.varlen import varlen_attn
 
 from xpos_hf import varlen
+from xpos_hf.training import train
 
 
 def varlen_model(**fields):
@@ -98,3 +99,11 @@ def test_what_needs_a_mask_is_refused(fields):
 def test_a_cpu_is_refused():
     with pytest.raises(ValueError, match="needs CUDA"):
         varlen_model()(random_ids(1, 5))
+
+
+@pytest.mark.parametrize("tunes", [False, True])
+def test_a_recipe_opts_in_and_its_model_does_not(kernel, trained, corpus, tmp_path, tunes):
+    settings = {"model__attn_implementation": "xpos_varlen", "training__max_steps": 1}
+    train(quick(**settings, start_from=trained if tunes else None), corpus, tmp_path)
+    assert kernel.called
+    assert "varlen" not in (tmp_path / "config.json").read_text()

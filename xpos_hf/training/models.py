@@ -45,7 +45,9 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         if recipe.model.get("qk_norm", config.qk_norm) != config.qk_norm:
             logger.warning("Left out model.qk_norm: the weights of %s decide it.", recipe.start_from)
         # A recipe's vocab_size is only what it asks of a new tokenizer.
-        config.update({name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")})
+        fields = {name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")}
+        config._attn_implementation = fields.pop("attn_implementation", None)
+        config.update(fields)
         config.check_values()
         return config
     except ValueError as error:

@@ -109,7 +109,7 @@ _TYPES: dict[str, Any] = {"start_from": str | None} | {
 }
 # These take more than their annotations say.
 _TYPES |= {"training.fsdp": bool | str | list[str] | None, "training.debug": str | list[str]}
-_TYPES["training.tokens_per_step"] = int | None
+_TYPES |= {"training.tokens_per_step": int | None, "model.attn_implementation": str | None}
 for _derived in ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "rope_parameters"):
     _TYPES[f"model.{_derived}"] |= None
 
