@@ -185,6 +185,9 @@ def generate(
     repetition_penalty: Penalty = None,
     seed: Seed = None,
     encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
+    prompt_blocks: Annotated[
+        int | None, Option(min=2, metavar="N", help="Read only the prompt's last N blocks: faster, and not exact.")
+    ] = None,
     lookback: Lookback = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -195,7 +198,8 @@ def generate(
 
     text = choose_prompt(prompt, prompt_file, encoding)
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
-    loaded = load_for_inference(model, device=device, dtype=dtype, **_given(lookback_keys=lookback))
+    overrides = _given(lookback_keys=lookback, prompt_blocks=prompt_blocks)
+    loaded = load_for_inference(model, device=device, dtype=dtype, **overrides)
     stream_completion(loaded, load_tokenizer(model), text, seed, **options)
 
 

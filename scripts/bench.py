@@ -45,13 +45,12 @@ class Bench:
     def reach(self) -> int:
         return (self.shape["num_hidden_layers"] + 1) * self.length // 2
 
-    def model(self, name: str, **options: Any) -> Any:
-        shape = self.shape | {"bos_token_id": None, "eos_token_id": None} | options
+    def model(self, name: str, attn_implementation: str | None = None, **fields: Any) -> Any:
+        shape = self.shape | {"bos_token_id": None, "eos_token_id": None} | fields
         stock = shape | {"max_position_embeddings": 2**22}
         layers = list(range(self.shape["num_hidden_layers"]))
         converted = {"position_embedding_type": "rope", "num_sink_tokens": 4}
-        if self.attention and name in ("xpos", "converted"):
-            options = {"attn_implementation": self.attention} | options
+        attention = attn_implementation or (self.attention if name in ("xpos", "converted") else None)
         config = {
             "xpos": lambda: XPosConfig(**shape, training_length=self.length),
             "converted": lambda: XPosConfig(**shape, training_length=self.length, **converted),
@@ -60,7 +59,7 @@ class Bench:
             "mistral": lambda: MistralConfig(**stock, sliding_window=self.length),
         }[name]()
         torch.manual_seed(0)
-        return AutoModelForCausalLM.from_config(config, **options).to(self.device)
+        return AutoModelForCausalLM.from_config(config, attn_implementation=attention).to(self.device)
 
     def for_inference(self, name: str, **options: Any) -> Any:
         return self.model(name, **options).to(torch.bfloat16 if self.on_gpu else torch.float32).eval()
@@ -131,14 +130,9 @@ class Bench:
             )
 
         for name in [name for name in contenders if name != "theirs"]:
-            yield (
-                f"{title}: {'time' if name == 'ours' else name}",
-                cell(name),
-                cell("theirs"),
-                speed(times[name], times["theirs"]),
-            )
-        peaks = memory["ours"], memory["theirs"]
-        yield f"{title}: peak", f"{peaks[0]:,.0f} MiB", f"{peaks[1]:,.0f} MiB", f"{peaks[0] / peaks[1]:.2f}× memory"
+            own, peaks = title if name == "ours" else f"{title}, {name}", (memory[name], memory["theirs"])
+            yield f"{own}: time", cell(name), cell("theirs"), speed(times[name], times["theirs"])
+            yield f"{own}: peak", f"{peaks[0]:,.0f} MiB", f"{peaks[1]:,.0f} MiB", f"{peaks[0] / peaks[1]:.2f}× memory"
 
     def decoding_race(
         self,

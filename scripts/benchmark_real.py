@@ -42,7 +42,12 @@ def real_prompts(bench: Bench) -> Rows:
     for length, rounds in ((512, 7), (2048, 4), (4096, 3), (8192, 3), (32_768, 2)):
         ids = bench.long_ids(1, length)
         flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama)]
-        others = {"without oneDNN": partial(without_onednn, first_token(ours, ids))} if ids.is_cpu else {}
+        others: dict[str, Any] = (
+            {"without oneDNN": partial(without_onednn, first_token(ours, ids))} if ids.is_cpu else {}
+        )
+        if length == 32_768:
+            others["look-back"] = first_token(bench.for_inference("converted", lookback_keys=4), ids)
+            others["the last 4 blocks"] = first_token(bench.for_inference("converted", prompt_blocks=4), ids)
         yield from bench.race(
             f"{length:,} tokens", first_token(ours, ids), partial(peer, ids, *best), rounds, flops, others
         )

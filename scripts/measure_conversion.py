@@ -68,9 +68,32 @@ def recall(model: Any, texts: Texts) -> dict[str, Any]:
     return {str(distance): vars(result) for distance, result in results.items()}
 
 
+def skipping(model: Any, texts: Texts) -> dict[str, Any]:
+    """How far the logits of 64 greedy tokens move when only the last blocks of 32,768 tokens are read.
+
+    Every other prompt ends one token into a block, which leaves the fewest tokens in those blocks.
+    """
+    results: dict[str, Any] = {}
+    for index, ids in enumerate(texts.sample(33 * texts.unit, 4).tokens.to(model.device)):
+        prompt, model.config.prompt_blocks = ids[None, : 32 * texts.unit + 1 + index % 2 * texts.unit // 2], None
+        options = {"max_new_tokens": 64, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        exact = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **options)
+        expected = torch.cat(exact.logits)
+        for blocks in (2, 3, 4, 8):
+            model.config.prompt_blocks = blocks
+            logits = model(exact.sequences[:, :-1], logits_to_keep=64, use_cache=False).logits[0]
+            divergence = (expected.softmax(1) * (expected.log_softmax(1) - logits.log_softmax(1))).sum(1)
+            figures = {"largest change": (logits - expected).abs().max(), "mean KL": divergence.mean()}
+            figures["same tokens"] = (logits.argmax(1) == expected.argmax(1)).sum()
+            for name, value in figures.items():
+                results.setdefault(f"{blocks} blocks", {}).setdefault(name, []).append(float(value))
+    return results
+
+
 PARTS: dict[str, tuple[Callable[..., dict[str, Any]], tuple[str, ...]]] = {
     "near": (near, ("original", "xpos", "no-decay")),
     "far": (far, ("original", "xpos", "no-decay")),
+    "skipping": (skipping, ("no-decay",)),
     "recall": (recall, ("original", "xpos", "no-decay")),
 }
 

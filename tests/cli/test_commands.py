@@ -34,6 +34,21 @@ def test_generate_streams_what_the_model_generates(command, trained, tmp_path, m
         assert f"of its {ids.shape[1]:,} tokens, at most the last 48 can count" in errors
 
 
+def test_generate_reads_fewer_blocks_on_request(command, trained):
+    arguments = [
+        "generate",
+        trained,
+        "--prompt",
+        sentences(1, words=99)[0],
+        "--max-new-tokens",
+        1,
+        "--prompt-blocks",
+        2,
+    ]
+    assert "at most the last 32 can count" in command(*arguments)[2]
+    assert "prompt_blocks must be None with look-back" in command(*arguments, "--lookback", 4)[2]
+
+
 def test_generate_names_lookback_and_then_uses_it(command, tokenizer, tmp_path):
     tiny_model(vocab_size=300, training_length=32).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)

@@ -45,7 +45,7 @@ def test_measure_conversion(books, llama, tmp_path):
     models = ["--model", llama]
     python(SCRIPTS / "measure_conversion.py", "--data", books, "--output", tmp_path / "out", "--unit", 16, *models)
     results = {file.stem: json.loads(file.read_text()) for file in (tmp_path / "out").glob("*.json")}
-    assert len(results) == 9
+    assert len(results) == 10
     assert len(results["far-xpos"]["loss"]) == 8
 
 

@@ -63,8 +63,11 @@ def load_tokenizer(name: StrPath) -> PreTrainedTokenizerBase:
 def load_model(name: StrPath, *, config: Any = None, dtype: Any = "auto", **overrides: Any) -> PreTrainedModel:
     """Any causal language model, on the CPU, with `overrides` set on its config and no weight left random."""
     config = copy.deepcopy(config or load_config(name))
-    if overrides.get("lookback_keys") is not None and config.model_type != "xpos":
-        raise InputError(f"{name} is a {config.model_type} model, and has no look-back. `xpos-hf convert` it first.")
+    for field, feature in (("lookback_keys", "look-back"), ("prompt_blocks", "blocks")):
+        if overrides.get(field) is not None and config.model_type != "xpos":
+            raise InputError(
+                f"{name} is a {config.model_type} model, and has no {feature}. `xpos-hf convert` it first."
+            )
     config.update(overrides)
     model, report = _load(AutoModelForCausalLM, "model", name, config=config, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
