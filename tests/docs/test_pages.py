@@ -67,3 +67,11 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         if anchor:
             assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text(encoding="utf-8").lower()
+
+
+def test_the_reference_names_all_that_is_public():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    listed = (ROOT / "tests/released/interface.txt").read_text()
+    names = set(re.findall(r"(?m)^xpos_hf(?:\.[a-z]+)?\.(\w+)$", listed)) - {"main"}
+    assert len(names) > 25
+    assert not [name for name in names if not re.search(rf"[`.]{name}[`(]", page)]
