@@ -9,6 +9,7 @@ from helpers import KernelLog, error, left_padded, quick, random_ids, tiny_model
 from torch.nn.attention.varlen import varlen_attn
 
 from xpos_hf import varlen
+from xpos_hf.errors import InputError
 from xpos_hf.training import train
 
 
@@ -96,7 +97,9 @@ def test_what_needs_a_mask_is_refused(fields):
         varlen_model(**fields)
 
 
-def test_a_cpu_is_refused():
+def test_a_cpu_is_refused(corpus, tmp_path):
+    with pytest.raises(InputError, match="needs CUDA"):
+        train(quick(model__attn_implementation="xpos_varlen", training__use_cpu=True), corpus, tmp_path)
     with pytest.raises(ValueError, match="needs CUDA"):
         varlen_model()(random_ids(1, 5))
 

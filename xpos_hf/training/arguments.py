@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from .. import varlen
 from ..errors import InputError, first_line
 from ..support.loading import best_device
 from .mixing import Batch
@@ -71,6 +72,9 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
     elif settings.get("fsdp") and device == "cpu":
         logger.warning("Trainer shards only on accelerators. On the CPU, training.fsdp runs plain DDP.")
     try:
+        if recipe.model.get("attn_implementation") == "xpos_varlen":  # It would refuse only in the first step.
+            dtype = torch.bfloat16 if settings.get("bf16") or settings.get("fp16") else torch.float32
+            varlen.kernel(torch.empty(0, device=device, dtype=dtype))
         return TrainingArguments(output_dir=str(output), **settings)
     except SETUP_ERRORS as error:
         raise InputError(f"The recipe's training section cannot work: {first_line(error)}") from error
