@@ -110,6 +110,7 @@ class Bench:
         if self.on_gpu:
             ours(), theirs()
         contenders = {"ours": ours, "theirs": theirs, **(variants or {})}
+        needed = dict(zip(contenders, flops, strict=False))
         times: dict[str, list[float]] = {name: [] for name in contenders}
         memory = {
             name: peak_mib(partial(_note_time, work, times[name]), self.device) for name, work in contenders.items()
@@ -123,11 +124,10 @@ class Bench:
             limits.append(self.limits.flops())
 
         def cell(name: str) -> str:
-            time = median(times[name])
-            share = flops[name == "theirs"] / time / median(limits) if flops else None
-            return f"{time * 1000:,.0f} ms" + (
-                f" ({share:.0%} of {median(limits) / 1e9:,.0f} GFLOP/s)" if share else ""
-            )
+            time, limit = median(times[name]), median(limits)
+            if name not in needed:
+                return f"{time * 1000:,.0f} ms"
+            return f"{time * 1000:,.0f} ms ({needed[name] / time / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s)"
 
         for name in [name for name in contenders if name != "theirs"]:
             own, peaks = title if name == "ours" else f"{title}, {name}", (memory[name], memory["theirs"])

@@ -14,7 +14,7 @@ from statistics import median
 import torch
 from bench import Bench, Rows, speed
 from benchmark_chat import conversation, users
-from benchmark_real import real_decoding, real_prompts
+from benchmark_real import real_decoding, real_long_prompt, real_prompts
 from benchmark_training import head, optimizers
 from limits import prompt_flops, step_bytes
 from measuring import describe_machine, first_token, now, seconds, step_seconds, take_turns
@@ -160,7 +160,8 @@ def retention(bench: Bench) -> Rows:
 
 SECTIONS = {section.__name__: section for section in (length, training, million, prompts, decoding, steady, retention)}
 SECTIONS |= {
-    section.__name__: section for section in (real_prompts, real_decoding, head, optimizers, conversation, users)
+    section.__name__: section
+    for section in (real_prompts, real_long_prompt, real_decoding, head, optimizers, conversation, users)
 }
 
 

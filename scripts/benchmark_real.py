@@ -27,6 +27,15 @@ def real_pair(bench: Bench) -> tuple[Bench, Any, Any]:
 
 def real_prompts(bench: Bench) -> Rows:
     """The first token at the shape of SmolLM2-135M, against Llama with its best kernel and prefill_chunk_size"""
+    yield from first_tokens(bench, {512: 7, 2048: 4, 4096: 3, 8192: 3}, {})
+
+
+def real_long_prompt(bench: Bench) -> Rows:
+    """The same after 32,768 tokens, also with look-back, and reading only the last 4 blocks"""
+    yield from first_tokens(bench, {32_768: 2}, {"look-back": {"lookback_keys": 4}, "4 blocks": {"prompt_blocks": 4}})
+
+
+def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[str, Any]]) -> Rows:
     bench, ours, llama = real_pair(bench)
 
     def peer(ids: torch.Tensor, kernel: str, chunk: int | None) -> None:
@@ -39,17 +48,15 @@ def real_prompts(bench: Bench) -> Rows:
     best = min(times, key=times.__getitem__)
     yield "Llama's best at 2,048 tokens", "", f"{best[0]}, chunks of {best[1]}" if best[1] else best[0], ""
 
-    for length, rounds in ((512, 7), (2048, 4), (4096, 3), (8192, 3), (32_768, 2)):
+    for length, count in rounds.items():
         ids = bench.long_ids(1, length)
         flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama)]
-        others: dict[str, Any] = (
-            {"without oneDNN": partial(without_onednn, first_token(ours, ids))} if ids.is_cpu else {}
-        )
-        if length == 32_768:
-            others["look-back"] = first_token(bench.for_inference("converted", lookback_keys=4), ids)
-            others["the last 4 blocks"] = first_token(bench.for_inference("converted", prompt_blocks=4), ids)
+        others = {
+            name: first_token(bench.for_inference("converted", **fields), ids) for name, fields in variants.items()
+        }
+        others |= {"without oneDNN": partial(without_onednn, first_token(ours, ids))} if ids.is_cpu else {}
         yield from bench.race(
-            f"{length:,} tokens", first_token(ours, ids), partial(peer, ids, *best), rounds, flops, others
+            f"{length:,} tokens", first_token(ours, ids), partial(peer, ids, *best), count, flops, others
         )
 
 
