@@ -21,7 +21,7 @@ from measuring import describe_machine, first_token, now, seconds, step_seconds,
 from torch import Tensor
 
 from xpos_hf.support.plots import Line, plot_lines
-from xpos_hf.support.terminal import print_table
+from xpos_hf.support.terminal import console, print_table
 
 
 def length(bench: Bench) -> Rows:
@@ -188,7 +188,11 @@ def main() -> None:
     bench.llama_bench, bench.attention = args.llama_bench, args.attention
     print(describe_machine(bench.device))
     for name in args.sections or SECTIONS:
-        print_table(str(SECTIONS[name].__doc__), ["", "Measured", "Against", "Ratio"], list(SECTIONS[name](bench)))
+        rows = []
+        for row in SECTIONS[name](bench):  # A section can take a long time.
+            console.print(" | ".join(row), style="dim")
+            rows.append(row)
+        print_table(str(SECTIONS[name].__doc__), ["", "Measured", "Against", "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from transformers import DynamicCache, StaticCache
 
 SHAPE = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49_152}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
-STEPS = 32
+STEPS = 16
 
 
 def real_pair(bench: Bench) -> tuple[Bench, Any, Any]:

@@ -18,7 +18,7 @@ from .positions import BlockRule, KeptColumns, Tokens, locate
 from .syncs import Reads, holds_cheaply
 
 # A long prompt goes through the layers in chunks of about so many tokens, which bounds its memory.
-CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 4096, "accelerator": 8192}
+CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 2048, "accelerator": 8192}
 
 
 class Visibility(NamedTuple):
