@@ -58,6 +58,7 @@ def test_a_dry_run_writes_nothing_and_pushes_nothing(command, corpus, tmp_path, 
     code, _, log = command("train", "tiny", "--data", corpus, "-o", tmp_path / "new/run", "--dry-run", *options)
     assert code == 0
     assert re.search(r"(?m)^Time +about \d:\d\d:\d\d", log)
+    assert "loss" not in log
     assert not list(tmp_path.iterdir())
 
 

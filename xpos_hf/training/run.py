@@ -30,7 +30,7 @@ from .muon import MuonFactory
 from .outcome import describe_outcome
 from .plan import RunPlan
 from .preparation import Texts, checksum_of_sources, open_sources
-from .progress import duration
+from .progress import Report, duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
 from .sources import Source, as_recorded, parse_sources
@@ -114,6 +114,7 @@ class _Run:
         with tempfile.TemporaryDirectory() as scratch, self._blaming_the_recipe():
             stopwatch.silence(self.args, scratch)
             trainer = self._trainer(lambda: None)
+            trainer.remove_callback(Report)
             trainer.add_callback(stopwatch)
             trainer.train()
         if self.args.process_index == 0:
