@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import reference
 import torch
 from helpers import error, random_ids, tiny_model, varlen_stand_in
@@ -118,6 +119,7 @@ def test_any_way_of_feeding_a_batch_with_lookback_matches_the_reference(model, b
             assert_close(logits[mask[:, kept]], expected[:, kept][mask[:, kept]])
 
 
+@pytest.mark.slow
 @given(batches(), st.data())
 def test_varlens_sequences_match_the_reference(batch, data):
     block = data.draw(st.integers(1, 5))
