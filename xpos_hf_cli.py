@@ -186,7 +186,7 @@ def generate(
     seed: Seed = None,
     encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
     prompt_blocks: Annotated[
-        int | None, Option(min=2, metavar="N", help="Read only the prompt's last N blocks: faster, and not exact.")
+        int | None, Option(min=2, metavar="N", help="Read only the prompt's last N blocks: faster, not exact. Try 8.")
     ] = None,
     lookback: Lookback = None,
     device: Device = None,

@@ -31,8 +31,8 @@ def real_prompts(bench: Bench) -> Rows:
 
 
 def real_long_prompt(bench: Bench) -> Rows:
-    """The same after 32,768 tokens, also with look-back, and reading only the last 4 blocks"""
-    yield from first_tokens(bench, {32_768: 2}, {"look-back": {"lookback_keys": 4}, "4 blocks": {"prompt_blocks": 4}})
+    """The same after 32,768 tokens, also with look-back, and reading only the last 8 blocks"""
+    yield from first_tokens(bench, {32_768: 2}, {"look-back": {"lookback_keys": 4}, "8 blocks": {"prompt_blocks": 8}})
 
 
 def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[str, Any]]) -> Rows:
