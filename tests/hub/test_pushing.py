@@ -136,7 +136,8 @@ def test_only_the_model_is_published_without_paths_and_in_place_of_the_old_one(h
     assert hub.repos["user/command"] == [{}]
     expected = {file.name for file in trained.glob("[!_]*.*")} - {"training_args.bin"} | {"LICENSE"}
     for commits in (hub.repos["user/every_save"], hub.repos["user/unrecorded"], hub.branches["user/command", "dev"]):
-        assert commits[-1].keys() == expected
+        is_evaluated = b"## Evaluation" in commits[-1]["README.md"]
+        assert commits[-1].keys() == expected | ({"evaluation-perplexity.png"} if is_evaluated else set())
     assert b"## Evaluation" in hub.repos["user/unrecorded"][-1]["README.md"]
     assert len(hub.repos["user/every_save"]) == 6
     assert "last-checkpoint/optimizer.pt" in hub.repos["user/checkpoint"][-1]

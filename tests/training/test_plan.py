@@ -1,5 +1,6 @@
 """What a run says before its first step, and as it goes."""
 
+import gc
 import json
 import re
 from types import SimpleNamespace
@@ -134,6 +135,7 @@ def test_the_expected_memory_is_near_the_peak(corpus, tmp_path, monkeypatch, mor
     shape = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "training_length": 128}
     settings = {f"model__{name}": value for name, value in shape.items()} | {"training__per_device_train_batch_size": 8}
     monkeypatch.setattr(dry_run, "_MOST_STEPS", 2)
+    gc.collect()  # An earlier case's tensors would count against this one when they are freed.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         expected = train(quick(**settings | more), corpus, tmp_path, dry_run=True)["bytes"]
     changes = sorted((x.start_ns(), x.nbytes()) for x in profile.kineto_results.events() if x.name() == "[memory]")

@@ -44,12 +44,13 @@ def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_mu
     layers = config.num_hidden_layers
     checkpointed = getattr(args, "activation_checkpointing", False) or getattr(args, "gradient_checkpointing", False)
     activations = tokens * (4 * config.hidden_size * layers + layer if checkpointed else layer * layers)
+    activations += tokens * size * 2 * config.intermediate_size  # Their gradients, in one layer at a time.
     if args.label_smoothing_factor:  # Trainer smooths the whole logits.
         loss = 4 * 4 * tokens * config.vocab_size
     else:
         loss = 4 * min(tokens, CHUNK_TOKENS) * config.vocab_size + 2 * 4 * head * (trained >= head)
-    # Without accumulation, gradients appear only as the activations go.
-    together = gradients + activations if args.gradient_accumulation_steps > 1 else max(gradients, activations)
+    overlap = args.gradient_accumulation_steps > 1 or checkpointed  # Otherwise gradients come as activations go.
+    together = gradients + activations if overlap else max(gradients, activations)
     return weights + optimizer + together + loss
 
 
