@@ -38,7 +38,7 @@ def test_16_bits_are_left_to_the_layer(dtype):
 @pytest.mark.parametrize("change", ["none", "hook", "pre-hook", "forward", "adapter"])
 @torch.no_grad()
 def test_steps_equal_one_pass_whatever_wraps_a_layer(change):
-    model, ids = tiny_model(), random_ids(1, 12)
+    model, ids = tiny_model(), random_ids(2, 12)
     layer = model.model.layers[0].mlp.up_proj
     if change == "hook":
         layer.register_forward_hook(lambda _, inputs, output: 2 * output)

@@ -230,7 +230,7 @@ def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
     """It takes at most one read."""
     rule, tokens = plan.before.rule, plan.tokens
     reads_all = plan.columns is None and not torch.compiler.is_exporting()  # An exported graph serves every length.
-    if reads_all and is_step(plan) and rule.blockwise and not backend.eager:
+    if reads_all and is_single_query(plan, backend):
         return SingleQuery(plan, layer, backend)
     is_short = reads_all and not plan.before.slots.width and tokens.width <= 2 * rule.size
     if is_short and plan.starts_at_0 and (not plan.padded or torch.compiler.is_compiling()):
@@ -251,6 +251,10 @@ def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
 
 def is_step(plan: Plan) -> bool:
     return plan.tokens.width == 1 and plan.before.slots.width > 0
+
+
+def is_single_query(plan: Plan, backend: Backend) -> bool:
+    return is_step(plan) and plan.columns is None and plan.before.rule.blockwise and not backend.eager
 
 
 def _strips(queries: Tokens, keys: Tokens) -> tuple[tuple[slice, slice], ...]:

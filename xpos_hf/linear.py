@@ -20,7 +20,7 @@ _MODULES = vars(nn.modules.module)
 
 def linear(layer: nn.Module, states: Tensor) -> Tensor:
     """`layer(states)`."""
-    if torch.compiler.is_compiling() or not _is_fp32_inference(states) or not is_plain_linear(layer):
+    if not is_fp32_inference(states) or not is_plain_linear(layer):
         return layer(states)
     weight, bias = layer._parameters["weight"], layer._parameters["bias"]  # noqa: SLF001
     assert weight is not None
@@ -29,8 +29,7 @@ def linear(layer: nn.Module, states: Tensor) -> Tensor:
     tokens = states.numel() // states.shape[-1]
     if tokens > MOST_TOKENS and prefers_onednn() and torch.backends.mkldnn.enabled:
         return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")  # noqa: SLF001
-    threads = torch.get_num_threads()
-    if not 0 < tokens <= MOST_TOKENS or (parts := math.gcd(weight.shape[0], 4 * threads)) < threads:
+    if not 0 < tokens <= MOST_TOKENS or (parts := number_of_parts(weight)) == 1:
         return layer(states)
     output = _in_parts(weight, states, tokens, parts)
     return output if bias is None else output + bias
@@ -38,14 +37,20 @@ def linear(layer: nn.Module, states: Tensor) -> Tensor:
 
 def gated(gate: nn.Module, activation: nn.Module, up: nn.Module, states: Tensor) -> Tensor:
     """`activation(gate(states)) * up(states)`. Where nothing can see the parts, it spares two large allocations."""
-    is_unseen = not torch.compiler.is_compiling() and _is_fp32_inference(states) and is_plain_linear(gate)
-    if is_unseen and type(activation).__name__ in ("SiLU", "SiLUActivation") and not _is_hooked(activation):
+    is_unseen = is_fp32_inference(states) and is_plain_linear(gate)
+    if is_unseen and type(activation).__name__ in ("SiLU", "SiLUActivation") and not is_hooked(activation):
         return nn.functional.silu(linear(gate, states), inplace=True).mul_(linear(up, states))
     return activation(linear(gate, states)) * linear(up, states)
 
 
-def _in_parts(weight: Tensor, states: Tensor, tokens: int, parts: int) -> Tensor:
+def number_of_parts(weight: Tensor) -> int:
     """On some CPUs, MKL shares a thin product out badly among the cores, but a batch of them well."""
+    threads = torch.get_num_threads()
+    parts = math.gcd(weight.shape[0], 4 * threads)
+    return parts if parts >= threads and weight.numel() >= SMALLEST_SHARED else 1
+
+
+def _in_parts(weight: Tensor, states: Tensor, tokens: int, parts: int) -> Tensor:
     (outputs, width), leading = weight.shape, states.shape[:-1]
     weights = weight.view(parts, -1, width)
     if tokens == 1:
@@ -69,15 +74,18 @@ def cpu_name() -> str:
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling the layer would do nothing but its product: no adapter, hook or quantizer."""
     is_linear = type(layer) is nn.Linear and type(vars(layer)["_parameters"].get("weight")) is nn.Parameter
-    return is_linear and not _is_hooked(layer)
+    return is_linear and not is_hooked(layer)
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     fields = vars(module)
     own = "forward" in fields or fields["_forward_hooks"] or fields["_forward_pre_hooks"]
     return bool(own or _MODULES.get("_global_forward_hooks") or _MODULES.get("_global_forward_pre_hooks"))
 
 
-def _is_fp32_inference(states: Tensor) -> bool:
+def is_fp32_inference(states: Tensor) -> bool:
+    """On a CPU, and not being compiled."""
+    if torch.compiler.is_compiling():
+        return False
     is_fp32 = states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return states.is_cpu and is_fp32 and not torch.is_grad_enabled()
