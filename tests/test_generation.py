@@ -165,6 +165,20 @@ def test_only_the_blocks_that_matter_are_read(model):
     assert sum(widths[::2]) == 12 + sinks + 19
 
 
+@pytest.mark.parametrize("length", [5, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_the_last_layer_of_a_short_prompt_computes_only_what_is_wanted(length, dtype):
+    model, widths = tiny_model().to(dtype), []
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    ids, mask = left_padded([random_ids(length), random_ids(3)])
+    logits = model(ids, mask, logits_to_keep=2).logits
+    assert widths == [length, 2]
+    for row, real, actual in zip(ids, mask.bool(), logits, strict=True):
+        assert_close(actual, reference.logits(model, row[real])[-2:], 1e-4 if dtype == torch.float32 else 0.05)
+
+
 @pytest.mark.parametrize("sinks", [0, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_long_prompt_goes_in_chunks_that_still_skip(monkeypatch, sinks, dtype):

@@ -229,7 +229,8 @@ class Cuts(NamedTuple):
 def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
     """It takes at most one read."""
     rule, tokens = plan.before.rule, plan.tokens
-    reads_all = plan.columns is None and not torch.compiler.is_exporting()  # An exported graph serves every length.
+    reads_all = plan.columns is None or (plan.is_whole and plan.columns[layer + 1] == (0, tokens.width))
+    reads_all = reads_all and not torch.compiler.is_exporting()  # An exported graph serves every length.
     if reads_all and is_single_query(plan, backend):
         return SingleQuery(plan, layer, backend)
     is_short = reads_all and not plan.before.slots.width and tokens.width <= 2 * rule.size

@@ -118,6 +118,8 @@ def plan_passes(
             borders = sorted({*range(0, tokens.width - wanted + 1, chunk_size), extra, tokens.width})
 
     is_whole = len(borders) == 2
+    if is_whole and may_skip and wanted and columns is None and _last_layer_may_skip(config, width - wanted):
+        columns = [KeptColumns(0, width)] * config.num_hidden_layers + [KeptColumns(0, wanted)]
     for start, stop in pairwise(borders):
         chunk = (inputs, tokens) if is_whole else (inputs[:, start:stop], tokens.slice(start, stop))
         own_columns = columns if is_whole or columns is None else _within(columns, start, stop, tokens.width)
@@ -143,6 +145,12 @@ def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -
         return None
     tokens = max(CHUNK_TOKENS["cpu" if inputs.is_cpu else "accelerator"] // size, 2) * size
     return tokens if inputs.shape[1] > tokens else None
+
+
+def _last_layer_may_skip(config: XPosConfig, unwanted: int) -> bool:
+    """It then needs a layout of its own, which costs a read from the device and does not pay for a few tokens."""
+    is_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return is_inference and not config.lookback_keys and unwanted >= max(config.attention_block_size // 4, 2)
 
 
 def _within(columns: list[KeptColumns], start: int, stop: int, width: int) -> list[KeptColumns]:
