@@ -106,7 +106,10 @@ class Bench:
         flops: Sequence[float] = (),
         variants: Mapping[str, Callable[[], Any]] | None = None,
     ) -> Rows:
-        """Memory is measured in a first round, whose time counts only if it is too long to need warming up."""
+        """Memory is measured in a first round, whose time counts only if it is too long to need warming up.
+
+        `flops` are those of the contenders in order: ours, theirs, and as many of the `variants` as have a count.
+        """
         if self.on_gpu:
             ours(), theirs()
         contenders = {"ours": ours, "theirs": theirs, **(variants or {})}

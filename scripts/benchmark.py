@@ -6,10 +6,12 @@ Weights are random, as speed does not depend on them. Run it on an idle machine.
 """
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, stdev
+from typing import Any
 
 import torch
 from bench import Bench, Rows, speed
@@ -17,7 +19,7 @@ from benchmark_chat import conversation, users
 from benchmark_real import real_decoding, real_long_prompt, real_prompts
 from benchmark_training import head, optimizers
 from limits import prompt_flops, step_bytes
-from measuring import describe_machine, first_token, now, seconds, step_seconds, take_turns
+from measuring import describe_machine, each_in_turn, first_token, now, seconds, step_seconds, take_turns
 from torch import Tensor
 
 from xpos_hf.support.plots import Line, plot_lines
@@ -37,11 +39,12 @@ def length(bench: Bench) -> Rows:
 def training(bench: Bench) -> Rows:
     """A training step, against Llama"""
     rows = 16 if bench.on_gpu else 4
-    cases = [(rows, bench.length, False, 9), (rows, bench.length, True, 9), (1, 16 * bench.length, False, 5)]
+    cases = [(rows, bench.length, False, 9), (rows, bench.length, True, 9), (1, 16 * bench.length, False, 7)]
     for rows, width, packed, rounds in cases:
         ours, theirs = (bench.training_step(name, rows, width, packed) for name in ("xpos", "llama"))
-        flops = [] if packed else [bench.training_flops(name, rows, width) for name in ("xpos", "llama")]
-        yield from bench.race(f"{rows} × {width:,} tokens{', packed' * packed}", ours, theirs, rounds, flops)
+        flops = [] if packed else [bench.training_flops(name, rows, width) for name in ("xpos", "llama", "xpos")]
+        chunked = {"loss in chunks": bench.training_step("xpos", rows, width, packed, chunked_loss=True)}
+        yield from bench.race(f"{rows} × {width:,} tokens{', packed' * packed}", ours, theirs, rounds, flops, chunked)
 
 
 def million(bench: Bench) -> Rows:
@@ -59,29 +62,12 @@ def prompts(bench: Bench) -> Rows:
     times = take_turns({n: partial(seconds, first_token(mistral, trial, prefill_chunk_size=n)) for n in sizes}, 1)
     chunk = min(times, key=times.__getitem__)
 
-    widths = [2**power for power in range(9, 18)] if bench.plot else [32_768]
-    curves: dict[str, dict[int, float]] = {"xPos": {}, f"Mistral, window {bench.length}": {}}
-    for width in [*widths, *([2**18, 2**19, 2**20] if bench.plot else [])]:
-        ids = bench.long_ids(1, width)
-        ours_curve, peer_curve = curves.values()
-        ours_curve[width] = take_turns({0: partial(seconds, first_token(ours, ids))}, 5)[0]
-        peer = first_token(mistral, ids, prefill_chunk_size=chunk)
-        if width == 32_768:
-            flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, mistral)]
-            yield from bench.race(f"32,768 tokens (chunks of {chunk})", first_token(ours, ids), peer, 3, flops)
-        if bench.plot and width in widths:
-            peer_curve[width] = seconds(peer)
+    ids = bench.long_ids(1, 32_768)
+    flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, mistral)]
+    peer = partial(first_token, mistral, prefill_chunk_size=chunk)
+    yield from bench.race(f"32,768 tokens (chunks of {chunk})", first_token(ours, ids), peer(ids), 3, flops)
     if bench.plot:
-        plot_lines(
-            bench.plot,
-            [Line(name, list(curve), list(curve.values())) for name, curve in curves.items()],
-            title="Time to the first token",
-            x_label="Prompt length (tokens)",
-            y_label="Seconds",
-            log_x=True,
-            log_y=True,
-            marks={bench.reach: "xPos's reach"},
-        )
+        plot_first_token(bench, bench.plot, partial(first_token, ours), peer)
 
     rows = [bench.long_ids(1, 32_768 - 4001 * row)[0] for row in range(8)]
     batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
@@ -92,6 +78,28 @@ def prompts(bench: Bench) -> Rows:
     for title, peer_time in (("Mistral batched", batched), ("Mistral one by one", one_by_one)):
         times_in_ms = f"{ours_time * 1000:,.0f} ms", f"{peer_time * 1000:,.0f} ms"
         yield f"8 prompts of 4,761 to 32,768, {title}", *times_in_ms, speed([ours_time], [peer_time])
+
+
+def plot_first_token(bench: Bench, file: Path, ours: Callable[..., Any], peer: Callable[..., Any]) -> None:
+    """The peer stops at 65,536 tokens, since its time goes on growing."""
+    curves: dict[str, dict[int, tuple[float, ...]]] = {"xPos": {}, f"Mistral, window {bench.length}": {}}
+    for width in (2**power for power in range(9, 21)):
+        ids, readers = bench.long_ids(1, width), (ours, peer) if width <= 2**16 else (ours,)
+        contenders = {name: partial(seconds, read(ids)) for name, read in zip(curves, readers, strict=False)}
+        for name, times in each_in_turn(contenders, 3, warm_up=width < 2**13).items():
+            curves[name][width] = times
+    lines = [Line(name, list(c), [*map(mean, c.values())], [*map(stdev, c.values())]) for name, c in curves.items()]
+    plot_lines(
+        file,
+        lines,
+        title=f"Time to the first token, with {bench.shape['num_hidden_layers']} layers",
+        x_label="Prompt length (tokens)",
+        y_label="Seconds",
+        log_x=True,
+        log_y=True,
+        marks={bench.reach: "xPos's reach"},
+        note="Mean of 3 runs ± one standard deviation",
+    )
 
 
 def decoding(bench: Bench) -> Rows:
@@ -108,7 +116,7 @@ def decoding(bench: Bench) -> Rows:
         }
         step = partial(step_seconds, ours, ids, cache_implementation="static" if bench.on_gpu else None)
         sizes = [step_bytes(model, rows, ids.shape[1]) for model in (ours, peers["sdpa"])]
-        yield bench.decoding_race(f"Batch {rows}", step, steps, rows, sizes, 11 if rows == 1 else 3)
+        yield bench.decoding_race(f"Batch {rows}", step, steps, rows, sizes, 11 if rows == 1 else 7)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import json
 import subprocess
 import tempfile
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ SHAPE = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536,
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
 STEPS = 16
 
+# Longer prompts take Llama minutes, so they keep the setting that is best here.
+LONGEST_TRIAL = 4096
+
 
 def real_pair(bench: Bench) -> tuple[Bench, Any, Any]:
     bench = bench if bench.shrink > 1 else replace(bench, shape=SHAPE, length=2048)
@@ -27,7 +30,7 @@ def real_pair(bench: Bench) -> tuple[Bench, Any, Any]:
 
 def real_prompts(bench: Bench) -> Rows:
     """The first token at the shape of SmolLM2-135M, against Llama with its best kernel and prefill_chunk_size"""
-    yield from first_tokens(bench, {512: 7, 2048: 4, 4096: 3, 8192: 3}, {})
+    yield from first_tokens(bench, {512: 7, 2048: 5, 4096: 3, 8192: 3}, {})
 
 
 def real_long_prompt(bench: Bench) -> Rows:
@@ -42,19 +45,21 @@ def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[
         llama.set_attn_implementation(kernel)
         first_token(llama, ids, prefill_chunk_size=chunk)()
 
-    trial = bench.long_ids(1, 2048)
-    settings = [("sdpa", None), ("sdpa", trial.shape[1] // 2), ("eager", None)]
-    times = take_turns({setting: partial(seconds, partial(peer, trial, *setting)) for setting in settings}, 1)
-    best = min(times, key=times.__getitem__)
-    yield "Llama's best at 2,048 tokens", "", f"{best[0]}, chunks of {best[1]}" if best[1] else best[0], ""
+    @lru_cache
+    def best_at(length: int) -> tuple[str, int | None]:
+        trial = bench.long_ids(1, length)
+        settings = [("sdpa", None), ("sdpa", trial.shape[1] // 2), ("eager", None)]
+        trials = {setting: partial(seconds, partial(peer, trial, *setting)) for setting in settings}
+        times = take_turns(trials, 3 if length <= 512 else 1, warm_up=False)
+        return min(times, key=times.__getitem__)
 
     for length, count in rounds.items():
-        ids = bench.long_ids(1, length)
-        flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama)]
-        others = {
-            name: first_token(bench.for_inference("converted", **fields), ids) for name, fields in variants.items()
-        }
-        others |= {"without oneDNN": partial(without_onednn, first_token(ours, ids))} if ids.is_cpu else {}
+        ids, best = bench.long_ids(1, length), best_at(min(length, LONGEST_TRIAL))
+        yield f"{length:,} tokens: Llama's best", "", f"{best[0]}, chunks of {best[1]}" if best[1] else best[0], ""
+        others = {"without oneDNN": partial(without_onednn, first_token(ours, ids))} if ids.is_cpu else {}
+        flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama, *[ours] * len(others))]
+        for name, fields in variants.items():
+            others[name] = first_token(bench.for_inference("converted", **fields), ids)
         yield from bench.race(
             f"{length:,} tokens", first_token(ours, ids), partial(peer, ids, *best), count, flops, others
         )
@@ -103,7 +108,7 @@ def real_decoding(bench: Bench) -> Rows:
                     )
                     for flash in ("off", "on")
                 }
-                yield bench.decoding_race("After 256 tokens", step, peers, 1, sizes, rounds=5)
+                yield bench.decoding_race("After 256 tokens", step, peers, 1, sizes, rounds=11)
 
 
 def llama_cpp_step(program: Path, file: Path, flash: str) -> float:

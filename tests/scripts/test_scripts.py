@@ -36,7 +36,7 @@ def test_every_script_has_a_test():
 
 def test_benchmark(tmp_path):
     output = python(SCRIPTS / "benchmark.py", "--tiny", "--plot", tmp_path / "plot.png").stdout
-    assert output.count("× speed") == 37
+    assert output.count("× speed") == 40
     assert "× time" in output
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
