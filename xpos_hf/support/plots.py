@@ -139,9 +139,9 @@ def _draw(axes: Any, line: Line, index: int, count: int) -> Any:
     return axes.plot(line.x, line.y, **style)[0]
 
 
-def plot_training(history: Sequence[Mapping[str, float]], path: Path, sources: Sequence[str] = ()) -> None:
-    """`sources` name the validation losses to draw, where there are several."""
-    curves = {"eval_loss": "validation"} | {f"eval_{name}_loss": f"validation, {name}" for name in sources}
+def plot_training(history: Sequence[Mapping[str, float]], path: Path, sources: Mapping[str, str]) -> None:
+    """Where there are several `sources`, it maps each one's name to that of its validation loss."""
+    curves = {"eval_loss": "validation"} | {key: f"validation, {name}" for name, key in sources.items()}
     lines = []
     for key, label in ({"loss": "training"} | curves).items():
         points = [(x["step"], x[key], x.get(f"{key}_error")) for x in history if key in x]

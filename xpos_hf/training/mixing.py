@@ -52,6 +52,9 @@ class Mixture:
     def validation_rows(self) -> Any:
         return ConcatDataset([source.validation for source in self.sources])
 
+    def steps_per_epoch(self, batch: Batch) -> int:
+        return -(-self.size // batch.rows)
+
     def training_rows(self, batch: Batch, seed: int) -> Any:
         rows = [source.training for source in self.sources]
         if len(rows) == 1 and not batch.filler:
@@ -83,7 +86,7 @@ class _Order(Sampler[int]):
     def __init__(self, mixture: Mixture, batch: Batch, seed: int, step: Callable[[], int]) -> None:
         self._sizes, self._shares = [source.size for source in mixture.sources], np.array(mixture.shares)
         self._batch, self._seed, self._step = batch, seed, step
-        self._steps = -(-mixture.size // batch.rows)
+        self._steps = mixture.steps_per_epoch(batch)
 
     def __len__(self) -> int:
         return self._steps * (self._batch.rows + self._batch.filler)

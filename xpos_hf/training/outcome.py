@@ -8,7 +8,7 @@ from ..hub.model_index import Metric, Scores
 from . import costs
 from .plan import RunPlan
 from .progress import duration
-from .validation import with_errors
+from .validation import metric_name, with_errors
 
 
 def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], seconds: float, sample: str) -> Outcome:
@@ -20,8 +20,7 @@ def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], second
     for source, share in zip(mixture.sources, mixture.shares, strict=True):
         own = source.name if mixture.names else None
         rows.append([source.name, f"{100 * share:.3g}%", len(source.validation), *with_errors(logged, own)])
-        prefix = f"eval_{own}_" if own else "eval_"
-        metrics = [Metric(name, name.capitalize(), logged[prefix + name]) for name in ("loss", "perplexity")]
+        metrics = [Metric(name, name.capitalize(), logged[metric_name(name, own)]) for name in ("loss", "perplexity")]
         scores.append(Scores(source.name, "validation", metrics))
     if mixture.names:
         rows.append(["All, by share", "100%", len(mixture.validation_rows), *with_errors(logged)])

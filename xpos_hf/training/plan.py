@@ -34,7 +34,7 @@ class RunPlan:
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.mixture.size // self.batch.rows)
+        return self.mixture.steps_per_epoch(self.batch)
 
     @property
     def steps(self) -> int:

@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..support.loading import StrPath
 from .adamw import ADAMW_SETTINGS, rules_out_muon
 from .sources import parse_sources
-from .values import Unquoted, accepts, convert, parse_yaml
+from .values import Unquoted, accepts, convert, normal_key, parse_yaml
 
 _MAX_RECIPE_BYTES = 1_000_000
 
@@ -128,7 +128,7 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
             _assign(result, key, value)
     except InputError as error:
         raise InputError(f"Recipe {recipe}: {error}") from None
-    overridden = {_normal(key) for key in overrides or ()}
+    overridden = {normal_key(key) for key in overrides or ()}
     for key in overridden & _REPLACES.keys():
         result.training.pop(_REPLACES[key], None)
     for key, value in (overrides or {}).items():
@@ -159,7 +159,7 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
         key, equals, value = setting.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as training.max_steps=100; got {setting!r}.")
-        annotation = _TYPES.get(_normal(key), str)
+        annotation = _TYPES.get(normal_key(key), str)
         structured = value.lstrip().startswith(("[", "{")) and (accepts(annotation, []) or accepts(annotation, {}))
         try:
             overrides[key] = parse_yaml(value) if structured else Unquoted(value)
@@ -188,18 +188,14 @@ def _flatten(document: Any) -> Iterator[tuple[str, Any]]:
     for key, value in document.items():
         if isinstance(value, dict):
             yield from ((f"{key}.{name}", entry) for name, entry in value.items())
-        elif _normal(key) not in _SECTIONS:
+        elif normal_key(key) not in _SECTIONS:
             yield key, value
         elif value not in ("", "null", "~"):
             raise InputError(f"{key} must hold indented `name: value` lines; got {value!r}.")
 
 
-def _normal(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
-
-
 def _assign(recipe: Recipe, key: str, value: Any) -> None:
-    key = _normal(key)
+    key = normal_key(key)
     if key in _NOT_FOR_RECIPES:
         raise InputError(f"{key} cannot be set. {_NOT_FOR_RECIPES[key]}")
     if key not in _TYPES:

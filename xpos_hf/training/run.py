@@ -36,6 +36,7 @@ from .sampling import sample_prompt, sample_text
 from .sources import Source, as_recorded, parse_sources
 from .trainer import RecipeTrainer
 from .uploads import Uploads
+from .validation import metric_name
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -233,14 +234,15 @@ class _Run:
             trainer.evaluate()
             logged = state.log_history[-1] | {"num_input_tokens_seen": logged["num_input_tokens_seen"]}
         names = self.plan.mixture.names
-        keys = [f"eval_{name}{figure}" for name in ("", *(f"{x}_" for x in names)) for figure in ("loss", "perplexity")]
+        keys = [metric_name(figure, name) for name in (None, *names) for figure in ("loss", "perplexity")]
         metrics = {key: logged[key] for key in keys}
 
         with staged(self.output) if self.args.should_save else nullcontext(scratch_of(self.output)) as scratch:
             self._save_weights(trainer, scratch)
             if not self.args.should_save:
                 return metrics
-            plot_training(history if best else state.log_history, scratch / "loss.png", names)
+            by_source = {name: metric_name("loss", name) for name in names}
+            plot_training(history if best else state.log_history, scratch / "loss.png", by_source)
             if (sample := trainer.sample()) is None:
                 sample = sample_text(load_model(scratch), self.texts.tokenizer, self.prompt)
             self._write_card(scratch, describe_outcome(self.plan, step, logged, trainer.speedometer.seconds, sample))

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import InputError
 from ..hub.privacy import public_name
 from ..support.loading import StrPath
-from .values import Unquoted, convert
+from .values import Unquoted, convert, normal_key
 
 # A path, or a mapping with the `path` and what this source does not share with the others.
 Source = StrPath | Mapping[str, Any]
@@ -54,7 +54,7 @@ def _parse(source: Any) -> dict[str, Any]:
         raise InputError(f"A source is a path, or a mapping with a path; got {source!r}.")
     options = {}
     for key, value in source.items():
-        if (name := _normal(key)) not in _OPTIONS:
+        if (name := normal_key(key)) not in _OPTIONS:
             raise InputError(f"A source has no option {key!r}. It takes {', '.join(_OPTIONS)}.")
         options[name] = convert(f"A source's {name}", value, _OPTIONS[name])
     if not options.get("path"):
@@ -67,13 +67,9 @@ def _parse(source: Any) -> dict[str, Any]:
 def _inline(text: str) -> dict[str, Any]:
     """`PATH,name=value,...`. A file's own name may hold commas too."""
     path, *pairs = re.split(r",\s*([\w-]+)\s*=", text)
-    options = {_normal(name): Unquoted(value) for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
+    options = {normal_key(name): Unquoted(value) for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
     if os.path.exists(text) or not any(difflib.get_close_matches(name, _OPTIONS) for name in options):
         return {"path": str(text)}
     if "separator" in options:
         options["separator"] = Unquoted(unescaped(options["separator"]))
     return {"path": str(path.strip()), **options}
-
-
-def _normal(name: object) -> str:
-    return str(name).strip().lower().replace("-", "_")

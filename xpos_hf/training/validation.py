@@ -17,19 +17,24 @@ def validation_metrics(mixture: Mixture, rows: Any) -> dict[str, float]:
         mean, error = mean_loss(*own.T.tolist()) if own[:, 1].any() else (math.nan, None)
         loss, variance = loss + share * mean, variance + (share * (math.nan if error is None else error)) ** 2
         if mixture.names:
-            metrics |= _figures(f"{source.name}_", mean, error)
-    return metrics | _figures("", loss, None if math.isnan(variance) else variance**0.5)
+            metrics |= _figures(source.name, mean, error)
+    return metrics | _figures(None, loss, None if math.isnan(variance) else variance**0.5)
 
 
-def _figures(prefix: str, loss: float, error: float | None) -> dict[str, float]:
+def metric_name(figure: str, source: str | None = None) -> str:
+    """In Trainer's log. Without a source, it is that of the whole mixture."""
+    return f"eval_{figure}" if source is None else f"eval_{source}_{figure}"
+
+
+def _figures(source: str | None, loss: float, error: float | None) -> dict[str, float]:
     figures = {"loss": loss, "perplexity": math.exp(min(loss, 700))} | ({} if error is None else {"loss_error": error})
-    return {f"eval_{prefix}{name}": value for name, value in figures.items()}
+    return {metric_name(name, source): value for name, value in figures.items()}
 
 
 def with_errors(logs: Mapping[str, float], source: str | None = None) -> tuple[str, str]:
     """The loss and the perplexity as text."""
-    prefix = "eval_" if source is None else f"eval_{source}_"
-    loss, perplexity, error = logs[f"{prefix}loss"], logs[f"{prefix}perplexity"], logs.get(f"{prefix}loss_error")
+    loss, perplexity = logs[metric_name("loss", source)], logs[metric_name("perplexity", source)]
+    error = logs.get(metric_name("loss_error", source))
     if error is None:
         return f"{loss:.4f}", f"{perplexity:.2f}"
     return f"{loss:.4f} ± {error:.4f}", f"{perplexity:.2f} ± {perplexity * error:.2f}"

@@ -21,6 +21,10 @@ class Unquoted(str):
     """A scalar whose type is still open."""
 
 
+def normal_key(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
 def parse_yaml(text: str) -> Any:
     """Dictionaries, lists, quoted strings and `Unquoted` scalars."""
     budget = iter(range(_MAX_VALUES))  # Aliases can multiply a small file.
