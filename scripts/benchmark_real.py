@@ -56,7 +56,9 @@ def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[
     for length, count in rounds.items():
         ids, best = bench.long_ids(1, length), best_at(min(length, LONGEST_TRIAL))
         yield f"{length:,} tokens: Llama's best", "", f"{best[0]}, chunks of {best[1]}" if best[1] else best[0], ""
-        others = {"without oneDNN": partial(without_onednn, first_token(ours, ids))} if ids.is_cpu else {}
+        others: dict[str, Any] = {}
+        if ids.is_cpu:
+            others["without oneDNN"] = partial(without_onednn, first_token(ours, ids))
         flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama, *[ours] * len(others))]
         for name, fields in variants.items():
             others[name] = first_token(bench.for_inference("converted", **fields), ids)
