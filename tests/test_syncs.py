@@ -70,6 +70,14 @@ def test_a_training_pass_has_at_most_one(fields, width, kind):
         assert len(syncs_of(lambda: model(ids, labels=ids, chunked_loss=True, **inputs).loss.backward())) <= 1
 
 
+@pytest.mark.parametrize(("width", "most"), [(3, 2), (8, 2), (999, 30 + 3 * 4)])
+@torch.no_grad()
+def test_a_prompt_has_two_or_about_one_for_each_layer(width, most, monkeypatch):
+    monkeypatch.setitem(planning.CHUNK_TOKENS, "cpu", 32)  # The 31 blocks that are read make 4 chunks.
+    model, (ids, mask) = tiny_model(num_hidden_layers=30), left_padded([random_ids(width), random_ids(2)])
+    assert len(syncs_of(lambda: model(ids, attention_mask=mask, logits_to_keep=1))) <= most
+
+
 @pytest.mark.parametrize("fields", [{}, {"retention_layers": [0, 1]}])
 @pytest.mark.parametrize("width", [4, 21])
 def test_wrong_input_is_still_refused(fields, width):
