@@ -10,6 +10,8 @@ import pytest
 from helpers import CHAT_TEMPLATE, QUICK, SHAPE, TORCHRUN, as_options, python, sentences, write
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
+from xpos_hf.convert import convert
+
 ROOT = Path(__file__).parents[2]
 
 # Other programs' own commands; the scripts and the server, which have their own tests; and the demo, which CI runs.
@@ -45,6 +47,8 @@ def test_a_documented_command_runs(line, command, hub, trained, tokenizer, tmp_p
     for name, model in {"openai-community/gpt2": gpt, smol: llama, f"{smol}-Instruct": llama}.items():
         model.save_pretrained(name)
         tokenizer.save_pretrained(name)
+    if "smol-xpos" in line and "--output smol-xpos" not in line:
+        convert(smol, "smol-xpos")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("book.txt").read_bytes())))
 
     launcher = next((name for name in LAUNCHERS if line.startswith(name)), "")
