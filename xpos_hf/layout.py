@@ -14,7 +14,7 @@ from .lookback import LookBack
 from .planning import Plan, Visibility
 from .positions import Tokens
 from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate
-from .syncs import holds_cheaply, true_indices
+from .syncs import holds_cheaply, is_exporting, true_indices
 
 # Full attention builds its masks for this many tiles at a time, to keep memory linear in length.
 _TILES_AT_ONCE = 4
@@ -163,7 +163,7 @@ class Tiled(Layout):
             key_width = _at_most(2 * rule.size, self.keys.width)
             key_width += -(key_width + rule.sinks) % _MASK_ALIGNMENT
             self._groups = [self._build(starts, key_width) for starts in groups]
-        elif torch.compiler.is_exporting():
+        elif is_exporting():
             self._groups = [self._build(self._starts, self.keys.width)]
         else:
             self._keys_seen = torch.searchsorted(key_position, self._queries.row_position) - self._first_key
@@ -230,7 +230,7 @@ def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
     """It takes at most one read."""
     rule, tokens = plan.before.rule, plan.tokens
     reads_all = plan.columns is None or (plan.is_whole and plan.columns[layer + 1] == (0, tokens.width))
-    reads_all = reads_all and not torch.compiler.is_exporting()  # An exported graph serves every length.
+    reads_all = reads_all and not is_exporting()  # An exported graph serves every length.
     if reads_all and is_single_query(plan, backend):
         return SingleQuery(plan, layer, backend)
     is_short = reads_all and not plan.before.slots.width and tokens.width <= 2 * rule.size
@@ -270,7 +270,7 @@ def _strips(queries: Tokens, keys: Tokens) -> tuple[tuple[slice, slice], ...]:
 
 
 def _at_most(limit: int, width: int) -> int:
-    return limit if torch.compiler.is_exporting() else min(limit, width)
+    return limit if is_exporting() else min(limit, width)
 
 
 def _rank_in_tile(queries: Tokens, size: int, has_past: bool) -> Tensor:

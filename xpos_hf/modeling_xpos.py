@@ -33,6 +33,7 @@ from .positions import BlockRule
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
 from .saving import ModelWithCode
+from .syncs import is_exporting
 from .varlen import Sequences
 
 _IMPLEMENTATIONS = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")
@@ -148,7 +149,7 @@ class XPosModel(XPosPreTrainedModel):
         if sinks is not None and cache is not None:
             cache.check_sinks(config, sinks)
         use_cache = config.use_cache if use_cache is None else use_cache
-        if cache is None and use_cache and not checkpointing and not torch.compiler.is_exporting():
+        if cache is None and use_cache and not checkpointing and not is_exporting():
             cache = XPosCache(config, num_sink_tokens=sinks)
 
         attentions = kwargs.get("output_attentions", config.output_attentions)

@@ -17,6 +17,7 @@ from .attention_functions import per_query_head, without_autocast
 from .configuration_xpos import XPosConfig
 from .positions import Tokens
 from .rotation import PositionEncoding, rotate
+from .syncs import is_exporting
 
 CHUNK_SIZE = 64
 
@@ -55,7 +56,7 @@ class Decay:
 
     def _plan_chunks(self, tokens: Tokens, last: Tokens) -> None:
         # An exported graph cannot loop over a number of chunks that depends on the length.
-        self.chunk_size = size = tokens.width if torch.compiler.is_exporting() else min(CHUNK_SIZE, tokens.width)
+        self.chunk_size = size = tokens.width if is_exporting() else min(CHUNK_SIZE, tokens.width)
         if missing := -tokens.width % size:
             filler = tokens.slice(-1, None).map(lambda field: field.expand(-1, missing))
             tokens = tokens.concat(filler.masked(torch.zeros_like(filler.is_real)))

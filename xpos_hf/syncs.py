@@ -9,6 +9,12 @@ from torch import Tensor
 FREE_DEVICES = ("cpu",)
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked from outside the graph: inside, torch 2.11 says yes to `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def holds_cheaply(condition: Tensor) -> bool:
     """For a shortcut: the condition's value, but False on an accelerator and in a compiled graph."""
     return _is_free(condition) and bool(condition)
@@ -51,7 +57,7 @@ def _is_free(tensor: Tensor) -> bool:
 
 def _as_symbol(value: Tensor) -> int:
     """`item()` would break the graph, unless it was compiled with `fullgraph=True`. An operator of our own does not."""
-    count = value.item() if torch.compiler.is_exporting() else torch.ops.xpos.count(value)
+    count = value.item() if is_exporting() else torch.ops.xpos.count(value)
     torch._check(count > 0)
     return count  # type: ignore[return-value]
 
