@@ -239,7 +239,8 @@ def python(*arguments, env=None, cwd=None, check=True):
 
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-TORCHRUN += ["--local-addr=127.0.0.1"]
+# No heartbeat: after a signal, torchrun leaves that thread running, and aborts if it beats while Python exits.
+TORCHRUN += ["--local-addr=127.0.0.1", "--rdzv-conf=keep_alive_interval=86400"]
 
 WITHOUT_PACKAGE = "import sys; sys.modules['xpos_hf'] = None\n"
 
