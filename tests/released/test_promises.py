@@ -6,12 +6,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import WITHOUT_PACKAGE, assert_close, during_step, python, sentences, stop_at, weights_in, write_documents
+from helpers import (
+    WITHOUT_PACKAGE,
+    assert_close,
+    during_step,
+    error,
+    python,
+    sentences,
+    stop_at,
+    weights_in,
+    write_documents,
+)
 from interface import describe_interface
+from model_paths import MODELS, results_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
-from xpos_hf import XPosCache, XPosForCausalLM
+from xpos_hf import XPosCache, XPosConfig, XPosForCausalLM
 from xpos_hf.chat import Conversation
 from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe, train
@@ -24,6 +35,12 @@ def stored(tmp_path):
     """Written by commit ef58938."""
     shutil.unpack_archive(HERE / "format-1.tar.xz", tmp_path, filter="data")
     return tmp_path
+
+
+@pytest.fixture
+def second_release(tmp_path):
+    shutil.unpack_archive(HERE / "model-722e8d4.tar.xz", tmp_path / "second", filter="data")
+    return tmp_path / "second"
 
 
 def test_the_public_interface_is_as_listed():
@@ -44,8 +61,31 @@ def test_a_released_checkpoint_gives_its_logits_and_tokens(stored, name):
     assert torch.equal(model.generate(expected["ids"], max_new_tokens=12), expected["generated"])
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_every_path_gives_the_second_releases_logits_and_gradients(second_release, name):
+    expected = load_file(second_release / "results.safetensors")
+    results = results_of(name)
+    assert results.keys() == {key for key in expected if key.startswith(f"{name}: ")}
+    for key, actual in results.items():
+        assert error(actual, expected[key]) < 2e-5, key
+
+
+@torch.no_grad()
+def test_the_second_releases_checkpoint_and_pickles_go_on(second_release):
+    expected = load_file(second_release / "sinks.safetensors")
+    pickled, ids = torch.load(second_release / "pickles.pt", weights_only=False), expected["ids"]
+    assert type(pickled["config"]) is XPosConfig
+    for model in (pickled["model"], AutoModelForCausalLM.from_pretrained(second_release / "sinks")):
+        assert_close(model(ids).logits, expected["logits"], 1e-5)
+        assert torch.equal(model.generate(ids, max_new_tokens=12), expected["generated"])
+    for cache in pickled["caches"]:
+        seen = cache.get_seq_length()
+        assert_close(model(ids[:, seen:], cache=cache).logits, expected["logits"][:, seen:], 1e-5)
+
+
 OLD_BESIDE_NEW = """
 import torch
+from model_paths import MODELS, results_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -61,7 +101,9 @@ for folder in sys.argv[1:]:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", [("sinks", "new"), ("new", "sinks")])
-def test_a_released_checkpoint_runs_on_its_own_code_beside_a_new_one(stored, order):
+@pytest.mark.parametrize("release", ["stored", "second_release"])
+def test_a_released_checkpoint_runs_on_its_own_code_beside_a_new_one(request, release, order):
+    stored = request.getfixturevalue(release)
     AutoModelForCausalLM.from_pretrained(stored / "sinks").save_pretrained(stored / "new")
     python("-c", WITHOUT_PACKAGE + OLD_BESIDE_NEW, *order, cwd=stored, env={"HF_HOME": str(stored / "home")})
 
