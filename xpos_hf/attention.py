@@ -15,11 +15,6 @@ from .rotation import rotate
 _registered_attention = attention_function("xpos_blockwise", blockwise_attention_forward)
 
 
-def uses_own_attention() -> bool:
-    """Not so once a user has registered another function under its name."""
-    return _registered_attention() is blockwise_attention_forward
-
-
 class XPosRMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()

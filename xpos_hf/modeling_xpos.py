@@ -22,10 +22,9 @@ from .compat import (
     slice_logits_to_keep,
 )
 from .configuration_xpos import XPosConfig, check_choice
-from .cpu_step import CpuStep, can_step
 from .generation import XPosGenerationMixin
-from .layout import Backend, Layout, SingleQuery, choose_layout, is_single_query, is_step
-from .linear import gated, is_fp32_inference, linear
+from .layout import Backend, Layout, choose_layout, is_step
+from .linear import gated, linear
 from .lookback import LookBack
 from .loss import chunked_loss
 from .planning import Plan, default_chunk_size, plan_passes
@@ -70,9 +69,6 @@ class XPosDecoderLayer(GradientCheckpointingLayer):
             hidden_states = layout.query_columns.select(hidden_states)
         hidden_states = hidden_states + attended
         return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
-
-
-_FORWARDS = {kind: kind.forward for kind in (XPosDecoderLayer, XPosAttention, XPosMLP, XPosRMSNorm, nn.Linear)}
 
 
 class XPosPreTrainedModel(ModelWithCode):
@@ -191,8 +187,6 @@ class XPosModel(XPosPreTrainedModel):
         # That kernel gives no weights, and no gradient of the denominator that look-back needs.
         varlen = implementation == "xpos_varlen" and not (eager or lookback or is_step(plan))
         storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan.after, plan.write)
-        if is_single_query(plan, backend) and not selected and self._can_step_on_cpu(hidden_states):
-            return [CpuStep(config, SingleQuery(plan, 0, backend), hidden_states).run(self.layers, storages)], []
         decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
         weights: list[Tensor | None] = []
         layout, states, on_weights = None, [], weights.append if attentions else None
@@ -203,12 +197,6 @@ class XPosModel(XPosPreTrainedModel):
             own_layout = decay if index in retention else layout
             hidden_states = layer(hidden_states, layout=own_layout, cache=storage, on_weights=on_weights)
         return [*states, hidden_states], weights
-
-    def _can_step_on_cpu(self, hidden_states: Tensor) -> bool:
-        if not is_fp32_inference(hidden_states) or len(hidden_states) > 1 or self.training or self.config.lookback_keys:
-            return False
-        activation = type(ACT2FN[self.config.hidden_act])
-        return can_step(self.layers, _FORWARDS | {activation: activation.forward})
 
     def _read_config(self) -> None:
         """Users may change the config of a built model."""
