@@ -19,7 +19,8 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
-from xpos_hf import XPosConfig, XPosForCausalLM, varlen
+from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf.model import varlen
 from xpos_hf.training import load_recipe, train
 
 VOCAB = 50

@@ -2,10 +2,10 @@
 
 import transformers
 
-from .attention import XPosAttention
-from .cache import XPosCache
-from .configuration_xpos import XPosConfig
-from .modeling_xpos import (
+from .model.attention import XPosAttention
+from .model.cache import XPosCache
+from .model.configuration_xpos import XPosConfig
+from .model.modeling_xpos import (
     AUTO_CLASSES,
     XPosForCausalLM,
     XPosForQuestionAnswering,
@@ -14,6 +14,7 @@ from .modeling_xpos import (
     XPosModel,
 )
 from .support.peft_defaults import register_peft_defaults
+from .support.pickles import register_old_modules
 
 __all__ = [
     "XPosAttention",
@@ -30,3 +31,4 @@ transformers.AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=Tru
 for _auto_class, _model in AUTO_CLASSES.items():
     getattr(transformers, _auto_class).register(XPosConfig, _model, exist_ok=True)
 register_peft_defaults(XPosConfig.model_type)
+register_old_modules()

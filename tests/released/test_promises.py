@@ -55,7 +55,7 @@ def test_the_public_interface_is_as_listed():
 def test_a_released_checkpoint_gives_its_logits_and_tokens(stored, name):
     model, report = AutoModelForCausalLM.from_pretrained(stored / name, output_loading_info=True)
     expected = load_file(stored / f"{name}.safetensors")
-    assert type(model).__module__ == "xpos_hf.modeling_xpos"
+    assert type(model).__module__ == "xpos_hf.model.modeling_xpos"
     assert not any(report.values())
     assert_close(model(expected["ids"]).logits, expected["logits"], 1e-5)
     assert torch.equal(model.generate(expected["ids"], max_new_tokens=12), expected["generated"])

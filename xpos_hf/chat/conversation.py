@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from ..cache import XPosCache
-from ..cache_file import read_file, write_file
 from ..data.cells import has_surrogates
 from ..errors import InputError
+from ..model.cache import XPosCache
+from ..model.cache_file import read_file, write_file
+from ..model.threads import release_cpu_threads
 from ..support.folders import writing_to
 from ..support.loading import StrPath
 from ..support.streaming import TextStreamer
-from ..threads import release_cpu_threads
 from .prompts import Message, Prompts, sinks_to_pin
 from .reader import Reader
 

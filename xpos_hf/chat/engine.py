@@ -10,10 +10,10 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
 from transformers.utils.logging import disable_progress_bar
 
-from ..batching import check_prompt, refusal
 from ..errors import InputError
+from ..model.batching import check_prompt, refusal
+from ..model.threads import release_cpu_threads
 from ..support.loading import load_for_inference, load_tokenizer
-from ..threads import release_cpu_threads
 
 
 class Loader(model_manager.ModelLoader):

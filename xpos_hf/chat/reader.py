@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cache import Contents, XPosCache
+from ..model.cache import Contents, XPosCache
 from .prompts import common_length
 
 # A template may word a prompt's last tokens differently in the next turn, so a copy of the cache is taken before them.

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import ContinuousBatchingConfig
 
-from ..batching import refusal
 from ..errors import InputError, first_line
+from ..model.batching import refusal
 from ..support.loading import load_config, parse_device, parse_dtype
 from ..support.signals import handling, stop
 

@@ -11,11 +11,11 @@ from huggingface_hub import constants, snapshot_download
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
-from ..configuration_xpos import XPosConfig
 from ..errors import InputError, first_line
 from ..hub import cards
-from ..modeling_xpos import XPosForCausalLM
-from ..saving import save_code
+from ..model.configuration_xpos import XPosConfig
+from ..model.modeling_xpos import XPosForCausalLM
+from ..model.saving import save_code
 from ..support.folders import RUN_RECORD, locked, require_unused, writing_to
 from ..support.loading import RECOMMENDED_LOOKBACK, UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype
 from ..support.manifest import adopt, own_files, staged

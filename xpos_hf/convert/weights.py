@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import InputError
-from ..modeling_xpos import XPosForCausalLM
+from ..model.modeling_xpos import XPosForCausalLM
 from ..support.model_files import WEIGHTS, WEIGHTS_INDEX, weight_files
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention_functions import tile_scores
-from ..cache import XPosCache
-from ..configuration_xpos import XPosConfig
 from ..errors import InputError
-from ..rotation import frequencies, log_decay_per_token, rotate
+from ..model.attention_functions import tile_scores
+from ..model.cache import XPosCache
+from ..model.configuration_xpos import XPosConfig
+from ..model.rotation import frequencies, log_decay_per_token, rotate
 from .perplexity import Sample, cut_pieces
 from .scoring import batches, in_pieces, inference, tracked
 

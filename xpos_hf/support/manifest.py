@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from ..saving import save_code
+from ..model.saving import save_code
 from .folders import UNFINISHED, remove_if_empty, write_atomically, writing_to
 from .model_files import WEIGHTS, WEIGHTS_INDEX, code_files, existing, model_files
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from .. import varlen
 from ..errors import InputError, first_line
+from ..model import varlen
 from ..support.loading import best_device
 from .mixing import Batch
 from .muon import momentum_in

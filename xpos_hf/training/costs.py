@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from ..linear import cpu_name
-from ..loss import CHUNK_TOKENS
+from ..model.linear import cpu_name
+from ..model.loss import CHUNK_TOKENS
 
 
 def flops_per_token(model: Any, row_length: int) -> float:

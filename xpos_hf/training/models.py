@@ -9,10 +9,10 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from ..configuration_xpos import XPosConfig
 from ..data.caching import checksum_of
 from ..errors import InputError
-from ..modeling_xpos import XPosForCausalLM
+from ..model.configuration_xpos import XPosConfig
+from ..model.modeling_xpos import XPosForCausalLM
 from ..support.loading import load_config, load_model
 from ..support.model_files import weight_files
 from .recipe import Recipe

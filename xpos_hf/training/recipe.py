@@ -12,8 +12,8 @@ import torch
 import yaml
 from transformers import TrainingArguments
 
-from ..configuration_xpos import XPosConfig
 from ..errors import InputError
+from ..model.configuration_xpos import XPosConfig
 from ..support.loading import StrPath
 from .adamw import ADAMW_SETTINGS, rules_out_muon
 from .sources import parse_sources

@@ -4,7 +4,8 @@ from helpers import KernelLog, assert_close, random_ids, tiny_model
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from xpos_hf import XPosCache, linear
+from xpos_hf import XPosCache
+from xpos_hf.model import linear
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ from helpers import error, random_ids, tiny_model, varlen_stand_in
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xpos_hf import XPosCache, syncs
+from xpos_hf import XPosCache
+from xpos_hf.model import syncs
 
 
 def assert_close(actual, expected):

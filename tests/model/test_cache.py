@@ -8,7 +8,7 @@ from helpers import SHAPE, KernelLog, assert_close, enlarge, random_ids, tiny_mo
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosCache
-from xpos_hf.planning import plan_passes
+from xpos_hf.model.planning import plan_passes
 
 KINDS = {
     "ring": ({"num_sink_tokens": 2}, False),

@@ -8,8 +8,8 @@ import torch
 from helpers import KernelLog, error, left_padded, quick, random_ids, tiny_model, varlen_stand_in
 from torch.nn.attention.varlen import varlen_attn
 
-from xpos_hf import varlen
 from xpos_hf.errors import InputError
+from xpos_hf.model import varlen
 from xpos_hf.training import train
 
 

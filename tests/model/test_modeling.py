@@ -7,8 +7,9 @@ from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded,
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from xpos_hf import XPosConfig, XPosForCausalLM, rotation
-from xpos_hf.attention_functions import blockwise_attention_forward
+from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf.model import rotation
+from xpos_hf.model.attention_functions import blockwise_attention_forward
 
 SCHEMES = ["xpos", "rope", "alibi"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -6,7 +6,8 @@ import torch
 from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded, random_ids, tiny_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from xpos_hf import XPosCache, layout, lookback
+from xpos_hf import XPosCache
+from xpos_hf.model import layout, lookback
 
 VARIANTS = {
     "xpos": {},

@@ -14,7 +14,7 @@ from helpers import WITHOUT_PACKAGE, python, random_ids, tiny_model
 from transformers import Trainer, TrainingArguments
 
 import xpos_hf
-from xpos_hf.saving import read_code
+from xpos_hf.model.saving import read_code
 
 LOAD_SAVE_LOAD = """
 import shutil, torch, transformers
@@ -66,12 +66,12 @@ def imports_of(source):
     return {name.split(".")[0] for name in imported} - sys.stdlib_module_names
 
 
-def test_saved_code_is_the_top_of_the_package_and_meets_transformers_in_one_file(tmp_path):
+def test_saved_code_is_the_models_folder_and_meets_transformers_in_one_file(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     imports = {file.stem: imports_of(file.read_text(encoding="utf-8")) for file in tmp_path.glob("*.py")}
-    top = {file.stem for file in Path(xpos_hf.__file__).parent.glob("*.py")}
+    top = {file.stem for file in Path(xpos_hf.model.__file__).parent.glob("*.py")}
     assert not top & packages_distributions().keys()  # Python may be started in a model's folder.
-    assert top - imports.keys() == {"__init__", "__main__", "errors"}
+    assert top - imports.keys() == {"__init__"}
     assert set().union(*imports.values()) == {"torch", "transformers", "safetensors"}
     assert {name for name in imports if "transformers" in imports[name]} == {"compat", "configuration_xpos"}
 
@@ -99,7 +99,7 @@ def test_a_users_file_with_the_models_own_name_stops_the_save(tmp_path):
 
 
 def test_saving_over_a_released_checkpoint_replaces_its_code(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "released/format-1.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(Path(__file__).parent / "../released/format-1.tar.xz", tmp_path, filter="data")
     for name in ("sinks", "fresh"):
         tiny_model().save_pretrained(tmp_path / name)
     assert read_code(tmp_path / "sinks") == read_code(tmp_path / "fresh")

@@ -5,9 +5,9 @@ import reference
 import torch
 from helpers import assert_close, error, random_ids, stored_bytes, tiny_model
 
-from xpos_hf import retention
-from xpos_hf.positions import Tokens, locate
-from xpos_hf.rotation import PositionEncoding, rotate
+from xpos_hf.model import retention
+from xpos_hf.model.positions import Tokens, locate
+from xpos_hf.model.rotation import PositionEncoding, rotate
 
 EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8, "retention_layers": [0, 1]}
 

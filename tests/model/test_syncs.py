@@ -8,7 +8,8 @@ from helpers import left_padded, random_ids, tiny_model, varlen_stand_in
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xpos_hf import XPosCache, planning, syncs
+from xpos_hf import XPosCache
+from xpos_hf.model import planning, syncs
 
 
 @pytest.fixture(autouse=True)

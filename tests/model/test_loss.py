@@ -4,7 +4,7 @@ from helpers import VOCAB, KernelLog, assert_close, error, llama_twin, random_id
 from peft import LoraConfig, get_peft_model
 from transformers import Trainer, TrainingArguments
 
-from xpos_hf import loss
+from xpos_hf.model import loss
 
 
 @pytest.fixture(autouse=True, params=["torch's function", "older torch"])

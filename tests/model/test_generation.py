@@ -9,7 +9,8 @@ from helpers import SHAPE, assert_close, enlarge, error, left_padded, random_ids
 from peft import LoraConfig, get_peft_model
 from transformers import CompileConfig, DynamicCache, LlamaConfig, LlamaForCausalLM, TextIteratorStreamer, pipeline
 
-from xpos_hf import XPosCache, planning
+from xpos_hf import XPosCache
+from xpos_hf.model import planning
 
 VARIANTS = {
     "no sinks": {},

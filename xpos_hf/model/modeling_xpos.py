@@ -1,0 +1,388 @@
+"""A Llama-shaped decoder with xPos and blockwise causal attention.
+
+This file, and those that it imports, are saved with every checkpoint. They import nothing that Transformers
+does not need, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .attention import XPosAttention, XPosRMSNorm
+from .cache import XPosCache
+from .compat import (
+    ACT2FN,
+    GradientCheckpointingLayer,
+    model_forward,
+    modeling_outputs,
+    register_classes,
+    selected_hidden_states,
+    slice_logits_to_keep,
+)
+from .configuration_xpos import XPosConfig, check_choice
+from .generation import XPosGenerationMixin
+from .layout import Backend, Layout, choose_layout, is_step
+from .linear import gated, linear
+from .lookback import LookBack
+from .loss import chunked_loss
+from .planning import Plan, default_chunk_size, plan_passes
+from .positions import BlockRule
+from .retention import Decay, XPosRetention
+from .rotation import PositionEncoding
+from .saving import ModelWithCode
+from .syncs import is_exporting
+from .varlen import Sequences
+
+_IMPLEMENTATIONS = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")
+
+
+class XPosMLP(nn.Module):
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__()
+        check_choice("hidden_act", config.hidden_act, ACT2FN)
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
+        self.act_fn = ACT2FN[config.hidden_act]
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return linear(self.down_proj, gated(self.gate_proj, self.act_fn, self.up_proj, hidden_states))
+
+
+class XPosDecoderLayer(GradientCheckpointingLayer):
+    def __init__(self, config: XPosConfig, layer_idx: int) -> None:
+        super().__init__()
+        kind = XPosRetention if layer_idx in (config.retention_layers or ()) else XPosAttention
+        self.self_attn = kind(config, layer_idx)
+        self.mlp = XPosMLP(config)
+        self.input_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: Any, on_weights: Any = None) -> Tensor:
+        """`cache` is this layer's storage, and `on_weights` a function that collects attention weights."""
+        attended, weights = self.self_attn(self.input_layernorm(hidden_states), layout=layout, cache=cache)
+        if on_weights is not None:
+            on_weights(weights)
+        if layout.query_columns is not None:
+            hidden_states = layout.query_columns.select(hidden_states)
+        hidden_states = hidden_states + attended
+        return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
+
+
+class XPosPreTrainedModel(ModelWithCode):
+    config: XPosConfig
+    config_class = XPosConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["XPosDecoderLayer"]
+    _skip_keys_device_placement = ["cache", "past_key_values", "layout"]
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+
+    def __init__(self, config: XPosConfig) -> None:
+        config.check_values()
+        # Saving would name only the saved class, and the other auto classes would then need the package.
+        models = {auto_class: f"modeling_xpos.{model.__name__}" for auto_class, model in AUTO_CLASSES.items()}
+        config.auto_map = {"AutoConfig": "configuration_xpos.XPosConfig", **models}
+        super().__init__(config)
+
+    def _decode(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
+        """For a head: the last hidden states, and the other outputs. Hooks expect the inputs by name."""
+        names = "input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache"
+        outputs = self.model(**dict(zip(names, inputs, strict=False)), **kwargs, return_dict=True)
+        return outputs[0], {name: getattr(outputs, name) for name in ("cache", "hidden_states", "attentions")}
+
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        check_choice("attn_implementation", attn_implementation or "sdpa", _IMPLEMENTATIONS)
+        config = self.config
+        needs_a_mask = config.position_embedding_type == "alibi" or not config.blockwise or config.attention_dropout
+        if attn_implementation == "xpos_varlen" and needs_a_mask:
+            raise ValueError("attn_implementation='xpos_varlen' has no ALiBi, full attention or attention dropout.")
+        return attn_implementation or ("eager" if self.config.output_attentions else "xpos_blockwise")
+
+
+class XPosModel(XPosPreTrainedModel):
+    """The decoder without a head."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.layers = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.gradient_checkpointing = False
+        self._read_config()
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> modeling_outputs.BaseModelOutputWithPast:
+        """Arguments are those of `LlamaModel`, with these differences.
+
+        Args:
+            attention_mask: `[batch, seq]`, with 0 on padding, wherever it stands.
+            position_ids: `[batch, seq]`. A position that does not increase starts a new document. By default they
+                count each row's real tokens, going on from the cache.
+            cache: An `XPosCache`.
+            num_sink_tokens: Takes the place of the config's number, in a call without a cache.
+        """
+        config, sinks = self.config, kwargs.get("num_sink_tokens")
+        inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, vars(config) | kwargs)
+        if self._settings != config.attention_settings():
+            self._read_config()
+        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if checkpointing and cache is not None:
+            raise ValueError("A cache cannot be used while training with activation checkpointing.")
+        if sinks is not None and cache is not None:
+            cache.check_sinks(config, sinks)
+        use_cache = config.use_cache if use_cache is None else use_cache
+        if cache is None and use_cache and not checkpointing and not is_exporting():
+            cache = XPosCache(config, num_sink_tokens=sinks)
+
+        attentions = kwargs.get("output_attentions", config.output_attentions)
+        asked = kwargs.get("output_hidden_states", config.output_hidden_states)
+        selected = selected_hidden_states(asked, config.num_hidden_layers + 1)
+        outputs = kwargs.get("outputs_to_keep", 0)
+        wanted = outputs if isinstance(outputs, int) and outputs > 0 and not attentions and not selected else None
+        # Chunks are linked by a cache, if need be a temporary one. Checkpointed layers get none.
+        chunk_size = None
+        if wanted and not checkpointing:
+            is_recording = cache is not None and cache.is_recording_past()
+            chunk_size = kwargs.get("prefill_chunk_size") or default_chunk_size(config, inputs, is_recording)
+        active = XPosCache(config, num_sink_tokens=sinks) if cache is None and chunk_size else cache
+
+        with nullcontext() if active is None else active.transaction():
+            history = BlockRule.from_config(config, sinks) if active is None else active.history_for(self, inputs)
+            for plan in plan_passes(config, inputs, attention_mask, position_ids, history, outputs, wanted, chunk_size):
+                hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
+                states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)
+
+        last = self.norm(states[-1])
+        if kwargs.get("tie_last_hidden_states", vars(config).get("tie_last_hidden_states")) is not False:
+            states[-1] = last
+        kept = tuple(state if index in selected else None for index, state in enumerate(states)) if selected else None
+        return modeling_outputs.BaseModelOutputWithPast(
+            last_hidden_state=last, cache=cache, hidden_states=kept, attentions=tuple(weights) if attentions else None
+        )
+
+    def _run_layers(
+        self, hidden_states: Tensor, plan: Plan, cache: XPosCache | None, attentions: bool, selected: list[int]
+    ) -> tuple[list[Any], list[Tensor | None]]:
+        """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
+        config, retention = self.config, self.config.retention_layers or ()
+        implementation = self._check_and_adjust_attn_implementation(config._attn_implementation)
+        eager = attentions or implementation == "eager"
+        encoding = self._encoding_for(hidden_states)
+        lookback = None if plan.looks_back is None else LookBack(plan, encoding, config.lookback_keys)
+        backend = Backend(encoding, eager, int(plan.after.length) if attentions else 0, lookback)
+        # That kernel gives no weights, and no gradient of the denominator that look-back needs.
+        varlen = implementation == "xpos_varlen" and not (eager or lookback or is_step(plan))
+        storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan.after, plan.write)
+        decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
+        weights: list[Tensor | None] = []
+        layout, states, on_weights = None, [], weights.append if attentions else None
+        for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
+            states.append(hidden_states if index in selected else None)
+            if index not in retention and (layout is None or plan.is_new_at(index)):
+                layout = (Sequences if varlen else choose_layout)(plan, index, backend)
+            own_layout = decay if index in retention else layout
+            hidden_states = layer(hidden_states, layout=own_layout, cache=storage, on_weights=on_weights)
+        return [*states, hidden_states], weights
+
+    def _read_config(self) -> None:
+        """Users may change the config of a built model."""
+        self.config.check_values()
+        self._settings, self._encoding = self.config.attention_settings(), PositionEncoding.from_config(self.config)
+        self._encodings: dict[Any, PositionEncoding] = {}
+
+    def _encoding_for(self, hidden_states: Tensor) -> PositionEncoding:
+        device, dtype, first_head, share = hidden_states.device, hidden_states.dtype, 0, self.config.num_attention_heads
+        if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device.type)
+        mesh = getattr(next(self.layers[0].parameters(), None), "device_mesh", None)
+        if mesh is not None and "tp" in (mesh.mesh_dim_names or ()):  # Tensor parallelism shares out the heads.
+            share //= mesh["tp"].size()
+            first_head = share * mesh.get_local_rank("tp")
+        if (encoding := self._encodings.get((device, dtype, share))) is None:
+            self.config.check_decay_fits(dtype)
+            encoding = self._encoding.to(device, dtype, slice(first_head, first_head + share))
+            if not torch.compiler.is_compiling():
+                self._encodings[device, dtype, share] = encoding
+        return encoding
+
+
+def _checked_inputs(
+    input_ids: Tensor | None, inputs_embeds: Tensor | None, position_ids: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    inputs, rank = (inputs_embeds, 3) if input_ids is None else (input_ids, 2)
+    if inputs is None or (input_ids is not None and inputs_embeds is not None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    if inputs.ndim != rank or 0 in inputs.shape:
+        raise ValueError(f"The input must be a batch of at least one token; got the shape {tuple(inputs.shape)}.")
+    if options.get("is_causal") is False:
+        raise ValueError("is_causal=False is not supported: xPos decays only towards the past.")
+    if position_ids is None and (options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None):
+        raise ValueError("Packed documents are told apart by position_ids that restart. Pass those too.")
+    return inputs
+
+
+class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
+    """The decoder with a language-modelling head."""
+
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    _tp_plan = {"lm_head": "colwise_gather_output"}
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model = XPosModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> modeling_outputs.CausalLMOutputWithPast:
+        """Arguments are those of `XPosModel.forward`, and these.
+
+        Args:
+            labels: `[batch, seq]`, shifted inside the model; -100 is ignored.
+            logits_to_keep: How many of the last columns get logits, or which; 0 is all. Given a number, the model
+                reads only the part of the input that those logits depend on. With look-back, only these columns and
+                the block before them look back.
+            chunked_loss: Takes the place of the config's setting, in any mode.
+        """
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
+        states, rest = self._decode(*inputs, **{"outputs_to_keep": logits_to_keep, **kwargs})
+        states = slice_logits_to_keep(states, logits_to_keep)
+        if labels is not None and kwargs.get("chunked_loss", self.config.chunked_loss and self.training):
+            return modeling_outputs.CausalLMOutputWithPast(chunked_loss(self.lm_head, states, labels, kwargs), **rest)
+        logits, loss = linear(self.lm_head, states), None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+        return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, **rest)
+
+
+class XPosForSequenceClassification(XPosPreTrainedModel):
+    """The decoder with a classifier on each row's last token that is not `pad_token_id`, as Llama's."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model, self.num_labels = XPosModel(config), config.num_labels
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> modeling_outputs.SequenceClassifierOutputWithPast:
+        states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
+        logits, pad, loss = self.score(states), self.config.pad_token_id, None
+        batch_size, length = logits.shape[:2]
+        if pad is None and batch_size > 1:
+            raise ValueError("To classify several rows at once, set pad_token_id in the model's config.")
+        is_text = logits.new_ones(batch_size, length, dtype=torch.bool)
+        if attention_mask is not None:  # Unlike Llama's, our outputs at padding say nothing about the text.
+            is_text &= attention_mask[:, -length:].to(logits.device) != 0
+        if input_ids is not None and pad is not None:
+            is_text &= input_ids.to(logits.device) != pad
+        last = (torch.arange(length, device=logits.device) * is_text).argmax(dim=1)
+        pooled = logits[torch.arange(batch_size, device=logits.device), last]
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, pooled_logits=pooled, config=self.config)
+        return modeling_outputs.SequenceClassifierOutputWithPast(loss=loss, logits=pooled, **rest)
+
+
+class XPosForTokenClassification(XPosPreTrainedModel):
+    """The decoder with a classifier on every token, as Llama's."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model, self.num_labels = XPosModel(config), config.num_labels
+        rates = (getattr(config, name, None) for name in ("classifier_dropout", "hidden_dropout"))
+        self.dropout = nn.Dropout(next((rate for rate in rates if rate is not None), 0.1))
+        bias = getattr(config, "token_classification_bias", True)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=bias)
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> modeling_outputs.TokenClassifierOutput:
+        states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
+        logits = self.score(self.dropout(states))
+        loss = None if labels is None else self.loss_function(logits, labels, self.config)
+        del rest["cache"]
+        return modeling_outputs.TokenClassifierOutput(loss=loss, logits=logits, **rest)
+
+
+class XPosForQuestionAnswering(XPosPreTrainedModel):
+    """The decoder with a head that marks where an answer starts and ends, as Llama's."""
+
+    def __init__(self, config: XPosConfig) -> None:
+        super().__init__(config)
+        self.model = XPosModel(config)
+        self.qa_outputs = nn.Linear(config.hidden_size, 2)
+        self.post_init()
+
+    @model_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: XPosCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        start_positions: Tensor | None = None,
+        end_positions: Tensor | None = None,
+        **kwargs: Any,
+    ) -> modeling_outputs.QuestionAnsweringModelOutput:
+        states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, **kwargs)
+        (start, end), loss = (logits.contiguous() for logits in self.qa_outputs(states).unbind(dim=-1)), None
+        if start_positions is not None and end_positions is not None:
+            loss = self.loss_function(start, end, start_positions, end_positions, **kwargs)
+        del rest["cache"]
+        return modeling_outputs.QuestionAnsweringModelOutput(loss=loss, start_logits=start, end_logits=end, **rest)
+
+
+AUTO_CLASSES: dict[str, Any] = {
+    "AutoModel": XPosModel,
+    "AutoModelForCausalLM": XPosForCausalLM,
+    "AutoModelForSequenceClassification": XPosForSequenceClassification,
+    "AutoModelForTokenClassification": XPosForTokenClassification,
+    "AutoModelForQuestionAnswering": XPosForQuestionAnswering,
+}
+register_classes(XPosConfig.model_type, AUTO_CLASSES)
