@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from xpos_hf.chat import Conversation
-from xpos_hf.model.threads import release_cpu_threads
+from xpos_hf.cpu.threads import release_cpu_threads
 
 _CHATML = (
     "{% for message in messages %}{{ '<start> ' + message['role'] + '\n' + message['content'] + ' <end>\n' }}"

@@ -2,6 +2,7 @@
 
 import transformers
 
+from . import cpu as cpu
 from .model.attention import XPosAttention
 from .model.cache import XPosCache
 from .model.configuration_xpos import XPosConfig

@@ -64,6 +64,29 @@ def test_a_frozen_or_adapted_head(modules):
         assert_close(actual, expected, 1e-5)
 
 
+@pytest.mark.parametrize("change", ["class", "instance", "hook", "backward hook", "global hook", "bias"])
+def test_a_head_that_does_more_than_multiply_is_called(change, monkeypatch, request):
+    model, stock = tiny_model(), torch.nn.Linear.forward
+    head, (_, unchanged) = model.lm_head, loss_and_gradients(model, IDS, labels=LABELS)
+    match change:
+        case "class":
+            monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, states: 2 * stock(self, states))
+        case "instance":
+            head.forward = lambda states: 2 * stock(head, states)
+        case "hook":
+            head.register_forward_hook(lambda _, inputs, output: 2 * output)
+        case "backward hook":
+            head.register_full_backward_hook(lambda _, gradients, __: (2 * gradients[0],))
+        case "global hook":
+            register = torch.nn.modules.module.register_module_forward_hook
+            request.addfinalizer(register(lambda module, _, output: 2 * output if module is head else None).remove)
+        case "bias":
+            head.bias = torch.nn.Parameter(torch.arange(VOCAB) / 9, requires_grad=False)
+    chunked, whole = (loss_and_gradients(model, IDS, labels=LABELS, chunked_loss=x)[1] for x in (True, False))
+    assert_close(chunked, whole, 1e-5)
+    assert error(chunked, unchanged) > 1e-2
+
+
 def test_no_tensor_holds_all_logits():
     model, ids, largest = tiny_model(vocab_size=40 * VOCAB), random_ids(12, 8), {}
     for switch in (True, False):

@@ -10,6 +10,7 @@ from xpos_hf import cli
 from xpos_hf.training import recipe
 
 MODULES = ["xpos_hf", "xpos_hf.data", "xpos_hf.training", "xpos_hf.evaluation", "xpos_hf.convert", "xpos_hf.chat"]
+MODULES += ["xpos_hf.cpu"]
 OTHER_NAMES = {"xpos_hf.hub": ["push"], "xpos_hf.errors": ["InputError"], "xpos_hf.cli": ["main"]}
 METHODS = {
     "XPosCache": (

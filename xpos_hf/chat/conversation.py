@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from ..cpu.threads import release_cpu_threads
 from ..data.cells import has_surrogates
 from ..errors import InputError
 from ..model.cache import XPosCache
 from ..model.cache_file import read_file, write_file
-from ..model.threads import release_cpu_threads
 from ..support.folders import writing_to
 from ..support.loading import StrPath
 from ..support.streaming import TextStreamer

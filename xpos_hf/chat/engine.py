@@ -10,9 +10,9 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
 from transformers.utils.logging import disable_progress_bar
 
+from ..cpu.threads import release_cpu_threads
 from ..errors import InputError
 from ..model.batching import check_prompt, refusal
-from ..model.threads import release_cpu_threads
 from ..support.loading import load_for_inference, load_tokenizer
 
 

@@ -6,10 +6,11 @@ import tokenize
 from pathlib import Path
 
 import datasets
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from ..evaluation import leading_tokens, perplexity_by_length
 from ..support.folders import locked
+from ..support.loading import load_for_inference
 from ..support.manifest import staged
 from ..support.plots import Line, plot_lines
 from ..support.terminal import print_table, printable
@@ -41,7 +42,7 @@ def run_demo(output: Path, overwrite: bool) -> None:
         train(load_recipe("tiny", _SETTINGS), data, output, overwrite=overwrite)
 
     tokenizer = AutoTokenizer.from_pretrained(output)
-    model = AutoModelForCausalLM.from_pretrained(output)
+    model = load_for_inference(output, device="cpu")
     lengths = [_LENGTH * factor for factor in (1, 2, 4, 8, 16)]
     sample = leading_tokens(held_out, tokenizer, lengths[-1], max_documents=16)
     results = perplexity_by_length(model, sample, lengths).values()

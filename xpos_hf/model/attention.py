@@ -9,7 +9,6 @@ from .attention_functions import blockwise_attention_forward, eager_attention_fo
 from .compat import attention_function
 from .configuration_xpos import XPosConfig
 from .layout import Layout
-from .linear import linear
 from .rotation import rotate
 
 _registered_attention = attention_function("xpos_blockwise", blockwise_attention_forward)
@@ -40,9 +39,9 @@ class Projections(nn.Module):
 
     def project(self, query_states: Tensor, key_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values before any rotation, each `[batch, seq, heads, head_dim]`."""
-        query = linear(self.q_proj, query_states).view(*query_states.shape[:2], -1, self.head_dim)
-        key = linear(self.k_proj, key_states).view(*key_states.shape[:2], -1, self.head_dim)
-        value = linear(self.v_proj, key_states).view(key.shape)
+        query = self.q_proj(query_states).view(*query_states.shape[:2], -1, self.head_dim)
+        key = self.k_proj(key_states).view(*key_states.shape[:2], -1, self.head_dim)
+        value = self.v_proj(key_states).view(key.shape)
         if self.qk_norm:
             query, key = self.q_norm(query).to(value.dtype), self.k_norm(key).to(value.dtype)
         return query, key, value
@@ -65,7 +64,7 @@ class XPosAttention(Projections):
         attend = eager_attention_forward if layout.backend.eager else _registered_attention()
         options: dict[str, Any] = {"scaling": layout.scaling, "dropout": dropout, "fetched": fetched}
         output, weights = attend(self, query, key, value, layout, **options)
-        return linear(self.o_proj, output.flatten(2)), weights
+        return self.o_proj(output.flatten(2)), weights
 
     def queries_keys_values(self, hidden_states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
         """Queries as projected; and the new keys and values as they are cached, `[batch, heads, seq, head_dim]`."""

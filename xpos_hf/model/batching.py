@@ -15,7 +15,6 @@ from torch import Tensor
 from .compat import GenerationMixin, batching_config, modeling_outputs
 from .history import History, Write
 from .positions import BlockRule, Tokens
-from .threads import release_cpu_threads
 
 # Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
 REQUESTS_AT_ONCE = 16
@@ -88,7 +87,7 @@ def _extend(manager: Any, config: Any) -> None:
         stock_check(kwargs)
 
     def start() -> None:
-        release_cpu_threads()
+        manager.model.before_batching()
         stock_start()
 
     processors.supported_keys["num_sink_tokens"] = int

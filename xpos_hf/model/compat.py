@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (  # noqa: F401
     ROPE_INIT_FUNCTIONS,
     AttentionInterface,
@@ -22,6 +22,8 @@ from transformers import (  # noqa: F401
     modeling_outputs,
 )
 from transformers.activations import ACT2FN  # noqa: F401
+
+_LINEAR_FORWARD = nn.Linear.forward
 
 
 def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,6 +74,15 @@ def attention_function(name: str, function: Callable[..., Any]) -> Callable[[], 
     if name not in registry:
         AttentionInterface.register(name, function)
     return lambda: function if getattr(registry[name], "__name__", "") == function.__name__ else registry[name]
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether calling the layer would do nothing but multiply by its weight. Torch has no public list of hooks."""
+    if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter or layer.bias is not None:
+        return False
+    kinds = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+    is_hooked = any(getattr(layer, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}") for kind in kinds)
+    return not is_hooked and "forward" not in vars(layer) and nn.Linear.forward is _LINEAR_FORWARD
 
 
 def batching_config() -> Any:

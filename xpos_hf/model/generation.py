@@ -34,6 +34,9 @@ class XPosGenerationMixin(GenerationMixin):
         """`GenerationMixin.init_continuous_batching`. Each request holds at most three blocks of pages."""
         return start_batching(self, generation_config, continuous_batching_config, workload_hints)
 
+    def before_batching(self) -> None:
+        """Called just before the batching thread starts. `xpos_hf.cpu.optimize` hands it the cores here."""
+
     def generate_batch(self, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`GenerationMixin.generate_batch`, which also takes `num_sink_tokens`."""
         if (sinks := kwargs.pop("num_sink_tokens", None)) is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .linear import is_plain_linear
+from .compat import is_plain_linear
 
 # Fewer tokens would spend their time on reading the head's weights.
 CHUNK_TOKENS = 512
@@ -40,7 +40,7 @@ def token_losses(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
 
 
 def _total_loss(head: Any, states: Tensor, targets: Tensor) -> Tensor:
-    if not (torch.is_grad_enabled() and is_plain_linear(head) and head.bias is None):
+    if not (torch.is_grad_enabled() and is_plain_linear(head)):
         return token_losses(head, states, targets).sum()  # An adapter, a quantizer or a hook has to be called.
     device = states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype

@@ -24,7 +24,6 @@ from .compat import (
 from .configuration_xpos import XPosConfig, check_choice
 from .generation import XPosGenerationMixin
 from .layout import Backend, Layout, choose_layout, is_step
-from .linear import gated, linear
 from .lookback import LookBack
 from .loss import chunked_loss
 from .planning import Plan, default_chunk_size, plan_passes
@@ -48,7 +47,7 @@ class XPosMLP(nn.Module):
         self.act_fn = ACT2FN[config.hidden_act]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return linear(self.down_proj, gated(self.gate_proj, self.act_fn, self.up_proj, hidden_states))
+        return self.down_proj(self.act_fn(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
 
 
 class XPosDecoderLayer(GradientCheckpointingLayer):
@@ -274,7 +273,7 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         states = slice_logits_to_keep(states, logits_to_keep)
         if labels is not None and kwargs.get("chunked_loss", self.config.chunked_loss and self.training):
             return modeling_outputs.CausalLMOutputWithPast(chunked_loss(self.lm_head, states, labels, kwargs), **rest)
-        logits, loss = linear(self.lm_head, states), None
+        logits, loss = self.lm_head(states), None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
         return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, **rest)

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..cpu import optimize
 from ..errors import InputError, first_line
 
 # The number of look-back keys that messages and cards suggest. docs/lookback.md has the measurements.
@@ -80,7 +81,8 @@ def load_for_inference(
 ) -> PreTrainedModel:
     """Most CPUs only emulate 16-bit arithmetic, so there the model runs in fp32 by default."""
     device, dtype = parse_device(device), parse_dtype(dtype)
-    return load_model(name, dtype=dtype or (torch.float32 if device.type == "cpu" else "auto"), **overrides).to(device)
+    model = load_model(name, dtype=dtype or (torch.float32 if device.type == "cpu" else "auto"), **overrides)
+    return optimize(model) if device.type == "cpu" else model.to(device)
 
 
 def reach(config: Any) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from ..model.linear import cpu_name
+from ..cpu.linear import cpu_name
 from ..model.loss import CHUNK_TOKENS
 
 

@@ -7,7 +7,7 @@ from helpers import python
 
 SCRIPT = """
 import os, time, torch
-from xpos_hf.model.threads import release_cpu_threads
+from xpos_hf.cpu.threads import release_cpu_threads
 torch.set_num_threads(3)
 x = torch.ones(10**6)
 before, count = (x + x).sum(), len(os.listdir("/proc/self/task"))
