@@ -201,7 +201,7 @@ def test_a_long_prompt_goes_in_chunks_that_still_skip(monkeypatch, sinks, dtype)
 @pytest.mark.parametrize("blocks", [2, 3, 9])
 @pytest.mark.parametrize("chunk", [None, 4])
 @torch.no_grad()
-def test_prompt_blocks_reads_the_sinks_and_that_many_blocks(blocks, chunk):
+def test_prompt_prefill_blockss_the_sinks_and_that_many_blocks(blocks, chunk):
     model, ids = tiny_model(num_hidden_layers=4, num_sink_tokens=2, prompt_blocks=blocks), random_ids(1, 63)
     kept = torch.cat([torch.arange(2), torch.arange(64 - 4 * blocks, 63)])
     logits = generate(model, ids, 1, prefill_chunk_size=chunk).logits[0][0]

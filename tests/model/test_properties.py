@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xpos_hf import XPosCache
-from xpos_hf.model import syncs
+from xpos_hf.model import planning
 
 
 def assert_close(actual, expected):
@@ -64,7 +64,7 @@ def expected_logits(model, ids, mask, positions, looks_back=None):
 
 @given(models(), batches(), st.data())
 def test_any_way_of_feeding_a_batch_matches_the_reference(model, batch, data):
-    with mock.patch.object(syncs, "FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))):  # As on a GPU, or not.
+    with mock.patch.object(planning, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))):  # Or a GPU.
         feed_and_compare(model, batch, data)
 
 

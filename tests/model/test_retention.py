@@ -6,7 +6,7 @@ import torch
 from helpers import assert_close, error, random_ids, stored_bytes, tiny_model
 
 from xpos_hf.model import retention
-from xpos_hf.model.positions import Tokens, locate
+from xpos_hf.model.positions import Positions, locate
 from xpos_hf.model.rotation import PositionEncoding, rotate
 
 EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8, "retention_layers": [0, 1]}
@@ -76,7 +76,7 @@ def test_the_state_is_as_accurate_after_a_million_tokens_as_after_a_thousand(mon
     query = torch.tensor([0.6, 0.8]).view(1, 1, 1, 2)
 
     def error_after(length):
-        last, state = Tokens.before_start(1, key.device), torch.zeros(1, 24, 2, 2)
+        last, state = Positions.before_start(1, key.device), torch.zeros(1, 24, 2, 2)
         borders = [*range(0, length - 600, 8192), *range(length - 600, length + 1)]
         for start, stop in pairwise(borders):
             tokens = locate(last, start, stop - start, None, None, 4)

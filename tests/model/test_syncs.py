@@ -9,12 +9,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xpos_hf import XPosCache
-from xpos_hf.model import planning, syncs
+from xpos_hf.model import planning
 
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(syncs, "FREE_DEVICES", ())
+    monkeypatch.setattr(planning, "SYNC_FREE_DEVICES", ())
 
 
 def syncs_of(work):

@@ -16,7 +16,7 @@ from ..cpu.threads import release_cpu_threads
 from ..data.cells import has_surrogates
 from ..errors import InputError
 from ..model.cache import XPosCache
-from ..model.cache_file import read_file, write_file
+from ..model.saving import read_file, write_file
 from ..support.folders import writing_to
 from ..support.loading import StrPath
 from ..support.streaming import TextStreamer

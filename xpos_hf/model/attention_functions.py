@@ -59,7 +59,7 @@ def eager_attention_forward(
         if weight_columns:
             results.append(_by_column(weights, tiles.keys.column, weight_columns))
         else:
-            results.append(weights @ per_query_head(tile_value, query))
+            results.append(weights @ repeat_kv(tile_value, query))
     merged = layout.merge(results)
     if not weight_columns:
         return merged if fetched is None else fetched.joined(merged, layout.merge(log_sums)), None
@@ -71,20 +71,20 @@ def eager_attention_forward(
         merged = (merged * (1 - share)).scatter_add(-1, fetched.columns, fetched.weights * share).to(value.dtype)
     # The output is computed from the very weights that are returned, so that it has gradients with respect to them.
     weights = merged.transpose(1, 2)
-    return (weights @ per_query_head(values, query)).transpose(1, 2), weights
+    return (weights @ repeat_kv(values, query)).transpose(1, 2), weights
 
 
 def tile_scores(query: Tensor, key: Tensor, tiles: Tiles, scaling: float) -> Tensor:
     """Scores before the softmax, in at least fp32 and -inf where hidden: `[tiles, heads, queries, keys]`."""
     precise = torch.promote_types(query.dtype, torch.float32)
     with without_autocast(query):
-        scores = (query.to(precise) * scaling) @ per_query_head(key, query).to(precise).mT
+        scores = (query.to(precise) * scaling) @ repeat_kv(key, query).to(precise).mT
     if tiles.bias is None:
         return scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
     return scores + tiles.bias.to(scores.device)
 
 
-def per_query_head(states: Tensor, query: Tensor) -> Tensor:
+def repeat_kv(states: Tensor, query: Tensor) -> Tensor:
     groups = query.shape[1] // states.shape[1]
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
 
@@ -98,7 +98,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scalin
     bias = None if bias is None else bias.to(query)  # cuDNN misreads boolean masks, and masks of another dtype.
     if query.device.type != "cpu" and (bias is not None or query.dtype == torch.float32):
         # Only the flash kernel takes grouped keys, and it takes neither masks nor fp32.
-        key, value = per_query_head(key, query), per_query_head(value, query)
+        key, value = repeat_kv(key, query), repeat_kv(value, query)
     grouped = bool(key.shape[1] != query.shape[1])
     return nn.functional.scaled_dot_product_attention(
         query, key, value, attn_mask=bias, dropout_p=dropout, is_causal=bias is None, scale=scaling, enable_gqa=grouped
@@ -107,7 +107,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scalin
 
 def _sdpa_and_log_sum(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float) -> Tensor:
     """The output in at least fp32, with the log of the softmax's denominator as one more feature."""
-    key, value = (per_query_head(states, query).to(query.dtype) for states in (key, value))
+    key, value = (repeat_kv(states, query).to(query.dtype) for states in (key, value))
     options = {"is_causal": bias is None, "attn_mask": None if bias is None else bias.to(query), "scale": scaling}
     output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)  # noqa: SLF001
     return torch.cat([output.to(log_sum.dtype), log_sum[..., None]], dim=-1)

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from .compat import GenerationMixin, batching_config, modeling_outputs
-from .history import History, Write
-from .positions import BlockRule, Tokens
+from .positions import BlockRule, History, Positions, Write
 
 # Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
 REQUESTS_AT_ONCE = 16
@@ -145,7 +144,7 @@ class PagedModel:
             requests.append(Request(index, column, state.position_offset - count, count, rule, pages))
             column += count
             if not part.has_new_token:
-                _skip_blocks(state.remaining_prefill_tokens, state.position_offset, rule, self.config.blocks_read)
+                _skip_blocks(state.remaining_prefill_tokens, state.position_offset, rule, self.config.prefill_blocks)
 
         # Steps share one pass. Each chunk of a prompt has its own, which needs no padding.
         steps = [request for request in requests if request.new == 1 and request.past]
@@ -160,10 +159,10 @@ class PagedModel:
         return modeling_outputs.CausalLMOutputWithPast(logits=torch.cat([logits[index] for index in order])[None])
 
 
-def _skip_blocks(unread: list[int], position: int, rule: BlockRule, blocks_read: int) -> None:
+def _skip_blocks(unread: list[int], position: int, rule: BlockRule, prefill_blocks: int) -> None:
     """Delete whole blocks' worth of a prompt between the sinks and the last that are read. No later offset changes."""
     start = max(position, rule.sinks)
-    needed_from = ((position + len(unread) - 1) // rule.size + 1 - blocks_read) * rule.size
+    needed_from = ((position + len(unread) - 1) // rule.size + 1 - prefill_blocks) * rule.size
     if (blocks := (needed_from - start) // rule.size) > 0:
         del unread[start - position : start - position + blocks * rule.size]
 
@@ -194,8 +193,8 @@ class PagedRows:
         self._stored = ((new < sinks) | (new >= past + count - 2 * size)).flatten().nonzero()[:, 0].to(device)
         self._write = address[:, -count:].flatten().to(device)[self._stored]
 
-        def tokens(position: Tensor) -> Tokens:
-            return Tokens(position.to(device), torch.zeros_like(position, device=device), position.to(device))
+        def tokens(position: Tensor) -> Positions:
+            return Positions(position.to(device), torch.zeros_like(position, device=device), position.to(device))
 
         # While a history records, the plan evicts and skips nothing.
         self._history = History.empty(max(row.rule for row in rows), len(rows), device).replace(

@@ -1,23 +1,24 @@
-"""The cache: one `History` for all layers, and a `Storage` for each. It takes a call's result whole, or not at all."""
+"""The cache: one `History` for all layers, and a `Storage` for each. It takes a call's result whole, or not at all.
+
+A pass fills a new storage, made from the last one. That one stays valid, so a failed call can go back to it.
+"""
 
 import copy
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cache_file import FileContents, read_file, write_file
 from .compat import Cache
 from .configuration_xpos import XPosConfig
-from .history import History, Recording, Write
-from .positions import BlockRule, Tokens
-from .storage import AppendStorage, Archive, RetentionState, RingStorage, Storage, gather_slots, is_writable
+from .positions import BlockRule, History, Positions, Recording, Write
+from .saving import FileContents, read_file, write_file
 
-Contents = tuple[History | None, list[Storage]]
+Contents = tuple[History | None, list["Storage"]]
 
 
 class XPosCache(Cache):
@@ -104,7 +105,7 @@ class XPosCache(Cache):
         must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
         if self._rule.blockwise and history.slots.width > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
-            layers = [RingStorage(gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
+            layers = [RingStorage(_gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
         self._commit(history, layers)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -152,7 +153,12 @@ class XPosCache(Cache):
                     for kind in ("layers", "archives")
                 )
                 cache.layers[index] = type(layer)(stored).with_archive(Archive(archived) if archived else None)
-            rows = tensors["padding"], tensors["complete_from"], Tokens(*tensors["last"]), Tokens(*tensors["slots"])
+            rows = (
+                tensors["padding"],
+                tensors["complete_from"],
+                Positions(*tensors["last"]),
+                Positions(*tensors["slots"]),
+            )
             history = History(cache._rule, False, None, fields["length"], *rows, tensors.get("archive"))
             cache._commit(history, cache.layers)
         return cache
@@ -205,7 +211,7 @@ class XPosCache(Cache):
         finally:
             self._staged = None
 
-    def stage(self, history: History, write: Write) -> list[Storage]:
+    def stage(self, history: History, write: Write) -> list["Storage"]:
         """The storage that each layer fills in one pass of a transaction."""
         assert self._staged is not None
         layers: list[Storage] = []
@@ -253,7 +259,7 @@ class XPosCache(Cache):
         if self.history is not None:
             self._commit(self.history.map_rows(function), [layer.map(function) for layer in self.layers])
 
-    def _commit(self, history: History | None, layers: list[Storage]) -> None:
+    def _commit(self, history: History | None, layers: list["Storage"]) -> None:
         if self._static and history is not None:  # CUDA graphs replay on fixed addresses.
             old = [] if self.history is None else self.history.tensors()
             old += [tensor for layer in self.layers for tensor in layer.tensors]
@@ -267,6 +273,137 @@ class XPosCache(Cache):
             for layer in layers:
                 layer.tensors = [pinned(tensor) for tensor in layer.tensors]
         self.history, self.layers = history, layers
+
+
+class Storage:
+    """`keys` and `values`, `[batch, kv_heads, slots, head_dim]`, or a retention `state`, `[batch, heads, d, d]`."""
+
+    supports_early_init = False
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        self.tensors = list(tensors)
+        self.archive: Archive | None = None
+
+    is_initialized = property(lambda self: bool(self.tensors))
+    keys = property(lambda self: self.tensors[0] if len(self.tensors) == 2 else None)
+    values = property(lambda self: self.tensors[1] if len(self.tensors) == 2 else None)
+    state = property(lambda self: self.tensors[0] if len(self.tensors) == 1 else None)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Storage":
+        mapped = type(self)([function(tensor) for tensor in self.tensors])
+        return mapped.with_archive(self.archive and Archive([function(tensor) for tensor in self.archive.tensors]))
+
+    def with_archive(self, archive: "Archive | None") -> "Storage":
+        self.archive = archive
+        return self
+
+    def backup(self) -> "Storage":
+        """A storage that no later pass overwrites. Appending overwrites nothing, and so needs no copy."""
+        return type(self)([tensor.clone() for tensor in self.tensors]).with_archive(self.archive)
+
+    def undo(self) -> None:
+        """Restore what `update` overwrote in the storage that this one was made from."""
+
+
+class RetentionState(Storage):
+    def update(self, state: Tensor) -> None:
+        self.tensors = [state]
+
+
+class AppendStorage(Storage):
+    """Keeps every key. Its tensors are the start of larger `buffers`, so that a step copies nothing."""
+
+    def __init__(self, tensors: Sequence[Tensor] = (), buffers: Sequence[Tensor] = ()) -> None:
+        super().__init__(tensors)
+        self.buffers = list(buffers or tensors)
+
+    def update(self, key: Tensor, value: Tensor, write: Write) -> Sequence[Tensor]:
+        """Store new keys and values, and return the earlier ones followed by them."""
+        old = self.tensors
+        stop = (old[0].shape[2] if old else 0) + key.shape[2]
+        room = 0 if not old else min(stop + stop // 8 + 64, write.max_keys if stop <= write.max_keys else 2 * stop)
+        self._append(_stored_columns([key, value], write), room)
+        return self.tensors if write.columns is None else _concat(old, [key, value])
+
+    def backup(self) -> Storage:
+        return self
+
+    def _append(self, new: list[Tensor], room: int) -> None:
+        """If the buffers are too small, new ones get `room` slots."""
+        start = self.tensors[0].shape[2] if self.tensors else 0
+        stop = start + new[0].shape[2]
+        if not room or torch.is_grad_enabled():  # Autograd needs the tensors that it has saved to stay as they are.
+            self.tensors = self.buffers = _concat(self.tensors, new)
+            return
+        if not self.buffers or stop > self.buffers[0].shape[2] or not _is_writable(self.buffers[0], new[0]):
+            self.buffers = [part.new_empty(*part.shape[:2], room, part.shape[3]) for part in new]
+            for buffer, part in zip(self.buffers, self.tensors, strict=False):
+                buffer[:, :, :start] = part
+        for buffer, part in zip(self.buffers, new, strict=True):
+            buffer[:, :, start:stop] = part
+        self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
+
+
+class Archive(AppendStorage):
+    """The keys and values of every column, for look-back. It stands beside a layer's storage of its two blocks."""
+
+    def extend(self, key: Tensor, value: Tensor, final_length: int) -> Sequence[Tensor]:
+        """Room is made for the whole call at once, and for the reply after it."""
+        self._append([key, value], final_length + final_length // 16 + 256)
+        return self.tensors
+
+    def truncated(self, length: int | None = None) -> "Archive":
+        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers)
+
+
+class RingStorage(Storage):
+    """Keeps two blocks and the sinks. A step overwrites the oldest key, and touches no other."""
+
+    def __init__(self, tensors: Sequence[Tensor] = (), shared: bool = False) -> None:
+        super().__init__(tensors)
+        self._shared = shared  # Whether the tensors are another kind of storage's, and so must not be overwritten.
+        self._overwritten: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def update(self, key: Tensor, value: Tensor, write: Write) -> Sequence[Tensor]:
+        """Store new keys and values, and return those that the new queries may see."""
+        if write.kept is not None:
+            old, visible = self.tensors, _concat(self.tensors, [key, value])
+            stored = visible if write.columns is None else _concat(old, _stored_columns([key, value], write))
+            self.tensors = _gather_slots(stored, write.kept)
+            return visible
+        assert write.slot is not None
+        if self._shared or not _is_writable(self.tensors[0], key):
+            self.tensors = [part.to(key, copy=True, memory_format=torch.contiguous_format) for part in self.tensors]
+        index = write.slot.to(key.device).view(-1, 1, 1, 1).expand_as(key)
+        for tensor, new in zip(self.tensors, (key, value), strict=True):
+            self._overwritten.append((tensor, index, tensor.gather(2, index)))
+            tensor.scatter_(2, index, new)
+        return self.tensors
+
+    def undo(self) -> None:
+        for tensor, index, old in self._overwritten:
+            tensor.scatter_(2, index, old)
+
+
+def _gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
+    """Whole rows of features are copied at a time, which is several times as fast as `gather`."""
+    (batch, heads, width, features), device = tensors[0].shape, tensors[0].device
+    index = slots.to(device)[:, None] + width * torch.arange(batch * heads, device=device).view(batch, heads, 1)
+    return [part.flatten(0, 2).index_select(0, index.flatten()).view(batch, heads, -1, features) for part in tensors]
+
+
+def _is_writable(stored: Tensor, new: Tensor) -> bool:
+    """Not so if autocast or inference mode was switched since the tensor was stored."""
+    frozen = not torch.compiler.is_compiling() and stored.is_inference() and not torch.is_inference_mode_enabled()
+    return stored.dtype == new.dtype and not frozen
+
+
+def _stored_columns(new: list[Tensor], write: Write) -> list[Tensor]:
+    return new if write.columns is None else [write.columns.select(part, dim=2) for part in new]
+
+
+def _concat(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
+    return [torch.cat([a.to(b), b], dim=2) for a, b in zip(old, new, strict=True)] if old else new
 
 
 def _settings_of(config: XPosConfig) -> dict[str, Any]:
@@ -302,7 +439,7 @@ def _are_alike(ours: Tensor, theirs: Tensor) -> bool:
 def _copy_into(old: Any, new: Tensor) -> Tensor:
     if old is new:
         return new
-    if old is not None and old.shape == new.shape and is_writable(old, new):
+    if old is not None and old.shape == new.shape and _is_writable(old, new):
         return old.copy_(new.detach())
     new = new.detach().clone(memory_format=torch.contiguous_format)
     if not torch.compiler.is_compiling():

@@ -95,3 +95,28 @@ def register_classes(model_type: str, classes: dict[str, Any]) -> None:
         model.register_for_auto_class(auto_class)
         with suppress(AttributeError):
             getattr(transformers, auto_class)._model_mapping._model_mapping[model_type] = model.__name__
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked from outside the graph: inside, torch 2.11 says yes to `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+def symbolic_int(value: Tensor) -> int:
+    """`item()` would break the graph, unless it was compiled with `fullgraph=True`. An operator of our own does not."""
+    count = value.item() if is_exporting() else torch.ops.xpos.count(value)
+    torch._check(count > 0)
+    return count  # type: ignore[return-value]
+
+
+def _traced_count(value: Tensor) -> Any:
+    context = torch.library.get_ctx()
+    shapes = getattr(context, "_shape_env", None)  # The public way, too, asks for `fullgraph=True`.
+    return context.new_dynamic_size() if shapes is None else shapes.create_unbacked_symint()
+
+
+if not hasattr(torch.ops.xpos, "count"):  # Each loaded checkpoint brings its own copy of this file.
+    torch.library.define("xpos::count", "(Tensor value) -> SymInt", tags=(torch.Tag.cudagraph_unsafe,))
+    torch.library.impl("xpos::count", "CompositeExplicitAutograd", lambda value: int(value))
+    torch.library.register_fake("xpos::count", _traced_count)

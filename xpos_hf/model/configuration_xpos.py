@@ -126,7 +126,7 @@ class XPosConfig(PreTrainedConfig):
         return {f"layers.*.{name}": style for name, style in plan.items()}
 
     @property
-    def blocks_read(self) -> int:
+    def prefill_blocks(self) -> int:
         """Of a prompt that is skipped, up to the block of the first output."""
         return min(self.prompt_blocks or sys.maxsize, self.num_hidden_layers + 1)
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .compat import is_exporting
 from .lookback import LookBack
-from .planning import Plan, Visibility
-from .positions import Tokens
+from .planning import Plan, Visibility, true_without_sync
+from .positions import Positions
 from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate
-from .syncs import holds_cheaply, is_exporting, true_indices
 
 # Full attention builds its masks for this many tiles at a time, to keep memory linear in length.
 _TILES_AT_ONCE = 4
@@ -42,8 +42,8 @@ class Backend(NamedTuple):
 class Tiles(NamedTuple):
     """The input of one kernel call. Without indices, each row is a tile; without a bias, it is plainly causal."""
 
-    queries: Tokens
-    keys: Tokens
+    queries: Positions
+    keys: Positions
     bias: Tensor | None
     key_cos_sin: CosSin = None
     query_index: Tensor | None = None
@@ -82,7 +82,7 @@ class Layout:
         """From one `[tiles, heads, width, n]` for each of `tiles()` to `[batch, seq, heads, n]`."""
         return results[0].transpose(1, 2)
 
-    def _bias(self, queries: Tokens, keys: Tokens, blocks_back: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def _bias(self, queries: Positions, keys: Positions, blocks_back: Tensor | None, dtype: torch.dtype) -> Tensor:
         """The additive mask, with ALiBi's slopes if it has them: `[tiles, 1 or heads, queries, keys]`."""
         visible = self.rule.visible(queries, keys)
         visible[..., 0] |= ~queries.is_real  # A query that sees no key would give NaN.
@@ -141,7 +141,7 @@ class Tiled(Layout):
         rule, encoding, queries = self.rule, self.encoding, self.queries
         self.query_cos_sin = encoding.cos_sin(queries.position % rule.size, QUERY)
         self.key_cos_sin = encoding.cos_sin(self.new_keys.position % rule.size, KEY)
-        self._padding = None if holds_cheaply(queries.is_real.all()) else ~queries.is_real[..., None, None]
+        self._padding = None if true_without_sync(queries.is_real.all()) else ~queries.is_real[..., None, None]
         self._queries, self._query_order, rank, opens = cuts
         self._keys, self._key_order, key_position = sorted_by_position(self.keys)
 
@@ -212,7 +212,7 @@ class Tiled(Layout):
 class Cuts(NamedTuple):
     """Queries in the order of their positions, cut into tiles."""
 
-    queries: Tokens
+    queries: Positions
     order: Tensor
     rank: Tensor  # Each one's place in its tile.
     opens: Tensor
@@ -238,13 +238,13 @@ def choose_layout(plan: Plan, layer: int, backend: Backend) -> Layout:
         return WholeRows(plan, layer, backend, causal=not plan.padded, alike=not plan.padded)
     cuts = Cuts.of(plan.visibility(layer))
     if not is_short or torch.compiler.is_compiling():
-        return Tiled(plan, layer, backend, cuts, *plan.reads.integers(cuts.opens.sum()))
+        return Tiled(plan, layer, backend, cuts, *plan.sync.to_host(cuts.opens.sum()))
     facts = (
         tokens.position < 2 * rule.size,
         tokens.is_real & (tokens.document_start == 0),
         tokens.position == tokens.position[0],
     )
-    count, fits, causal, alike = plan.reads.integers(cuts.opens.sum(), *(fact.all() for fact in facts))
+    count, fits, causal, alike = plan.sync.to_host(cuts.opens.sum(), *(fact.all() for fact in facts))
     return (
         WholeRows(plan, layer, backend, bool(causal), bool(alike)) if fits else Tiled(plan, layer, backend, cuts, count)
     )
@@ -258,7 +258,7 @@ def is_single_query(plan: Plan, backend: Backend) -> bool:
     return is_step(plan) and plan.columns is None and plan.before.rule.blockwise and not backend.eager
 
 
-def _strips(queries: Tokens, keys: Tokens) -> tuple[tuple[slice, slice], ...]:
+def _strips(queries: Positions, keys: Positions) -> tuple[tuple[slice, slice], ...]:
     if torch.compiler.is_compiling() or not keys.position.is_cpu or queries.width < 2 * QUERIES_IN_A_STRIP:
         return ()
     strips = []
@@ -273,7 +273,7 @@ def _at_most(limit: int, width: int) -> int:
     return limit if is_exporting() else min(limit, width)
 
 
-def _rank_in_tile(queries: Tokens, size: int, has_past: bool) -> Tensor:
+def _rank_in_tile(queries: Positions, size: int, has_past: bool) -> Tensor:
     """Cut sorted queries into tiles of at most `size`, and number those in each from 0.
 
     A tile has room for one block of earlier keys, which goes to its first query. So a block that continues a document
@@ -289,7 +289,7 @@ def _rank_in_tile(queries: Tokens, size: int, has_past: bool) -> Tensor:
     return (index - opened_at) % size
 
 
-def sorted_by_position(tokens: Tokens) -> tuple[Tokens, Tensor, Tensor]:
+def sorted_by_position(tokens: Positions) -> tuple[Positions, Tensor, Tensor]:
     """Sort each row by position, with padding last. Also returns the order, and the positions sorted by."""
     position, order = tokens.row_position.masked_fill(~tokens.is_real, 2**63 - 1).sort(dim=1, stable=True)
     return tokens.gather(order), order, position.contiguous()
@@ -301,3 +301,8 @@ def pick(states: Tensor, index: Tensor | None) -> Tensor:
         return states
     picked = states.flatten(0, 1).index_select(0, index.flatten().to(states.device))
     return picked.view(*index.shape, *states.shape[2:])
+
+
+def true_indices(flags: Tensor, count: int) -> Tensor:
+    """`flags.flatten().nonzero()`, without a sync, where they are known to number `count`."""
+    return torch.searchsorted(flags.flatten().cumsum(0), torch.arange(1, count + 1, device=flags.device))

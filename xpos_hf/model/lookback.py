@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .planning import Plan
+from .planning import Plan, true_without_sync
 from .rotation import QUERY, PositionEncoding, rotate
-from .syncs import holds_cheaply
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
 SCORES_AT_ONCE, QUERIES_AT_ONCE, KEYS_AT_ONCE = 2**21, 128, 2**16
@@ -112,7 +111,7 @@ class LookBack:
         bias = self._bias(self._key_position[..., columns], rows, kv_heads)
         if self._start.shape[3] == 1:
             self._search_biases[key] = bias
-        elif holds_cheaply(~bias.any()):
+        elif true_without_sync(~bias.any()):
             self._search_biases[key] = None
         return bias
 

@@ -15,6 +15,7 @@ from .cache import XPosCache
 from .compat import (
     ACT2FN,
     GradientCheckpointingLayer,
+    is_exporting,
     model_forward,
     modeling_outputs,
     register_classes,
@@ -31,7 +32,6 @@ from .positions import BlockRule
 from .retention import Decay, XPosRetention
 from .rotation import PositionEncoding
 from .saving import ModelWithCode
-from .syncs import is_exporting
 from .varlen import Sequences
 
 _IMPLEMENTATIONS = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")

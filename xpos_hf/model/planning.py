@@ -11,23 +11,55 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .compat import slice_logits_to_keep
+from .compat import slice_logits_to_keep, symbolic_int
 from .configuration_xpos import XPosConfig
-from .history import History, Write
-from .positions import BlockRule, KeptColumns, Tokens, locate
-from .syncs import Reads, holds_cheaply
+from .positions import BlockRule, History, KeptColumns, Positions, Write, locate
 
 # A long prompt goes through the layers in chunks of about so many tokens, which bounds its memory.
 CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 2048, "accelerator": 8192}
+
+# Where the host gets a tensor's value without waiting.
+SYNC_FREE_DEVICES = ("cpu",)
+
+
+class Sync:
+    """Each sync makes the host wait for an accelerator, so a call's input checks ride along with the first."""
+
+    def __init__(self) -> None:
+        self._checks: list[tuple[Tensor, str]] = []
+
+    def refuse(self, is_wrong: Tensor, message: str) -> None:
+        """Raise a `ValueError` if `is_wrong`: now, or at the next sync. A compiled graph checks nothing."""
+        if not torch.compiler.is_compiling():
+            self._checks.append((is_wrong, message))
+            if is_wrong.device.type in SYNC_FREE_DEVICES:
+                self.to_host()
+
+    def to_host(self, *values: Tensor) -> list[int]:
+        """In a compiled graph they are symbols, which can be sizes but decide nothing."""
+        if torch.compiler.is_compiling():
+            return [symbolic_int(value) for value in values]
+        checks, self._checks = self._checks, []
+        asked = [*values, *(is_wrong for is_wrong, _ in checks)]
+        answers = torch.stack([value.long().to(asked[0].device) for value in asked]).tolist() if asked else []
+        for is_wrong, (_, message) in zip(answers[len(values) :], checks, strict=True):
+            if is_wrong:
+                raise ValueError(message)
+        return answers[: len(values)]
+
+
+def true_without_sync(condition: Tensor) -> bool:
+    """For a shortcut: the condition's value, but False on an accelerator and in a compiled graph."""
+    return not torch.compiler.is_compiling() and condition.device.type in SYNC_FREE_DEVICES and bool(condition)
 
 
 class Visibility(NamedTuple):
     """Who sees whom in one attention layer: each of the `queries` sees those `keys` that the `rule` allows."""
 
     rule: BlockRule
-    queries: Tokens
-    new_keys: Tokens  # The layer's input, which includes the queries.
-    keys: Tokens  # The cached ones and the new ones, in the order that the storage returns them.
+    queries: Positions
+    new_keys: Positions  # The layer's input, which includes the queries.
+    keys: Positions  # The cached ones and the new ones, in the order that the storage returns them.
     query_columns: KeptColumns | None  # The columns of the input that are queries, if not all.
 
 
@@ -35,7 +67,7 @@ class Plan(NamedTuple):
     """One pass through the layers."""
 
     inputs: Tensor  # Ids, [batch, seq], or embeddings, [batch, seq, hidden].
-    tokens: Tokens
+    tokens: Positions
     padded: bool  # Whether `tokens` may hold padding.
     starts_at_0: bool  # Whether each row is known to be one document, counted from position 0.
     columns: list[KeptColumns] | None  # Those that each layer reads, and then those wanted; None if all.
@@ -44,7 +76,7 @@ class Plan(NamedTuple):
     after: History
     write: Write
     looks_back: Tensor | None  # Which tokens do, [batch, seq]; None if none has a dropped key to fetch.
-    reads: Reads
+    sync: Sync
 
     def visibility(self, layer: int) -> Visibility:
         queries, new_keys, query_columns, past = self.tokens, self.tokens, None, self.before.slots
@@ -84,11 +116,11 @@ def plan_passes(
     history = History.empty(past, batch_size, inputs.device) if isinstance(past, BlockRule) else past
     stores_keys = history is past and has_attention
     starts_at_0 = isinstance(history.length, int) and history.length == 0
-    rule, reads = history.rule, Reads()
-    is_real = _real_tokens(attention_mask, batch_size, width, history, reads)
+    rule, sync = history.rule, Sync()
+    is_real = _real_tokens(attention_mask, batch_size, width, history, sync)
     tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)
     if position_ids is not None:
-        reads.refuse(
+        sync.refuse(
             ((tokens.position < 0) & tokens.is_real).any(), "position_ids must not be negative, except on padding."
         )
     padded, starts_at_0 = is_real is not None, starts_at_0 and position_ids is None
@@ -128,10 +160,10 @@ def plan_passes(
         if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
             history, write = history.store(chunk[1], columns[-2] if columns and is_whole else None, in_place)
         looking = None if looks_back is None else looks_back[:, start:stop]
-        looking = None if looking is None or holds_cheaply(~looking.any()) else looking
-        yield Plan(*chunk, padded, starts_at_0, own_columns, is_whole, before, history, write, looking, reads)
+        looking = None if looking is None or true_without_sync(~looking.any()) else looking
+        yield Plan(*chunk, padded, starts_at_0, own_columns, is_whole, before, history, write, looking, sync)
     if width > 1:  # A step does not wait for its checks.
-        reads.integers()
+        sync.to_host()
 
 
 def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -> int | None:
@@ -163,7 +195,7 @@ def _within(columns: list[KeptColumns], start: int, stop: int, width: int) -> li
     return [KeptColumns(first, last) for first, last in zip(firsts, lasts, strict=True)]
 
 
-def _looks_back(tokens: Tokens, outputs: int | Tensor, block_size: int) -> Tensor:
+def _looks_back(tokens: Positions, outputs: int | Tensor, block_size: int) -> Tensor:
     """The tokens whose outputs are used, and the block of real tokens before the first of them; if keys are dropped."""
     is_output = torch.zeros(tokens.column.shape, dtype=torch.bool, device=tokens.column.device)
     index = torch.arange(is_output.numel(), device=is_output.device).view(*is_output.shape, 1)
@@ -173,7 +205,7 @@ def _looks_back(tokens: Tokens, outputs: int | Tensor, block_size: int) -> Tenso
     return tokens.is_real & (is_output | is_recent) & (tokens.position >= 2 * block_size)
 
 
-def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History, reads: Reads) -> Tensor | None:
+def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History, sync: Sync) -> Tensor | None:
     """Check a mask, and return its last `length` columns as booleans, or `None` if they hold no padding."""
     if mask is None:
         return None
@@ -189,21 +221,21 @@ def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: His
     if eager and width > length > 1 and not history.agrees_with(mask):  # A step would have to scan the whole mask.
         raise ValueError("attention_mask marks other cached tokens as padding. Pass the whole text, and no cache.")
     mask = mask[:, -length:]
-    if holds_cheaply((mask == 1).all()):
+    if true_without_sync((mask == 1).all()):
         return None
     complaint = "attention_mask must hold only 0 and 1. To keep packed documents apart, restart position_ids."
-    reads.refuse(((mask != 0) & (mask != 1)).any(), complaint)
+    sync.refuse(((mask != 0) & (mask != 1)).any(), complaint)
     return mask != 0
 
 
 def _skip(
-    inputs: Tensor, tokens: Tokens, padded: bool, wanted: int, rule: BlockRule, config: XPosConfig
-) -> tuple[Tensor, Tokens, list[KeptColumns]]:
+    inputs: Tensor, tokens: Positions, padded: bool, wanted: int, rule: BlockRule, config: XPosConfig
+) -> tuple[Tensor, Positions, list[KeptColumns]]:
     """Keep the sinks, the recent real tokens and the wanted columns. Rows with too few are filled with padding."""
     early = tokens.slice(0, tokens.width - wanted + 1)  # Ends with the first wanted column.
     anchor, device = early.slice(-1, None), inputs.device
     own_block = rule.size if torch.compiler.is_compiling() else int((anchor.position % rule.size).max()) + 1
-    depths = [min(layers, config.blocks_read - 1) for layers in range(config.num_hidden_layers, 0, -1)]
+    depths = [min(layers, config.prefill_blocks - 1) for layers in range(config.num_hidden_layers, 0, -1)]
     widths = [min(early.width, own_block + depth * rule.size) for depth in depths]
 
     # Number each row's real tokens from 1, and choose by number, so that padding takes no room.

@@ -1,19 +1,22 @@
-"""Where each token stands, and who sees whom.
+"""Where each token stands, new or cached, and who sees whom.
 
-All later stages work from `Tokens`, so padding, packed documents, a cache and a skipped prompt are one case.
+All later stages work from `Positions`, so padding, packed documents, a cache and a skipped prompt are one case.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .configuration_xpos import XPosConfig
 
+# Which tokens `crop` must be able to take back: all, or the drafts that a model verifies, or an assistant's own.
+Recording = Literal["all", "drafts", "assistant"]
 
-class Tokens(NamedTuple):
-    """The whereabouts of some tokens, as integer tensors of one shape, usually `[batch, seq]`.
+
+class Positions(NamedTuple):
+    """Those of some tokens, as integer tensors of one shape, usually `[batch, seq]`.
 
     Attributes:
         position: The position in its document. Padding repeats that of the last real token, or -1 before the first.
@@ -26,7 +29,7 @@ class Tokens(NamedTuple):
     column: Tensor
 
     @classmethod
-    def before_start(cls, batch_size: int, device: torch.device) -> "Tokens":
+    def before_start(cls, batch_size: int, device: torch.device) -> "Positions":
         position = torch.full((batch_size, 1), -1, device=device)
         return cls(position, torch.zeros_like(position), position)
 
@@ -43,26 +46,26 @@ class Tokens(NamedTuple):
     def width(self) -> int:
         return self.position.shape[-1]
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Tokens":
-        return Tokens(function(self.position), function(self.document_start), function(self.column))
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Positions":
+        return Positions(function(self.position), function(self.document_start), function(self.column))
 
-    def gather(self, index: Tensor) -> "Tokens":
+    def gather(self, index: Tensor) -> "Positions":
         return self.map(lambda field: field.gather(1, index))
 
-    def slice(self, start: int | None, stop: int | None) -> "Tokens":
+    def slice(self, start: int | None, stop: int | None) -> "Positions":
         return self.map(lambda field: field[:, start:stop])
 
-    def concat(self, later: "Tokens") -> "Tokens":
-        return Tokens(*[torch.cat(pair, dim=1) for pair in zip(self, later, strict=True)])
+    def concat(self, later: "Positions") -> "Positions":
+        return Positions(*[torch.cat(pair, dim=1) for pair in zip(self, later, strict=True)])
 
-    def masked(self, kept: Tensor) -> "Tokens":
+    def masked(self, kept: Tensor) -> "Positions":
         """Make all tokens padding, except where `kept`."""
-        return Tokens(self.position, self.document_start, self.column.masked_fill(~kept, -1))
+        return Positions(self.position, self.document_start, self.column.masked_fill(~kept, -1))
 
-    def shifted(self, distance: Tensor | int) -> "Tokens":
-        return Tokens(self.position + distance, self.document_start, self.column)
+    def shifted(self, distance: Tensor | int) -> "Positions":
+        return Positions(self.position + distance, self.document_start, self.column)
 
-    def last_real(self) -> "Tokens":
+    def last_real(self) -> "Positions":
         """Of each row; its first token if it has no real one."""
         return self.gather(self.column.argmax(dim=1, keepdim=True))
 
@@ -87,13 +90,13 @@ class BlockRule(NamedTuple):
     def max_keys(self) -> int:
         return self.sinks + 2 * self.size
 
-    def window_start(self, queries: Tokens) -> Tensor:
+    def window_start(self, queries: Positions) -> Tensor:
         """The first row position that each query sees, sinks aside."""
         if not self.blockwise:
             return queries.document_start
         return queries.document_start + (queries.position // self.size - 1).clamp(min=0) * self.size
 
-    def visible(self, queries: Tokens, keys: Tokens) -> Tensor:
+    def visible(self, queries: Positions, keys: Positions) -> Tensor:
         """`[..., queries, keys]`"""
         key_position = keys.row_position.masked_fill(~keys.is_real, -1)[..., None, :]
         seen = key_position >= self.window_start(queries)[..., None]
@@ -101,7 +104,7 @@ class BlockRule(NamedTuple):
             seen |= (key_position >= queries.document_start[..., None]) & (keys.position < self.sinks)[..., None, :]
         return seen & (key_position <= queries.row_position[..., None])
 
-    def blocks_back(self, query: Tokens, keys: Tokens) -> Tensor:
+    def blocks_back(self, query: Positions, keys: Positions) -> Tensor:
         """How many blocks each key stands before one query per row. A sink stands in the previous block."""
         distance = query.position // self.size - keys.position // self.size
         return (distance * (query.document_start == keys.document_start)).clamp(0, 1 if self.blockwise else None)
@@ -128,8 +131,13 @@ class KeptColumns(NamedTuple):
 
 
 def locate(
-    last: Tokens, seen: int | Tensor, length: int, is_real: Tensor | None, position_ids: Tensor | None, block_size: int
-) -> Tokens:
+    last: Positions,
+    seen: int | Tensor,
+    length: int,
+    is_real: Tensor | None,
+    position_ids: Tensor | None,
+    block_size: int,
+) -> Positions:
     """Locate `length` new columns after `seen` earlier ones, whose last real token in each row was `last`."""
     batch_size, device = last.position.shape[0], last.position.device
     column = torch.arange(length, device=device).add_(seen).expand(batch_size, -1)
@@ -138,7 +146,7 @@ def locate(
         column = column.masked_fill(~is_real, -1)
     if position_ids is None:
         position = column + (last.position + 1 - seen) if is_real is None else last.position + is_real.cumsum(1)
-        return Tokens(position, last.document_start.expand(-1, length), column)
+        return Positions(position, last.document_start.expand(-1, length), column)
 
     fits = position_ids.shape[-1:] == (length,) and position_ids.shape[:-1] in ((), (1,), (batch_size,))
     if position_ids.is_floating_point() or not fits:
@@ -151,4 +159,104 @@ def locate(
     previous = torch.cat([last.position, position], dim=1)[:, :-1]
     restarts = (position <= previous) & (column >= 0)
     document_start = last.document_start + (restarts * (previous // block_size + 1) * block_size).cumsum(1)
-    return Tokens(position, document_start, column)
+    return Positions(position, document_start, column)
+
+
+class Write(NamedTuple):
+    """How a pass's keys enter each layer: into one `slot`; or appended, after which only the indices `kept` stay."""
+
+    max_keys: int
+    columns: KeptColumns | None = None  # The new columns to store, if not all.
+    slot: Tensor | None = None
+    kept: Tensor | None = None
+
+
+class History(NamedTuple):
+    """What a cache has seen, for all layers. No method changes a tensor: each returns a new history."""
+
+    rule: BlockRule
+    static: bool
+    recording: Recording | None
+    length: int | Tensor  # All columns so far, with padding and those no longer stored.
+    padding: Tensor  # How many of each row's columns were padding.
+    complete_from: Tensor  # The row position from which no key has been dropped.
+    last: Positions  # Each row's last real token.
+    slots: Positions  # The token in each slot of the layers' storage.
+    archive: Tensor | None = None  # For look-back, each column's row position; -1 for padding and sinks.
+
+    @classmethod
+    def empty(cls, rule: BlockRule, batch_size: int, device: torch.device) -> "History":
+        start = Positions.before_start(batch_size, device)
+        return cls(rule, False, None, 0, start.document_start, start.document_start, start, start.slice(0, 0))
+
+    def replace(self, **changes: Any) -> "History":
+        """As `_replace`, which torch 2.11 cannot compile."""
+        return History(**{**self._asdict(), **changes})
+
+    def map_rows(self, function: Callable[[Tensor], Tensor]) -> "History":
+        padding, complete_from = function(self.padding), function(self.complete_from)
+        archive = None if self.archive is None else function(self.archive)
+        return History(*self[:4], padding, complete_from, self.last.map(function), self.slots.map(function), archive)
+
+    def tensors(self) -> list[Tensor | int]:
+        """Those of a static cache: the length, and then the others in the order of `map_rows`."""
+        return [self.length, self.padding, self.complete_from, *self.last, *self.slots]
+
+    def agrees_with(self, attention_mask: Tensor) -> bool:
+        """Whether a mask of the whole text has as much padding in the cached columns as they had."""
+        padding = (attention_mask[:, : int(self.length)] == 0).count_nonzero(dim=1)
+        return torch.equal(padding[:, None].to(self.padding.device), self.padding)
+
+    def dropping_keys_before(self, query: Positions) -> "History":
+        """Note that keys before this query's window may be gone."""
+        return self.replace(complete_from=torch.maximum(self.complete_from, self.rule.window_start(query)))
+
+    def archiving(self, tokens: Positions) -> "History":
+        position = tokens.row_position.masked_fill(~tokens.is_real | (tokens.position < self.rule.sinks), -1)
+        return self.replace(archive=position if self.archive is None else torch.cat([self.archive, position], dim=1))
+
+    def store(self, tokens: Positions, columns: KeptColumns | None, in_place: bool) -> tuple["History", Write]:
+        """Find room for the keys of `tokens`, of which `self.last` is the last."""
+        max_keys, evicts = self.rule.max_keys, self.rule.blockwise and self.recording is None
+        if evicts and in_place and self.slots.width == max_keys:
+            slot = self._priority().argmin(dim=1, keepdim=True)
+            slots = Positions(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
+            # Padding takes a slot too: the one that the next real token would have taken.
+            history = self.dropping_keys_before(tokens.shifted(~tokens.is_real))
+            return history.replace(slots=slots), Write(max_keys, slot=slot)
+        history = self.replace(slots=self.slots.concat(tokens if columns is None else tokens.map(columns.select)))
+        if evicts and (self.static or history.slots.width > max_keys):
+            history, kept = history.evict()
+            return history, Write(max_keys, columns, kept=kept)
+        return history, Write(max_keys, columns)
+
+    def evict(self) -> tuple["History", Tensor]:
+        """Keep exactly `max_keys` slots. Also returns where each one was."""
+        count, width = self.rule.max_keys, self.slots.width
+        priority, kept = torch.nn.functional.pad(self._priority(), (0, max(count - width, 0)), value=-1).topk(count)
+        kept = kept.clamp(max=width - 1)
+        history = self.replace(slots=self.slots.gather(kept).masked(priority >= 0))
+        return history.dropping_keys_before(self.last), kept
+
+    def cropped(self, length: int) -> "History":
+        slots = self.slots.masked(self.slots.column < length)
+        last = Positions.before_start(len(slots.column), slots.column.device).concat(slots).last_real()
+        needed_from = self.rule.window_start(last.shifted(1))
+        # An assistant's tokens are verified, so it may forget.
+        if self.recording != "assistant" and (needed_from < self.complete_from).any():
+            raise ValueError(
+                f"The cache cannot go back to {length} tokens, since the block before them has been dropped. Keep a "
+                "copy.deepcopy; or call activate_past_recording() before it reads them, and go back in one crop."
+            )
+        real_removed = (self.slots.column >= length).sum(dim=1, keepdim=True)
+        padding = self.padding - (self.length - length - real_removed)
+        archive = None if self.archive is None else self.archive[:, :length]
+        return self.replace(length=length, padding=padding, last=last, slots=slots, archive=archive)
+
+    def _priority(self) -> Tensor:
+        """Empty slots are given up first, then the oldest keys, and never the sinks of the current document."""
+        slots = self.slots
+        if not self.rule.sinks:
+            return slots.column
+        is_sink = (slots.position < self.rule.sinks) & (slots.document_start == self.last.document_start)
+        return slots.column.masked_fill(is_sink & slots.is_real, 2**62)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from .attention import Projections
-from .attention_functions import per_query_head, without_autocast
+from .attention_functions import repeat_kv, without_autocast
+from .compat import is_exporting
 from .configuration_xpos import XPosConfig
-from .positions import Tokens
+from .positions import Positions
 from .rotation import PositionEncoding, rotate
-from .syncs import is_exporting
 
 CHUNK_SIZE = 64
 
@@ -39,7 +39,7 @@ class Decay:
 
     query_columns = None
 
-    def __init__(self, tokens: Tokens, last: Tokens, encoding: PositionEncoding) -> None:
+    def __init__(self, tokens: Positions, last: Positions, encoding: PositionEncoding) -> None:
         self.cos_sin = encoding.compute(tokens.position, decay_sign=0).chunk(2, dim=-2)
         self.scaling, self._log_decay = encoding.rope_scaling, encoding.retention_log_decay
         if tokens.width == 1:
@@ -47,14 +47,14 @@ class Decay:
         else:
             self._plan_chunks(tokens, last)
 
-    def _plan_step(self, token: Tokens, last: Tokens) -> None:
+    def _plan_step(self, token: Positions, last: Positions) -> None:
         ahead = token.position % _STATE_INTERVAL
         moved = token.position - ahead - _state_of(last).position
         linked = torch.stack([token.document_start == last.document_start, token.is_real, token.is_real], dim=1)
         factors = self._factor(torch.stack([moved, -ahead, ahead], dim=1), linked)
         self.carry, self.write, self.read = factors.chunk(3, dim=2)
 
-    def _plan_chunks(self, tokens: Tokens, last: Tokens) -> None:
+    def _plan_chunks(self, tokens: Positions, last: Positions) -> None:
         # An exported graph cannot loop over a number of chunks that depends on the length.
         self.chunk_size = size = tokens.width if is_exporting() else min(CHUNK_SIZE, tokens.width)
         if missing := -tokens.width % size:
@@ -66,7 +66,7 @@ class Decay:
         states = _state_of(ends).map(lambda field: field[:, :, None, None])
         before, after = states.slice(0, -1), states.slice(1, None)
 
-        def between(later: Tokens, earlier: Tokens, kept: Tensor | bool = True) -> Tensor:
+        def between(later: Positions, earlier: Positions, kept: Tensor | bool = True) -> Tensor:
             same_document = later.document_start == earlier.document_start
             return self._factor(later.position - earlier.position, same_document & kept)
 
@@ -80,7 +80,7 @@ class Decay:
         return (log_decay * (distance * linked)[:, None]).exp() * linked[:, None]
 
 
-def _state_of(tokens: Tokens) -> Tokens:
+def _state_of(tokens: Positions) -> Positions:
     """Where the state stands after each of these tokens."""
     return tokens.shifted(-(tokens.position % _STATE_INTERVAL))
 
@@ -98,7 +98,7 @@ class XPosRetention(Projections):
         # No softmax bounds these sums, so they would overflow fp16.
         query, key, value = (part.to(layout.carry.dtype) for part in self.project(hidden_states, hidden_states))
         query, key = (rotate(part, layout.cos_sin).transpose(1, 2) for part in (query, key))
-        key, value = per_query_head(key, query), per_query_head(value.transpose(1, 2), query)  # Each has its own decay.
+        key, value = repeat_kv(key, query), repeat_kv(value.transpose(1, 2), query)  # Each has its own decay.
 
         state = None if cache is None else cache.state
         if state is None:

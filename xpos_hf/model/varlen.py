@@ -10,10 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .layout import Backend, Layout, pick, sorted_by_position
+from .layout import Backend, Layout, pick, sorted_by_position, true_indices
 from .planning import Plan
 from .rotation import KEY, QUERY, rotate
-from .syncs import true_indices
 
 # Older versions have no switch for grouped keys.
 _ASKS_ABOUT_GROUPS = torch.__version__ >= "2.12"
@@ -40,7 +39,7 @@ class Sequences(Layout):
         goes_on = (block[:, 1:] == block[:, :-1]) & (own_key[:, 1:] == own_key[:, :-1] + 1) & is_real[:, 1:]
         closes = is_real & ~nn.functional.pad(goes_on, (0, 1))
         key_counts = (sinks + own_key + 1 - first_key) * closes
-        count, query_count, key_count = plan.reads.integers(closes.sum(), is_real.sum(), key_counts.sum())
+        count, query_count, key_count = plan.sync.to_host(closes.sum(), is_real.sum(), key_counts.sum())
 
         last = true_indices(closes, count)
         ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))

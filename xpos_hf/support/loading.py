@@ -89,7 +89,7 @@ def reach(config: Any) -> int | None:
     """The most tokens that can bear on a prediction, sinks aside; `None` if the architecture sets no limit."""
     if config.model_type != "xpos" or not config.blockwise or config.retention_layers or config.lookback_keys:
         return None
-    return config.blocks_read * config.attention_block_size
+    return config.prefill_blocks * config.attention_block_size
 
 
 def longest_input(model: Any) -> float:

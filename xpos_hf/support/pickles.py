@@ -1,10 +1,24 @@
 """A pickled model or cache names the modules that its classes stood in. Those of earlier releases lead to today's."""
 
 import sys
+from types import ModuleType
 
-from ..model import attention, cache, history, positions, retention, rotation, storage
+from ..model import attention, cache, positions, retention, rotation
+
+_OLD_MODULES = {
+    "attention": {"XPosAttention": attention.XPosAttention, "XPosRMSNorm": attention.XPosRMSNorm},
+    "cache": {"XPosCache": cache.XPosCache},
+    "history": {"History": positions.History},
+    "positions": {"BlockRule": positions.BlockRule, "Tokens": positions.Positions},
+    "retention": {"XPosRetention": retention.XPosRetention},
+    "rotation": {"PositionEncoding": rotation.PositionEncoding},
+    "storage": {
+        kind.__name__: kind for kind in (cache.AppendStorage, cache.Archive, cache.RetentionState, cache.RingStorage)
+    },
+}
 
 
 def register_old_modules() -> None:
-    for module in (attention, cache, history, positions, retention, rotation, storage):
-        sys.modules[module.__name__.replace(".model.", ".")] = module
+    for name, classes in _OLD_MODULES.items():
+        module = sys.modules[f"xpos_hf.{name}"] = ModuleType(f"xpos_hf.{name}")
+        vars(module).update(classes)
