@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
-from xpos_hf.model import varlen
+from xpos_hf.model import layouts
 from xpos_hf.training import load_recipe, train
 
 VOCAB = 50
@@ -100,7 +100,7 @@ def _varlen_attn(query, key, value, query_bounds, key_bounds, max_q, max_k, *, s
 @contextmanager
 def varlen_stand_in():
     """Yields the mock that records the calls."""
-    with mock.patch.object(varlen, "kernel") as kernel:
+    with mock.patch.object(layouts, "varlen_kernel") as kernel, mock.patch("xpos_hf.training.arguments.varlen_kernel"):
         kernel.return_value.side_effect = _varlen_attn
         yield kernel.return_value
 

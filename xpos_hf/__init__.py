@@ -3,11 +3,11 @@
 import transformers
 
 from . import cpu as cpu
-from .model.attention import XPosAttention
 from .model.cache import XPosCache
 from .model.configuration_xpos import XPosConfig
 from .model.modeling_xpos import (
     AUTO_CLASSES,
+    XPosAttention,
     XPosForCausalLM,
     XPosForQuestionAnswering,
     XPosForSequenceClassification,

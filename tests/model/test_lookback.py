@@ -7,7 +7,7 @@ from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded,
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosCache
-from xpos_hf.model import layout, lookback
+from xpos_hf.model import layouts, lookback
 
 VARIANTS = {
     "xpos": {},
@@ -55,13 +55,12 @@ def test_the_reference_notices_k_and_who_looks_back():
 def test_a_search_in_many_small_pieces_finds_the_same_keys(model, monkeypatch):
     monkeypatch.setattr(lookback, "QUERIES_AT_ONCE", 5)
     monkeypatch.setattr(lookback, "KEYS_AT_ONCE", 2)
-    monkeypatch.setattr(layout, "_SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(layouts, "_SCORES_AT_ONCE", 1)
     reference.assert_matches(model, random_ids(30))
 
 
-def test_keys_scored_in_runs_and_queries_in_strips_change_nothing(model, monkeypatch):
-    monkeypatch.setattr(lookback, "KEYS_IN_A_RUN", 3)
-    monkeypatch.setattr(layout, "QUERIES_IN_A_STRIP", 1)
+def test_queries_in_strips_change_nothing(model, monkeypatch):
+    monkeypatch.setattr(layouts, "QUERIES_IN_A_STRIP", 1)
     ids, _ = left_padded([random_ids(length, seed=length) for length in (2, 11, 40)])
     ids[2, [1, 20, 36, 37]] = 0
     assert_matches_the_reference(model, generate(model, ids))
@@ -70,7 +69,7 @@ def test_keys_scored_in_runs_and_queries_in_strips_change_nothing(model, monkeyp
 @pytest.mark.parametrize("count", [0, 3])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_strips_of_packed_documents(variant, count, monkeypatch):
-    monkeypatch.setattr(layout, "QUERIES_IN_A_STRIP", 2)
+    monkeypatch.setattr(layouts, "QUERIES_IN_A_STRIP", 2)
     model, ids = tiny_model(lookback_keys=count, **VARIANTS[variant]), random_ids(40)
     positions = torch.cat([torch.arange(17), torch.arange(1), torch.arange(2), torch.arange(20)])
     with torch.no_grad():
@@ -167,8 +166,7 @@ def test_cropping_takes_archived_keys_back_too():
 @torch.no_grad()
 def test_16_bits_cost_no_more_precision_than_without_lookback(dtype, autocast, monkeypatch):
     """With k so large that rounding cannot change which keys are fetched."""
-    monkeypatch.setattr(lookback, "KEYS_IN_A_RUN", 3)
-    monkeypatch.setattr(layout, "QUERIES_IN_A_STRIP", 2)
+    monkeypatch.setattr(layouts, "QUERIES_IN_A_STRIP", 2)
 
     def errors(model):
         expected = torch.stack([reference.logits(model.to(dtype), row) for row in ids])

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, 
 
 from xpos_hf import XPosConfig, XPosForCausalLM
 from xpos_hf.model import rotation
-from xpos_hf.model.attention_functions import blockwise_attention_forward
+from xpos_hf.model.modeling_xpos import blockwise_attention_forward
 
 SCHEMES = ["xpos", "rope", "alibi"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -282,7 +282,7 @@ def test_attention_goes_through_the_registry(monkeypatch):
     model(random_ids(1, 9))
     model.set_attn_implementation("eager")
     model(random_ids(1, 9))
-    assert layers == [0, 1]
+    assert layers == [0, 1, 0, 1]
 
 
 def test_other_architectures_cannot_use_our_attention():

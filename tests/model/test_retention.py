@@ -72,7 +72,7 @@ def test_the_state_is_as_accurate_after_a_million_tokens_as_after_a_thousand(mon
     config = tiny_model(num_attention_heads=24, num_key_value_heads=24, head_dim=2, retention_layers=[0]).config
     encoding = PositionEncoding.from_config(config).to(torch.device("cpu"), torch.float32, slice(None))
     generator = torch.Generator().manual_seed(0)
-    key, value = torch.randn(2, 1, 2**20, 1, 2, generator=generator)
+    key, value = torch.randn(2, 1, 1, 2**20, 2, generator=generator)
     query = torch.tensor([0.6, 0.8]).view(1, 1, 1, 2)
 
     def error_after(length):
@@ -81,13 +81,13 @@ def test_the_state_is_as_accurate_after_a_million_tokens_as_after_a_thousand(mon
         for start, stop in pairwise(borders):
             tokens = locate(last, start, stop - start, None, None, 4)
             decay, last = retention.Decay(tokens, last, encoding), tokens.slice(-1, None)
-            inputs = rotate(query, decay.cos_sin), rotate(key[:, start:stop], decay.cos_sin), value[:, start:stop]
+            inputs = rotate(query, decay.cos_sin), rotate(key[:, :, start:stop], decay.cos_sin), value[:, :, start:stop]
             retain = retention.retain_recurrent if stop - start == 1 else retention.retain_chunkwise
-            output, state = retain(*(x.transpose(1, 2).expand(-1, 24, -1, -1) for x in inputs), state, decay)
+            output, state = retain(*(x.expand(-1, 24, -1, -1) for x in inputs), state, decay)
         offset = torch.arange(length - 1, -1, -1, dtype=torch.float64)
         rotated = complex(*query.flatten().tolist()) * torch.exp(1j * offset)
-        score = (rotated * torch.view_as_complex(key[0, :length, 0].double()).conj()).real
-        expected = [(score * (1 - 2 ** (-5 - h)) ** offset) @ value[0, :length, 0].double() for h in range(24)]
+        score = (rotated * torch.view_as_complex(key[0, 0, :length].double()).conj()).real
+        expected = [(score * (1 - 2 ** (-5 - h)) ** offset) @ value[0, 0, :length].double() for h in range(24)]
         return max(error(output[0, head, 0], expected[head]) for head in range(24))
 
     assert error_after(2**10) < 1e-4

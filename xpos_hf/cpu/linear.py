@@ -55,7 +55,7 @@ def _matmul_in_parts(states: Tensor, weight: Tensor, parts: int) -> Tensor:
 def _suits_onednn(states: Tensor, weight: Tensor) -> bool:
     """That operator has no derivative, and would give a tangent of zero."""
     is_differentiated = any(unpack_dual(tensor).tangent is not None for tensor in (states, weight))
-    return prefers_onednn() and torch.backends.mkldnn.enabled and not is_differentiated
+    return prefers_onednn() and bool(torch.backends.mkldnn.enabled) and not is_differentiated
 
 
 @cache

@@ -1,6 +1,5 @@
 """Attention resolution: how steadily a layer's mean score falls with distance (Sun et al., 2022)."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..model.attention_functions import tile_scores
+from ..model.attention_kernels import attention_scores
 from ..model.cache import XPosCache
 from ..model.configuration_xpos import XPosConfig
-from ..model.rotation import frequencies, log_decay_per_token, rotate
+from ..model.rotation import frequencies, log_decay_per_token
 from .perplexity import Sample, cut_pieces
 from .scoring import batches, in_pieces, inference, tracked
 
@@ -75,26 +74,14 @@ def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
     """For each attention layer, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
-    layers = [module for module in model.modules() if hasattr(module, "queries_keys_values")]
-    length = rows.shape[1]
-    sums = {layer.layer_idx: torch.zeros(2, length, dtype=torch.float64) for layer in layers}
+    retention = model.config.retention_layers or ()
+    layers = [layer.self_attn for index, layer in enumerate(model.get_decoder().layers) if index not in retention]
+    sums = {layer.layer_idx: torch.zeros(2, rows.shape[1], dtype=torch.float64) for layer in layers}
 
-    def collect(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
-        layout = kwargs["layout"]
-        query, key, value = layer.queries_keys_values(args[0], layout)
-        query = rotate(query, layout.query_cos_sin).transpose(1, 2)
-        key, value = copy.copy(kwargs["cache"]).update(key, value, layout.write)
-        for tiles in layout.tiles():
-            tile_query, tile_key, _ = tiles.gather(query, key, value)
-            scores = tile_scores(tile_query, tile_key, tiles, layout.scaling).mean(1)
-            # Displaced sinks are not counted, nor the copies of its first query that fill up a tile.
-            counted = layout.rule._replace(sinks=0).visible(tiles.queries, tiles.keys)
-            counted[:, 1:] &= (tiles.queries.column[:, 1:] != tiles.queries.column[:, :1])[..., None]
-            offsets = (tiles.queries.position[..., None] - tiles.keys.position[:, None, :])[counted].cpu()
-            sums[layer.layer_idx][0] += offsets.bincount(scores[counted].cpu().double(), minlength=length)
-            sums[layer.layer_idx][1] += offsets.bincount(minlength=length)
+    def record(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, kwargs | {"layout": _ScoreRecorder(kwargs["layout"], sums[layer.layer_idx])}
 
-    hooks = [layer.register_forward_pre_hook(collect, with_kwargs=True) for layer in layers]
+    hooks = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in layers]
     try:
         with inference(model):
             for batch in batches(rows, "", False) if layers else ():
@@ -105,3 +92,24 @@ def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
         for hook in hooks:
             hook.remove()
     return sums
+
+
+class _ScoreRecorder:
+    """Stands in for a layer's layout, and so is handed the very queries and keys that the layer attends with."""
+
+    def __init__(self, layout: Any, sums: Tensor) -> None:
+        self._layout, self._sums = layout, sums
+        self.query_cos_sin, self.key_cos_sin = layout.query_cos_sin, layout.key_cos_sin
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+        layout, length = self._layout, self._sums.shape[1]
+        for tiles in layout.tiles():
+            tile_query, tile_key, _ = tiles.gather(query, key, value)
+            scores = attention_scores(tile_query, tile_key, tiles.bias, layout.encoding.scaling).mean(1)
+            # Displaced sinks are not counted, nor the copies of its first query that fill up a tile.
+            counted = layout.rule._replace(sinks=0).visible(tiles.queries, tiles.keys)
+            counted[:, 1:] &= (tiles.queries.column[:, 1:] != tiles.queries.column[:, :1])[..., None]
+            offsets = (tiles.queries.position[..., None] - tiles.keys.position[:, None, :])[counted].cpu()
+            self._sums[0] += offsets.bincount(scores[counted].cpu().double(), minlength=length)
+            self._sums[1] += offsets.bincount(minlength=length)
+        return layout.attend(query, key, value, *rest)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from .compat import GenerationMixin, batching_config, modeling_outputs
-from .positions import BlockRule, History, Positions, Write
+from .planning import Plan
+from .positions import BlockRule, History, Positions
 
 # Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
 REQUESTS_AT_ONCE = 16
@@ -210,7 +211,7 @@ class PagedRows:
     def history_for(self, *_: Any) -> History:
         return self._history
 
-    def stage(self, history: History, write: Write) -> list["_LayerPages"]:
+    def stage(self, _: Plan) -> list["_LayerPages"]:
         views = self._allocator._kv_token_views  # noqa: SLF001
         return [_LayerPages(views[layer], self._read, self._stored, self._write) for layer in sorted(views)]
 
@@ -220,8 +221,9 @@ class _LayerPages(NamedTuple):
     read: Tensor  # [rows, kv_heads, keys]
     stored: Tensor
     write: Tensor
+    archive: None = None
 
-    def update(self, key: Tensor, value: Tensor, _: Write) -> list[Tensor]:
+    def update(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """As a storage's: store new keys and values, and return the earlier ones followed by them."""
         visible = []
         for pool, new in zip(self.pools, (key, value), strict=True):

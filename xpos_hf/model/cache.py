@@ -15,7 +15,8 @@ from torch import Tensor
 
 from .compat import Cache
 from .configuration_xpos import XPosConfig
-from .positions import BlockRule, History, Positions, Recording, Write
+from .planning import Plan
+from .positions import BlockRule, History, KeptColumns, Positions, Recording, Write
 from .saving import FileContents, read_file, write_file
 
 Contents = tuple[History | None, list["Storage"]]
@@ -211,20 +212,24 @@ class XPosCache(Cache):
         finally:
             self._staged = None
 
-    def stage(self, history: History, write: Write) -> list["Storage"]:
+    def stage(self, plan: Plan) -> list["Storage"]:
         """The storage that each layer fills in one pass of a transaction."""
         assert self._staged is not None
         layers: list[Storage] = []
-        for last, is_retention in zip(self._staged[1] or self.layers, self._is_retention, strict=True):
-            if is_retention:
+        for index, last in enumerate(self._staged[1] or self.layers):
+            if self._is_retention[index]:
                 layers.append(RetentionState(last.tensors))
-            elif write.slot is None and write.kept is None:
-                layers.append(AppendStorage(last.tensors, getattr(last, "buffers", ())))
+                continue
+            if plan.write.slot is None and plan.write.kept is None:
+                layer: KeyStorage = AppendStorage(last.tensors, getattr(last, "buffers", ()), self._rule.max_keys)
             else:
-                layers.append(RingStorage(last.tensors, shared=isinstance(last, AppendStorage)))
-            if history.archive is not None and not is_retention:
-                layers[-1].archive = last.archive.truncated() if last.archive else Archive()
-        self._staged = history, layers
+                layer = RingStorage(last.tensors, plan.write, shared=isinstance(last, AppendStorage))
+            if plan.columns is not None:
+                layer.columns, layer.width = plan.columns[index], plan.tokens.width
+            if plan.after.archive is not None:
+                layer.archive = (last.archive or Archive()).truncated(final_length=plan.after.archive.shape[1])
+            layers.append(layer)
+        self._staged = plan.after, layers
         return layers
 
     def backup(self) -> Contents | None:
@@ -310,31 +315,36 @@ class RetentionState(Storage):
         self.tensors = [state]
 
 
-class AppendStorage(Storage):
+class KeyStorage(Storage):
+    columns: KeptColumns | None = None  # Those that enter this layer, of the `width` in the pass; None if all.
+    width = 0
+
+    def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
+        if self.columns is not None:  # All layers share one history. No wanted output sees these zeros.
+            key, value = self.columns.spread(key, self.width), self.columns.spread(value, self.width)
+        return self._store([key, value])
+
+    def _store(self, new: list[Tensor]) -> list[Tensor]:
+        raise NotImplementedError
+
+
+class AppendStorage(KeyStorage):
     """Keeps every key. Its tensors are the start of larger `buffers`, so that a step copies nothing."""
 
-    def __init__(self, tensors: Sequence[Tensor] = (), buffers: Sequence[Tensor] = ()) -> None:
+    def __init__(self, tensors: Sequence[Tensor] = (), buffers: Sequence[Tensor] = (), likely_length: int = 0) -> None:
         super().__init__(tensors)
-        self.buffers = list(buffers or tensors)
-
-    def update(self, key: Tensor, value: Tensor, write: Write) -> Sequence[Tensor]:
-        """Store new keys and values, and return the earlier ones followed by them."""
-        old = self.tensors
-        stop = (old[0].shape[2] if old else 0) + key.shape[2]
-        room = 0 if not old else min(stop + stop // 8 + 64, write.max_keys if stop <= write.max_keys else 2 * stop)
-        self._append(_stored_columns([key, value], write), room)
-        return self.tensors if write.columns is None else _concat(old, [key, value])
+        self.buffers, self._likely_length = list(buffers or tensors), likely_length
 
     def backup(self) -> Storage:
         return self
 
-    def _append(self, new: list[Tensor], room: int) -> None:
-        """If the buffers are too small, new ones get `room` slots."""
+    def _store(self, new: list[Tensor]) -> list[Tensor]:
         start = self.tensors[0].shape[2] if self.tensors else 0
         stop = start + new[0].shape[2]
-        if not room or torch.is_grad_enabled():  # Autograd needs the tensors that it has saved to stay as they are.
+        if not (room := self._room(stop)) or torch.is_grad_enabled():  # Autograd's saved tensors must stay as they are.
             self.tensors = self.buffers = _concat(self.tensors, new)
-            return
+            return self.tensors
         if not self.buffers or stop > self.buffers[0].shape[2] or not _is_writable(self.buffers[0], new[0]):
             self.buffers = [part.new_empty(*part.shape[:2], room, part.shape[3]) for part in new]
             for buffer, part in zip(self.buffers, self.tensors, strict=False):
@@ -342,47 +352,51 @@ class AppendStorage(Storage):
         for buffer, part in zip(self.buffers, new, strict=True):
             buffer[:, :, start:stop] = part
         self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
+        return self.tensors
+
+    def _room(self, length: int) -> int:
+        """The size of any new buffers. A first call gets none, since it may be the last."""
+        limit = self._likely_length if length <= self._likely_length else 2 * length
+        return min(length + length // 8 + 64, limit) if self.tensors else 0
 
 
 class Archive(AppendStorage):
     """The keys and values of every column, for look-back. It stands beside a layer's storage of its two blocks."""
 
-    def extend(self, key: Tensor, value: Tensor, final_length: int) -> Sequence[Tensor]:
-        """Room is made for the whole call at once, and for the reply after it."""
-        self._append([key, value], final_length + final_length // 16 + 256)
-        return self.tensors
+    def truncated(self, length: int | None = None, final_length: int = 0) -> "Archive":
+        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers, final_length)
 
-    def truncated(self, length: int | None = None) -> "Archive":
-        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers)
+    def _room(self, length: int) -> int:
+        """For the whole call at once, and for the reply after it."""
+        return self._likely_length + self._likely_length // 16 + 256
 
 
-class RingStorage(Storage):
+class RingStorage(KeyStorage):
     """Keeps two blocks and the sinks. A step overwrites the oldest key, and touches no other."""
 
-    def __init__(self, tensors: Sequence[Tensor] = (), shared: bool = False) -> None:
+    def __init__(self, tensors: Sequence[Tensor] = (), write: Write | None = None, shared: bool = False) -> None:
         super().__init__(tensors)
+        self._write = write or Write()
         self._shared = shared  # Whether the tensors are another kind of storage's, and so must not be overwritten.
         self._overwritten: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def update(self, key: Tensor, value: Tensor, write: Write) -> Sequence[Tensor]:
-        """Store new keys and values, and return those that the new queries may see."""
-        if write.kept is not None:
-            old, visible = self.tensors, _concat(self.tensors, [key, value])
-            stored = visible if write.columns is None else _concat(old, _stored_columns([key, value], write))
-            self.tensors = _gather_slots(stored, write.kept)
-            return visible
-        assert write.slot is not None
-        if self._shared or not _is_writable(self.tensors[0], key):
-            self.tensors = [part.to(key, copy=True, memory_format=torch.contiguous_format) for part in self.tensors]
-        index = write.slot.to(key.device).view(-1, 1, 1, 1).expand_as(key)
-        for tensor, new in zip(self.tensors, (key, value), strict=True):
-            self._overwritten.append((tensor, index, tensor.gather(2, index)))
-            tensor.scatter_(2, index, new)
-        return self.tensors
 
     def undo(self) -> None:
         for tensor, index, old in self._overwritten:
             tensor.scatter_(2, index, old)
+
+    def _store(self, new: list[Tensor]) -> list[Tensor]:
+        if self._write.kept is not None:
+            visible = _concat(self.tensors, new)
+            self.tensors = _gather_slots(visible, self._write.kept)
+            return visible
+        assert self._write.slot is not None
+        if self._shared or not _is_writable(self.tensors[0], new[0]):
+            self.tensors = [part.to(new[0], copy=True, memory_format=torch.contiguous_format) for part in self.tensors]
+        index = self._write.slot.to(new[0].device).view(-1, 1, 1, 1).expand_as(new[0])
+        for tensor, part in zip(self.tensors, new, strict=True):
+            self._overwritten.append((tensor, index, tensor.gather(2, index)))
+            tensor.scatter_(2, index, part)
+        return self.tensors
 
 
 def _gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
@@ -396,10 +410,6 @@ def _is_writable(stored: Tensor, new: Tensor) -> bool:
     """Not so if autocast or inference mode was switched since the tensor was stored."""
     frozen = not torch.compiler.is_compiling() and stored.is_inference() and not torch.is_inference_mode_enabled()
     return stored.dtype == new.dtype and not frozen
-
-
-def _stored_columns(new: list[Tensor], write: Write) -> list[Tensor]:
-    return new if write.columns is None else [write.columns.select(part, dim=2) for part in new]
 
 
 def _concat(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:

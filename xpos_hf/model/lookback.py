@@ -6,7 +6,6 @@ to LM-Infinite (arXiv 2308.16137) and InfLLM (arXiv 2402.04617), with the query 
 (arXiv 2402.17463).
 """
 
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -17,9 +16,6 @@ from .rotation import QUERY, PositionEncoding, rotate
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
 SCORES_AT_ONCE, QUERIES_AT_ONCE, KEYS_AT_ONCE = 2**21, 128, 2**16
-
-# On a CPU, one query scores keys twice as fast in runs of this many, which are shared out among the cores.
-KEYS_IN_A_RUN = 2048
 
 # The score of a key that may not be fetched. It is finite, so that a query with no dropped key gets no NaN.
 _HIDDEN = -1e30
@@ -34,12 +30,14 @@ class Fetched(NamedTuple):
     columns: Tensor  # Those of the fetched keys.
     values: Tensor  # Of all columns, [batch, kv_heads, columns, head_dim].
 
-    def share(self, log_sum: Tensor) -> Tensor:
-        """The fetched keys' part of one softmax over them and the visible keys, whose `log_sum` is given."""
-        return torch.sigmoid(self.log_sum - log_sum)
-
     def joined(self, output: Tensor, log_sum: Tensor) -> Tensor:
-        return torch.lerp(output.to(self.output.dtype), self.output, self.share(log_sum)).to(output.dtype)
+        """One softmax over these keys and the visible ones, whose own `output` and `log_sum` are given."""
+        share = torch.sigmoid(self.log_sum - log_sum)
+        return torch.lerp(output.to(share.dtype), self.output, share).to(output.dtype)
+
+    def joined_weights(self, weights: Tensor, log_sum: Tensor) -> Tensor:
+        share = torch.sigmoid(self.log_sum - log_sum)
+        return (weights * (1 - share)).scatter_add(-1, self.columns, self.weights * share).to(weights.dtype)
 
 
 class LookBack:
@@ -57,9 +55,9 @@ class LookBack:
         self._search_biases: dict[tuple[int, int], Tensor | None] = {}
 
     def fetch(self, query: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Fetched:
-        """`query` is `[batch, seq, heads, head_dim]`, not yet rotated. The keys and values are those of all columns."""
-        query = rotate(query[:, self._skipped :], self._cos_sin).to(self._encoding.log_decay.dtype)
-        query = (query * self._encoding.scaling).transpose(1, 2).unflatten(1, (keys.shape[1], -1))
+        """`query` is `[batch, heads, seq, head_dim]`, not yet rotated. The keys and values are those of all columns."""
+        query = rotate(query[:, :, self._skipped :], self._cos_sin).to(self._encoding.log_decay.dtype)
+        query = (query * self._encoding.scaling).unflatten(1, (keys.shape[1], -1))
         count, width, results = min(self._count, keys.shape[2]), query.shape[3], []
         # Picking the best has a fixed cost for each piece of keys, so many keys are searched by fewer queries at once.
         at_once = min(QUERIES_AT_ONCE, max(32, SCORES_AT_ONCE // (query.shape[:3].numel() * keys.shape[2])))
@@ -69,7 +67,7 @@ class LookBack:
             earlier = max(keys.shape[2] - max(width - rows.stop, 0), count)
             columns = self._search(part, keys[:, :, :earlier], rows, count)
 
-            # Only these few are scored with gradients, and only their values are read.
+            # Only these few are scored with gradients, and only their values are gathered.
             index = columns.flatten(2)[..., None].expand(-1, -1, -1, keys.shape[3])
             key, value = (x.gather(2, index).view(*columns.shape, -1).to(part.dtype) for x in (keys, values))
             position = self._key_position.to(keys.device).expand(*columns.shape[:-1], -1).gather(-1, columns)
@@ -92,7 +90,7 @@ class LookBack:
         flat, best, columns = query.flatten(2, 3), None, None
         for start in range(0, keys.shape[2], step):
             part = keys[:, :, start : start + step].to(query.dtype)
-            scores = _scores(flat, part, query.shape[3] == 1).view(*query.shape[:-1], -1)
+            scores = (flat @ part.mT).view(*query.shape[:-1], -1)
             if (bias := self._search_bias(rows, slice(start, start + part.shape[2]), keys.shape[1])) is not None:
                 scores += bias.to(keys.device)
             top, index = _top(scores, min(count, part.shape[2]))
@@ -123,23 +121,6 @@ class LookBack:
             slope = self._encoding.alibi_slope.to(position.device).view(kv_heads, -1, 1, 1)
             bias = slope * (position % size - (2 * size - 1))
         return torch.where((position >= start) & (position < stop), bias, _HIDDEN)
-
-
-def _scores(query: Tensor, keys: Tensor, in_runs: bool) -> Tensor:
-    """`query @ keys.mT`. A CPU takes many keys head by head, since a few large products share out badly among cores."""
-    if keys.device.type != "cpu" or keys.shape[2] < 2 * KEYS_IN_A_RUN:
-        return query @ keys.mT
-    scores, whole = query.new_empty(*query.shape[:3], keys.shape[2]), keys.shape[2] // KEYS_IN_A_RUN * KEYS_IN_A_RUN
-    for head in product(*map(range, keys.shape[:2])):
-        if in_runs:
-            runs = keys[head][:whole].unflatten(0, (-1, KEYS_IN_A_RUN))
-            by_run = torch.bmm(query[head].expand(len(runs), -1, -1), runs.mT)
-            scores[head][:, :whole].unflatten(1, (-1, KEYS_IN_A_RUN)).copy_(by_run.transpose(0, 1))
-        else:
-            torch.mm(query[head], keys[head].mT, out=scores[head])
-    if in_runs:
-        scores[..., whole:] = query @ keys[:, :, whole:].mT
-    return scores
 
 
 def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .attention import XPosAttention, XPosRMSNorm
+from .attention_kernels import without_autocast
 from .cache import XPosCache
 from .compat import (
     ACT2FN,
     GradientCheckpointingLayer,
+    attention_function,
     is_exporting,
     model_forward,
     modeling_outputs,
@@ -24,17 +25,25 @@ from .compat import (
 )
 from .configuration_xpos import XPosConfig, check_choice
 from .generation import XPosGenerationMixin
-from .layout import Backend, Layout, choose_layout, is_step
+from .layouts import Attended, Layout, choose_layout
 from .lookback import LookBack
 from .loss import chunked_loss
 from .planning import Plan, default_chunk_size, plan_passes
-from .positions import BlockRule
-from .retention import Decay, XPosRetention
-from .rotation import PositionEncoding
+from .positions import BlockRule, KeptColumns
+from .retention import Decay, retain
+from .rotation import PositionEncoding, rotate
 from .saving import ModelWithCode
-from .varlen import Sequences
 
 _IMPLEMENTATIONS = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")
+
+
+class XPosRMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.weight * nn.functional.rms_norm(hidden_states, hidden_states.shape[-1:], eps=self.eps)
 
 
 class XPosMLP(nn.Module):
@@ -50,6 +59,79 @@ class XPosMLP(nn.Module):
         return self.down_proj(self.act_fn(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
 
 
+def blockwise_attention_forward(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **kwargs: Any
+) -> Attended:
+    """The registered attention function, of unrotated `[batch, heads, seq, head_dim]`. A layout replaces the mask."""
+    if "layout" not in kwargs:
+        raise ValueError(
+            f"attn_implementation='xpos_blockwise' works only in xPos models, not in {type(module).__name__}. "
+            "Use 'sdpa', or convert the model with `xpos-hf convert`."
+        )
+    layout, cache, lookback, dropout = kwargs["layout"], kwargs["cache"], kwargs["lookback"], kwargs["dropout"]
+    key, fetched = rotate(key, layout.key_cos_sin), None
+    all_keys, all_values = cache.archive.update(key, value) if cache and cache.archive else (key, value)
+    if lookback is not None:
+        with without_autocast(query):
+            fetched = lookback.fetch(query, all_keys, all_values, dropout)
+    if cache is not None:
+        key, value = cache.update(key, value)
+    return layout.attend(rotate(query, layout.query_cos_sin), key, value, dropout, fetched)
+
+
+_registered_attention = attention_function("xpos_blockwise", blockwise_attention_forward)
+
+
+class Projections(nn.Module):
+    """The weights that attention and retention have in common, under Llama's names, and Qwen3's for the norms."""
+
+    def __init__(self, config: XPosConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.config, self.layer_idx, self.head_dim, self.qk_norm = config, layer_idx, config.head_dim, config.qk_norm
+        width, kv_width = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, width, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, kv_width, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, kv_width, bias=config.attention_bias)
+        self.o_proj = nn.Linear(width, config.hidden_size, bias=config.attention_bias)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = (XPosRMSNorm(config.head_dim, config.rms_norm_eps) for _ in range(2))
+
+    def project(self, query_states: Tensor, key_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each `[batch, heads, seq, head_dim]`."""
+        query = self.q_proj(query_states).view(*query_states.shape[:2], -1, self.head_dim)
+        key = self.k_proj(key_states).view(*key_states.shape[:2], -1, self.head_dim)
+        value = self.v_proj(key_states).view(key.shape)
+        if self.qk_norm:
+            query, key = self.q_norm(query).to(value.dtype), self.k_norm(key).to(value.dtype)
+        return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+
+
+class XPosAttention(Projections):
+    """Grouped-query attention with xPos, RoPE or ALiBi, over two blocks or the whole document."""
+
+    def forward(self, hidden_states: Tensor, outputs: KeptColumns | None = None, **kwargs: Any) -> Attended:
+        query, key, value = self.project(outputs.select(hidden_states) if outputs else hidden_states, hidden_states)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        output, weights = _registered_attention()(self, query, key, value, None, dropout=dropout, **kwargs)
+        return self.o_proj(output.flatten(2)), weights
+
+
+class XPosRetention(Projections):
+    """Gated multi-scale retention, in the place of a layer's attention."""
+
+    def __init__(self, config: XPosConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.g_proj = nn.Linear(config.hidden_size, self.q_proj.out_features, bias=config.attention_bias)
+        self.eps = config.rms_norm_eps
+
+    def forward(self, hidden_states: Tensor, layout: Decay, cache: Any = None, **kwargs: Any) -> Attended:
+        gate = nn.functional.silu(self.g_proj(hidden_states))
+        output, state = retain(*self.project(hidden_states, hidden_states), cache and cache.state, layout, self.eps)
+        if cache is not None:
+            cache.update(state)
+        return self.o_proj(gate * output.transpose(1, 2).flatten(2).to(gate.dtype)), None
+
+
 class XPosDecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__()
@@ -59,14 +141,14 @@ class XPosDecoderLayer(GradientCheckpointingLayer):
         self.input_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, hidden_states: Tensor, layout: Layout | Decay, cache: Any, on_weights: Any = None) -> Tensor:
-        """`cache` is this layer's storage, and `on_weights` a function that collects attention weights."""
-        attended, weights = self.self_attn(self.input_layernorm(hidden_states), layout=layout, cache=cache)
+    def forward(
+        self, hidden_states: Tensor, outputs: KeptColumns | None = None, on_weights: Any = None, **kwargs: Any
+    ) -> Tensor:
+        """`outputs` are the columns that later layers need, if not all. `on_weights` collects attention weights."""
+        attended, weights = self.self_attn(self.input_layernorm(hidden_states), outputs=outputs, **kwargs)
         if on_weights is not None:
             on_weights(weights)
-        if layout.query_columns is not None:
-            hidden_states = layout.query_columns.select(hidden_states)
-        hidden_states = hidden_states + attended
+        hidden_states = (outputs.select(hidden_states) if outputs else hidden_states) + attended
         return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
 
 
@@ -177,24 +259,26 @@ class XPosModel(XPosPreTrainedModel):
         self, hidden_states: Tensor, plan: Plan, cache: XPosCache | None, attentions: bool, selected: list[int]
     ) -> tuple[list[Any], list[Tensor | None]]:
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
-        config, retention = self.config, self.config.retention_layers or ()
+        config, retention, encoding = self.config, self.config.retention_layers or (), self._encoding_for(hidden_states)
         implementation = self._check_and_adjust_attn_implementation(config._attn_implementation)
-        eager = attentions or implementation == "eager"
-        encoding = self._encoding_for(hidden_states)
-        lookback = None if plan.looks_back is None else LookBack(plan, encoding, config.lookback_keys)
-        backend = Backend(encoding, eager, int(plan.after.length) if attentions else 0, lookback)
-        # That kernel gives no weights, and no gradient of the denominator that look-back needs.
-        varlen = implementation == "xpos_varlen" and not (eager or lookback or is_step(plan))
-        storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan.after, plan.write)
+        storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan)
         decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
+        lookback = None if plan.looks_back is None else LookBack(plan, encoding, config.lookback_keys)
+        layout: Layout | None = None
+        states: list[Tensor | None] = []
         weights: list[Tensor | None] = []
-        layout, states, on_weights = None, [], weights.append if attentions else None
         for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
             states.append(hidden_states if index in selected else None)
             if index not in retention and (layout is None or plan.is_new_at(index)):
-                layout = (Sequences if varlen else choose_layout)(plan, index, backend)
-            own_layout = decay if index in retention else layout
-            hidden_states = layer(hidden_states, layout=own_layout, cache=storage, on_weights=on_weights)
+                layout = choose_layout(plan, index, encoding, implementation, attentions)
+            hidden_states = layer(
+                hidden_states,
+                outputs=plan.columns[index + 1] if plan.columns else None,
+                layout=decay if index in retention else layout,
+                cache=storage,
+                lookback=lookback,
+                on_weights=weights.append if attentions else None,
+            )
         return [*states, hidden_states], weights
 
     def _read_config(self) -> None:
@@ -264,7 +348,7 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         Args:
             labels: `[batch, seq]`, shifted inside the model; -100 is ignored.
             logits_to_keep: How many of the last columns get logits, or which; 0 is all. Given a number, the model
-                reads only the part of the input that those logits depend on. With look-back, only these columns and
+                skips all but the part of the input that those logits depend on. With look-back, only these columns and
                 the block before them look back.
             chunked_loss: Takes the place of the config's setting, in any mode.
         """

@@ -60,7 +60,6 @@ class Visibility(NamedTuple):
     queries: Positions
     new_keys: Positions  # The layer's input, which includes the queries.
     keys: Positions  # The cached ones and the new ones, in the order that the storage returns them.
-    query_columns: KeptColumns | None  # The columns of the input that are queries, if not all.
 
 
 class Plan(NamedTuple):
@@ -70,22 +69,25 @@ class Plan(NamedTuple):
     tokens: Positions
     padded: bool  # Whether `tokens` may hold padding.
     starts_at_0: bool  # Whether each row is known to be one document, counted from position 0.
-    columns: list[KeptColumns] | None  # Those that each layer reads, and then those wanted; None if all.
-    is_whole: bool  # False for one of a call's chunks. A layer then stores zeros for the columns that it does not read.
+    columns: list[KeptColumns] | None  # Those that enter each layer, and then those wanted; None if all.
     before: History
     after: History
     write: Write
     looks_back: Tensor | None  # Which tokens do, [batch, seq]; None if none has a dropped key to fetch.
     sync: Sync
 
+    @property
+    def is_cached(self) -> bool:
+        return self.after.slots.width > 0
+
     def visibility(self, layer: int) -> Visibility:
-        queries, new_keys, query_columns, past = self.tokens, self.tokens, None, self.before.slots
+        queries, new_keys, past = self.tokens, self.tokens, self.before.slots
         if self.columns is not None:
-            query_columns = self.columns[layer + 1]
-            queries, new_keys = queries.map(query_columns.select), new_keys.map(self.columns[layer].select)
-        added = new_keys if self.is_whole else self.tokens
-        keys = self.after.slots if self.write.slot is not None else past.concat(added) if past.width else added
-        return Visibility(self.before.rule, queries, new_keys, keys, query_columns)
+            queries, new_keys = queries.map(self.columns[layer + 1].select), new_keys.map(self.columns[layer].select)
+        if not self.is_cached:
+            return Visibility(self.before.rule, queries, new_keys, new_keys)
+        keys = past.concat(self.tokens) if self.write.slot is None else self.after.slots
+        return Visibility(self.before.rule, queries, new_keys, keys)
 
     def is_new_at(self, layer: int) -> bool:
         """Whether this layer has other queries or keys than the one before."""
@@ -156,14 +158,20 @@ def plan_passes(
         chunk = (inputs, tokens) if is_whole else (inputs[:, start:stop], tokens.slice(start, stop))
         own_columns = columns if is_whole or columns is None else _within(columns, start, stop, tokens.width)
         last = history.last.concat(chunk[1]).last_real() if padded else chunk[1].slice(-1, None).map(torch.clone)
-        before, history, write = history, history.replace(last=last), Write(rule.max_keys)
-        if stores_keys:  # Every layer stores what the last one reads, which is all that later calls can need.
+        before, history, write = history, history.replace(last=last), Write()
+        if stores_keys:  # Every layer stores what enters the last one, which is all that later calls can need.
             history, write = history.store(chunk[1], columns[-2] if columns and is_whole else None, in_place)
         looking = None if looks_back is None else looks_back[:, start:stop]
         looking = None if looking is None or true_without_sync(~looking.any()) else looking
-        yield Plan(*chunk, padded, starts_at_0, own_columns, is_whole, before, history, write, looking, sync)
+        yield Plan(*chunk, padded, starts_at_0, own_columns, before, history, write, looking, sync)
     if width > 1:  # A step does not wait for its checks.
         sync.to_host()
+
+
+def prefill_widths(config: XPosConfig, own_block: int) -> list[int]:
+    """How many tokens each layer needs, up to the first output, which has `own_block` tokens of its block so far."""
+    depths = [min(layers, config.prefill_blocks - 1) for layers in range(config.num_hidden_layers, 0, -1)]
+    return [own_block + depth * config.attention_block_size for depth in depths]
 
 
 def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -> int | None:
@@ -180,7 +188,7 @@ def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -
 
 
 def _last_layer_may_skip(config: XPosConfig, unwanted: int) -> bool:
-    """It then needs a layout of its own, which costs a read from the device and does not pay for a few tokens."""
+    """It then needs a layout of its own, which costs a sync and does not pay for a few tokens."""
     is_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
     return is_inference and not config.lookback_keys and unwanted >= max(config.attention_block_size // 4, 2)
 
@@ -235,8 +243,7 @@ def _skip(
     early = tokens.slice(0, tokens.width - wanted + 1)  # Ends with the first wanted column.
     anchor, device = early.slice(-1, None), inputs.device
     own_block = rule.size if torch.compiler.is_compiling() else int((anchor.position % rule.size).max()) + 1
-    depths = [min(layers, config.prefill_blocks - 1) for layers in range(config.num_hidden_layers, 0, -1)]
-    widths = [min(early.width, own_block + depth * rule.size) for depth in depths]
+    widths = [min(early.width, width) for width in prefill_widths(config, own_block)]
 
     # Number each row's real tokens from 1, and choose by number, so that padding takes no room.
     numbers = early.is_real.cumsum(1) if padded else None
@@ -247,7 +254,7 @@ def _skip(
         chosen = torch.cat([in_earlier_documents[:, None] + torch.arange(1, rule.sinks + 1, device=device), chosen], 1)
     index = (chosen - 1 if numbers is None else torch.searchsorted(numbers, chosen)).clamp(0, early.width - 1)
 
-    # Sinks are read in the leading columns only, where every layer keeps them.
+    # Sinks stand in the leading columns only, where every layer keeps them.
     picked = early.gather(index)
     is_sink = (picked.position < rule.sinks) & (chosen < total)
     leading = torch.arange(chosen.shape[1], device=device) < rule.sinks

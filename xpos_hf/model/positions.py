@@ -116,18 +116,18 @@ class KeptColumns(NamedTuple):
     first: int
     last: int
 
-    def select(self, states: Tensor, dim: int = 1) -> Tensor:
-        width = states.shape[dim]
-        if self.first + self.last >= width:
+    def select(self, states: Tensor) -> Tensor:
+        """Of `[batch, seq, ...]`."""
+        if self.first + self.last >= (width := states.shape[1]):
             return states
-        return torch.cat([states.narrow(dim, 0, self.first), states.narrow(dim, width - self.last, self.last)], dim)
+        return torch.cat([states[:, : self.first], states[:, width - self.last :]], dim=1)
 
-    def spread(self, states: Tensor, width: int, dim: int) -> Tensor:
-        """The reverse of `select`, with zeros in the other columns."""
-        if (missing := width - states.shape[dim]) == 0:
+    def spread(self, states: Tensor, width: int) -> Tensor:
+        """The reverse, for `[batch, heads, seq, head_dim]`, with zeros in the other columns."""
+        if (missing := width - states.shape[2]) == 0:
             return states
-        first, last = states.tensor_split([self.first], dim)
-        return torch.cat([first, states.new_zeros(*states.shape[:dim], missing, *states.shape[dim + 1 :]), last], dim)
+        first, last = states.tensor_split([self.first], dim=2)
+        return torch.cat([first, states.new_zeros(*states.shape[:2], missing, states.shape[3]), last], dim=2)
 
 
 def locate(
@@ -165,8 +165,6 @@ def locate(
 class Write(NamedTuple):
     """How a pass's keys enter each layer: into one `slot`; or appended, after which only the indices `kept` stay."""
 
-    max_keys: int
-    columns: KeptColumns | None = None  # The new columns to store, if not all.
     slot: Tensor | None = None
     kept: Tensor | None = None
 
@@ -215,20 +213,22 @@ class History(NamedTuple):
         position = tokens.row_position.masked_fill(~tokens.is_real | (tokens.position < self.rule.sinks), -1)
         return self.replace(archive=position if self.archive is None else torch.cat([self.archive, position], dim=1))
 
-    def store(self, tokens: Positions, columns: KeptColumns | None, in_place: bool) -> tuple["History", Write]:
-        """Find room for the keys of `tokens`, of which `self.last` is the last."""
-        max_keys, evicts = self.rule.max_keys, self.rule.blockwise and self.recording is None
-        if evicts and in_place and self.slots.width == max_keys:
+    def store(self, tokens: Positions, needed: KeptColumns | None, in_place: bool) -> tuple["History", Write]:
+        """Find room for the keys of `tokens`, of which `self.last` is the last. Later calls see only the `needed`."""
+        evicts, width = self.rule.blockwise and self.recording is None, self.slots.width
+        if evicts and in_place and width == self.rule.max_keys:
             slot = self._priority().argmin(dim=1, keepdim=True)
             slots = Positions(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
             # Padding takes a slot too: the one that the next real token would have taken.
-            history = self.dropping_keys_before(tokens.shifted(~tokens.is_real))
-            return history.replace(slots=slots), Write(max_keys, slot=slot)
-        history = self.replace(slots=self.slots.concat(tokens if columns is None else tokens.map(columns.select)))
-        if evicts and (self.static or history.slots.width > max_keys):
+            return self.dropping_keys_before(tokens.shifted(~tokens.is_real)).replace(slots=slots), Write(slot=slot)
+        history, kept = self.replace(slots=self.slots.concat(tokens)), None
+        if evicts and (self.static or history.slots.width > self.rule.max_keys):
             history, kept = history.evict()
-            return history, Write(max_keys, columns, kept=kept)
-        return history, Write(max_keys, columns)
+        elif needed is not None and sum(needed) < tokens.width:
+            index = torch.arange(width + tokens.width, device=tokens.column.device).expand(len(tokens.column), -1)
+            kept = KeptColumns(width + needed.first, needed.last).select(index)
+            history = history.replace(slots=history.slots.gather(kept))
+        return history, Write(kept=kept)
 
     def evict(self) -> tuple["History", Tensor]:
         """Keep exactly `max_keys` slots. Also returns where each one was."""

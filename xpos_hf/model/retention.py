@@ -7,17 +7,13 @@ are rotated by exact angles, and it is decayed only at every 512th position, sin
 heads. Both keep rounding errors from piling up over millions of tokens.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from .attention import Projections
-from .attention_functions import repeat_kv, without_autocast
+from .attention_kernels import repeat_kv, without_autocast
 from .compat import is_exporting
-from .configuration_xpos import XPosConfig
 from .positions import Positions
-from .rotation import PositionEncoding, rotate
+from .rotation import PositionEncoding, rotate, split_cos_sin
 
 CHUNK_SIZE = 64
 
@@ -37,10 +33,8 @@ class Decay:
         carry: From the state before the chunk to the state after it.
     """
 
-    query_columns = None
-
     def __init__(self, tokens: Positions, last: Positions, encoding: PositionEncoding) -> None:
-        self.cos_sin = encoding.compute(tokens.position, decay_sign=0).chunk(2, dim=-2)
+        self.cos_sin = split_cos_sin(encoding.compute(tokens.position, decay_sign=0))
         self.scaling, self._log_decay = encoding.rope_scaling, encoding.retention_log_decay
         if tokens.width == 1:
             self._plan_step(tokens, last)
@@ -85,32 +79,20 @@ def _state_of(tokens: Positions) -> Positions:
     return tokens.shifted(-(tokens.position % _STATE_INTERVAL))
 
 
-class XPosRetention(Projections):
-    """Gated multi-scale retention, in the place of a layer's attention."""
-
-    def __init__(self, config: XPosConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.g_proj = nn.Linear(config.hidden_size, self.q_proj.out_features, bias=config.attention_bias)
-        self.eps = config.rms_norm_eps
-
-    def forward(self, hidden_states: Tensor, layout: Decay, cache: Any = None) -> tuple[Tensor, None]:
-        gate = nn.functional.silu(self.g_proj(hidden_states))
-        # No softmax bounds these sums, so they would overflow fp16.
-        query, key, value = (part.to(layout.carry.dtype) for part in self.project(hidden_states, hidden_states))
-        query, key = (rotate(part, layout.cos_sin).transpose(1, 2) for part in (query, key))
-        key, value = repeat_kv(key, query), repeat_kv(value.transpose(1, 2), query)  # Each has its own decay.
-
-        state = None if cache is None else cache.state
-        if state is None:
-            state = query.new_zeros(*query.shape[:2], self.head_dim, self.head_dim)
-        retain = retain_recurrent if query.shape[2] == 1 else retain_chunkwise
-        with without_autocast(query):
-            output, state = retain(query, key, value, state, layout)
-            # Scaling the scores and then normalising is the same as scaling epsilon.
-            output = nn.functional.rms_norm(output, (self.head_dim,), eps=self.eps / layout.scaling**2)
-        if cache is not None:
-            cache.update(state)
-        return self.o_proj(gate * output.transpose(1, 2).flatten(2).to(gate.dtype)), None
+def retain(
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None, decay: Decay, eps: float
+) -> tuple[Tensor, Tensor]:
+    """From unrotated `[batch, heads, seq, head_dim]` to each head's normalised output, and the new state."""
+    # No softmax bounds these sums, so they would overflow fp16.
+    query, key, value = (part.to(decay.carry.dtype) for part in (query, key, value))
+    query, key = rotate(query, decay.cos_sin), rotate(key, decay.cos_sin)
+    key, value = repeat_kv(key, query), repeat_kv(value, query)  # Each head has its own decay.
+    batch, heads, length, head_dim = query.shape
+    state = query.new_zeros(batch, heads, head_dim, head_dim) if state is None else state
+    with without_autocast(query):
+        output, state = (retain_recurrent if length == 1 else retain_chunkwise)(query, key, value, state, decay)
+        # Scaling the scores and then normalising is the same as scaling epsilon.
+        return nn.functional.rms_norm(output, (head_dim,), eps=eps / decay.scaling**2), state
 
 
 def retain_recurrent(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The numbers of xPos, RoPE and ALiBi.
 
 With pair i = dimensions (i, i + d/2) read as a complex number, a query at m is multiplied by exp(j·m·θ_i)·ζ_i^(m/s)
-and a key at n by exp(j·n·θ_i)·ζ_i^(-n/s), so that their product depends on m - n alone (Sun et al., 2022,
+and a key at n by exp(j·n·θ_i)·ζ_i^(-n/s), so that their dot product depends on m - n alone (Sun et al., 2022,
 arXiv 2212.10554). Here m and n are offsets from the start of a nearby block, so no factor grows with length.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from .compat import ROPE_INIT_FUNCTIONS
 from .configuration_xpos import XPosConfig
 
-# Cosines and signed sines, each `[batch, seq, 1, head_dim]`, with any decay folded in. ALiBi has none.
+# Cosines and signed sines, each `[batch, 1, seq, head_dim]`, with any decay folded in. ALiBi has none.
 CosSin = tuple[Tensor, ...] | None
 
 QUERY, KEY = 1, -1  # The sign of each one's decay exponent.
@@ -24,11 +24,15 @@ MAX_TABLE_SIZE = 2**18
 
 
 def rotate(states: Tensor, cos_sin: CosSin) -> Tensor:
-    """Rotate `[batch, seq, heads, head_dim]`, rounding only at the end."""
+    """Rotate `[batch, heads, seq, head_dim]`, rounding only at the end."""
     if cos_sin is None:
         return states
     cos, sin = cos_sin if cos_sin[0].device == states.device else (part.to(states.device) for part in cos_sin)
     return torch.addcmul(states * cos, states.roll(states.shape[-1] // 2, dims=-1), sin).to(states.dtype)
+
+
+def split_cos_sin(rows: Tensor) -> CosSin:
+    return rows.movedim(-2, 1).chunk(2, dim=1)
 
 
 def frequencies(config: XPosConfig) -> tuple[Tensor, float]:
@@ -57,7 +61,7 @@ class PositionEncoding(NamedTuple):
     block_size: int
     head_dim: int
     rotates: bool
-    rope_scaling: float  # What multiplies a rotated query's product with a key.
+    rope_scaling: float  # What multiplies a rotated query's dot product with a key.
     dtype: torch.dtype  # That of the queries and keys. The constants are in at least fp32.
     phase_step: Tensor  # θ_i in units of 2^-64 of a circle.
     log_decay: Tensor
@@ -97,7 +101,7 @@ class PositionEncoding(NamedTuple):
         if not self.rotates:
             return None
         rows = self.tables[role][block_offset + self.block_size] if self.tables else self.compute(block_offset, role)
-        return rows.chunk(2, dim=-2)
+        return split_cos_sin(rows)
 
     def compute(self, offset: Tensor, decay_sign: int) -> Tensor:
         """`[..., 2, head_dim]`. The integer phase wraps around with the circle, so it is exact at any offset."""

@@ -3,14 +3,14 @@
 import sys
 from types import ModuleType
 
-from ..model import attention, cache, positions, retention, rotation
+from ..model import cache, modeling_xpos, positions, rotation
 
-_OLD_MODULES = {
-    "attention": {"XPosAttention": attention.XPosAttention, "XPosRMSNorm": attention.XPosRMSNorm},
+_OLD_MODULES: dict[str, dict[str, type]] = {
+    "attention": {"XPosAttention": modeling_xpos.XPosAttention, "XPosRMSNorm": modeling_xpos.XPosRMSNorm},
     "cache": {"XPosCache": cache.XPosCache},
     "history": {"History": positions.History},
     "positions": {"BlockRule": positions.BlockRule, "Tokens": positions.Positions},
-    "retention": {"XPosRetention": retention.XPosRetention},
+    "retention": {"XPosRetention": modeling_xpos.XPosRetention},
     "rotation": {"PositionEncoding": rotation.PositionEncoding},
     "storage": {
         kind.__name__: kind for kind in (cache.AppendStorage, cache.Archive, cache.RetentionState, cache.RingStorage)

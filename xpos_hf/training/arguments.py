@@ -10,7 +10,7 @@ import torch
 from transformers import TrainingArguments
 
 from ..errors import InputError, first_line
-from ..model import varlen
+from ..model.attention_kernels import varlen_kernel
 from ..support.loading import best_device
 from .mixing import Batch
 from .muon import momentum_in
@@ -74,7 +74,7 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
     try:
         if recipe.model.get("attn_implementation") == "xpos_varlen":  # It would refuse only in the first step.
             dtype = torch.bfloat16 if settings.get("bf16") or settings.get("fp16") else torch.float32
-            varlen.kernel(torch.empty(0, device=device, dtype=dtype))
+            varlen_kernel(torch.empty(0, device=device, dtype=dtype))
         return TrainingArguments(output_dir=str(output), **settings)
     except SETUP_ERRORS as error:
         raise InputError(f"The recipe's training section cannot work: {first_line(error)}") from error

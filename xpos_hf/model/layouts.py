@@ -1,0 +1,425 @@
+"""How the planned queries and keys are arranged for a kernel. One layout serves all layers that share a plan.
+
+Keys arrive rotated to their offset in their own block, which is also how the cache keeps them. Those of an earlier
+block are then rotated back by whole blocks, so that every score is measured from the start of the query's block.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .attention_kernels import (
+    attention_scores,
+    log_denominator,
+    repeat_kv,
+    sdpa,
+    sdpa_in_strips,
+    varlen_kernel,
+    without_autocast,
+)
+from .compat import is_exporting
+from .lookback import Fetched
+from .planning import Plan, Visibility, true_without_sync
+from .positions import Positions
+from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate, split_cos_sin
+
+# Full attention builds its masks for this many tiles at a time, and look-back holds this many scores.
+_TILES_AT_ONCE, _SCORES_AT_ONCE = 4, 2**22
+
+QUERIES_IN_A_STRIP = 256
+
+# A GPU's kernel copies a mask whose width is no multiple of this.
+_MASK_ALIGNMENT = 8
+
+# Older versions cannot compile attention over a number of tiles that might be 1.
+_NEEDS_TWO_TILES = torch.__version__ < "2.13"
+
+Kernel = Literal["sdpa", "sdpa_in_strips", "eager", "eager_with_weights"]
+
+# The output, `[batch, seq, heads, head_dim]`; and if asked for, `[batch, heads, seq, all columns so far]` of weights.
+Attended = tuple[Tensor, Tensor | None]
+
+
+def choose_layout(plan: Plan, layer: int, encoding: PositionEncoding, implementation: str, weights: bool) -> "Layout":
+    """The one place where a layout and its kernel are chosen. It takes at most one sync."""
+    view, tokens, size, compiling = (
+        plan.visibility(layer),
+        plan.tokens,
+        encoding.block_size,
+        torch.compiler.is_compiling(),
+    )
+    eager, is_step = weights or implementation == "eager", tokens.width == 1 and plan.before.slots.width > 0
+    if is_step and plan.columns is None and view.rule.blockwise and not eager and not is_exporting():
+        return SingleQuery(view, encoding)
+
+    kernel: Kernel = "sdpa"
+    if eager or plan.looks_back is not None:  # Look-back needs the softmax's denominator, which fused kernels hide.
+        kernel = "eager_with_weights" if weights else "eager"
+    elif implementation == "xpos_varlen" and not is_step:
+        return Varlen(view, encoding, plan)
+    elif tokens.position.is_cpu and not compiling and not torch.is_grad_enabled():
+        kernel = "sdpa_in_strips"
+
+    # An exported graph serves every length.
+    is_short = not is_exporting() and not plan.before.slots.width and view.queries.width == tokens.width <= 2 * size
+    if is_short and plan.starts_at_0 and (not plan.padded or compiling):
+        return WholeRows(view, encoding, plan, kernel, causal=not plan.padded, alike=not plan.padded)
+    tiling = Tiling.of(view)
+    if not is_short or compiling:
+        return Tiled(view, encoding, plan, kernel, tiling, *plan.sync.to_host(tiling.is_first.sum()))
+    position = tokens.position
+    facts = position < 2 * size, tokens.is_real & (tokens.document_start == 0), position == position[0]
+    count, fits, causal, alike = plan.sync.to_host(tiling.is_first.sum(), *(fact.all() for fact in facts))
+    if fits:
+        return WholeRows(view, encoding, plan, kernel, bool(causal), bool(alike))
+    return Tiled(view, encoding, plan, kernel, tiling, count)
+
+
+class Layout:
+    """A plain class, as FSDP would round the tensors in a dataclass or a tuple to the precision of the weights."""
+
+    query_cos_sin: CosSin
+    key_cos_sin: CosSin  # For the new keys, before they are cached.
+
+    def __init__(self, view: Visibility, encoding: PositionEncoding) -> None:
+        self.rule, self.queries, self.keys, self.encoding = view.rule, view.queries, view.keys, encoding
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
+        """The inputs are rotated, and `[batch, heads, seq, head_dim]`. `fetched` joins the same softmax."""
+        raise NotImplementedError
+
+    def _bias(self, queries: Positions, keys: Positions, blocks_back: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The additive mask, with ALiBi's slopes if it has them: `[tiles, 1 or heads, queries, keys]`."""
+        visible = self.rule.visible(queries, keys)
+        visible[..., 0] |= ~queries.is_real  # A query that sees no key would give NaN.
+        bias = torch.zeros((), dtype=dtype, device=visible.device)
+        if not self.encoding.rotates:
+            query_offset, key_offset, size = queries.position, keys.position, self.rule.size
+            if blocks_back is not None:
+                query_offset, key_offset = query_offset % size, key_offset % size - blocks_back * size
+            distance = query_offset[:, None, :, None] - key_offset[:, None, None, :]
+            bias = (-self.encoding.alibi_slope[:, None, None] * distance).to(dtype)
+        return torch.where(visible[:, None], bias, -torch.inf)
+
+
+class SingleQuery(Layout):
+    """One new token per row. It is rotated twice, so that the cached keys need not be touched.
+
+    One rotation is for its own block, and one for the block before and the sinks. The mask,
+    `[batch, heads, 2, keys]`, shows each key to the right one, and one softmax spans both. No fused kernel can do that.
+    """
+
+    def __init__(self, view: Visibility, encoding: PositionEncoding) -> None:
+        super().__init__(view, encoding)
+        offset = self.queries.position % self.rule.size
+        is_earlier = self.keys.row_position < self.queries.row_position - offset
+        self.query_cos_sin = encoding.cos_sin(torch.cat([offset, offset + self.rule.size], dim=1), QUERY)
+        self.key_cos_sin = encoding.cos_sin(offset, KEY)
+        bias = self._bias(self.queries, self.keys, is_earlier, encoding.log_decay.dtype)
+        if encoding.rotates:
+            bias = bias.masked_fill(torch.stack([is_earlier, ~is_earlier], dim=1)[:, None], -torch.inf)
+        self._mask = bias.expand(-1, len(encoding.alibi_slope), -1, -1).contiguous()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
+        batch, heads, rotations, slots = self._mask.shape
+        key, value = key.flatten(0, 1), value.flatten(0, 1)
+        groups, _, head_dim = key.shape  # Query heads that share keys become rows of one matmul.
+        bias, query = self._mask.to(query.device).view(groups, -1, slots), query.reshape(groups, -1, head_dim)
+        with without_autocast(query):  # Scores of 200, as Qwen2 has, are a whole unit apart in bf16.
+            scores = torch.baddbmm(bias, query.to(bias.dtype), key.to(bias.dtype).mT, alpha=self.encoding.scaling)
+            scores = scores.view(batch, 1, heads, rotations * slots)
+            weights = scores.softmax(dim=-1)
+        dropped = (nn.functional.dropout(weights, dropout) if dropout else weights).to(value.dtype)
+        output = torch.bmm(dropped.view(groups, -1, slots), value).view(batch, 1, heads, rotations, head_dim).sum(dim=3)
+        return output if fetched is None else fetched.joined(output, log_denominator(scores, weights)), None
+
+
+class Tiles(NamedTuple):
+    """The input of one kernel call. Without indices, each row is a tile; without a bias, it is plainly causal."""
+
+    queries: Positions
+    keys: Positions
+    bias: Tensor | None
+    key_cos_sin: CosSin
+    query_index: Tensor | None = None
+    key_index: Tensor | None = None
+    strips: tuple[tuple[slice, slice], ...] = ()
+
+    def gather(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From `[batch, heads, seq, head_dim]` to `[tiles, heads, width, head_dim]`."""
+        query = _pick(query.transpose(1, 2), self.query_index).transpose(1, 2)
+        key, value = (_pick(states.transpose(1, 2), self.key_index).transpose(1, 2) for states in (key, value))
+        return query, rotate(key, self.key_cos_sin), value
+
+
+class TileLayout(Layout):
+    """Attention over groups of tiles, whose results are merged."""
+
+    def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan, kernel: Kernel) -> None:
+        super().__init__(view, encoding)
+        self._kernel, self._weight_columns = kernel, int(plan.after.length) if kernel == "eager_with_weights" else 0
+        self._groups: list[Tiles] = []
+
+    def tiles(self) -> Iterator[Tiles]:
+        yield from self._groups
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
+        results, log_sums, scaling = [], [], self.encoding.scaling
+        for tiles in self.tiles():
+            q, k, v = tiles.gather(query, key, value)
+            if self._kernel.startswith("eager"):
+                scores = attention_scores(q, k, tiles.bias, scaling)
+                weights = scores.softmax(dim=-1)
+                if fetched is not None:
+                    log_sums.append(log_denominator(scores, weights))
+                weights = nn.functional.dropout(weights, dropout).to(value.dtype)
+                results.append(
+                    self._by_column(weights, tiles.keys) if self._weight_columns else weights @ repeat_kv(v, q)
+                )
+            elif tiles.strips and tiles.bias is not None:
+                results.append(sdpa_in_strips(q, k, v, tiles.bias, tiles.strips, scaling, dropout))
+            else:
+                results.append(sdpa(q, k, v, tiles.bias, scaling, dropout))
+        merged = self._merge(results)
+        if not self._weight_columns:
+            return merged if fetched is None else fetched.joined(merged, self._merge(log_sums)), None
+
+        # The output is computed from the very weights that are returned, so that it has gradients with respect to them.
+        if fetched is None:
+            weights, value = merged.transpose(1, 2), self._by_column(value.mT, self.keys).mT
+        else:
+            weights, value = fetched.joined_weights(merged, self._merge(log_sums)).transpose(1, 2), fetched.values
+        return (weights @ repeat_kv(value, query)).transpose(1, 2), weights
+
+    def _merge(self, results: list[Tensor]) -> Tensor:
+        """From one `[tiles, heads, width, n]` for each of `tiles()` to `[batch, seq, heads, n]`."""
+        return results[0].transpose(1, 2) if len(results) == 1 else torch.cat([r.transpose(1, 2) for r in results])
+
+    def _by_column(self, states: Tensor, keys: Positions) -> Tensor:
+        """Move each entry of the last dimension to its key's column. Those of padding are left out."""
+        index = (keys.column + 1).to(states.device)[:, None, None, :].expand_as(states)
+        return states.new_zeros(*states.shape[:-1], self._weight_columns + 1).scatter_add(-1, index, states)[..., 1:]
+
+
+class WholeRows(TileLayout):
+    """Rows within the first two blocks, as in training. Nothing is gathered, and mostly no mask is needed."""
+
+    def __init__(
+        self, view: Visibility, encoding: PositionEncoding, plan: Plan, kernel: Kernel, causal: bool, alike: bool
+    ) -> None:
+        """`causal` if each row is one document without padding, and `alike` if all have the same positions."""
+        super().__init__(view, encoding, plan, kernel)
+        tokens, size, cached = self.queries, self.rule.size, plan.is_cached
+        offset = tokens.position[: 1 if alike else None].clamp(min=0) - size  # From the start of the second block.
+        self.query_cos_sin = encoding.cos_sin(offset, QUERY)
+        self.key_cos_sin = encoding.cos_sin(offset % size if cached else offset, KEY)
+        bias = None if causal and encoding.rotates else self._bias(tokens, tokens, None, encoding.dtype)
+        self._groups = [Tiles(tokens, tokens, bias, encoding.cos_sin(offset // size * size, KEY) if cached else None)]
+
+
+class Tiling(NamedTuple):
+    """Queries in the order of their positions, cut into tiles of at most a block."""
+
+    queries: Positions
+    order: Tensor
+    rank: Tensor  # Each one's place in its tile.
+    is_first: Tensor
+
+    @classmethod
+    def of(cls, view: Visibility) -> "Tiling":
+        """A tile has room for one block of earlier keys, which goes to its first query.
+
+        So a block that continues a document starts a tile, while the first blocks of documents share tiles, and short
+        documents cost no more than long ones.
+        """
+        (queries, order, _), size = _sorted_by_position(view.queries), view.rule.size
+        block = queries.row_position // size
+        previous_block = block.roll(1, dims=1)
+        needs_own_tile = queries.document_start == queries.document_start.roll(1, dims=1)
+        if view.keys.width > queries.width:  # Cached keys in the first block leave no room for another document.
+            needs_own_tile |= previous_block == block[:, :1]
+        index = torch.arange(queries.width, device=block.device)
+        rank = (index - (index * (needs_own_tile & (block != previous_block))).cummax(dim=1).values) % size
+        return cls(queries, order, rank, (rank == 0) & (queries.is_real | (index == 0)))
+
+
+class Tiled(TileLayout):
+    """Any queries against any keys. Up to B queries, with the keys that they see, are gathered into each tile."""
+
+    def __init__(
+        self, view: Visibility, encoding: PositionEncoding, plan: Plan, kernel: Kernel, tiling: Tiling, count: int
+    ) -> None:
+        """`count` is the number of tiles."""
+        super().__init__(view, encoding, plan, kernel)
+        rule, queries = self.rule, self.queries
+        self.query_cos_sin = encoding.cos_sin(queries.position % rule.size, QUERY)
+        self.key_cos_sin = encoding.cos_sin(view.new_keys.position % rule.size, KEY)
+        self._padding = None if true_without_sync(queries.is_real.all()) else ~queries.is_real[..., None, None]
+        self._queries, self._query_order, rank, is_first = tiling
+        self._keys, self._key_order, key_position = _sorted_by_position(self.keys)
+
+        self._tile = is_first.flatten().cumsum(0).view_as(is_first) - 1
+        self._width = _at_most(rule.size, queries.width)
+        output_index = self._tile * self._width + rank * self._queries.is_real
+        self._output_index = torch.empty_like(output_index).scatter(1, self._query_order, output_index)
+
+        self._first_key = torch.searchsorted(key_position, rule.window_start(self._queries).contiguous())
+        self._first_sink = torch.searchsorted(key_position, self._queries.document_start.contiguous())
+        starts = _true_indices(is_first, count)
+        self._starts = torch.stack([starts // queries.width, starts % queries.width], dim=1)
+        if _NEEDS_TWO_TILES and torch.compiler.is_compiling():
+            self._starts = torch.cat([self._starts, self._starts[:1]])
+        if rule.blockwise:
+            at_once = max(1, _SCORES_AT_ONCE // (len(encoding.alibi_slope) * rule.size * rule.max_keys))
+            groups = [self._starts] if plan.looks_back is None else self._starts.split(at_once)
+            key_width = _at_most(2 * rule.size, self.keys.width)
+            key_width += -(key_width + rule.sinks) % _MASK_ALIGNMENT
+            self._groups = [self._build(starts, key_width) for starts in groups]
+        elif is_exporting():
+            self._groups = [self._build(self._starts, self.keys.width)]
+        else:
+            self._keys_seen = torch.searchsorted(key_position, self._queries.row_position) - self._first_key
+
+    def tiles(self) -> Iterator[Tiles]:
+        """Those of full attention are built as they are needed, to keep memory linear in length."""
+        yield from self._groups
+        for starts in () if self._groups else self._starts.split(_TILES_AT_ONCE):
+            yield self._build(starts, max(int(self._keys_seen[starts[:, 0], starts[:, 1]].max()), 0) + self._width)
+
+    def _merge(self, results: list[Tensor]) -> Tensor:
+        merged = _pick(super()._merge(results), self._output_index)
+        return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
+
+    def _build(self, starts: Tensor, key_width: int) -> Tiles:
+        """The tiles that begin at `starts`, `[tiles, 2]`: a row, and a column among that row's sorted queries."""
+        rule, encoding, device, row, start = self.rule, self.encoding, starts.device, starts[:, :1], starts[:, 1:]
+
+        # A tile with too few queries is filled up with copies of its first one.
+        column = start + torch.arange(self._width, device=device)
+        column = torch.where(column < self._queries.width, column, start)
+        column = torch.where(self._tile[row, column] == self._tile[row, start], column, start)
+        queries = self._queries.map(lambda field: field[row, column])
+
+        first_key = self._first_key[row, start]
+        window = first_key + torch.arange(key_width, device=device)
+        sinks = self._first_sink[row, start] + torch.arange(rule.sinks, device=device)
+        exists = torch.cat([sinks < first_key, window < self._keys.width], dim=1)
+        key_column = torch.cat([sinks, window], dim=1).clamp(max=self._keys.width - 1)
+        keys = self._keys.map(lambda field: field[row, key_column]).masked(exists)
+
+        blocks_back = rule.blocks_back(queries.slice(0, 1), keys)
+        if rule.blockwise or not encoding.rotates:
+            cos_sin = encoding.cos_sin(-blocks_back * rule.size, KEY)
+        else:  # Far keys underflow harmlessly.
+            distinct, index = blocks_back.unique(return_inverse=True)
+            cos_sin = split_cos_sin(encoding.compute(-distinct * rule.size, KEY)[index])
+        query_index = row * self._queries.width + self._query_order[row, column]
+        key_index = row * self._keys.width + self._key_order[row, key_column]
+        bias = self._bias(queries, keys, blocks_back, encoding.dtype)
+        strips = _strips(queries, keys) if self._kernel == "sdpa_in_strips" else ()
+        return Tiles(queries, keys, bias, cos_sin, query_index, key_index, strips)
+
+
+class Varlen(Layout):
+    """For `torch.nn.attention.varlen`, which needs no mask: all rows' real queries end to end, beside their keys.
+
+    A block of queries is one sequence, whose keys are its sinks, the block before and its own. The kernel's causal rule
+    is aligned to a sequence's end, so it hides exactly the later keys. A document's first two blocks are one sequence.
+    """
+
+    def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan) -> None:
+        super().__init__(view, encoding)
+        rule, size = self.rule, self.rule.size
+        queries, query_order, query_position = _sorted_by_position(self.queries)
+        keys, key_order, key_position = _sorted_by_position(self.keys)
+
+        def index_of(position: Tensor) -> Tensor:
+            return torch.searchsorted(key_position, position.contiguous())
+
+        # For each query: where its keys lie among the sorted ones, and whether it is the last of its sequence.
+        origin = (queries.position // size).clamp(min=1) * size
+        own_key, first_key = index_of(query_position), index_of(rule.window_start(queries))
+        first_sink = index_of(queries.document_start)
+        sinks = torch.minimum(index_of(queries.document_start + rule.sinks), first_key) - first_sink
+        block, is_real = queries.document_start + origin, queries.is_real
+        goes_on = (block[:, 1:] == block[:, :-1]) & (own_key[:, 1:] == own_key[:, :-1] + 1) & is_real[:, 1:]
+        is_last = is_real & ~nn.functional.pad(goes_on, (0, 1))
+        key_counts = (sinks + own_key + 1 - first_key) * is_last
+        count, query_count, key_count = plan.sync.to_host(is_last.sum(), is_real.sum(), key_counts.sum())
+
+        last = _true_indices(is_last, count)
+        ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))
+        self._query_bounds, self._key_bounds = (nn.functional.pad(each, (1, 0)).int() for each in ends)
+        index = torch.arange(len(is_real), device=last.device)[:, None] * queries.width + query_order
+        self._query_index: Tensor | None = index.flatten()[_true_indices(is_real, query_count)]
+
+        # For each key of each sequence: its sequence's last query, and its own place among the sorted keys.
+        numbers = torch.arange(key_count, device=last.device)
+        sequence = torch.searchsorted(self._key_bounds[1:].long(), numbers, right=True)
+        last, rank = last[sequence], numbers - self._key_bounds[sequence]
+        sinks, first_sink, first_key, origin = (each.flatten()[last] for each in (sinks, first_sink, first_key, origin))
+        row, column = last // queries.width, torch.where(rank < sinks, first_sink + rank, first_key + rank - sinks)
+        self._key_index: Tensor | None = row * keys.width + key_order[row, column]
+
+        position = self.queries.position.clamp(min=0)
+        self.query_cos_sin = encoding.cos_sin(position - (position // size).clamp(min=1) * size, QUERY)
+        position = keys.position[row, column]
+        offset = torch.where(position < origin, -size, 0)
+        self.key_cos_sin = encoding.cos_sin(view.new_keys.position % size, KEY) if plan.is_cached else None
+        self._key_cos_sin = encoding.cos_sin(offset if plan.is_cached else offset + position % size, KEY)
+
+        # Rows of training mostly are their own sequences, and then nothing is copied.
+        self._is_empty = not torch.compiler.is_compiling() and count == 0
+        if not torch.compiler.is_compiling() and query_count == is_real.numel():
+            self._query_index = None
+            self._key_index = None if key_count == query_count == keys.column.numel() else self._key_index
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
+        query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+        if self._is_empty:
+            return query * 0, None
+        queries = _pick(query, self._query_index).flatten(0, -3)
+        key, value = (_pick(states, self._key_index).flatten(0, -3) for states in (key, value))
+        bounds = (each.to(query.device) for each in (self._query_bounds, self._key_bounds))
+        longest = min(2 * self.rule.size, self.queries.width), min(self.rule.max_keys, self.keys.width)
+        key, scale = rotate(key, self._key_cos_sin), self.encoding.scaling
+        output = varlen_kernel(query)(queries, key, value, *bounds, *longest, scale=scale, window_size=(-1, 0))
+        if self._query_index is not None:
+            blank = output.new_zeros(query.shape[0] * query.shape[1], *query.shape[2:])
+            output = blank.index_copy(0, self._query_index.to(query.device), output)
+        return output.view(query.shape), None
+
+
+def _strips(queries: Positions, keys: Positions) -> tuple[tuple[slice, slice], ...]:
+    """Runs of a tile's queries, each with the leading keys that it needs."""
+    strips = []
+    for start in range(0, queries.width, QUERIES_IN_A_STRIP) if queries.width >= 2 * QUERIES_IN_A_STRIP else ():
+        rows = slice(start, start + QUERIES_IN_A_STRIP)
+        needed = keys.is_real & (keys.row_position <= queries.row_position[:, rows].amax(dim=1, keepdim=True))
+        strips.append((rows, slice(int((needed * torch.arange(keys.width)).max()) + 1)))
+    return tuple(strips)
+
+
+def _at_most(limit: int, width: int) -> int:
+    return limit if is_exporting() else min(limit, width)
+
+
+def _sorted_by_position(tokens: Positions) -> tuple[Positions, Tensor, Tensor]:
+    """Sort each row by position, with padding last. Also returns the order, and the positions sorted by."""
+    position, order = tokens.row_position.masked_fill(~tokens.is_real, 2**63 - 1).sort(dim=1, stable=True)
+    return tokens.gather(order), order, position.contiguous()
+
+
+def _pick(states: Tensor, index: Tensor | None) -> Tensor:
+    """`states.flatten(0, 1)[index]`, in the form with the fastest backward pass."""
+    if index is None:
+        return states
+    picked = states.flatten(0, 1).index_select(0, index.flatten().to(states.device))
+    return picked.view(*index.shape, *states.shape[2:])
+
+
+def _true_indices(flags: Tensor, count: int) -> Tensor:
+    """`flags.flatten().nonzero()`, without a sync, where they are known to number `count`."""
+    return torch.searchsorted(flags.flatten().cumsum(0), torch.arange(1, count + 1, device=flags.device))
