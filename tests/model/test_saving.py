@@ -1,6 +1,5 @@
 """A saved folder holds the model's code, and no file of the user's is replaced by it."""
 
-import argparse
 import ast
 import importlib
 import shutil
@@ -78,13 +77,13 @@ def test_saved_code_is_the_models_folder_and_meets_transformers_in_one_file(tmp_
 
 @pytest.mark.parametrize("target", [".", "checkpoint-1"])
 def test_a_users_files_stay(tmp_path, target):
-    for name in ("attention.py", "attention_xpos.py", "cache.py"):
+    for name in ("layouts.py", "layouts_xpos.py", "cache.py"):
         (tmp_path / name).write_text("mine = True\n")
     tiny_model().save_pretrained(tmp_path / target)
     after_one_save = set(tmp_path.iterdir())
     tiny_model().save_pretrained(tmp_path / target)
     assert set(tmp_path.iterdir()) == after_one_save
-    assert {(tmp_path / name).read_text() for name in ("attention.py", "attention_xpos.py", "cache.py")} == {
+    assert {(tmp_path / name).read_text() for name in ("layouts.py", "layouts_xpos.py", "cache.py")} == {
         "mine = True\n"
     }
     assert "mine = True\n" not in read_code(tmp_path / target).values()
@@ -105,21 +104,29 @@ def test_saving_over_a_released_checkpoint_replaces_its_code(tmp_path):
     assert read_code(tmp_path / "sinks") == read_code(tmp_path / "fresh")
 
 
-def test_a_trainer_that_does_not_push_gets_no_code_beside_its_checkpoints(tmp_path):
-    args = TrainingArguments(tmp_path, max_steps=1, save_steps=1, use_cpu=True)
+def test_saving_over_the_last_release_leaves_none_of_its_modules(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "../released/model-722e8d4.tar.xz", tmp_path, filter="data")
+    [old] = [file.parent for file in tmp_path.rglob("cpu_step.py")]
+    (old / "notes.py").write_text("mine = True\n")
+    for folder in (old, tmp_path / "fresh"):
+        tiny_model().save_pretrained(folder)
+    assert {file.stem for file in old.glob("*.py")} == {"notes", *read_code(tmp_path / "fresh")}
+
+
+@pytest.mark.parametrize("mine", ["cache.py", "modeling_xpos.py", "configuration_xpos.py"])
+def test_trainer_gets_the_code_where_it_pushes_from_but_never_over_a_users_file(tmp_path, mine):
+    (tmp_path / mine).write_text(text := "class XPosModel(Mine): ...\nclass XPosConfig(Mine): ...\n")
+    args = TrainingArguments(tmp_path, max_steps=2, save_steps=1, use_cpu=True)
     Trainer(tiny_model(), args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}] * 8).train()
-    assert [entry.name for entry in tmp_path.iterdir()] == ["checkpoint-1"]
+    assert (tmp_path / mine).read_text() == text
+    modules = len(read_code(tmp_path / "checkpoint-2"))
+    assert len(list(tmp_path.glob("*.py"))) == (1 + modules if mine == "cache.py" else 1)
 
 
-def test_a_users_own_training_loop_is_not_taken_for_a_trainer(tmp_path):
-    class Loop:
-        args = argparse.Namespace(push_to_hub=True)
-
-        def save(self):
-            tiny_model().save_pretrained(tmp_path / "checkpoint-1")
-
-    Loop().save()
-    assert [entry.name for entry in tmp_path.iterdir()] == ["checkpoint-1"]
+def test_a_users_own_training_loop_gets_no_code_beside_its_checkpoints(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "checkpoint-1")
+    tiny_model().save_pretrained(tmp_path / "best", state_dict=None)
+    assert {entry.name for entry in tmp_path.iterdir()} == {"checkpoint-1", "best"}
 
 
 def test_a_users_subclass_is_saved_with_its_file(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ written out here, and an internal that the model can do without is used only if 
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,47 @@ from transformers import (  # noqa: F401
 )
 from transformers.activations import ACT2FN  # noqa: F401
 
+from .configuration_xpos import check_choice
+from .saving import read_code, save_code, save_code_beside
+
 _LINEAR_FORWARD = nn.Linear.forward
+
+
+class ModelWithCode(PreTrainedModel):
+    """Saves its code with its weights, and knows attention implementations of its own."""
+
+    saves_code_beside_checkpoints = True
+
+    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
+        folder = Path(save_directory)
+        if self.should_save_on_this_rank(is_main_process) and not folder.is_file():
+            save_code(folder)
+            if self.saves_code_beside_checkpoints and "state_dict" in kwargs:  # As Trainer saves.
+                save_code_beside(folder)
+        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
+
+    @classmethod
+    def is_remote_code(cls) -> bool:
+        """Transformers copies the file of such a class. That suits a user's subclass, but not ours or FSDP's."""
+        return not cls.__module__.startswith((f"{__package__}.", "torch."))
+
+    def attention_implementation(self) -> str:
+        return self._check_and_adjust_attn_implementation(self.config._attn_implementation)
+
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        """The stock check would take any registered name, or fetch a kernel from the Hub, and we would ignore it."""
+        config = self.config
+        name = attn_implementation or ("eager" if config.output_attentions else "xpos_blockwise")
+        check_choice("attn_implementation", name, ("xpos_blockwise", "sdpa", "eager", "xpos_varlen"))
+        needs_a_mask = config.position_embedding_type == "alibi" or not config.blockwise or config.attention_dropout
+        if name == "xpos_varlen" and needs_a_mask:
+            raise ValueError("attn_implementation='xpos_varlen' has no ALiBi, full attention or attention dropout.")
+        return name
+
+    def _get_files_timestamps(self, working_dir: Any) -> dict[str, float]:
+        """Files that are missing here count as new, and are pushed."""
+        code = {f"{module}.py" for module in read_code(Path(working_dir))}
+        return {name: time for name, time in super()._get_files_timestamps(working_dir).items() if name not in code}
 
 
 def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from .cache import XPosCache
 from .compat import (
     ACT2FN,
     GradientCheckpointingLayer,
+    ModelWithCode,
     attention_function,
     is_exporting,
     model_forward,
@@ -32,9 +33,6 @@ from .planning import Plan, default_chunk_size, plan_passes
 from .positions import BlockRule, KeptColumns
 from .retention import Decay, retain
 from .rotation import PositionEncoding, rotate
-from .saving import ModelWithCode
-
-_IMPLEMENTATIONS = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")
 
 
 class XPosRMSNorm(nn.Module):
@@ -175,14 +173,6 @@ class XPosPreTrainedModel(ModelWithCode):
         outputs = self.model(**dict(zip(names, inputs, strict=False)), **kwargs, return_dict=True)
         return outputs[0], {name: getattr(outputs, name) for name in ("cache", "hidden_states", "attentions")}
 
-    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        check_choice("attn_implementation", attn_implementation or "sdpa", _IMPLEMENTATIONS)
-        config = self.config
-        needs_a_mask = config.position_embedding_type == "alibi" or not config.blockwise or config.attention_dropout
-        if attn_implementation == "xpos_varlen" and needs_a_mask:
-            raise ValueError("attn_implementation='xpos_varlen' has no ALiBi, full attention or attention dropout.")
-        return attn_implementation or ("eager" if self.config.output_attentions else "xpos_blockwise")
-
 
 class XPosModel(XPosPreTrainedModel):
     """The decoder without a head."""
@@ -260,7 +250,6 @@ class XPosModel(XPosPreTrainedModel):
     ) -> tuple[list[Any], list[Tensor | None]]:
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
         config, retention, encoding = self.config, self.config.retention_layers or (), self._encoding_for(hidden_states)
-        implementation = self._check_and_adjust_attn_implementation(config._attn_implementation)
         storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan)
         decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
         lookback = None if plan.looks_back is None else LookBack(plan, encoding, config.lookback_keys)
@@ -270,7 +259,7 @@ class XPosModel(XPosPreTrainedModel):
         for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
             states.append(hidden_states if index in selected else None)
             if index not in retention and (layout is None or plan.is_new_at(index)):
-                layout = choose_layout(plan, index, encoding, implementation, attentions)
+                layout = choose_layout(plan, index, encoding, self.attention_implementation(), attentions)
             hidden_states = layer(
                 hidden_states,
                 outputs=plan.columns[index + 1] if plan.columns else None,

@@ -6,9 +6,9 @@ A saved cache is safetensors, with a format number, JSON fields and a checksum i
 import json
 import os
 import re
-import traceback
 import uuid
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,39 +17,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .compat import PreTrainedModel
-
 CACHE_FORMAT = 1
 
 FileContents = tuple[dict[str, Tensor], dict[str, Any]]
 
 _HEADER = "# Saved by xpos-hf with a model. Saving again replaces this file.\n"
-_RELATIVE_IMPORT = re.compile(r"(?m)^from \.(\w+) import")
+_RELATIVE_IMPORT = re.compile(r"(?<=from \.)\w+(?= import )")
 
 # `config.json` names these two, so they cannot be renamed.
 _ENTRY_POINTS = {"modeling_xpos": "class XPosModel(", "configuration_xpos": "class XPosConfig("}
-
-
-class ModelWithCode(PreTrainedModel):
-    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
-        """Save the weights, the config and the code."""
-        folder = Path(save_directory)
-        if self.should_save_on_this_rank(is_main_process) and not folder.is_file():
-            save_code(folder)
-            # In the middle of training, Trainer pushes the folder around its checkpoints, and copies no code there.
-            if folder.name.startswith("checkpoint-") and _is_pushed_by_trainer(folder.parent):
-                save_code(folder.parent)
-        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
-
-    @classmethod
-    def is_remote_code(cls) -> bool:
-        """Transformers copies the file of such a class. That suits a user's subclass, but not ours or FSDP's."""
-        return not cls.__module__.startswith((f"{__package__}.", "torch."))
-
-    def _get_files_timestamps(self, working_dir: Any) -> dict[str, float]:
-        """Files that are missing here count as new, and are pushed."""
-        code = {f"{module}.py" for module in read_code(Path(working_dir))}
-        return {name: time for name, time in super()._get_files_timestamps(working_dir).items() if name not in code}
 
 
 def save_code(folder: Path) -> None:
@@ -68,8 +44,19 @@ def save_code(folder: Path) -> None:
             names[module] += "_xpos"
     folder.mkdir(parents=True, exist_ok=True)
     for module, source in sources.items():
-        source = _RELATIVE_IMPORT.sub(lambda match: f"from .{names[match[1]]} import", source.removeprefix(_HEADER))
+        source = _RELATIVE_IMPORT.sub(lambda match: names[match[0]], source.removeprefix(_HEADER))
         (folder / f"{names[module]}.py").write_text(_HEADER + source, encoding="utf-8")
+    for module, source in existing.items():  # An earlier release's would leave a reader wondering which code runs.
+        if module not in names.values() and source.startswith(_HEADER):
+            (folder / f"{module}.py").unlink()
+
+
+def save_code_beside(checkpoint: Path) -> None:
+    """During training, Trainer pushes the folder around its checkpoints, and copies no code there."""
+    entry_points = [_read(checkpoint.parent, module) or _HEADER for module in _ENTRY_POINTS]
+    if re.fullmatch(r"checkpoint-\d+", checkpoint.name) and all(text.startswith(_HEADER) for text in entry_points):
+        with suppress(OSError, ValueError):  # The checkpoint itself is whole.
+            save_code(checkpoint.parent)
 
 
 def read_code(folder: Path) -> dict[str, str]:
@@ -80,15 +67,6 @@ def read_code(folder: Path) -> dict[str, str]:
             sources[module] = source
             waiting += _RELATIVE_IMPORT.findall(source)
     return sources
-
-
-def _is_pushed_by_trainer(folder: Path) -> bool:
-    """Whether a Trainer that uploads `folder` is calling. It has no other way to tell a model so."""
-    for frame, _ in traceback.walk_stack(None):
-        args: Any = getattr(frame.f_locals.get("self"), "args", None)
-        if "TrainingArguments" in (kind.__name__ for kind in type(args).__mro__):  # Importing it would take a second.
-            return bool(args.push_to_hub) and Path(args.output_dir) == folder
-    return False
 
 
 def _read(folder: Path, module: str) -> str | None:

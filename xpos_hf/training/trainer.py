@@ -57,6 +57,7 @@ class RecipeTrainer(Trainer):
             **kwargs,
         )
         self.model.config.use_cache = True  # Trainer turns it off, and would save it so.
+        self.model.saves_code_beside_checkpoints = False  # Our uploads take it from the checkpoint.
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
         is_flat = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version == 1
