@@ -65,14 +65,14 @@ def imports_of(source):
     return {name.split(".")[0] for name in imported} - sys.stdlib_module_names
 
 
-def test_saved_code_is_the_models_folder_and_meets_transformers_in_one_file(tmp_path):
+def test_saved_code_is_the_models_folder_and_meets_transformers_in_few_files(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     imports = {file.stem: imports_of(file.read_text(encoding="utf-8")) for file in tmp_path.glob("*.py")}
     top = {file.stem for file in Path(xpos_hf.model.__file__).parent.glob("*.py")}
     assert not top & packages_distributions().keys()  # Python may be started in a model's folder.
     assert top - imports.keys() == {"__init__"}
     assert set().union(*imports.values()) == {"torch", "transformers", "safetensors"}
-    assert {name for name in imports if "transformers" in imports[name]} == {"compat", "configuration_xpos"}
+    assert {name for name in imports if "transformers" in imports[name]} == {"batching", "compat", "configuration_xpos"}
 
 
 @pytest.mark.parametrize("target", [".", "checkpoint-1"])

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import ContinuousBatchingConfig, ContinuousBatchingManager
 
-from .compat import GenerationMixin, batching_config, modeling_outputs
-from .planning import Plan
+from .compat import modeling_outputs
+from .planning import Plan, prefill_widths
 from .positions import BlockRule, History, Positions
 
 # Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
@@ -37,8 +38,7 @@ def check_prompt(config: Any, ids: list[int]) -> None:
         raise ValueError(f"The prompt has a token outside the model's vocabulary of {config.vocab_size}.")
 
 
-def start_batching(model: Any, generation_config: Any, options: Any, hints: Any) -> Any:
-    """A stock `ContinuousBatchingManager`, whose `add_request` also takes `num_sink_tokens`."""
+def start_batching(model: Any, generation_config: Any, options: Any, hints: Any) -> "Manager":
     if reason := refusal(model.config):
         raise ValueError(reason)
     sinks = getattr(generation_config or model.generation_config, "num_sink_tokens", None)
@@ -46,7 +46,7 @@ def start_batching(model: Any, generation_config: Any, options: Any, hints: Any)
     if (kept := getattr(model, "_cached_continuous_batching_manager", None)) is not None:
         kept.generation_config.num_sink_tokens = sinks
         return kept
-    paged, options = PagedModel(model), copy.deepcopy(options) or batching_config()
+    options = copy.deepcopy(options) or ContinuousBatchingConfig()
     compiles = options.varlen_compile_config or options.decode_compile_config or options.default_compile_level
     if compiles or options.use_async_batching or any(options.cuda_graph_booleans):
         raise ValueError("xPos models batch continuously without CUDA graphs, compiling or asynchronous batching.")
@@ -58,40 +58,43 @@ def start_batching(model: Any, generation_config: Any, options: Any, hints: Any)
             getattr(hints, "num_requests", 0) or math.inf, REQUESTS_AT_ONCE
         )
         longest = hints.max_prompt_length + hints.max_generated_length if hints and hints.max_generated_length else None
-        pages = math.ceil(min(longest or math.inf, paged.config.sliding_window) / options.page_size)
+        pages = math.ceil(min(longest or math.inf, _window(model.config)) / options.page_size)
         options.num_blocks, options.max_requests_per_batch = requests * pages, requests
         options.safety_margin = options.safety_margin or 0.0  # Every request has room.
-    # The manager would otherwise write to the model's own settings.
-    generation_config = copy.deepcopy(generation_config or model.generation_config)
-    paged.manager = GenerationMixin.init_continuous_batching(paged, generation_config, options, hints)
-    _extend(paged.manager, model.config)
-    return paged.manager
+    return Manager(model, generation_config or model.generation_config, options, hints)
 
 
-def _extend(manager: Any, config: Any) -> None:
-    """An error in a batch would fail all of its requests. One in the manager's check of keywords fails only its own."""
-    processors, stock_add, stock_start = manager.logit_processor, manager.add_request, manager.start
-    stock_check = processors.check_kwargs
+def _window(config: Any) -> int:
+    return 3 * config.attention_block_size  # A request may have a block of sinks.
 
-    def add_request(input_ids: list[int], *args: Any, **kwargs: Any) -> Any:
+
+class Manager(ContinuousBatchingManager):
+    """Its `add_request` also takes `num_sink_tokens`."""
+
+    def __init__(self, model: Any, settings: Any, options: Any, hints: Any) -> None:
+        settings = copy.deepcopy(settings)  # They may be the model's own.
+        settings.eos_token_id = -1 if settings.eos_token_id is None else settings.eos_token_id
+        super().__init__(PagedModel(model, self), settings, options, hints)
+        self.logit_processor.supported_keys["num_sink_tokens"] = int
+        # An error in a batch fails all of its requests. This check is the one place where a request can fail alone.
+        self._check_keywords, self.logit_processor.check_kwargs = self.logit_processor.check_kwargs, self._check_request
+
+    def add_request(self, input_ids: list[int], *args: Any, **kwargs: Any) -> Any:
         try:
-            check_prompt(config, input_ids)
-            BlockRule.from_config(config, kwargs.get("num_sink_tokens"))
+            check_prompt(self.model.config, input_ids)
+            BlockRule.from_config(self.model.config, kwargs.get("num_sink_tokens"))
         except ValueError as error:
             kwargs["refusal"] = str(error)
-        return stock_add(input_ids, *args, **kwargs)
+        return super().add_request(input_ids, *args, **kwargs)
 
-    def check(kwargs: dict[str, Any]) -> None:
+    def start(self) -> None:
+        self.model.before_batching()
+        super().start()
+
+    def _check_request(self, kwargs: dict[str, Any]) -> None:
         if "refusal" in kwargs:
             raise ValueError(kwargs["refusal"])
-        stock_check(kwargs)
-
-    def start() -> None:
-        manager.model.before_batching()
-        stock_start()
-
-    processors.supported_keys["num_sink_tokens"] = int
-    manager.add_request, processors.check_kwargs, manager.start = add_request, check, start
+        self._check_keywords(kwargs)
 
 
 class Request(NamedTuple):
@@ -108,11 +111,9 @@ class Request(NamedTuple):
 class PagedModel:
     """The model as the batching manager sees it."""
 
-    manager: Any
-
-    def __init__(self, model: Any) -> None:
-        self._model, self.config = model, copy.deepcopy(model.config)
-        self.config.sliding_window = 3 * model.config.attention_block_size  # A request may have a block of sinks.
+    def __init__(self, model: Any, manager: Manager) -> None:
+        self._model, self._manager, self.config = model, manager, copy.deepcopy(model.config)
+        self.config.sliding_window = _window(model.config)
         self.config._attn_implementation = "flash_attention_2"  # The one kind for which the manager builds no masks.
 
     def __getattr__(self, name: str) -> Any:
@@ -134,10 +135,9 @@ class PagedModel:
                 cache.update(layer.keys, layer.values, index, {})
             return None
 
-        cache.extend_read_and_write_indices = lambda *_: None  # Listing the unused indices takes a tenth of a step.
         allocator, requests, column = cache.layer_to_allocator[0], [], 0
-        default_sinks = getattr(self.manager.generation_config, "num_sink_tokens", None)
-        scheduled = self.manager.batch_processor.inputs_and_outputs.requests_in_batch
+        default_sinks = getattr(self._manager.generation_config, "num_sink_tokens", None)
+        scheduled = self._manager.batch_processor.inputs_and_outputs.requests_in_batch
         for index, part in enumerate(scheduled):
             state, count = part.state, part.query_length
             sinks = state.logit_processor_kwargs.get("num_sink_tokens", default_sinks)
@@ -145,7 +145,7 @@ class PagedModel:
             requests.append(Request(index, column, state.position_offset - count, count, rule, pages))
             column += count
             if not part.has_new_token:
-                _skip_blocks(state.remaining_prefill_tokens, state.position_offset, rule, self.config.prefill_blocks)
+                _skip_blocks(state.remaining_prefill_tokens, state.position_offset, rule, self.config)
 
         # Steps share one pass. Each chunk of a prompt has its own, which needs no padding.
         steps = [request for request in requests if request.new == 1 and request.past]
@@ -160,30 +160,30 @@ class PagedModel:
         return modeling_outputs.CausalLMOutputWithPast(logits=torch.cat([logits[index] for index in order])[None])
 
 
-def _skip_blocks(unread: list[int], position: int, rule: BlockRule, prefill_blocks: int) -> None:
-    """Delete whole blocks' worth of a prompt between the sinks and the last that are read. No later offset changes."""
-    start = max(position, rule.sinks)
-    needed_from = ((position + len(unread) - 1) // rule.size + 1 - prefill_blocks) * rule.size
-    if (blocks := (needed_from - start) // rule.size) > 0:
-        del unread[start - position : start - position + blocks * rule.size]
+def _skip_blocks(waiting: list[int], position: int, rule: BlockRule, config: Any) -> None:
+    """Delete whole blocks' worth of a prompt between the sinks and the part that matters. No later offset changes."""
+    start, stop = max(position, rule.sinks), position + len(waiting)
+    needed = prefill_widths(config, (stop - 1) % rule.size + 1)[0]
+    if (blocks := (stop - needed - start) // rule.size) > 0:
+        del waiting[start - position : start - position + blocks * rule.size]
 
 
 class PagedRows:
     """The pages of some requests with equally many new tokens, standing in for an `XPosCache` during one pass."""
 
     def __init__(self, allocator: Any, rows: list[Request], device: torch.device) -> None:
-        self._allocator, size, count = allocator, rows[0].rule.size, rows[0].new
+        self._allocator, rule, count = allocator, max(row.rule for row in rows), rows[0].new
         past, sinks = torch.tensor([[row.past, row.rule.sinks] for row in rows]).split(1, dim=1)
 
-        # Only the keys that a row's first new token sees are read, so one rule serves rows with unequal sinks.
-        window_start = (past // size - 1).clamp(min=0) * size
-        sinks_read = torch.minimum(sinks, window_start)
-        column = torch.arange(int((sinks_read + past - window_start).max()))
-        cached = torch.where(column < sinks_read, column, column - sinks_read + window_start)
+        # Only the keys that a row's first new token sees are gathered, so one rule serves rows with unequal sinks.
+        window_start = rule.window_start(_in_one_document(past))
+        sinks_apart = torch.minimum(sinks, window_start)
+        column = torch.arange(int((sinks_apart + past - window_start).max()))
+        cached = torch.where(column < sinks_apart, column, column - sinks_apart + window_start)
         cached, new = cached.masked_fill(cached >= past, -1), past + torch.arange(count)
 
         position = torch.cat([cached.clamp(min=0), new], dim=1)
-        slot = torch.where(position < sinks, position, sinks + (position - sinks) % (2 * size))
+        slot = torch.where(position < sinks, position, sinks + (position - sinks) % (2 * rule.size))
         widest = max(len(row.pages) for row in rows)
         pages = torch.tensor([row.pages + [0] * (widest - len(row.pages)) for row in rows])
         page_size = allocator.tokens_per_page
@@ -191,16 +191,13 @@ class PagedRows:
         heads = allocator.num_key_value_heads
         self._read = (address[:, None] * heads + torch.arange(heads)[:, None]).to(device)
         # Of a long chunk, only the sinks and the end are stored, since the ring would overwrite the rest.
-        self._stored = ((new < sinks) | (new >= past + count - 2 * size)).flatten().nonzero()[:, 0].to(device)
+        self._stored = ((new < sinks) | (new >= past + count - 2 * rule.size)).flatten().nonzero()[:, 0].to(device)
         self._write = address[:, -count:].flatten().to(device)[self._stored]
 
-        def tokens(position: Tensor) -> Positions:
-            return Positions(position.to(device), torch.zeros_like(position, device=device), position.to(device))
-
         # While a history records, the plan evicts and skips nothing.
-        self._history = History.empty(max(row.rule for row in rows), len(rows), device).replace(
-            recording="all", length=int(past.max()), last=tokens(past - 1), slots=tokens(cached)
-        )
+        last, slots = _in_one_document((past - 1).to(device)), _in_one_document(cached.to(device))
+        empty = History.empty(rule, len(rows), device)
+        self._history = empty.replace(recording="all", length=int(past.max()), last=last, slots=slots)
 
     def transaction(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -212,8 +209,12 @@ class PagedRows:
         return self._history
 
     def stage(self, _: Plan) -> list["_LayerPages"]:
-        views = self._allocator._kv_token_views  # noqa: SLF001
+        views = self._allocator._kv_token_views  # noqa: SLF001 (its own update would evict the sinks)
         return [_LayerPages(views[layer], self._read, self._stored, self._write) for layer in sorted(views)]
+
+
+def _in_one_document(position: Tensor) -> Positions:
+    return Positions(position, torch.zeros_like(position), position)
 
 
 class _LayerPages(NamedTuple):

@@ -126,10 +126,6 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return not is_hooked and "forward" not in vars(layer) and nn.Linear.forward is _LINEAR_FORWARD
 
 
-def batching_config() -> Any:
-    return transformers.ContinuousBatchingConfig()
-
-
 def register_classes(model_type: str, classes: dict[str, Any]) -> None:
     """Trainer shifts labels for smoothing, and pipelines accept a model, only if a table of names holds its class."""
     for auto_class, model in classes.items():

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batching import start_batching
 from .cache import XPosCache
 from .compat import GenerationMixin, checked_cache
 
@@ -32,6 +31,8 @@ class XPosGenerationMixin(GenerationMixin):
         self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
     ) -> Any:
         """`GenerationMixin.init_continuous_batching`. Each request holds at most three blocks of pages."""
+        from .batching import start_batching  # Imported late, so that the model loads even if the manager has moved.
+
         return start_batching(self, generation_config, continuous_batching_config, workload_hints)
 
     def before_batching(self) -> None:
