@@ -7,11 +7,9 @@ from transformers import Trainer, TrainingArguments
 from xpos_hf.model import loss
 
 
-@pytest.fixture(autouse=True, params=["torch's function", "older torch"])
-def small_chunks(request, monkeypatch):
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_TOKENS", 5)
-    if request.param == "older torch":
-        monkeypatch.delattr(torch.nn.functional, "linear_cross_entropy", raising=False)
 
 
 def loss_and_gradients(model, ids, autocast=None, scale=1.0, **options):

@@ -44,17 +44,13 @@ def _total_loss(head: Any, states: Tensor, targets: Tensor) -> Tensor:
         return token_losses(head, states, targets).sum()  # An adapter, a quantizer or a hook has to be called.
     device = states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype
-    if dtype.itemsize >= 4 and hasattr(nn.functional, "linear_cross_entropy"):
-        chunking = nn.LinearCrossEntropyOptions(batch_chunk_size=CHUNK_TOKENS, allow_retain_graph=True)
-        return nn.functional.linear_cross_entropy(states, head.weight, targets, reduction="sum", options=chunking)
     return _LossWithGradients.apply(states, head.weight, targets, dtype)
 
 
 class _LossWithGradients(torch.autograd.Function):
     """The summed loss. Each chunk's gradients are taken while its logits are at hand, so nothing is computed twice.
 
-    It stands in for torch's `linear_cross_entropy` before 2.13, and in 16 bits: that ignores autocast, and rounds the
-    loss to its inputs' dtype.
+    Torch's `linear_cross_entropy` is new in 2.13, ignores autocast, and rounds the loss to its inputs' dtype.
     """
 
     @staticmethod
