@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compat import Cache
+from .compat import Cache, mark_static_address
 from .configuration_xpos import XPosConfig
 from .planning import Plan
 from .positions import BlockRule, History, KeptColumns, Positions, Recording, Write
@@ -452,6 +452,5 @@ def _copy_into(old: Any, new: Tensor) -> Tensor:
     if old is not None and old.shape == new.shape and _is_writable(old, new):
         return old.copy_(new.detach())
     new = new.detach().clone(memory_format=torch.contiguous_format)
-    if not torch.compiler.is_compiling():
-        torch._dynamo.mark_static_address(new)
+    mark_static_address(new)
     return new

@@ -1,33 +1,48 @@
-"""Everything that the model imports from Transformers, but for the config's base class.
+"""What the model imports from Transformers, and the private parts of it and of torch that it relies on.
 
 Published checkpoints hold this code, and one moved import would stop them all from loading. So small helpers are
-written out here, and an internal that the model can do without is used only if it is there.
+written out here. The other private hooks are in `generation.py` and `batching.py`.
 """
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import (  # noqa: F401
-    ROPE_INIT_FUNCTIONS,
-    AttentionInterface,
-    Cache,
-    GenerationMixin,
-    GradientCheckpointingLayer,
-    PreTrainedModel,
-    modeling_outputs,
-)
-from transformers.activations import ACT2FN  # noqa: F401
 
-from .configuration_xpos import check_choice
+from .configuration_xpos import TRANSFORMERS_IS_NEWER, VERSION_ADVICE, check_choice
 from .saving import read_code, save_code, save_code_beside
 
+try:
+    from transformers import (  # noqa: F401
+        ROPE_INIT_FUNCTIONS,
+        AttentionInterface,
+        Cache,
+        GenerationMixin,
+        GradientCheckpointingLayer,
+        PreTrainedModel,
+        modeling_outputs,
+    )
+    from transformers.activations import ACT2FN  # noqa: F401
+except ImportError as error:
+    raise ImportError(f"{error}. {VERSION_ADVICE}") from error
+
 _LINEAR_FORWARD = nn.Linear.forward
+
+
+@contextmanager
+def version_advice() -> Iterator[None]:
+    """With an untested Transformers, these errors most likely mean that one of its parts has moved."""
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        if not TRANSFORMERS_IS_NEWER or VERSION_ADVICE in str(error):
+            raise
+        raise type(error)(f"{error}. {VERSION_ADVICE}") from error
 
 
 class ModelWithCode(PreTrainedModel):
@@ -75,7 +90,7 @@ def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         if (old_name := kwargs.pop("past_key_values", None)) is not None and kwargs.get("cache") is None:
             kwargs["cache"] = old_name
         return_dict, cache = kwargs.pop("return_dict", None), args[3] if len(args) > 3 else kwargs.get("cache")
-        with nullcontext() if cache is None else checked_cache(cache).transaction():
+        with version_advice(), nullcontext() if cache is None else checked_cache(cache).transaction():
             output = forward(self, *args, **kwargs)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
@@ -121,8 +136,8 @@ def is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling the layer would do nothing but multiply by its weight. Torch has no public list of hooks."""
     if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter or layer.bias is not None:
         return False
-    kinds = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
-    is_hooked = any(getattr(layer, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}") for kind in kinds)
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    is_hooked = any(getattr(layer, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
     return not is_hooked and "forward" not in vars(layer) and nn.Linear.forward is _LINEAR_FORWARD
 
 
@@ -138,6 +153,12 @@ def register_classes(model_type: str, classes: dict[str, Any]) -> None:
 def is_exporting() -> bool:
     """Asked from outside the graph: inside, torch 2.11 says yes to `torch.compile` too."""
     return torch.compiler.is_exporting()
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Tell CUDA graphs that the tensor stays where it is. There is no public way."""
+    if not torch.compiler.is_compiling():
+        torch._dynamo.mark_static_address(tensor)
 
 
 def symbolic_int(value: Tensor) -> int:

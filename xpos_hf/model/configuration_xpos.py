@@ -9,7 +9,17 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+import transformers
+
+_VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+TRANSFORMERS_IS_NEWER = _VERSION > (5, 27)
+VERSION_ADVICE = (
+    f"This xPos code works with Transformers 5.24 to 5.27, and has met {transformers.__version__}. Run `pip install "
+    "'transformers>=5.24,<5.28'`. Or, for a newer Transformers, install the newest xpos-hf and import it before "
+    "loading: it then takes the place of the code in a checkpoint."
+)
+if _VERSION < (5, 24):  # This is the first file that loading a checkpoint runs.
+    raise ImportError(VERSION_ADVICE)
 
 POSITION_SCHEMES = ("xpos", "rope", "alibi")
 
@@ -35,7 +45,7 @@ _ATTENTION_SETTINGS = (
 )
 
 
-class XPosConfig(PreTrainedConfig):
+class XPosConfig(transformers.PreTrainedConfig):
     """Configuration of a Llama-shaped decoder with xPos and blockwise causal attention.
 
     Fields that are not listed mean what they mean in `LlamaConfig`.
@@ -53,8 +63,8 @@ class XPosConfig(PreTrainedConfig):
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         lookback_keys: How many of the keys that the blocks have dropped a query may fetch, per head. Above 0, the
             cache keeps all keys.
-        prompt_blocks: Read only this many of a prompt's last blocks, and the sinks. It is faster and not exact. By
-            default all are read that can matter: one more than there are layers.
+        prompt_blocks: Prefill only this many of a prompt's last blocks, and the sinks. It is faster and not exact. By
+            default it is all that can matter: one more than there are layers.
         chunked_loss: In training mode, compute the loss of `labels` without holding all logits, and return none.
         max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
     """
@@ -127,7 +137,7 @@ class XPosConfig(PreTrainedConfig):
 
     @property
     def prefill_blocks(self) -> int:
-        """Of a prompt that is skipped, up to the block of the first output."""
+        """How many of a long prompt's blocks go through the model, up to that of the first output."""
         return min(self.prompt_blocks or sys.maxsize, self.num_hidden_layers + 1)
 
     def attention_settings(self) -> dict[str, Any]:

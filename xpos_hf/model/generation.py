@@ -7,20 +7,26 @@ import torch
 from torch import Tensor
 
 from .cache import XPosCache
-from .compat import GenerationMixin, checked_cache
+from .compat import GenerationMixin, checked_cache, version_advice
+from .configuration_xpos import VERSION_ADVICE
+
+_HOOK_HAS_MOVED = f"generate() no longer calls _prepare_cache_for_generation. {VERSION_ADVICE}"
 
 
 class XPosGenerationMixin(GenerationMixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """`GenerationMixin.generate`. Of a long prompt, the model reads only the part that can change the result.
+        """`GenerationMixin.generate`. Of a long prompt, only the part that can change the result is computed.
 
         It also takes `num_sink_tokens`: how many leading tokens stay visible in this call, such as a system prompt's.
         """
+        if not hasattr(GenerationMixin, "_prepare_cache_for_generation"):
+            raise RuntimeError(_HOOK_HAS_MOVED)
         _check_cache_implementation(kwargs.get("cache_implementation"))
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         backup = checked_cache(cache).backup() if cache is not None else None
         try:
-            result = super().generate(*args, **kwargs)
+            with version_advice():
+                result = super().generate(*args, **kwargs)
             cache, backup = getattr(result, "cache", cache), None
             return result
         finally:
@@ -31,9 +37,10 @@ class XPosGenerationMixin(GenerationMixin):
         self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
     ) -> Any:
         """`GenerationMixin.init_continuous_batching`. Each request holds at most three blocks of pages."""
-        from .batching import start_batching  # Imported late, so that the model loads even if the manager has moved.
+        with version_advice():
+            from .batching import start_batching  # Late, so that the model loads even if the manager has moved.
 
-        return start_batching(self, generation_config, continuous_batching_config, workload_hints)
+            return start_batching(self, generation_config, continuous_batching_config, workload_hints)
 
     def before_batching(self) -> None:
         """Called just before the batching thread starts. `xpos_hf.cpu.optimize` hands it the cores here."""
@@ -48,6 +55,7 @@ class XPosGenerationMixin(GenerationMixin):
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **_: Any
     ) -> None:
+        """The stock hook can make only stock caches."""
         implementation, cache = generation_config.cache_implementation, model_kwargs.get("cache")
         _check_cache_implementation(implementation)
         mask = model_kwargs.get("attention_mask")
@@ -69,7 +77,7 @@ class XPosGenerationMixin(GenerationMixin):
                 cache.check_sinks(self.config, sinks)
             if implementation is not None or generation_config.use_cache is False:
                 raise ValueError("When you pass a cache, leave out cache_implementation and use_cache=False.")
-            cache._is_user_defined = True
+            cache._is_user_defined = True  # As the stock hook does: the loop must not run a step ahead on it.
             copies = max(generation_config.num_beams, generation_config.num_return_sequences)
             if copies > 1 and cache.batch_size == batch_size:
                 cache.batch_repeat_interleave(copies)
@@ -101,7 +109,7 @@ class XPosGenerationMixin(GenerationMixin):
     def _prepare_attention_mask_for_generation(
         self, inputs: Tensor, generation_config: Any, model_kwargs: dict[str, Any]
     ) -> Tensor:
-        """The stock guess makes five copies of the prompt, which takes as long as our reading it."""
+        """The stock guess makes five copies of the prompt, which takes as long as our prefill."""
         ids, pad = model_kwargs.get("input_ids", inputs), generation_config.pad_token_id
         # An assistant is given the main model's mask. If there is none, pad tokens in the text are text.
         if ids.shape[1] == 0 or (pad is not None and not generation_config.is_assistant and (ids == pad).any()):
@@ -123,6 +131,8 @@ class XPosGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
+        if is_first_iteration and cache is not None and not hasattr(cache, "history"):  # Not a user's: that is refused.
+            raise RuntimeError(_HOOK_HAS_MOVED)
         if num_sink_tokens is not None:
             kwargs["num_sink_tokens"] = num_sink_tokens
         if "prompt_length" in kwargs:  # Without a cache, the tokens that would have looked back do so again.
@@ -137,7 +147,7 @@ class XPosGenerationMixin(GenerationMixin):
                     "least one more."
                 )
             if attention_mask is not None and not cache.history.agrees_with(attention_mask):
-                # As when a row that ended early was fed pad tokens, which this mask hides. Rereading is cheap.
+                # As when a row that ended early was fed pad tokens, which this mask hides. A new prefill is cheap.
                 if attention_mask.shape[1] != given:
                     raise ValueError("attention_mask has other padding than the cache. Pass generate() the whole text.")
                 cache.clear()

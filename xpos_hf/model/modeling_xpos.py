@@ -23,6 +23,7 @@ from .compat import (
     register_classes,
     selected_hidden_states,
     slice_logits_to_keep,
+    version_advice,
 )
 from .configuration_xpos import XPosConfig, check_choice
 from .generation import XPosGenerationMixin
@@ -160,6 +161,7 @@ class XPosPreTrainedModel(ModelWithCode):
     _supports_sdpa = True
     _can_compile_fullgraph = True
 
+    @version_advice()
     def __init__(self, config: XPosConfig) -> None:
         config.check_values()
         # Saving would name only the saved class, and the other auto classes would then need the package.

@@ -246,7 +246,7 @@ class History(NamedTuple):
         if self.recording != "assistant" and (needed_from < self.complete_from).any():
             raise ValueError(
                 f"The cache cannot go back to {length} tokens, since the block before them has been dropped. Keep a "
-                "copy.deepcopy; or call activate_past_recording() before it reads them, and go back in one crop."
+                "copy.deepcopy; or call activate_past_recording() before it takes them, and go back in one crop."
             )
         real_removed = (self.slots.column >= length).sum(dim=1, keepdim=True)
         padding = self.padding - (self.length - length - real_removed)

@@ -110,7 +110,7 @@ def use_one_device(args: TrainingArguments, checkpoint: Path | None) -> None:
     if state.get("train_batch_size") != args.train_batch_size:
         launch = f"torchrun --nproc-per-node {args.n_gpu} -m xpos_hf train ..."
         logger.warning("Training on one of %d GPUs. To use all, run: %s", args.n_gpu, launch)
-        args._n_gpu = 1  # noqa: SLF001
+        args._n_gpu = 1  # noqa: SLF001 (no argument turns DataParallel off)
 
 
 def data_seed(args: TrainingArguments) -> int:

@@ -46,7 +46,7 @@ def model_config(recipe: Recipe, output: Path) -> Any:
             logger.warning("Left out model.qk_norm: the weights of %s decide it.", recipe.start_from)
         # A recipe's vocab_size is only what it asks of a new tokenizer.
         fields = {name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")}
-        config._attn_implementation = fields.pop("attn_implementation", None)
+        config._attn_implementation = fields.pop("attn_implementation", None)  # It has no public setter.
         config.update(fields)
         config.check_values()
         return config
