@@ -22,6 +22,7 @@ plain_and_optimized = pytest.mark.parametrize("prepare", [lambda model: model, o
 @pytest.fixture(autouse=True)
 def even_for_small_layers(monkeypatch):
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(linear, "is_amd", lambda: True)
     monkeypatch.setattr(linear, "prefers_onednn", torch.backends.mkldnn.is_available)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 
@@ -44,6 +45,25 @@ def test_each_matmul_gives_the_layers_own_result(outputs, is_shared, bias, token
     torch.testing.assert_close(output, layer(states))
     assert ("aten.bmm.default" in log.names) == (is_shared and tokens[0] in (1, 3, 8))
     assert (ONEDNN in log.names) == (tokens[0] == 17 and torch.backends.mkldnn.is_available())
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+@torch.no_grad()
+def test_other_processors_keep_the_default_for_one_token(monkeypatch, tokens):
+    monkeypatch.setattr(linear, "is_amd", lambda: False)
+    with KernelLog() as log:
+        optimize(nn.Sequential(nn.Linear(10, 24)))(torch.randn(tokens, 10))
+    assert ("aten.bmm.default" in log.names) == (tokens > 1)
+
+
+@pytest.mark.parametrize("size", [0, 1e-4, 1, 1e4])
+@torch.no_grad()
+def test_the_norm_is_the_models_at_any_size(size):
+    states = size * torch.randn(2, 5, 32)
+    with KernelLog() as log:
+        output = optimize(tiny_model()).model.norm(states)
+    torch.testing.assert_close(output, tiny_model().model.norm(states))
+    assert "aten.linalg_vector_norm.default" in log.names
 
 
 @pytest.mark.parametrize(

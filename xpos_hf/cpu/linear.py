@@ -20,33 +20,43 @@ class CpuLinear(nn.Linear):
     """Anything but plain fp32 inference is left to `nn.Linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if _is_plain_inference(input, weight):
-            tokens = input.numel() // weight.shape[1]
-            if 0 < tokens <= FEW_TOKENS and (parts := _number_of_parts(weight)) > 1:
-                output = _matmul_in_parts(input, weight, parts)
-                return output if bias is None else output + bias
-            if tokens > FEW_TOKENS and _suits_onednn(input, weight):
-                output = torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")  # noqa: SLF001
+        # Only on AMD's processors does MKL fail to share a single token's matmul out among the cores.
+        if not torch.compiler.is_compiling() and (input.numel() > self.in_features or is_amd()):
+            weight, bias = self.weight, self.bias
+            if (
+                is_plain_inference(input)
+                and _is_plain_weight(weight)
+                and (output := _matmul(input, weight)) is not None
+            ):
                 return output if bias is None else output + bias
         return super().forward(input)
 
 
-def _is_plain_inference(states: Tensor, weight: Tensor) -> bool:
+def is_plain_inference(states: Tensor) -> bool:
+    """In fp32 on a CPU. Another type of tensor is sharded or being traced."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return False
-    # Another type is sharded, quantized or being differentiated.
-    is_plain = type(weight) is nn.Parameter and type(states) is Tensor and nn.Linear.forward is _STOCK_FORWARD
-    is_fp32 = states.dtype is weight.dtype is torch.float32
-    return is_plain and is_fp32 and states.is_cpu and weight.is_contiguous() and weight.numel() >= MIN_WEIGHTS
+    return type(states) is Tensor and states.dtype is torch.float32 and states.is_cpu
 
 
-def _number_of_parts(weight: Tensor) -> int:
-    return math.gcd(weight.shape[0], torch.get_num_threads())
+def _is_plain_weight(weight: Tensor) -> bool:
+    """Another type is sharded, quantized or being differentiated."""
+    is_stock = type(weight) is nn.Parameter and nn.Linear.forward is _STOCK_FORWARD
+    return is_stock and weight.dtype is torch.float32 and weight.is_contiguous() and weight.numel() >= MIN_WEIGHTS
+
+
+def _matmul(states: Tensor, weight: Tensor) -> Tensor | None:
+    """`None` where torch's default is best."""
+    tokens = states.numel() // weight.shape[1]
+    if 0 < tokens <= FEW_TOKENS and (parts := math.gcd(weight.shape[0], torch.get_num_threads())) > 1:
+        return _matmul_in_parts(states, weight, parts)
+    if tokens > FEW_TOKENS and _suits_onednn(states, weight):
+        return torch.ops.mkldnn._linear_pointwise(states, weight, None, "none", [], "")  # noqa: SLF001 (no public way in)
+    return None
 
 
 def _matmul_in_parts(states: Tensor, weight: Tensor, parts: int) -> Tensor:
-    """On some CPUs, MKL shares a thin matmul out badly among the cores, but a batch of them well."""
+    """MKL shares a thin matmul out badly among the cores, but a batch of them well."""
     rows = states.reshape(1, -1, states.shape[-1]).expand(parts, -1, -1)
     output = torch.bmm(rows, weight.view(parts, -1, weight.shape[1]).mT)
     return output.transpose(0, 1).reshape(*states.shape[:-1], -1)
@@ -62,7 +72,12 @@ def _suits_onednn(states: Tensor, weight: Tensor) -> bool:
 def prefers_onednn() -> bool:
     """On AMD's processors, MKL leaves AVX-512 unused."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return "AMD" in cpu_name() and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return is_amd() and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+@cache
+def is_amd() -> bool:
+    return "AMD" in cpu_name()
 
 
 def cpu_name() -> str:

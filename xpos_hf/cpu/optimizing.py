@@ -4,12 +4,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..model.modeling_xpos import XPosRMSNorm
 from .linear import CpuLinear
+from .norm import CpuRMSNorm
 from .threads import release_cpu_threads
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FASTER: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: CpuLinear}
+_FASTER: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: CpuLinear, XPosRMSNorm: CpuRMSNorm}
 
 
 def optimize(model: Model) -> Model:
