@@ -244,7 +244,7 @@ def serve(
     dtype: Dtype = None,
 ) -> None:
     """Start Transformers' OpenAI-compatible server, with each request's system prompt pinned."""
-    from xpos_hf.chat.server import serve
+    from xpos_hf.serve.server import serve
 
     serve(model, host, port, max_tokens, users, device=device, dtype=dtype, **_given(lookback_keys=lookback))
 

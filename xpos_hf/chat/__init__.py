@@ -1,4 +1,4 @@
-"""Conversations that hold their own cache, and the OpenAI-compatible server."""
+"""Conversations that hold their own cache."""
 
 from .conversation import Conversation
 

@@ -15,8 +15,8 @@ from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.response import ResponseHandler
 from transformers.cli.serving.utils import BaseHandler
 
+from ..chat.prompts import sinks_to_pin, system_prompt_length
 from ..errors import InputError, first_line
-from .prompts import sinks_to_pin, system_prompt_length
 
 # These would change how the prompt is made, or run a template of the client's own.
 _NOT_TEMPLATE_VARIABLES = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"documents"}
