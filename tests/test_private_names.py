@@ -1,0 +1,91 @@
+"""Every private name of another library that the package uses, and the source that must still hold it.
+
+One test fails when such a name moves, and the other when the package takes up a new one. The reasons stand beside
+each use. What they do is tested with the feature that needs them.
+"""
+
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import xpos_hf
+
+MODELS, GENERATION = "transformers.modeling_utils", "transformers.generation.utils"
+BATCHING, SERVING = "transformers.generation.continuous_batching", "transformers.cli.serving.utils"
+
+PRIVATE_NAMES = {
+    "model/modeling_xpos.py": {  # What every model of Transformers declares.
+        MODELS: "_can_compile_fullgraph _no_split_modules _skip_keys_device_placement _supports_sdpa",
+        "transformers.models.llama.modeling_llama": "_tied_weights_keys _tp_plan",
+    },
+    "model/configuration_xpos.py": {"transformers.modeling_rope_utils": "_validate_yarn_rope_parameters"},
+    "model/compat.py": {
+        MODELS: "_attn_implementation _check_and_adjust_attn_implementation _get_files_timestamps",
+        "transformers.models.auto.auto_factory": "_model_mapping",
+        "torch": "_check _dynamo",
+        "torch._library.fake_impl": "_shape_env",
+        "torch.nn.modules.module": "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
+    },
+    "model/generation.py": {
+        GENERATION: "_get_candidate_generator _is_user_defined _mask_length _prepare_attention_mask_for_generation "
+        "_prepare_cache_for_generation _prepare_position_ids_for_generation"
+    },
+    "model/batching.py": {
+        f"{BATCHING}.continuous_api": "_attn_implementation _cached_continuous_batching_manager",
+        f"{BATCHING}.cache_allocators.sliding_attention": "_kv_token_views",
+    },
+    "cpu/linear.py": {"torch._inductor.fx_passes.mkldnn_fusion": "_linear_pointwise"},
+    "data/caching.py": {"datasets.arrow_dataset": "_fingerprint"},
+    "hub/pushing.py": {"huggingface_hub.hf_api": "_validate_yaml"},
+    "training/arguments.py": {"transformers.training_args": "_n_gpu"},
+    "training/models.py": {"transformers.configuration_utils": "_attn_implementation"},
+    "training/trainer.py": {
+        "transformers.trainer": "_get_train_sampler _issue_warnings_after_load _maybe_log_save_evaluate "
+        "_prepare_inputs _run_epoch _save_checkpoint"
+    },
+    "serve/engine.py": {
+        SERVING: "_build_continuous_batching_kwargs _start_continuous_batching",
+        GENERATION: "_get_logits_processor _prepare_generation_config _prepare_special_tokens",
+    },
+    "serve/handlers.py": {SERVING: "_build_generation_kwargs _tokenizer_thread _validate_request"},
+}
+USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names in by.items() for name in names.split()]
+
+
+@pytest.mark.parametrize(("file", "module", "name"), USES)
+def test_it_has_not_moved(file, module, name):
+    if file.startswith("serve/") and transformers.__version__.startswith("5.24."):
+        pytest.skip("The server needs a later Transformers.")
+    assert re.search(rf"\b{name}\b", inspect.getsource(importlib.import_module(module)))
+    assert not name.endswith("_hooks") or hasattr(torch.nn.modules.module, f"_global{name}")
+
+
+def private_names_in(source):
+    """Those that it uses and does not define, defines and never uses, or passes on to `super()`."""
+    nodes = list(ast.walk(ast.parse(source)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    used = {node.attr for node in attributes}
+    members = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
+    declared = {x.name for x in members if isinstance(x, ast.FunctionDef)}
+    declared |= {ast.unparse(x.targets[0]) for x in members if isinstance(x, ast.Assign)}
+    own = {"self"} | {node.name.lower() for node in nodes if isinstance(node, ast.ClassDef)}
+    stored = {x.attr for x in attributes if isinstance(x.ctx, ast.Store) and ast.unparse(x.value) in own}
+    inherited = {x.attr for x in attributes if ast.unparse(x.value) == "super()"}
+    by_string = set(re.findall(r'(?:get|has)attr\(.*?, "(\w+)"', source) + re.findall(r'"(\w+_hooks)"', source))
+    names = (used - declared - stored) | (declared - used) | inherited | by_string
+    return {name for name in names if re.fullmatch(r"_[a-z]\w*", name)} - {"_asdict", "_replace", "_merge"}
+
+
+def test_no_other_is_used_and_nothing_walks_the_call_stack():
+    package = Path(xpos_hf.__file__).parent
+    sources = {x.relative_to(package).as_posix(): x.read_text(encoding="utf-8") for x in package.rglob("*.py")}
+    found = {(file, name) for file, source in sources.items() for name in private_names_in(source)}
+    assert found <= {(file, name) for file, _, name in USES}
+    assert all(name in sources[file] for file, _, name in USES)
+    assert not any(re.search(r"walk_stack|_getframe|currentframe|inspect\.stack", x) for x in sources.values())
