@@ -73,8 +73,8 @@ def test_a_late_turn_reads_only_its_own_tokens(tokenizer, template, fields):
         counts.clear()
         chat.regenerate() if turn == 15 else chat.send(MESSAGES[0], replace=turn == 17)
         assert sum(counts) < (110 if turn == 17 else 80)
-        sizes.append(stored_bytes(chat._reader.cache))
-    assert chat._reader.cache.get_seq_length() > 350
+        sizes.append(stored_bytes(chat._prefix.cache))
+    assert chat._prefix.cache.get_seq_length() > 350
     assert len(set(sizes[8:])) == 1
 
 

@@ -20,8 +20,8 @@ from ..model.saving import read_file, write_file
 from ..support.folders import writing_to
 from ..support.loading import StrPath
 from ..support.streaming import TextStreamer
+from .prefix_cache import PrefixCache
 from .prompts import Message, Prompts, sinks_to_pin
-from .reader import Reader
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _FIXED |= {"return_dict_in_generate": False, "cache_implementation": None, "toke
 
 
 class Conversation:
-    """A chat of any length, in which the system prompt stays visible and the model reads only what is new.
+    """A chat of any length, in which the system prompt stays visible and only new tokens are prefilled.
 
     Args:
         model: An `XPosForCausalLM`.
@@ -62,7 +62,8 @@ class Conversation:
         self._prompts = Prompts(tokenizer, self._template_options)
         if (sinks := options.pop("num_sink_tokens", None)) is None:
             sinks = sinks_to_pin(model.config, self._prompts.system_prompt_length(self._messages))
-        self._reader = Reader(model, XPosCache(model.config, num_sink_tokens=sinks), torch.zeros(0, dtype=torch.int32))
+        cache = XPosCache(model.config, num_sink_tokens=sinks)
+        self._prefix = PrefixCache(model, cache, torch.zeros(0, dtype=torch.int32))
         self._open_stream: Callable[[], Generator[str, None, None] | None] = lambda: None
 
     @property
@@ -73,7 +74,7 @@ class Conversation:
     @property
     def num_sink_tokens(self) -> int:
         """How many tokens are pinned. Given this, `generate()` makes the same replies from the whole history."""
-        return self._reader.cache.num_sink_tokens
+        return self._prefix.cache.num_sink_tokens
 
     def send(self, message: str, *, replace: bool = False, **options: Any) -> str:
         """The reply to a message, which takes the place of the last turn if `replace` is set.
@@ -107,7 +108,7 @@ class Conversation:
     def save(self, path: StrPath) -> None:
         """Write the transcript and the cache to one file. It replaces an earlier one, and no other file."""
         self._close_stream()
-        cache = self._reader.cache
+        cache = self._prefix.cache
         if not cache.is_consistent:
             cache.clear()
         try:
@@ -115,14 +116,14 @@ class Conversation:
         except TypeError as error:
             raise InputError(f"To be saved, template_options must be JSON: {error}.") from None
         tensors, fields = cache.file_contents()
-        tensors["tokens"] = self._reader.tokens[: cache.get_seq_length()]
+        tensors["tokens"] = self._prefix.tokens[: cache.get_seq_length()]
         tensors["transcript"] = torch.frombuffer(bytearray(transcript, "ascii"), dtype=torch.uint8)
         with writing_to(Path(path).parent, "Make room, or save it elsewhere."):
             write_file(path, tensors, fields)
 
     @classmethod
     def load(cls, path: StrPath, model: Any, tokenizer: Any, **options: Any) -> "Conversation":
-        """A saved conversation. Another model cannot use its cache, and reads the transcript afresh."""
+        """A saved conversation. Another model cannot use its cache, and prefills the transcript afresh."""
         tensors, fields = read_file(path)
         if "transcript" not in tensors:
             raise InputError(f"{path} holds only a cache. Open it with XPosCache.load.")
@@ -137,11 +138,11 @@ class Conversation:
             logger.warning("%s was saved with another model, or other settings. Its text will be read afresh.", path)
         else:
             if options.get("num_sink_tokens") in (None, cache.num_sink_tokens):
-                conversation._reader = Reader(model, cache, tokens)
+                conversation._prefix = PrefixCache(model, cache, tokens)
         return conversation
 
     def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
-        """`generate()` pushes its tokens, so it runs in a thread. Reading does not, so that Ctrl-C stops it at once."""
+        """`generate()` pushes its tokens, so it runs in a thread. Prefill does not, so Ctrl-C stops it at once."""
         waiting: SimpleQueue[str | None] = SimpleQueue()
         is_wanted = True
 
@@ -166,17 +167,17 @@ class Conversation:
     def _turn(
         self, message: str, replace: bool, options: dict[str, Any]
     ) -> Iterator[tuple[Callable[[Callable[[str], None]], None], list[str]]]:
-        """Read the prompt. The block runs the function that generates, and lists the pieces of the reply."""
+        """Prefill the prompt. The block runs the function that generates, and lists the pieces of the reply."""
         options = self._settings(options)
         messages = [*self._messages[: last_turn(self._messages) if replace else None], _message("user", message)]
         prompt = self._prompts.tokens_of(messages)
         if not len(prompt):
             raise InputError("The first message is empty.")
-        self._reader.read(prompt)
+        self._prefix.prefill(prompt)
         context = prompt[-TextStreamer.CONTEXT_NEEDED :].tolist() if self._prompts.is_plain else []
 
         def generate(on_text: Callable[[str], None]) -> None:
-            self._reader.generate(TextStreamer(self._tokenizer, context, on_text), options)
+            self._prefix.generate(TextStreamer(self._tokenizer, context, on_text), options)
 
         pieces: list[str] = []
         is_whole = False
@@ -194,7 +195,7 @@ class Conversation:
                 raise InputError(
                     f"A conversation streams one reply, with its own cache and length. It takes no {name}."
                 )
-        length = self._reader.model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
+        length = self._prefix.model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
         return {"max_new_tokens": length, "tokenizer": self._tokenizer} | options | _FIXED
 
     def _close_stream(self) -> None:

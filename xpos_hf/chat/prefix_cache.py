@@ -1,4 +1,4 @@
-"""A cache, with the tokens that it holds. It is brought to each new prompt with as little reading as can be."""
+"""A cache, with the tokens that it holds. It is brought to each new prompt with the shortest prefill that will do."""
 
 from contextlib import suppress
 from typing import Any
@@ -17,22 +17,22 @@ _COPIES = 2
 
 # `generate()` copies its input at every step. It gets the whole text only for the settings that look at all of it.
 _RECENT_TOKENS = 256
-_READ_WHOLE_TEXT = (
+_NEED_WHOLE_TEXT = (
     *("repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
     *("prompt_lookup_num_tokens", "assistant_model", "assistant_early_exit", "min_length", "watermarking_config"),
     *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate"),
 )
 
 
-class Reader:
+class PrefixCache:
     def __init__(self, model: Any, cache: XPosCache, tokens: Tensor) -> None:
         """The cache holds the start of `tokens`. Its own length says how much, even after an interrupt."""
         self.model, self.cache, self.tokens = model, cache, tokens
         self._copies: dict[int, Contents] = {}
 
     @torch.no_grad()
-    def read(self, prompt: Tensor) -> None:
-        """Read all of a prompt but its end."""
+    def prefill(self, prompt: Tensor) -> None:
+        """All of a prompt but its end."""
         self._go_back(min(common_length(self.tokens, prompt), len(prompt) - 1))
         self.tokens, start, stop = prompt, self.cache.get_seq_length(), len(prompt) - _REVISABLE_TOKENS
         if start < stop:
@@ -41,9 +41,9 @@ class Reader:
             self._copies = dict([*self._copies.items(), (self.cache.get_seq_length(), copy)][-_COPIES:])
 
     def generate(self, streamer: Any, options: dict[str, Any]) -> None:
-        """Continue the prompt that was last read."""
+        """Continue the prompt that was last prefilled."""
         settings = vars(self.model.generation_config) | options
-        needs_all = any(_is_on(name, settings.get(name)) for name in _READ_WHOLE_TEXT)
+        needs_all = any(_is_on(name, settings.get(name)) for name in _NEED_WHOLE_TEXT)
         prompt, device = self.tokens, self.model.device
         ids = prompt[None, 0 if needs_all else -_RECENT_TOKENS :].to(device, torch.long)
         mask = torch.ones((), dtype=torch.bool, device=device).expand(1, len(prompt))
