@@ -175,12 +175,14 @@ entry_points(group="console_scripts")["xpos-hf"].load()()
         ("train --help", 0, "--overwrite"),
         ("--version", 0, "xpos-hf 0."),
         ("eval --dta", 2, "--data"),
+        ("demo", 1, "Error: import of"),
     ],
 )
 def test_help_and_mistyped_options_import_nothing_heavy(arguments, code, words):
     result = python("-c", ANSWER_WITHOUT_TORCH, *arguments.split(), check=False, env={"TERM": "dumb"})
     assert result.returncode == code
     assert words in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_device_and_dtype_reach_the_model(command, trained, corpus, tmp_path):

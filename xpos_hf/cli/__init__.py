@@ -1,5 +1,5 @@
-"""What the `xpos-hf` command does beyond the workflows. Its arguments are in `xpos_hf_cli`."""
+"""The `xpos-hf` command."""
 
-from xpos_hf_cli import app, main
+from .commands import app, main
 
 __all__ = ["app", "main"]

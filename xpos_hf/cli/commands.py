@@ -1,0 +1,312 @@
+"""The `xpos-hf` command's arguments.
+
+Each command imports its workflow only when it runs, and by its full name. So this file also runs without the package
+imported, and help and a mistyped option are answered at once.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Language models with xPos position embeddings and blockwise causal attention.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+_READING = "Reading the data"
+Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.", show_default=False)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
+_SOURCE = "A file, a folder, a glob or a Hub dataset."
+_SOURCES = f"{_SOURCE} Repeat it to mix several, each with its own options: --data 'A,text_column=body,weight=3'."
+TextColumn = Annotated[list[str] | None, Option(help="The column that holds the text.", rich_help_panel=_READING)]
+Split = Annotated[list[str] | None, Option(help="The split to read.", rich_help_panel=_READING)]
+Config = Annotated[list[str] | None, Option(help="The configuration of a Hub dataset.", rich_help_panel=_READING)]
+Encoding = Annotated[list[str] | None, Option(help="The files' encoding, if not UTF-8.", rich_help_panel=_READING)]
+Separator = Annotated[
+    list[str] | None,
+    Option(help=r"Text between the documents in a text file; \n is a line break.", rich_help_panel=_READING),
+]
+Lookback = Annotated[
+    int | None,
+    Option(min=0, metavar="K", help="Recall text beyond two blocks, with a cache that grows. Try 4; 0 is off."),
+]
+
+
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
+Model = Annotated[str, Argument(help="A folder or a Hub name.")]
+Temperature = Annotated[float | None, Option(min=0, help="0 is greedy. By default as the model says.")]
+TopK = Annotated[int | None, Option(min=0, help="Sample from this many tokens; 0 is all.")]
+TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from this much probability.")]
+Penalty = Annotated[float | None, Option(min=0.01, help="Above 1 discourages repeats.")]
+Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"xpos-hf {version('xpos-hf')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        @wraps(function)
+        def run(**options: Any) -> None:
+            from xpos_hf.cli.messages import start_messages
+
+            start_messages()
+            function(**options)
+
+        return app.command(name)(run)
+
+    return register
+
+
+@_command("demo")
+def demo(output: Output = Path("xpos-demo"), overwrite: Overwrite = False) -> None:
+    """Train a tiny model on Python's own source, and run it at 16 times its training length."""
+    from xpos_hf.cli.demo import run_demo
+
+    run_demo(output, overwrite)
+
+
+@_command("train")
+def train(
+    recipe: Annotated[str, Argument(help="tiny, tiny-mixed, small, medium, tune, tune-lora, or a YAML file.")],
+    output: Annotated[Path, Option("--output", "-o", help="A new or empty folder, or that of a run to resume.")],
+    data: Annotated[list[str] | None, Option("--data", help=_SOURCES)] = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")] = None,
+    start_from: Annotated[str | None, Option("--from", help="An xPos checkpoint to start from.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")] = None,
+    overwrite: Overwrite = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the time it would take, and stop.")] = False,
+    text_column: TextColumn = None,
+    split: Split = None,
+    config: Config = None,
+    separator: Separator = None,
+    encoding: Encoding = None,
+    streaming: Annotated[
+        bool, Option("--streaming", help="Write no tokens to disk.", rich_help_panel=_READING)
+    ] = False,
+    keep_special_tokens: Annotated[
+        bool, Option("--keep-special-tokens", help="For text that a template has rendered.", rich_help_panel=_READING)
+    ] = False,
+    device: Annotated[str | None, Option(help="cpu, or the kind of GPU. By default a GPU, if there is one.")] = None,
+    dtype: Annotated[str | None, Option(help="The arithmetic's: float32, bfloat16 or float16.")] = None,
+) -> None:
+    """Train a model from a recipe. The same command resumes a run that was stopped."""
+    from xpos_hf import training
+    from xpos_hf.cli.options import reading_options, training_overrides
+    from xpos_hf.training.recipe import parse_settings
+
+    reading = reading_options(len(data or ()), text_column, split, config, separator, encoding)
+    reading |= _given(tokenizer=tokenizer, streaming=streaming or None, keep_special_tokens=keep_special_tokens or None)
+    overrides = parse_settings(settings or []) | {f"data.{key}": value for key, value in reading.items()}
+    overrides |= _given(start_from=start_from) | training_overrides(device, dtype)
+    training.train(training.load_recipe(recipe, overrides), data, output, overwrite=overwrite, dry_run=dry_run)
+
+
+@_command("eval")
+def evaluate(
+    models: Annotated[list[str], Argument(help="Folders or Hub names of causal language models.")],
+    data: Annotated[list[str], Option("--data", help=_SOURCE, show_default=False)],
+    output: Output,
+    lengths: Annotated[str | None, Option(help="Such as 256,512. By default ¼ to 4 training lengths.")] = None,
+    distances: Annotated[str | None, Option(help="For recall. By default powers of two.")] = None,
+    masks: Annotated[str | None, Option("--mask", help="blockwise, full or a block size; or several.")] = None,
+    lookback: Annotated[str | None, Option(metavar="K", help="Look-back keys, such as 4; or several: 0,4.")] = None,
+    measures: Annotated[str, Option(help="There are also retrieval and documents.")] = "perplexity,resolution,recall",
+    targets: Annotated[int | None, Option(min=1, help="Tokens scored per document; by default the top length.")] = None,
+    max_documents: Annotated[int, Option(min=1, help="How many documents to score.")] = 32,
+    update_card: Annotated[bool, Option("--update-card", help="Add the results to each model's card.")] = False,
+    text_column: TextColumn = None,
+    split: Split = None,
+    config: Config = None,
+    separator: Separator = None,
+    encoding: Encoding = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Measure perplexity by length, attention resolution, recall by distance, and retrieval."""
+    from xpos_hf import evaluation
+    from xpos_hf.cli.options import numbers, only_source, reading_options, words
+    from xpos_hf.evaluation.report import tables
+    from xpos_hf.support.terminal import console, print_table, printable
+
+    results = evaluation.evaluate(
+        models,
+        only_source(data),
+        output,
+        lengths=numbers("--lengths", lengths),
+        distances=numbers("--distances", distances),
+        masks=words(masks) if masks else None,
+        lookback=numbers("--lookback", lookback),
+        measures=words(measures),
+        targets=targets,
+        max_documents=max_documents,
+        update_card=update_card,
+        device=device,
+        dtype=dtype,
+        **reading_options(1, text_column, split, config, separator, encoding),
+    )
+    for table in tables(results):
+        print_table(*table)
+    console.print(printable(f"results.json and the plots are in {output}."))
+
+
+@_command("generate")
+def generate(
+    model: Model,
+    prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A file of up to 20 MB; - is standard input.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1)] = 200,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+    encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
+    prompt_blocks: Annotated[
+        int | None, Option(min=2, metavar="N", help="Use only the prompt's last N blocks: faster, not exact. Try 8.")
+    ] = None,
+    lookback: Lookback = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Continue a prompt of any length, on standard output."""
+    from xpos_hf.cli.completion import choose_prompt, stream_completion
+    from xpos_hf.support.loading import load_for_inference, load_tokenizer
+
+    text = choose_prompt(prompt, prompt_file, encoding)
+    options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
+    overrides = _given(lookback_keys=lookback, prompt_blocks=prompt_blocks)
+    loaded = load_for_inference(model, device=device, dtype=dtype, **overrides)
+    stream_completion(loaded, load_tokenizer(model), text, seed, **options)
+
+
+@_command("chat")
+def chat(
+    model: Model,
+    system: Annotated[str | None, Option(help="A system prompt, which stays visible however long you talk.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="In each reply.")] = 512,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+    lookback: Lookback = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Talk to a model for as long as you like: a message a line, from a terminal or a pipe."""
+    from transformers import set_seed
+
+    from xpos_hf.cli.chatting import Chat
+    from xpos_hf.support.loading import load_for_inference, load_tokenizer
+
+    options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
+    loaded = load_for_inference(model, device=device, dtype=dtype, **_given(lookback_keys=lookback))
+    if seed is not None:
+        set_seed(seed)
+    Chat(loaded, load_tokenizer(model), system, options).run()
+
+
+@_command("serve")
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="The address to listen on. The server asks for no password.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="In a prompt, and in a reply. By default 1,048,576, or 131,072 with look-back.")
+    ] = None,
+    users: Annotated[int, Option(min=1, help="How many requests are batched. Others wait their turn.")] = 16,
+    lookback: Lookback = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Start Transformers' OpenAI-compatible server, with each request's system prompt pinned."""
+    from xpos_hf.serve.server import serve
+
+    serve(model, host, port, max_tokens, users, device=device, dtype=dtype, **_given(lookback_keys=lookback))
+
+
+@_command("convert")
+def convert(
+    model: Annotated[str, Argument(help="A Llama, Mistral, Qwen2, Qwen3 or Phi-3: a folder or a Hub name.")],
+    output: Output,
+    block_size: Annotated[int | None, Option(help="By default 1024, or half the model's context if less.")] = None,
+    sinks: Annotated[int | None, Option(help="Leading tokens that stay visible. By default 4.")] = None,
+    scale_base: Annotated[float | None, Option(help="Apply the decay at this scale; larger is slower.")] = None,
+    decay: Annotated[bool | None, Option(help="Apply xPos's decay, if you will tune the model.")] = None,
+    lookback: Lookback = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. By default the source's.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier conversion.")] = False,
+) -> None:
+    """Give a pretrained RoPE model blockwise attention, so that it runs at any length."""
+    from huggingface_hub.utils import enable_progress_bars
+
+    from xpos_hf.convert import convert
+    from xpos_hf.convert.conversion import describe_memory
+    from xpos_hf.support.terminal import console, printable
+
+    if console.is_terminal and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        enable_progress_bars()
+    options = _given(block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base, lookback_keys=lookback)
+    config = convert(model, output, decay=decay, dtype=dtype, overwrite=overwrite, **options)
+    console.print(printable(f"Saved the model in {output}.\n{describe_memory(config)}"))
+
+
+@_command("push")
+def push(
+    folder: Annotated[Path, Argument(help="A saved model.")],
+    repo_id: Annotated[str, Argument(help="Such as your-name/your-model.")],
+    private: Annotated[bool, Option("--private", help="Make the repository private.")] = False,
+    revision: Annotated[str | None, Option(help="A branch, which is made if it is missing.")] = None,
+) -> None:
+    """Upload a model's weights, code, tokenizer and card to the Hub."""
+    from xpos_hf.hub import push
+
+    print(push(folder, repo_id, private=private or None, revision=revision))
+
+
+def main() -> None:
+    try:
+        app(prog_name="xpos-hf")
+    except ImportError as error:  # Such as too old a Transformers, with which none of the package imports.
+        sys.exit(f"Error: {error}")
+    except (ValueError, OSError) as error:
+        from xpos_hf.cli.messages import exit_with
+
+        exit_with(error)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _sampling(
+    max_new_tokens: int, temperature: float | None, top_k: int | None, top_p: float | None, penalty: float | None
+) -> dict[str, Any]:
+    sampling = {} if temperature == 0 else _given(temperature=temperature, top_k=top_k, top_p=top_p)
+    switch = {"do_sample": bool(sampling)} if sampling or temperature == 0 else {}
+    return _given(max_new_tokens=max_new_tokens, repetition_penalty=penalty) | sampling | switch
