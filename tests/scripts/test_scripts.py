@@ -1,15 +1,42 @@
-"""Each script runs from end to end, at a size at which its figures mean nothing."""
+"""Each script runs from end to end at a tiny size, and reports what it measured."""
 
 import copy
+import importlib
 import json
+import math
+import re
 from pathlib import Path
+from statistics import fmean
 
 import pytest
+import torch
 from helpers import QUICK, SHAPE, as_options, enlarge, python, sentences, write_documents
 from transformers import LlamaConfig, LlamaForCausalLM
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+from xpos_hf.data import Corpus
+from xpos_hf.evaluation import leading_tokens
+
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
+
+
+def run(script, *words):
+    return python("-m", f"scripts.{script}", *words, cwd=ROOT, env={"COLUMNS": "250"})
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    return importlib.import_module("scripts.benchmarks.__main__")
+
+
+def results_in(folder):
+    return {file.stem: json.loads(file.read_text()) for file in folder.glob("*.json")}
+
+
+def numbers_after(title, text):
+    """Those in the first line that has the title."""
+    return [float(number) for number in re.findall(r"-?\d+\.?\d*", text.split(title)[1].splitlines()[0])]
 
 
 @pytest.fixture
@@ -30,46 +57,97 @@ def llama(tmp_path, tokenizer):
     return tmp_path / "llama"
 
 
-def test_every_script_has_a_test():
-    assert {f"test_{file.stem}" for file in SCRIPTS.glob("*.py") if "__main__" in file.read_text()} <= globals().keys()
+def test_every_experiment_has_a_test():
+    scripts = [file for file in ROOT.glob("scripts/experiments/*.py") if "__main__" in file.read_text()]
+    assert scripts
+    assert {f"test_{file.stem}" for file in scripts} <= globals().keys()
 
 
-def test_benchmark(tmp_path):
-    output = python(SCRIPTS / "benchmark.py", "--tiny", "--plot", tmp_path / "plot.png").stdout
-    assert output.count("× speed") == 40
-    assert "× time" in output
+def test_a_race_reports_the_known_speed_and_memory(benchmarks, monkeypatch):
+    clock = [0.0]
+
+    def work(seconds, mib):
+        clock[0] += seconds
+        torch.ones(mib, 2**18)
+
+    monkeypatch.setattr("scripts.measuring.now", lambda: clock[0])
+    monkeypatch.setattr("scripts.benchmarks.limits.Limits.flops", lambda _: 10e9)
+    monkeypatch.setattr("scripts.benchmarks.limits.Limits.bytes", lambda _: 10e9)
+    bench = benchmarks.Bench(SHAPE, 8, torch.device("cpu"), None)
+    assert list(bench.race("A", lambda: work(1, 2), lambda: work(4, 8), 3, [5e9, 8e9])) == [
+        ("A: time", "1,000 ms (50% of 10 GFLOP/s)", "4,000 ms (20% of 10 GFLOP/s)", "4.00× speed (4.00 to 4.00)"),
+        ("A: peak", "2 MiB", "8 MiB", "0.25× memory"),
+    ]
+    peers = {"slow": lambda: 0.9, "best": lambda: 0.2}
+    [(title, ours, _, ratio)] = bench.decoding_race({"B": lambda: 0.1}, peers, 8, [5e8, 5e8], 1)
+    assert (title, ours, ratio) == ("B (best)", "80.0 tokens/s (50% of 10 GB/s)", "2.00× speed")
+
+
+def test_every_section_of_the_benchmark_gives_ratios(benchmarks, tmp_path):
+    output = run("benchmarks", "--tiny", "--plot", tmp_path / "plot.png").stdout
+    tables = re.split("|".join(re.escape(section.__doc__) for section in benchmarks.SECTIONS.values()), output)[1:]
+    assert len(tables) == len(benchmarks.SECTIONS)
+    for table in tables:
+        ratios = [float(ratio) for ratio in re.findall(r"(\S+)× (?:speed|time)", table)]
+        assert ratios
+        assert all(0 < ratio < math.inf for ratio in ratios)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_measure_conversion(books, llama, tmp_path):
-    models = ["--model", llama]
-    python(SCRIPTS / "measure_conversion.py", "--data", books, "--output", tmp_path / "out", "--unit", 16, *models)
-    results = {file.stem: json.loads(file.read_text()) for file in (tmp_path / "out").glob("*.json")}
-    assert len(results) == 10
-    assert len(results["far-xpos"]["loss"]) == 8
+@torch.no_grad()
+def test_conversion(books, llama, tokenizer, tmp_path):
+    run("experiments.conversion", "--data", books, "--output", tmp_path / "out", "--unit", 16, "--model", llama)
+    results, original = results_in(tmp_path / "out"), LlamaForCausalLM.from_pretrained(llama)
+    ids = leading_tokens(Corpus.open(books, split="validation"), tokenizer, 512).tokens
+    losses = torch.nn.functional.cross_entropy(original(ids[:, :-1]).logits.mT, ids[:, 1:], reduction="none")
+    assert results["far-original"]["loss"] == pytest.approx(losses[0].view(8, -1).mean(1).tolist(), rel=1e-4)
+    assert results["near-original"]["perplexity"] == pytest.approx(float(losses[:, 31:63].mean().exp()), rel=1e-4)
+    assert results["far-no-decay"]["loss"][:2] == pytest.approx(results["far-original"]["loss"][:2], rel=1e-4)
+    changes = [max(results["skipping-no-decay"][f"{count} blocks"]["largest change"]) for count in (2, 3)]
+    assert changes[0] > 1e-3 > changes[1]  # Two layers reach three blocks.
 
 
-def test_measure_lookback(llama, tmp_path):
+def test_lookback(llama, tmp_path):
     config = LlamaConfig.from_pretrained(llama, max_position_embeddings=768)
     config.save_pretrained(llama)
     (tmp_path / "long").mkdir()
     for seed, split in enumerate(["train", "validation"]):
         write_documents(tmp_path / f"long/{split}.jsonl", sentences(3, words=12_500, seed=seed))
     options = ["--data", tmp_path / "long", "--model", llama, "--chat-model", llama, "--block-size", 48]
-    output = python(SCRIPTS / "measure_lookback.py", *options, "--output", tmp_path / "out").stdout
-    assert all(row in output for row in ("B = 96, k = 8", "3,072: Look-back", "12,288: Look-back", "k = 0", "Decoding"))
+    output = run("experiments.lookback", *options, "--output", tmp_path / "out").stdout
+    results, losses = results_in(tmp_path / "out"), set()
+    for title, name in {"Blocks alone": "blocks-48", "Look-back": "lookback-48-4"}.items():
+        texts = [results[f"{name}-3072-text{text}"] for text in range(2)]
+        _, keys, passages, *_ = numbers_after(f"3,072: {title}", output)
+        assert (keys, passages) == (8, pytest.approx(fmean(x for t in texts for x in t["passage_loss"][0]), abs=0.006))
+        losses.add(passages)
+    assert len(losses) == 2
+    steps = results["decoding-48-4"]
+    ours = steps.pop("ours")
+    assert numbers_after("Decoding step", output)[-1] == pytest.approx(min(steps.values()) / ours, abs=0.006)
     assert (tmp_path / "out/retrieval.png").is_file()
 
 
-def test_reproduce_paper(books, tmp_path):
-    options = [*as_options(QUICK | {"training.max_steps": 2}), "--copying-steps", 2]
-    python(SCRIPTS / "reproduce_paper.py", "--data", books, "--output", tmp_path / "out", "--seeds", 2, *options)
-    summary = (tmp_path / "out/summary.md").read_text()
-    assert all(name in summary for name in ("xPos, blockwise", "RoPE, full", "ALiBi, full", "Mixed", "RoPE, look-back"))
-    assert {file.stem for file in (tmp_path / "out").glob("*.png")} == {"perplexity", "recall", "retention", "copying"}
+def test_paper(books, tmp_path):
+    options, out = [*as_options(QUICK | {"training.max_steps": 2}), "--copying-steps", 2], tmp_path / "out"
+    run("experiments.paper", "--data", books, "--output", out, "--seeds", 2, *options)
+    summary = (out / "summary.md").read_text()
+    for title, kind, mask in (("xPos, blockwise", "xpos", 0), ("RoPE, full", "rope", 1), ("ALiBi, full", "alibi", 1)):
+        models = [results_in(out / f"{kind}-seed{seed}/by-length")["results"]["models"][mask] for seed in range(2)]
+        assert {(x["config"]["position_embedding_type"], x["config"]["blockwise"]) for x in models} == {
+            (kind, not mask)
+        }
+        means = [fmean(x["perplexity"][length]["perplexity"] for x in models) for length in models[0]["perplexity"]]
+        assert numbers_after(title, summary)[::2] == pytest.approx(means, abs=0.06)
+    assert {file.stem for file in out.glob("*.png")} == {"perplexity", "recall", "retention", "copying"}
 
 
-def test_measure_recipe(books, tmp_path):
+def test_recipe(books, tmp_path):
     options = ["--steps", 4, "--seeds", 2, *as_options(QUICK)]
-    output = python(SCRIPTS / "measure_recipe.py", "--data", books, "--output", tmp_path / "out", *options).stdout
-    assert all(row in output for row in ("AdamW, 4 steps", "Muon, 4 steps", "Muon, 2 steps"))
+    output = run("experiments.recipe", "--data", books, "--output", tmp_path / "out", *options).stdout
+    results, kinds = results_in(tmp_path / "out"), [("AdamW", 4), ("Muon", 4), ("Muon", 2)]
+    means = [fmean(results[f"{x.lower()}-{n}-seed{seed}"]["perplexity"] for seed in range(2)) for x, n in kinds]
+    assert len(set(means)) == 3
+    for (name, steps), mean in zip(kinds, means, strict=True):
+        printed, _, ratio, *_ = numbers_after(f"{name}, {steps} steps", output)
+        assert (printed, ratio) == (pytest.approx(mean, abs=0.06), pytest.approx(mean / means[0], abs=0.006))

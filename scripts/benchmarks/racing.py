@@ -8,12 +8,13 @@ from statistics import median
 from typing import Any
 
 import torch
-from limits import Limits, training_flops
-from measuring import each_in_turn, peak_mib, seconds
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 
 from xpos_hf import XPosConfig
+
+from ..measuring import each_in_turn, peak_mib, seconds
+from .limits import Limits, training_flops
 
 # A title, our figure, the peer's, and their ratio.
 Rows = Iterator[tuple[str, str, str, str]]
@@ -139,22 +140,22 @@ class Bench:
 
     def decoding_race(
         self,
-        title: str,
-        ours: Callable[[], float],
+        ours: Mapping[str, Callable[[], float]],
         peers: Mapping[str, Callable[[], float]],
         rows: int,
         sizes: Sequence[float],
         rounds: int,
-    ) -> tuple[str, str, str, str]:
+    ) -> Rows:
         """Against the best of the peers. Each contender returns the seconds of a step, which reads `sizes` bytes."""
-        times = each_in_turn({"ours": ours, "limit": self.limits.bytes, **peers}, rounds)
+        times = each_in_turn({**ours, "limit": self.limits.bytes, **peers}, rounds)
         best, limit = min(peers, key=lambda name: median(times[name])), median(times["limit"])
 
         def cell(name: str, size: float) -> str:
             rate = 1 / median(times[name])
             return f"{rows * rate:,.1f} tokens/s ({size * rate / limit:.0%} of {limit / 1e9:,.0f} GB/s)"
 
-        return f"{title} ({best})", cell("ours", sizes[0]), cell(best, sizes[1]), speed(times["ours"], times[best])
+        for name in ours:
+            yield f"{name} ({best})", cell(name, sizes[0]), cell(best, sizes[1]), speed(times[name], times[best])
 
 
 def _note_time(work: Callable[[], Any], times: list[float]) -> None:

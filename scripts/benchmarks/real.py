@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bench import Bench, Rows
-from limits import prompt_flops, step_bytes
-from measuring import first_token, seconds, step_seconds, take_turns
 from transformers import DynamicCache, StaticCache
+
+from xpos_hf.cpu import optimize
+
+from ..measuring import first_token, seconds, step_seconds, take_turns
+from .limits import prompt_flops, step_bytes
+from .racing import Bench, Rows
 
 SHAPE = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49_152}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
@@ -28,14 +31,18 @@ def real_pair(bench: Bench) -> tuple[Bench, Any, Any]:
     return bench, bench.for_inference("converted"), bench.for_inference("llama")
 
 
+def optimized(model: Any) -> Any:
+    return optimize(copy.deepcopy(model))
+
+
 def real_prompts(bench: Bench) -> Rows:
     """The first token at the shape of SmolLM2-135M, against Llama with its best kernel and prefill_chunk_size"""
-    yield from first_tokens(bench, {512: 7, 2048: 5, 4096: 3, 8192: 3}, {})
+    yield from first_tokens(bench, {512: 7, 2048: 7, 8192: 2}, {})
 
 
 def real_long_prompt(bench: Bench) -> Rows:
-    """The same after 32,768 tokens, also with look-back, and reading only the last 8 blocks"""
-    yield from first_tokens(bench, {32_768: 2}, {"look-back": {"lookback_keys": 4}, "8 blocks": {"prompt_blocks": 8}})
+    """The same after 32,768 tokens, also with look-back, and with only the last 8 blocks"""
+    yield from first_tokens(bench, {32_768: 1}, {"look-back": {"lookback_keys": 4}, "8 blocks": {"prompt_blocks": 8}})
 
 
 def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[str, Any]]) -> Rows:
@@ -56,9 +63,7 @@ def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[
     for length, count in rounds.items():
         ids, best = bench.long_ids(1, length), best_at(min(length, LONGEST_TRIAL))
         yield f"{length:,} tokens: Llama's best", "", f"{best[0]}, chunks of {best[1]}" if best[1] else best[0], ""
-        others: dict[str, Any] = {}
-        if ids.is_cpu:
-            others["without oneDNN"] = partial(without_onednn, first_token(ours, ids))
+        others: dict[str, Any] = {"optimized": first_token(optimized(ours), ids)} if ids.is_cpu else {}
         flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama, *[ours] * len(others))]
         for name, fields in variants.items():
             others[name] = first_token(bench.for_inference("converted", **fields), ids)
@@ -67,19 +72,15 @@ def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[
         )
 
 
-def without_onednn(work: Any) -> None:
-    """With the products that Llama uses."""
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-        work()
-
-
 @torch.no_grad()
 def real_decoding(bench: Bench) -> Rows:
     """Decoding at the shape of SmolLM2-135M, against the best of Llama's kernels and caches"""
     bench, ours, llama = real_pair(bench)
 
-    def our_step(ids: torch.Tensor, cache: Any) -> float:
-        return step_seconds(ours, ids, STEPS, cache=copy.deepcopy(cache))
+    models = {"plain": ours} | ({} if bench.on_gpu else {"optimized": optimized(ours)})
+
+    def our_step(model: Any, ids: torch.Tensor, cache: Any) -> float:
+        return step_seconds(model, ids, STEPS, cache=copy.deepcopy(cache))
 
     def their_step(ids: torch.Tensor, kernel: str, static: bool) -> float:
         """Random keys take as long to read as real ones, and spare the prompt."""
@@ -98,9 +99,10 @@ def real_decoding(bench: Bench) -> Rows:
             for kernel in ("sdpa", "eager")
             for static in (False, True)
         }
-        step = partial(our_step, ids, ours(ids[:, :-1], logits_to_keep=1).cache)
+        cache = ours(ids[:, :-1], logits_to_keep=1).cache
+        steps = {f"After {length:,} tokens, {name}": partial(our_step, x, ids, cache) for name, x in models.items()}
         sizes = [step_bytes(model, 1, ids.shape[1]) for model in (ours, llama)]
-        yield bench.decoding_race(f"After {length:,} tokens", step, peers, 1, sizes, rounds=5)
+        yield from bench.decoding_race(steps, peers, 1, sizes, rounds=9 if length == 256 else 3)
         if length == 256 and bench.llama_bench:
             with tempfile.TemporaryDirectory() as folder:
                 write_gguf(llama, file := Path(folder, "llama.gguf"))
@@ -110,7 +112,7 @@ def real_decoding(bench: Bench) -> Rows:
                     )
                     for flash in ("off", "on")
                 }
-                yield bench.decoding_race("After 256 tokens", step, peers, 1, sizes, rounds=11)
+                yield from bench.decoding_race(steps, peers, 1, sizes, rounds=5)
 
 
 def llama_cpp_step(program: Path, file: Path, flash: str) -> float:

@@ -1,6 +1,6 @@
 """What converting a pretrained model costs and buys.
 
-    python scripts/measure_conversion.py --data SOURCE --output DIR [--model NAME] [PART ...]
+    python -m scripts.experiments.conversion --data SOURCE --output DIR [--model NAME] [PART ...]
 
 Each result is kept in DIR as it is measured, so the same command goes on where it was stopped.
 """
@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from measuring import describe_machine, measured_once, peak_mib, seconds
-from torch import Tensor
 
 from xpos_hf.convert import convert
 from xpos_hf.data import Corpus
 from xpos_hf.evaluation import leading_tokens, recall_by_distance
 from xpos_hf.evaluation.perplexity import Sample
-from xpos_hf.evaluation.scoring import token_losses
+from xpos_hf.evaluation.scoring import cross_entropy, token_losses
 from xpos_hf.support.loading import best_device, load_for_inference, load_tokenizer
+
+from ..measuring import describe_machine, measured_once
 
 
 class Texts(NamedTuple):
@@ -43,23 +43,15 @@ def near(model: Any, texts: Texts) -> dict[str, Any]:
 
 
 def far(model: Any, texts: Texts) -> dict[str, Any]:
-    """The loss of each 4,096 tokens of one document, and the time and memory to the first token after them.
-
-    The original reads the whole prompt to give that token, so its losses come from the same run.
-    """
+    """The loss of each 4,096 tokens of one document."""
     ids = texts.sample(32 * texts.unit, 1).tokens.to(model.device)
-    generate = partial(model.generate, ids[:, :-1], attention_mask=torch.ones_like(ids[:, :-1]), max_new_tokens=1)
-    states: list[Tensor] = []
-    times: list[float] = []
-    with model.get_decoder().register_forward_hook(lambda _, args, output: states.append(output.last_hidden_state)):
-        memory = peak_mib(lambda: times.append(seconds(generate)), model.device)
-    if states[0].shape[1] < 32 * texts.unit:
+    if model.config.model_type == "xpos":
         losses = token_losses(model, ids)[0]
-    else:
-        parts = zip(states[0][0].split(512), ids[0, 1:].split(512), strict=True)
-        loss = partial(torch.nn.functional.cross_entropy, reduction="none")
-        losses = torch.cat([loss(model.lm_head(state).float(), targets) for state, targets in parts])
-    return {"loss": losses.view(8, -1).mean(1).tolist(), "first token (s)": times[0], "peak (MiB)": memory}
+    else:  # All of the original's logits would not fit in memory.
+        states = model.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state[0]
+        parts = zip(states.split(512), ids[0, 1:].split(512), strict=True)
+        losses = torch.cat([cross_entropy(model.lm_head(state)[None], targets[None])[0] for state, targets in parts])
+    return {"loss": losses.view(8, -1).mean(1).tolist()}
 
 
 def recall(model: Any, texts: Texts) -> dict[str, Any]:

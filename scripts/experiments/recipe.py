@@ -1,6 +1,6 @@
 """What a shipped recipe gains over its settings for AdamW: at equal tokens, and on half of them.
 
-    python scripts/measure_recipe.py --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...]
+    python -m scripts.experiments.recipe --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...]
 
 The kinds of run take turns, so that a slow spell of the machine hits all alike. Times include validating and saving.
 The same command goes on where it was stopped.
@@ -13,12 +13,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from measuring import measured_once, workers
-
 from xpos_hf.support.terminal import print_table
 from xpos_hf.training import load_recipe, train
 from xpos_hf.training.checkpoints import checkpoints_in
 from xpos_hf.training.recipe import parse_settings
+
+from ..measuring import measured_once, workers
 
 OPTIMIZERS = {"AdamW": "adamw_torch_fused", "Muon": "muon"}
 

@@ -1,6 +1,6 @@
 """What look-back recalls and costs on a converted model, beside blocks alone and the original with YaRN.
 
-    python scripts/measure_lookback.py --data SOURCE --output DIR [--block-size B] [--lookback K] [PART ...]
+    python -m scripts.experiments.lookback --data SOURCE --output DIR [--block-size B] [--lookback K] [PART ...]
 
 `tune` compares block sizes and k on the training split. All other parts use the validation split. Each result is kept
 in DIR as it is measured, so the same command goes on where it was stopped. Run it on an idle machine.
@@ -8,14 +8,12 @@ in DIR as it is measured, so the same command goes on where it was stopped. Run 
 
 import argparse
 import copy
-import json
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import describe_machine, measured_once, now, seconds, take_turns
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
@@ -27,6 +25,8 @@ from xpos_hf.evaluation.report import plot_retrieval
 from xpos_hf.evaluation.retrieval import SHORTEST, Retrieval
 from xpos_hf.hub.cards import markdown_table
 from xpos_hf.support.loading import RECOMMENDED_LOOKBACK, best_device, load_config, load_for_inference, load_tokenizer
+
+from ..measuring import describe_machine, measured_once, seconds, take_turns
 
 
 @dataclass
@@ -61,9 +61,8 @@ class Study:
 
     def retrieve(self, name: str, load: Any, sample: Sample, length: int, texts: int) -> Retrieval:
         def measure(text: int) -> dict[str, Any]:
-            model, start = load(), now()
-            result = retrieval_by_length(model, self.tokenizer, sample, [length], texts=[text])[length]
-            return asdict(result) | {"seconds": now() - start}
+            result = retrieval_by_length(load(), self.tokenizer, sample, [length], texts=[text])[length]
+            return asdict(result)
 
         files = [self.args.output / f"{name}-{length}-text{text}.json" for text in range(texts)]
         results = [measured_once(file, partial(measure, text)) for text, file in enumerate(files)]
@@ -79,15 +78,15 @@ def table(results: dict[str, Retrieval]) -> str:
     return markdown_table(["", "Pass keys right", "Loss on repeated passages", "Loss on the text"], rows)
 
 
-class ReadsOnce(torch.nn.Module):
-    """The part of a text that does not look back gives the same cache for every k, and is read only once."""
+class PrefillsOnce(torch.nn.Module):
+    """The part of a text that does not look back gives the same cache for every k, and is prefilled only once."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.device = model, model.device
         self.caches: dict[tuple[int, ...], Any] = {}
 
-    def with_lookback(self, count: int) -> "ReadsOnce":
+    def with_lookback(self, count: int) -> "PrefillsOnce":
         self.model.config.lookback_keys = count
         return self
 
@@ -103,7 +102,7 @@ def tune(study: Study) -> str:
     length, results = 2 * study.context, {}
     sample = study.sample(length, "train")
     for size in (study.context // 16, study.context // 8):
-        model = ReadsOnce(study.converted(size, 1))
+        model = PrefillsOnce(study.converted(size, 1))
         for count in (4, 8):
             load = partial(model.with_lookback, count)
             results[f"B = {size}, k = {count}"] = study.retrieve(f"tune-{size}-{count}", load, sample, length, 2)
@@ -157,10 +156,7 @@ def chat(study: Study) -> str:
 
 
 def speed(study: Study) -> str:
-    """At 4 times the original's context. The original decodes from caches of random keys, one of each kind.
-
-    Its first token takes minutes, so its faster retrieval pass stands for that: YaRN does not change the arithmetic.
-    """
+    """Decoding at 4 times the original's context, where that decodes from caches of random keys, one of each kind."""
     size, count, length = study.args.block_size, study.args.lookback, 4 * study.context
     ours, original = study.converted(size, count), study.original()
     ids, config = study.sample(length).tokens[:1, :-1].to(ours.device), original.config
@@ -172,26 +168,20 @@ def speed(study: Study) -> str:
             cache.update(*torch.randn(2, *shape, device=ids.device, dtype=original.dtype), layer)
         return cache
 
-    def measure_ours() -> dict[str, Any]:
-        outputs: list[Any] = []
-        first = seconds(lambda: outputs.append(ours.generate(ids, **options)))
-        steps = {"ours": partial(ours, ids[:, :1], cache=outputs[0].cache)}
+    def measure() -> dict[str, float]:
+        steps = {"ours": partial(ours, ids[:, :1], cache=ours.generate(ids, **options).cache)}
         for kernel in ("sdpa", "eager"):
             peer = study.original()
             peer.set_attn_implementation(kernel)
             for cache in (DynamicCache(config=config), StaticCache(config=config, max_cache_len=length + 16)):
                 steps[f"{kernel}, {type(cache).__name__}"] = partial(peer, ids[:, :1], cache=filled(cache))
-        return {"first token": first, "step": take_turns({n: partial(seconds, step) for n, step in steps.items()}, 7)}
+        return take_turns({name: partial(seconds, step) for name, step in steps.items()}, 7)
 
-    measured = measured_once(study.args.output / f"speed-{size}-{count}.json", measure_ours)
-    study.retrieve("original", partial(study.original, length), study.sample(length), length, 2)
-    passes = study.args.output.glob(f"original-{length}-text*.json")
-    their_first = min(json.loads(file.read_text())["seconds"] for file in passes)
-    our_step = measured["step"].pop("ours")
-    their_step, best = min((time, name) for name, time in measured["step"].items())
-    times = {"First token": (measured["first token"], their_first), f"Decoding step ({best})": (our_step, their_step)}
-    rows = [[name, f"{a:.3g} s", f"{b:.3g} s", f"{b / a:.2f}×"] for name, (a, b) in times.items()]
-    return markdown_table([f"{length:,} tokens", "Look-back", "Original", "Speed"], rows)
+    steps = measured_once(study.args.output / f"decoding-{size}-{count}.json", measure)
+    our_step = steps.pop("ours")
+    their_step, best = min((time, name) for name, time in steps.items())
+    row = [f"Decoding step ({best})", f"{our_step:.3g} s", f"{their_step:.3g} s", f"{their_step / our_step:.2f}×"]
+    return markdown_table([f"{length:,} tokens", "Look-back", "Original", "Speed"], [row])
 
 
 PARTS = {part.__name__: part for part in (tune, retrieval, far, chat, speed)}

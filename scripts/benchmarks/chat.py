@@ -6,13 +6,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from bench import Bench, Rows
-from measuring import now, peak_mib, seconds, take_turns
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from xpos_hf.chat import Conversation
 from xpos_hf.cpu.threads import release_cpu_threads
+
+from ..measuring import now, peak_mib, seconds, take_turns
+from .racing import Bench, Rows
 
 _CHATML = (
     "{% for message in messages %}{{ '<start> ' + message['role'] + '\n' + message['content'] + ' <end>\n' }}"

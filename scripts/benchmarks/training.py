@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from bench import Bench, Rows
-from measuring import seconds, take_turns
 from transformers import TrainingArguments
 
 from xpos_hf.training import load_recipe
 from xpos_hf.training.muon import MuonFactory
+
+from ..measuring import seconds, take_turns
+from .racing import Bench, Rows
 
 
 def shaped_like(bench: Bench, recipe: str) -> Bench:

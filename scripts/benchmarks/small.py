@@ -1,11 +1,5 @@
-"""Speed and memory beside stock Transformers models of the same shape, all taking turns in one run.
+"""The benchmark's sections on a small model."""
 
-    python scripts/benchmark.py [SECTION ...] [--gpu | --tiny] [--plot FILE] [--llama-bench PROGRAM]
-
-Weights are random, as speed does not depend on them. Run it on an idle machine.
-"""
-
-import argparse
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -14,16 +8,13 @@ from statistics import mean, median, stdev
 from typing import Any
 
 import torch
-from bench import Bench, Rows, speed
-from benchmark_chat import conversation, users
-from benchmark_real import real_decoding, real_long_prompt, real_prompts
-from benchmark_training import head, optimizers
-from limits import prompt_flops, step_bytes
-from measuring import describe_machine, each_in_turn, first_token, now, seconds, step_seconds, take_turns
 from torch import Tensor
 
 from xpos_hf.support.plots import Line, plot_lines
-from xpos_hf.support.terminal import console, print_table
+
+from ..measuring import each_in_turn, first_token, now, seconds, step_seconds, take_turns
+from .limits import prompt_flops, step_bytes
+from .racing import Bench, Rows, speed
 
 
 def length(bench: Bench) -> Rows:
@@ -116,7 +107,7 @@ def decoding(bench: Bench) -> Rows:
         }
         step = partial(step_seconds, ours, ids, cache_implementation="static" if bench.on_gpu else None)
         sizes = [step_bytes(model, rows, ids.shape[1]) for model in (ours, peers["sdpa"])]
-        yield bench.decoding_race(f"Batch {rows}", step, steps, rows, sizes, 11 if rows == 1 else 7)
+        yield from bench.decoding_race({f"Batch {rows}": step}, steps, rows, sizes, 11 if rows == 1 else 7)
 
 
 @torch.no_grad()
@@ -164,44 +155,3 @@ def retention(bench: Bench) -> Rows:
         layers = [model(ids[:1]).cache.layers for model in models]
     sizes = [sum(t.nbytes for x in xs for t in (x.keys, x.values, x.state) if t is not None) / 1024 for xs in layers]
     yield "Cache of one row", f"{sizes[0]:,.0f} KiB", f"{sizes[1]:,.0f} KiB", f"1/{sizes[1] / sizes[0]:.0f} the size"
-
-
-SECTIONS = {section.__name__: section for section in (length, training, million, prompts, decoding, steady, retention)}
-SECTIONS |= {
-    section.__name__: section
-    for section in (real_prompts, real_long_prompt, real_decoding, head, optimizers, conversation, users)
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")
-    parser.add_argument("--gpu", action="store_true", help="the shape of the `small` recipe, in bf16, on CUDA")
-    parser.add_argument("--tiny", action="store_true", help="only check that the script runs; the figures mean nothing")
-    parser.add_argument("--plot", type=Path, help="draw the time to the first token, in the section `prompts`")
-    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, for `real_decoding`; needs gguf")
-    parser.add_argument("--attention", help="our attn_implementation, such as xpos_varlen with --gpu")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - SECTIONS.keys():
-        parser.error(f"no such section: {', '.join(unknown)}")
-    if args.gpu and not torch.cuda.is_available():
-        parser.error("--gpu needs a CUDA device")
-
-    fields = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
-    shape = dict(zip(fields, (12, 768, 2048, 12, 50_304) if args.gpu else (4, 256, 1024, 4, 4096), strict=True))
-    shape |= {"num_key_value_heads": shape["num_attention_heads"], "tie_word_embeddings": args.gpu}
-    bench = Bench(shape, 1024 if args.gpu else 512, torch.device("cuda" if args.gpu else "cpu"), args.plot)
-    if args.tiny:
-        bench = Bench(shape | dict(zip(fields, (1, 16, 16, 4, 32), strict=True)), 8, bench.device, args.plot, 256)
-    bench.llama_bench, bench.attention = args.llama_bench, args.attention
-    print(describe_machine(bench.device))
-    for name in args.sections or SECTIONS:
-        rows = []
-        for row in SECTIONS[name](bench):  # A section can take a long time.
-            console.print(" | ".join(row), style="dim")
-            rows.append(row)
-        print_table(str(SECTIONS[name].__doc__), ["", "Measured", "Against", "Ratio"], rows)
-
-
-if __name__ == "__main__":
-    main()

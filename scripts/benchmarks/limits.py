@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from measuring import seconds
+
+from ..measuring import seconds
 
 
 class Limits:

@@ -1,6 +1,6 @@
 """The paper's comparison of xPos, RoPE and ALiBi at small scale, with retention beside them.
 
-    python scripts/reproduce_paper.py --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...] [PART ...]
+    python -m scripts.experiments.paper --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...] [PART ...]
 
 The part `books` trains on the text of --data, and the part `copying` on a task of its own. Every kind of model gets
 the same recipe, and for each seed the same rows in the same order. The same command goes on where it was stopped. The
@@ -15,9 +15,6 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import copying
-from measuring import measured_once, workers
-
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
 from xpos_hf.hub import cards
@@ -25,6 +22,9 @@ from xpos_hf.support.plots import Line, plot_lines
 from xpos_hf.training import load_recipe, train
 from xpos_hf.training.folder import is_finished
 from xpos_hf.training.recipe import parse_settings
+
+from ..measuring import measured_once, workers
+from . import copying
 
 NAMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi", "retention": "Retention", "mixed": "Mixed"}
 SCHEMES = list(NAMES)[:3]
