@@ -74,8 +74,8 @@ def private_names_in(source):
     members = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
     declared = {x.name for x in members if isinstance(x, ast.FunctionDef)}
     declared |= {ast.unparse(x.targets[0]) for x in members if isinstance(x, ast.Assign)}
-    own = {"self"} | {node.name.lower() for node in nodes if isinstance(node, ast.ClassDef)}
-    stored = {x.attr for x in attributes if isinstance(x.ctx, ast.Store) and ast.unparse(x.value) in own}
+    declared |= {ast.unparse(x.target) for x in members if isinstance(x, ast.AnnAssign)}
+    stored = {x.attr for x in attributes if isinstance(x.ctx, ast.Store) and ast.unparse(x.value) == "self"}
     inherited = {x.attr for x in attributes if ast.unparse(x.value) == "super()"}
     by_string = set(re.findall(r'(?:get|has)attr\(.*?, "(\w+)"', source) + re.findall(r'"(\w+_hooks)"', source))
     names = (used - declared - stored) | (declared - used) | inherited | by_string

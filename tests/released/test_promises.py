@@ -85,7 +85,6 @@ def test_the_second_releases_checkpoint_and_pickles_go_on(second_release):
 
 OLD_BESIDE_NEW = """
 import torch
-from model_paths import MODELS, results_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
