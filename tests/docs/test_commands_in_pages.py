@@ -15,12 +15,21 @@ from xpos_hf.convert import convert
 ROOT = Path(__file__).parents[2]
 
 # Other programs' own commands; the scripts and the server, which have their own tests; and the demo, which CI runs.
-RUN_ELSEWHERE = ("pip install", "pytest", "XPOS_TEST", "hf auth", "lm_eval", "python scripts/", "xpos-hf serve")
+RUN_ELSEWHERE = (
+    "pip install",
+    "pytest",
+    "XPOS_TEST",
+    "hf auth",
+    "lm_eval",
+    "python -m scripts",
+    "xpos-hf serve",
+    "curl",
+)
 LAUNCHERS = {"torchrun --nproc-per-node 8": TORCHRUN, "accelerate launch": ["-m", "accelerate.commands.launch"]}
 
 
 def documented_commands():
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))):
         text = page.read_text(encoding="utf-8")
         lines = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").splitlines()
         lines += [line for line in re.findall(r"`(xpos-hf \w+ [^`]+)`", text) if "..." not in line]

@@ -1,15 +1,19 @@
-"""The documented examples run."""
+"""The documented examples run, and give the right results."""
 
+import math
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import CHAT_TEMPLATE, sentences
-from transformers import AutoConfig
+import reference
+import torch
+from helpers import CHAT_TEMPLATE, assert_close, error, random_ids, sentences
+
+from xpos_hf import XPosForCausalLM
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 # What makes an example take seconds. All else runs as it is printed.
 SMALLER = {"max_steps=1000": "max_steps=3, use_cpu=True", "4096": "1100", "1024": "200"}
@@ -23,9 +27,10 @@ def examples(page):
 def run_examples(trained, tmp_path, monkeypatch):
     """Runs a page's examples in order, where the folders that the pages speak of exist. Returns their variables."""
     monkeypatch.chdir(tmp_path)
-    for name in ("xpos-demo", "my-model", "my-chat-model"):
+    for name in ("xpos-demo", "my-model", "my-chat-model", "smol-xpos"):
         shutil.copytree(trained, name)
     Path("my-chat-model/chat_template.jinja").write_text(CHAT_TEMPLATE)
+    Path("book.txt").write_text(sentences(1, words=4200)[0], encoding="utf-8")
     Path("my-texts").mkdir()
     for index, text in enumerate(sentences(3, words=4200)):
         Path(f"my-texts/{index}.txt").write_text(text, encoding="utf-8")
@@ -39,26 +44,91 @@ def run_examples(trained, tmp_path, monkeypatch):
     return run
 
 
-OUTCOMES = {
-    "README.md": lambda scope: scope["inputs"].input_ids.shape[1] > 100_000,
-    "chat.md": lambda scope: len(scope["chat"].messages) == 3 and len(scope["results"]) == 2,
-    "configuration.md": lambda scope: not scope["full"].config.blockwise,
-    "deployment.md": lambda scope: scope["logits"].shape[1] == 300 and scope["small"].is_quantized,
-    "data.md": lambda scope: scope["trainer"].evaluate()["eval_loss"] < 5.6,
-    "evaluation.md": lambda scope: scope["sample"].tokens.shape == (3, 1101),
-    "fine-tuning.md": lambda scope: (
-        AutoConfig.from_pretrained("my-dpo-model").use_cache and scope["dpo"].state.global_step
-    ),
-    "generation.md": lambda scope: scope["cache"].get_seq_length() == scope["second"].shape[1] - 1,
-    "lookback.md": lambda scope: scope["output"].shape[1] > 1100 and scope["model"].config.lookback_keys,
-    "retention.md": lambda scope: len(scope["config"].retention_layers) == 6,
-    "training.md": lambda scope: scope["model"].peft_config["default"].target_modules == {"q_proj", "v_proj"},
+def saved(name="my-model"):
+    return XPosForCausalLM.from_pretrained(name)
+
+
+def assert_greedy(model, sequence, count):
+    """By one plain pass over the last blocks, at their own positions."""
+    ids, positions = sequence[:, -300:], torch.arange(sequence.shape[1])[None, -300:]
+    assert torch.equal(model(ids, position_ids=positions).logits[:, -count - 1 : -1].argmax(-1), ids[:, -count:])
+
+
+def continues_a_long_prompt(inputs, output, **_):
+    assert torch.equal(output[:, : inputs.input_ids.shape[1]], inputs.input_ids)
+    assert_greedy(saved(), output, output.shape[1] - inputs.input_ids.shape[1])
+
+
+def keeps_the_first_turn(chat, model, tokenizer, **_):
+    *asked, reply = chat.messages
+    assert [message["content"] for message in asked] == ["You are Ada.", "What is a prime number?"]
+    ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt").input_ids
+    expected = model.generate(ids, max_new_tokens=40, num_sink_tokens=chat.num_sink_tokens)[0, ids.shape[1] :]
+    assert reply["content"] == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def changes_only_the_mask(full, model, **_):
+    ids = random_ids(70)
+    for changed in (full, model):
+        assert changed.config.xpos_scale_base == saved().config.xpos_scale_base
+        assert_close(changed(ids[None]).logits[0], reference.logits(changed, ids))
+        assert error(changed(ids[None]).logits, saved()(ids[None]).logits) > 1e-4
+
+
+def quantizes_and_exports(logits, **_):
+    ids = torch.ones(1, 300, dtype=torch.long)
+    assert_close(logits, saved()(ids).logits)
+    assert 1e-4 < error(saved("my-model-4bit")(ids).logits, logits) < 0.2
+
+
+def learns_and_saves(trainer, **_):
+    assert trainer.evaluate()["eval_loss"] < 5.6
+    assert torch.equal(saved().lm_head.weight, trainer.model.lm_head.weight)
+
+
+def measures(model, tokenizer, sample, bits, resolution, recall, **_):
+    nats = float(model(sample.tokens, labels=sample.tokens).loss) * sample.tokens[:, 1:].numel()
+    size = sum(len(tokenizer.decode(row[1:]).encode()) for row in sample.tokens)
+    assert bits == pytest.approx(nats / math.log(2) / size, rel=1e-2)
+    assert [0 < value < 1 for value in resolution.values()] == [True, True]
+    assert recall == pytest.approx(0, abs=1e-5)  # Out of reach.
+
+
+def continues_from_the_cache(model, ids, second, cache, **_):
+    assert_greedy(model, second, second.shape[1] - ids.shape[1])
+    assert_close(model(second[:, -1:], cache=cache).logits[:, 0], model(second).logits[:, -1])
+
+
+def adapts_and_learns_a_preference(model, dpo, question, good, bad, **_):
+    assert {name.split(".")[-4] for name, x in model.named_parameters() if x.requires_grad} == {"q_proj", "v_proj"}
+
+    def margin(name):
+        chats = (dpo.processing_class.apply_chat_template(question + x, return_tensors="pt") for x in (good, bad))
+        losses = [saved(name)(x.input_ids, labels=x.input_ids, num_items_in_batch=1).loss for x in chats]
+        return losses[1] - losses[0]
+
+    assert margin("my-dpo-model") > margin("my-chat-model")
+    assert saved("my-dpo-model").config.use_cache
+
+
+CHECKS = {
+    "README.md": continues_a_long_prompt,
+    "docs/guides/long-text.md": continues_a_long_prompt,
+    "docs/guides/chat.md": keeps_the_first_turn,
+    "docs/reference.md": changes_only_the_mask,
+    "docs/hardware.md": quantizes_and_exports,
+    "docs/data.md": learns_and_saves,
+    "docs/evaluation.md": measures,
+    "docs/generation.md": continues_from_the_cache,
+    "docs/training.md": adapts_and_learns_a_preference,
 }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_every_example_runs(page, run_examples):
-    assert OUTCOMES[page.name](run_examples(page))
+@pytest.mark.parametrize("page", [page.relative_to(ROOT).as_posix() for page in PAGES if examples(page)])
+def test_every_example_gives_the_right_result(page, run_examples):
+    variables = run_examples(ROOT / page)
+    with torch.no_grad():
+        CHECKS[page](**variables)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -67,7 +137,7 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace(".", "") for heading in headings]
 
 
 def test_the_reference_names_all_that_is_public():
