@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
+from ..model.compat import STOCK_LINEAR_FORWARD
+
 # Below this many weights, starting the other cores costs more than it saves.
 MIN_WEIGHTS = 2**16
 
 # Up to this many tokens, a matmul is bound by memory bandwidth.
 FEW_TOKENS = 16
-
-_STOCK_FORWARD = nn.Linear.forward
 
 
 class CpuLinear(nn.Linear):
@@ -41,7 +41,7 @@ def is_plain_inference(states: Tensor) -> bool:
 
 def _is_plain_weight(weight: Tensor) -> bool:
     """Another type is sharded, quantized or being differentiated."""
-    is_stock = type(weight) is nn.Parameter and nn.Linear.forward is _STOCK_FORWARD
+    is_stock = type(weight) is nn.Parameter and nn.Linear.forward is STOCK_LINEAR_FORWARD
     return is_stock and weight.dtype is torch.float32 and weight.is_contiguous() and weight.numel() >= MIN_WEIGHTS
 
 
@@ -64,8 +64,9 @@ def _matmul_in_parts(states: Tensor, weight: Tensor, parts: int) -> Tensor:
 
 def _suits_onednn(states: Tensor, weight: Tensor) -> bool:
     """That operator has no derivative, and would give a tangent of zero."""
-    is_differentiated = any(unpack_dual(tensor).tangent is not None for tensor in (states, weight))
-    return prefers_onednn() and bool(torch.backends.mkldnn.enabled) and not is_differentiated
+    if not prefers_onednn() or not torch.backends.mkldnn.enabled:
+        return False
+    return all(unpack_dual(tensor).tangent is None for tensor in (states, weight))
 
 
 @cache

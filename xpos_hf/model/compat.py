@@ -31,7 +31,7 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}. {VERSION_ADVICE}") from error
 
-_LINEAR_FORWARD = nn.Linear.forward
+STOCK_LINEAR_FORWARD = nn.Linear.forward
 
 
 @contextmanager
@@ -138,7 +138,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
         return False
     kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     is_hooked = any(getattr(layer, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
-    return not is_hooked and "forward" not in vars(layer) and nn.Linear.forward is _LINEAR_FORWARD
+    return not is_hooked and "forward" not in vars(layer) and nn.Linear.forward is STOCK_LINEAR_FORWARD
 
 
 def register_classes(model_type: str, classes: dict[str, Any]) -> None:
