@@ -16,6 +16,7 @@ from transformers import ContinuousBatchingConfig, ContinuousBatchingManager
 from .compat import modeling_outputs
 from .planning import Plan, prefill_widths
 from .positions import BlockRule, History, Positions
+from .rereading import shorten
 
 # Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
 REQUESTS_AT_ONCE = 16
@@ -41,10 +42,12 @@ def check_prompt(config: Any, ids: list[int]) -> None:
 def start_batching(model: Any, generation_config: Any, options: Any, hints: Any) -> "Manager":
     if reason := refusal(model.config):
         raise ValueError(reason)
-    sinks = getattr(generation_config or model.generation_config, "num_sink_tokens", None)
+    settings = generation_config or model.generation_config
+    sinks, budget = getattr(settings, "num_sink_tokens", None), getattr(settings, "reread_tokens", None)
     BlockRule.from_config(model.config, sinks)
+    model.config.reread_budget(budget)
     if (kept := getattr(model, "_cached_continuous_batching_manager", None)) is not None:
-        kept.generation_config.num_sink_tokens = sinks
+        kept.generation_config.num_sink_tokens, kept.generation_config.reread_tokens = sinks, budget
         return kept
     options = copy.deepcopy(options) or ContinuousBatchingConfig()
     compiles = options.varlen_compile_config or options.decode_compile_config or options.default_compile_level
@@ -61,7 +64,7 @@ def start_batching(model: Any, generation_config: Any, options: Any, hints: Any)
         pages = math.ceil(min(longest or math.inf, _window(model.config)) / options.page_size)
         options.num_blocks, options.max_requests_per_batch = requests * pages, requests
         options.safety_margin = options.safety_margin or 0.0  # Every request has room.
-    return Manager(model, generation_config or model.generation_config, options, hints)
+    return Manager(model, settings, options, hints)
 
 
 def _window(config: Any) -> int:
@@ -69,7 +72,7 @@ def _window(config: Any) -> int:
 
 
 class Manager(ContinuousBatchingManager):
-    """Its `add_request` also takes `num_sink_tokens`."""
+    """Its `add_request` also takes `num_sink_tokens` and `reread_tokens`."""
 
     def __init__(self, model: Any, settings: Any, options: Any, hints: Any) -> None:
         settings = copy.deepcopy(settings)  # They may be the model's own.
@@ -80,9 +83,14 @@ class Manager(ContinuousBatchingManager):
         self._check_keywords, self.logit_processor.check_kwargs = self.logit_processor.check_kwargs, self._check_request
 
     def add_request(self, input_ids: list[int], *args: Any, **kwargs: Any) -> Any:
+        config, settings = self.model.config, vars(self.generation_config) | kwargs
+        kwargs.pop("reread_tokens", None)
         try:
-            check_prompt(self.model.config, input_ids)
-            BlockRule.from_config(self.model.config, kwargs.get("num_sink_tokens"))
+            check_prompt(config, input_ids)
+            BlockRule.from_config(config, settings.get("num_sink_tokens"))
+            if budget := config.reread_budget(settings.get("reread_tokens")):
+                short = shorten(ids := torch.tensor(input_ids), config, budget, settings.get("num_sink_tokens"))
+                input_ids, kwargs["num_sink_tokens"] = ids[short.columns].tolist(), short.pinned
         except ValueError as error:
             kwargs["refusal"] = str(error)
         return super().add_request(input_ids, *args, **kwargs)

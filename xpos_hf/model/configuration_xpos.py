@@ -63,6 +63,7 @@ class XPosConfig(transformers.PreTrainedConfig):
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         lookback_keys: How many of the keys that the blocks have dropped a query may fetch, per head. Above 0, the
             cache keeps all keys.
+        reread_tokens: How many tokens of far passages `generate()` may read again; at most one block. 0 is off.
         prompt_blocks: Prefill only this many of a prompt's last blocks, and the sinks. It is faster and not exact. By
             default it is all that can matter: one more than there are layers.
         chunked_loss: In training mode, compute the loss of `labels` without holding all logits, and return none.
@@ -105,6 +106,7 @@ class XPosConfig(transformers.PreTrainedConfig):
     lookback_keys: int = 0
     prompt_blocks: int | None = None
     chunked_loss: bool = False
+    reread_tokens: int = 0
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_integers(1, "hidden_size", "num_attention_heads", "training_length")
@@ -147,11 +149,21 @@ class XPosConfig(transformers.PreTrainedConfig):
         looks_back = {"lookback_keys": bool(fields.get("lookback_keys"))}  # A cache serves any k above 0.
         return {name: fields.get(name) for name in _ATTENTION_SETTINGS} | nested | looks_back
 
+    def reread_budget(self, asked: int | None = None) -> int:
+        """`reread_tokens`, or the number that a call has `asked` for in its place, checked."""
+        count = self.reread_tokens if asked is None else asked
+        if type(count) is not int or not 0 <= count <= self.attention_block_size:
+            raise _refusal("reread_tokens", count, f"from 0 to attention_block_size ({self.attention_block_size})")
+        if count and self.lookback_keys:
+            raise _refusal("reread_tokens", count, "0 with look-back, which needs the text that rereading leaves out")
+        return count
+
     def check_values(self) -> None:
         """Refuse values that cannot work. The model calls this again, since overrides arrive after `__post_init__`."""
         self._check_integers(1, "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
         self._check_integers(1, "num_attention_heads", "num_key_value_heads", "training_length", "attention_block_size")
         self._check_integers(0, "num_sink_tokens", "lookback_keys")
+        self.reread_budget()
         if self.prompt_blocks is not None:
             self._check_integers(2, "prompt_blocks")
             if self.lookback_keys or self.retention_layers or not self.blockwise:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .cache import XPosCache
 from .compat import GenerationMixin, checked_cache, version_advice
 from .configuration_xpos import VERSION_ADVICE
+from .rereading import RereadCache
 
 _HOOK_HAS_MOVED = f"generate() no longer calls _prepare_cache_for_generation. {VERSION_ADVICE}"
 
@@ -17,21 +18,39 @@ class XPosGenerationMixin(GenerationMixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """`GenerationMixin.generate`. Of a long prompt, only the part that can change the result is computed.
 
-        It also takes `num_sink_tokens`: how many leading tokens stay visible in this call, such as a system prompt's.
+        Args:
+            num_sink_tokens: How many leading tokens stay visible in this call, such as a system prompt's.
+            reread_tokens: Takes the place of the config's number. With rereading, an output's `passages` has the
+                `(start, stop)` columns that were reread for each sequence, best first.
         """
         if not hasattr(GenerationMixin, "_prepare_cache_for_generation"):
             raise RuntimeError(_HOOK_HAS_MOVED)
         _check_cache_implementation(kwargs.get("cache_implementation"))
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         backup = checked_cache(cache).backup() if cache is not None else None
+        if budget := self._reread_budget(args[1] if len(args) > 1 else kwargs.get("generation_config"), kwargs):
+            if getattr(self.prepare_inputs_for_generation, "__self__", self) is not self:  # As in prompt tuning.
+                raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
+            # The hook that makes the cache is not given the prompt.
+            kwargs["reread"] = budget, args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
         try:
             with version_advice():
                 result = super().generate(*args, **kwargs)
             cache, backup = getattr(result, "cache", cache), None
+            if budget and isinstance(result, dict):
+                found, count = getattr(cache, "passages", [[]]), len(result["sequences"])
+                result["passages"] = [list(found[row * len(found) // count]) for row in range(count)]
             return result
         finally:
             if cache is not None:
                 cache.end_generation(backup)
+
+    def _reread_budget(self, generation_config: Any, kwargs: dict[str, Any]) -> int:
+        settings = vars(self.generation_config) | (vars(generation_config) if generation_config else {})
+        asked = kwargs.pop("reread_tokens", None)
+        if settings.get("is_assistant"):
+            return 0
+        return self.config.reread_budget(settings.get("reread_tokens") if asked is None else asked)
 
     def init_continuous_batching(
         self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
@@ -46,11 +65,16 @@ class XPosGenerationMixin(GenerationMixin):
         """Called just before the batching thread starts. `xpos_hf.cpu.optimize` hands it the cores here."""
 
     def generate_batch(self, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """`GenerationMixin.generate_batch`, which also takes `num_sink_tokens`."""
-        if (sinks := kwargs.pop("num_sink_tokens", None)) is not None:
-            generation_config = copy.deepcopy(generation_config or self.generation_config)
-            generation_config.num_sink_tokens = sinks
-        return super().generate_batch(inputs, generation_config, *args, **kwargs)
+        """`GenerationMixin.generate_batch`, which also takes `num_sink_tokens` and `reread_tokens`."""
+        for name in ("num_sink_tokens", "reread_tokens"):
+            if (value := kwargs.pop(name, None)) is not None:
+                generation_config = copy.deepcopy(generation_config or self.generation_config)
+                setattr(generation_config, name, value)
+        results = super().generate_batch(inputs, generation_config, *args, **kwargs)
+        if results and len(results) % len(inputs) == 0:  # The manager knows only the short prompts of rereading.
+            for index, result in enumerate(results.values()):
+                result.prompt_ids = list(inputs[index * len(inputs) // len(results)])
+        return results
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **_: Any
@@ -72,13 +96,20 @@ class XPosGenerationMixin(GenerationMixin):
         # An assistant is given the main model's settings, but has its own blocks.
         sinks = None if generation_config.is_assistant else getattr(generation_config, "num_sink_tokens", None)
         sinks = model_kwargs.pop("num_sink_tokens", sinks)
-        if cache is not None:
+        copies = max(generation_config.num_beams, generation_config.num_return_sequences)
+        budget, ids = model_kwargs.pop("reread", (0, None))
+        longest = budget and (generation_config._mask_length if mask is None else mask.count_nonzero(dim=1).max())
+        if longest > 2 * self.config.attention_block_size:
+            _check_rereading(generation_config, model_kwargs)
+            is_real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask[::copies] != 0
+            static, generation_config.use_cache = implementation == "static", True
+            cache = model_kwargs["cache"] = RereadCache(self.config, ids, is_real, budget, sinks, copies, static)
+        elif cache is not None:
             if sinks is not None:
                 cache.check_sinks(self.config, sinks)
             if implementation is not None or generation_config.use_cache is False:
                 raise ValueError("When you pass a cache, leave out cache_implementation and use_cache=False.")
             cache._is_user_defined = True  # As the stock hook does: the loop must not run a step ahead on it.
-            copies = max(generation_config.num_beams, generation_config.num_return_sequences)
             if copies > 1 and cache.batch_size == batch_size:
                 cache.batch_repeat_interleave(copies)
             if mask is None and cache.get_seq_length():
@@ -128,6 +159,7 @@ class XPosGenerationMixin(GenerationMixin):
         inputs_embeds: Tensor | None = None,
         is_first_iteration: bool | None = False,
         num_sink_tokens: int | None = None,
+        reread: Any = None,  # Named, so that generate() accepts it.
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
@@ -137,7 +169,11 @@ class XPosGenerationMixin(GenerationMixin):
             kwargs["num_sink_tokens"] = num_sink_tokens
         if "prompt_length" in kwargs:  # Without a cache, the tokens that would have looked back do so again.
             kwargs["outputs_to_keep"] = input_ids.shape[1] - kwargs.pop("prompt_length") + 1
-        if is_first_iteration and cache is not None and cache.history is not None:
+        if isinstance(cache, RereadCache):  # The loop keeps the whole text, and the model sees only the short one.
+            attention_mask = None
+            if is_first_iteration:
+                (input_ids, attention_mask), next_sequence_length = cache.first_inputs(input_ids), None
+        elif is_first_iteration and cache is not None and cache.history is not None:
             # Assisted decoding would feed the cached tokens a second time.
             seen, given = cache.get_seq_length(), (input_ids if inputs_embeds is None else inputs_embeds).shape[1]
             next_sequence_length = (given if attention_mask is None else attention_mask.shape[1]) - seen
@@ -162,6 +198,21 @@ class XPosGenerationMixin(GenerationMixin):
         if attention_mask is None:
             return None
         return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
+
+
+def _check_rereading(generation_config: Any, model_kwargs: dict[str, Any]) -> None:
+    reasons = {
+        "inputs_embeds": "it matches token ids",
+        "position_ids": "it gives the passages new positions",
+        "cache": "it reads each prompt afresh",
+        "output_attentions": "most of the prompt is never computed",
+        "output_hidden_states": "most of the prompt is never computed",
+        "token_healing": "that tokenizes the prompt again",
+    }
+    given = model_kwargs | {"token_healing": generation_config.token_healing or None}
+    for name, reason in reasons.items():
+        if given.get(name) is not None:
+            raise ValueError(f"Rereading takes no {name}, since {reason}. Leave it out, or pass reread_tokens=0.")
 
 
 def _check_cache_implementation(name: str | None) -> None:
