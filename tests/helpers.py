@@ -266,3 +266,15 @@ def chat_pair(tokenizer, template=CHAT_TEMPLATE, **fields):
     suppressed = [token for token, match in enumerate(is_words) if not match]
     model.generation_config.update(max_new_tokens=12, pad_token_id=0, suppress_tokens=suppressed)
     return model, tokenizer
+
+
+def embedding_model(folder, synonyms):
+    """A sentence-transformers model that knows only some groups of words, and gives each group one vector."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    groups = {"?": 0} | {word: group for group, words in enumerate(synonyms, 1) for word in words}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(groups)}, "?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    vectors = torch.eye(len(synonyms) + 1)[list(groups.values())]
+    SentenceTransformer(modules=[StaticEmbedding(backend, vectors)]).save(str(folder), create_model_card=False)

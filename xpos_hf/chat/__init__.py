@@ -1,5 +1,6 @@
 """Conversations that hold their own cache."""
 
 from .conversation import Conversation
+from .memory import Passage
 
-__all__ = ["Conversation"]
+__all__ = ["Conversation", "Passage"]

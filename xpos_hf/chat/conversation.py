@@ -14,12 +14,17 @@ import torch
 
 from ..cpu.threads import release_cpu_threads
 from ..data.cells import has_surrogates
+from ..data.tokenizing import encode
 from ..errors import InputError
 from ..model.cache import XPosCache
+from ..model.positions import BlockRule
 from ..model.saving import read_file, write_file
 from ..support.folders import writing_to
-from ..support.loading import StrPath
+from ..support.loading import StrPath, recommended_reread
 from ..support.streaming import TextStreamer
+from .documents import Document, no_later_than, with_documents
+from .embeddings import embedder_for
+from .memory import Memory, Passage, ShortChat
 from .prefix_cache import PrefixCache
 from .prompts import Message, Prompts, sinks_to_pin
 
@@ -43,7 +48,9 @@ class Conversation:
         tokenizer: If it has no chat template, the system prompt, the messages and the replies are joined as they are.
         system: The system prompt. By default the template's own, if it has one.
         template_options: For `apply_chat_template`, such as `enable_thinking`.
-        **options: For `generate()`, such as `temperature`. Each reply may override them.
+        embeddings: A sentence-transformers model's folder or Hub name, with which rereading also finds by meaning.
+        **options: For `generate()`, such as `temperature`. Each reply may override them, except `reread_tokens`. With
+            that, here or in the model's config, each reply is given the far passages that match its message.
     """
 
     def __init__(
@@ -53,6 +60,7 @@ class Conversation:
         system: str | None = None,
         *,
         template_options: Mapping[str, Any] | None = None,
+        embeddings: StrPath | None = None,
         **options: Any,
     ) -> None:
         if model.config.model_type != "xpos":
@@ -60,21 +68,60 @@ class Conversation:
         self._tokenizer, self._options, self._template_options = tokenizer, options, dict(template_options or {})
         self._messages: list[Message] = [] if system is None else [_message("system", system)]
         self._prompts = Prompts(tokenizer, self._template_options)
+        self._documents: list[Document] = []
+        self._passages: list[Passage] = []
+        config, asked = model.config, options.pop("reread_tokens", None)
+        budget = config.reread_budget(vars(model.generation_config).get("reread_tokens") if asked is None else asked)
+        self._embedder = embedder_for(embeddings, budget)
+        self._memory = Memory(config, tokenizer, budget, self._embedder, self._prompts.is_plain) if budget else None
         if (sinks := options.pop("num_sink_tokens", None)) is None:
-            sinks = sinks_to_pin(model.config, self._prompts.system_prompt_length(self._messages))
-        cache = XPosCache(model.config, num_sink_tokens=sinks)
-        self._prefix = PrefixCache(model, cache, torch.zeros(0, dtype=torch.int32))
+            sinks = sinks_to_pin(config, self._prompts.system_prompt_length(self._messages), bool(budget))
+        self._prefix = PrefixCache.empty(model, sinks)
+        self._sinks = self._prefix.cache.num_sink_tokens
         self._open_stream: Callable[[], Generator[str, None, None] | None] = lambda: None
 
     @property
     def messages(self) -> list[Message]:
-        """A copy of the transcript, each message with its `role` and `content`."""
-        return [dict(message) for message in self._messages]
+        """A copy of the transcript, each message with its `role` and `content`.
+
+        Without rereading, a document is part of the message after it.
+        """
+        return [dict(x) for x in with_documents(self._messages, () if self._memory else self._documents)]
+
+    @property
+    def last_message(self) -> str:
+        """The user's last, without any document."""
+        return self._messages[_last_turn(self._messages)]["content"]
+
+    @property
+    def documents(self) -> list[str]:
+        """The names of those that were read."""
+        return [document.name for document in self._documents]
+
+    @property
+    def passages(self) -> list[Passage]:
+        """What the last reply reread, best first. It is empty if nothing matched, or nothing is far back yet."""
+        return list(self._passages)
 
     @property
     def num_sink_tokens(self) -> int:
-        """How many tokens are pinned. Given this, `generate()` makes the same replies from the whole history."""
-        return self._prefix.cache.num_sink_tokens
+        """How many tokens are pinned, passages aside. Without rereading, `generate()` given this replies alike."""
+        return self._sinks
+
+    def read(self, text: str, name: str | None = None) -> None:
+        """Add a document, and ask for no reply. It stays when turns are taken back."""
+        self._close_stream()
+        name = f"document {len(self._documents) + 1}" if name is None else str(name)
+        if not _checked(text, name).strip():
+            raise InputError(f"There is no text in {name}.")
+        waiting = sum(len(document.text) for document in self._documents if document.before == len(self._messages))
+        if self._memory:
+            self._memory.index.add(text)
+        elif waiting + len(text) > MAX_MESSAGE_CHARACTERS:
+            limit = f"the documents before a message may hold {MAX_MESSAGE_CHARACTERS:,} characters"
+            raise InputError(f"{name} is too long: {limit}.")
+        self._documents.append(Document(text, name, len(self._messages)))
+        self._warn_if_forgotten(self._documents[-1])
 
     def send(self, message: str, *, replace: bool = False, **options: Any) -> str:
         """The reply to a message, which takes the place of the last turn if `replace` is set.
@@ -96,26 +143,30 @@ class Conversation:
     def regenerate(self, **options: Any) -> str:
         """A new reply to the last message, in place of the old one."""
         self._close_stream()
-        return self.send(self._messages[last_turn(self._messages)]["content"], replace=True, **options)
+        return self.send(self.last_message, replace=True, **options)
 
     def undo(self) -> str:
         """Take back the last message and its reply. Returns that message."""
         self._close_stream()
-        start = last_turn(self._messages)
+        start = _last_turn(self._messages)
         message, self._messages = self._messages[start], self._messages[:start]
+        self._documents, self._passages = no_later_than(self._documents, start), []
         return message["content"]
 
     def save(self, path: StrPath) -> None:
-        """Write the transcript and the cache to one file. It replaces an earlier one, and no other file."""
+        """Write the transcript, the documents and the cache to one file. It replaces only an earlier such file."""
         self._close_stream()
         cache = self._prefix.cache
         if not cache.is_consistent:
             cache.clear()
+        saved = {"messages": self._messages, "template_options": self._template_options, "sinks": self._sinks}
+        saved |= {"documents": self._documents, "passages": [vars(passage) for passage in self._passages]}
         try:
-            transcript = json.dumps({"messages": self._messages, "template_options": self._template_options})
+            transcript = json.dumps(saved | {"embedder": self._embedder and self._embedder.name})
         except TypeError as error:
             raise InputError(f"To be saved, template_options must be JSON: {error}.") from None
         tensors, fields = cache.file_contents()
+        tensors |= self._memory.index.embeddings() if self._memory else {}
         tensors["tokens"] = self._prefix.tokens[: cache.get_seq_length()]
         tensors["transcript"] = torch.frombuffer(bytearray(transcript, "ascii"), dtype=torch.uint8)
         with writing_to(Path(path).parent, "Make room, or save it elsewhere."):
@@ -131,14 +182,22 @@ class Conversation:
         system = system_prompt_of(saved["messages"])
         conversation = cls(model, tokenizer, system, template_options=saved["template_options"], **options)
         conversation._messages = saved["messages"]
+        conversation._documents = [Document(*fields) for fields in saved.get("documents", ())]
+        conversation._passages = [Passage(**fields) for fields in saved.get("passages", ())]
+        if "embedded" in tensors:
+            keys, vectors = tensors.pop("embedded"), tensors.pop("embeddings")
+            if (embedder := conversation._embedder) and embedder.name == saved["embedder"]:
+                embedder.remember(keys.tolist(), vectors)
+        for document in conversation._documents:
+            conversation._warn_if_forgotten(document)
         try:
             cache = XPosCache.from_file_contents((tensors, fields), model.config, model.device)
             cache.check_weights(model.get_decoder())
         except ValueError:
             logger.warning("%s was saved with another model, or other settings. Its text will be read afresh.", path)
         else:
-            if options.get("num_sink_tokens") in (None, cache.num_sink_tokens):
-                conversation._prefix = PrefixCache(model, cache, tokens)
+            if options.get("num_sink_tokens") in (None, sinks := saved.get("sinks", cache.num_sink_tokens)):
+                conversation._prefix, conversation._sinks = PrefixCache(model, cache, tokens), sinks
         return conversation
 
     def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
@@ -169,11 +228,9 @@ class Conversation:
     ) -> Iterator[tuple[Callable[[Callable[[str], None]], None], list[str]]]:
         """Prefill the prompt. The block runs the function that generates, and lists the pieces of the reply."""
         options = self._settings(options)
-        messages = [*self._messages[: last_turn(self._messages) if replace else None], _message("user", message)]
-        prompt = self._prompts.tokens_of(messages)
-        if not len(prompt):
-            raise InputError("The first message is empty.")
-        self._prefix.prefill(prompt)
+        messages = [*self._messages[: _last_turn(self._messages) if replace else None], _message("user", message)]
+        documents = no_later_than(self._documents, len(messages) - 1)
+        prompt, passages = self._prefill(messages, documents)
         context = prompt[-TextStreamer.CONTEXT_NEEDED :].tolist() if self._prompts.is_plain else []
 
         def generate(on_text: Callable[[str], None]) -> None:
@@ -187,9 +244,43 @@ class Conversation:
         finally:
             if is_whole or any(pieces):
                 self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+                self._documents, self._passages = documents, passages
+
+    def _prefill(self, messages: list[Message], documents: list[Document]) -> tuple[torch.Tensor, list[Passage]]:
+        """Bring the cache to the prompt for a reply. Returns that prompt, and the passages in it."""
+        prompts, model, sinks = self._prompts, self._prefix.model, self._sinks
+        if self._memory:
+            chat = self._memory.shorten(messages, documents, lambda whole: len(prompts.tokens_of(whole)))
+        else:
+            chat = ShortChat(with_documents(messages, documents), [], "")
+        if chat.quotations:
+            sinks = min(prompts.system_prompt_length(chat.messages, chat.quotations), model.config.attention_block_size)
+        if BlockRule.from_config(model.config, sinks).sinks != self._prefix.cache.num_sink_tokens:
+            self._prefix = PrefixCache.empty(model, sinks)
+        if not self._memory and any(document.before == len(messages) - 1 for document in documents):
+            # This leaves a copy of the cache at the documents' end, from which another question can start.
+            self._prefix.prefill(prompts.tokens_of(with_documents([*messages[:-1], _message("user", "")], documents)))
+        if not len(prompt := prompts.tokens_of(chat.messages)):
+            raise InputError("The first message is empty.")
+        self._prefix.prefill(prompt)
+        return prompt, chat.passages
+
+    def _warn_if_forgotten(self, document: Document) -> None:
+        config = self._prefix.model.config
+        if self._memory or config.lookback_keys or not config.blockwise:
+            return
+        window = 2 * config.attention_block_size
+        if len(encode(self._tokenizer, [document.text[: 16 * window]])[0]) > window:
+            logger.warning(
+                "The model will recall little but the last %s tokens of %s. Turn on rereading: --reread %d, or "
+                "reread_tokens in Python.",
+                *(f"{window:,}", document.name, recommended_reread(config)),
+            )
 
     def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
         options = self._options | options
+        if "reread_tokens" in options:
+            raise InputError("Give reread_tokens to the Conversation, and not to one reply.")
         for name in (*_FIXED, "generation_config", "max_length", "streamer", "cache", "past_key_values"):
             if options.get(name) not in (None, _FIXED.get(name)):
                 raise InputError(
@@ -203,7 +294,7 @@ class Conversation:
             stream.close()
 
 
-def last_turn(messages: list[Message]) -> int:
+def _last_turn(messages: list[Message]) -> int:
     """The index of the user's last message."""
     if len(messages) < 2:
         raise InputError("The conversation has no turn yet.")
@@ -215,10 +306,14 @@ def system_prompt_of(messages: list[Message]) -> str | None:
 
 
 def _message(role: str, text: str) -> Message:
+    return {"role": role, "content": _checked(text, "A message")}
+
+
+def _checked(text: str, name: str) -> str:
     if not isinstance(text, str):
-        raise InputError(f"A message must be a string; got a {type(text).__name__}.")
+        raise InputError(f"{name} must be a string; got a {type(text).__name__}.")
     if len(text) > MAX_MESSAGE_CHARACTERS:
-        raise InputError(f"A message may hold {MAX_MESSAGE_CHARACTERS:,} characters; this one has {len(text):,}.")
+        raise InputError(f"{name} may hold {MAX_MESSAGE_CHARACTERS:,} characters; this one has {len(text):,}.")
     if has_surrogates(text):
-        raise InputError("The message is not valid UTF-8.")
-    return {"role": role, "content": text}
+        raise InputError(f"{name} is not valid UTF-8.")
+    return text

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..model.cache import Contents, XPosCache
+from ..support.prefill_progress import prefill_progress
 from .prompts import common_length
 
 # A template may word a prompt's last tokens differently in the next turn, so a copy of the cache is taken before them.
@@ -30,13 +31,19 @@ class PrefixCache:
         self.model, self.cache, self.tokens = model, cache, tokens
         self._copies: dict[int, Contents] = {}
 
+    @classmethod
+    def empty(cls, model: Any, sinks: int) -> "PrefixCache":
+        return cls(model, XPosCache(model.config, num_sink_tokens=sinks), torch.zeros(0, dtype=torch.int32))
+
     @torch.no_grad()
     def prefill(self, prompt: Tensor) -> None:
         """All of a prompt but its end."""
         self._go_back(min(common_length(self.tokens, prompt), len(prompt) - 1))
         self.tokens, start, stop = prompt, self.cache.get_seq_length(), len(prompt) - _REVISABLE_TOKENS
         if start < stop:
-            self.model(prompt[None, start:stop].to(self.model.device, torch.long), cache=self.cache, logits_to_keep=1)
+            with prefill_progress(self.model, stop - start):
+                ids = prompt[None, start:stop].to(self.model.device, torch.long)
+                self.model(ids, cache=self.cache, logits_to_keep=1)
         if max(self._copies, default=0) < stop and (copy := self.cache.backup()):
             self._copies = dict([*self._copies.items(), (self.cache.get_seq_length(), copy)][-_COPIES:])
 
@@ -47,7 +54,8 @@ class PrefixCache:
         prompt, device = self.tokens, self.model.device
         ids = prompt[None, 0 if needs_all else -_RECENT_TOKENS :].to(device, torch.long)
         mask = torch.ones((), dtype=torch.bool, device=device).expand(1, len(prompt))
-        sequence = self.model.generate(ids, attention_mask=mask, cache=self.cache, streamer=streamer, **options)[0]
+        options = options | {"cache": self.cache, "streamer": streamer, "reread_tokens": 0}
+        sequence = self.model.generate(ids, attention_mask=mask, **options)[0]
         self.tokens = torch.cat([prompt, sequence[ids.shape[1] :].to(prompt)])
 
     def _go_back(self, length: int) -> None:

@@ -27,17 +27,25 @@ def common_length(first: Tensor, second: Tensor) -> int:
     return int(differs.nonzero()[0]) if differs.any() else shorter
 
 
-def system_prompt_length(tokens_of: Callable[[list[Message]], list[int]], messages: list[Message]) -> int:
-    """How many tokens come before the first message of the user, which includes a template's default system prompt."""
-    system = messages[: next((at for at, x in enumerate(messages) if x["role"] not in ("system", "developer")), None)]
-    one, other = (torch.tensor(tokens_of([*system, {"role": "user", "content": text}])) for text in "AZ")
+def count_system_messages(messages: list[Message]) -> int:
+    return next((at for at, x in enumerate(messages) if x["role"] not in ("system", "developer")), len(messages))
+
+
+def system_prompt_length(
+    tokens_of: Callable[[list[Message]], list[int]], messages: list[Message], quotations: str = ""
+) -> int:
+    """How many tokens come before the user's first own words, which includes a template's default system prompt."""
+    system = messages[: count_system_messages(messages)]
+    one, other = (torch.tensor(tokens_of([*system, {"role": "user", "content": quotations + x}])) for x in "AZ")
     return common_length(one, other)
 
 
-def sinks_to_pin(config: Any, length: int) -> int:
+def sinks_to_pin(config: Any, length: int, rereads: bool = False) -> int:
     """The number of sinks that keeps a system prompt of `length` tokens visible."""
     size = config.attention_block_size
-    if length > size and config.blockwise and not config.lookback_keys:
+    if length > size and rereads:
+        logger.warning("The system prompt is longer than a block. Its start stays visible, and the rest is searched.")
+    elif length > size and config.blockwise and not config.lookback_keys:
         logger.warning(
             "The system prompt has %d tokens, but only the first %d, one block, stay visible in a long conversation. "
             "Shorten it, turn on look-back, or convert the model with a larger --block-size.",
@@ -73,8 +81,8 @@ class Prompts:
         self._last = text, tokens
         return tokens
 
-    def system_prompt_length(self, messages: list[Message]) -> int:
-        return system_prompt_length(lambda probe: self._encode(self._render(probe)), messages)
+    def system_prompt_length(self, messages: list[Message], quotations: str = "") -> int:
+        return system_prompt_length(lambda probe: self._encode(self._render(probe)), messages, quotations)
 
     def _render(self, messages: list[Message]) -> str:
         if self.is_plain:

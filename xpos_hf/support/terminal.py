@@ -3,7 +3,9 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from rich import box
 from rich.console import Console
@@ -28,6 +30,18 @@ def print_text(text: str) -> None:
 def progress_bar(enabled: bool = True, transient: bool = False) -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     return Progress(*columns, console=console, disable=not enabled, transient=transient, redirect_stdout=False)
+
+
+@contextmanager
+def long_task(description: str, total: int, is_long: bool) -> Iterator[Callable[[int], None]]:
+    """Yields the function that reports work done. A terminal gets a bar, and a log gets a line."""
+    if not is_long or not console.is_terminal:
+        if is_long:
+            logging.getLogger(__name__).info("%s ...", description)
+        yield lambda _: None
+        return
+    with progress_bar(transient=True) as bar:
+        yield partial(bar.advance, bar.add_task(description, total=total))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

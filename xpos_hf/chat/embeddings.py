@@ -1,0 +1,76 @@
+"""Sentence embeddings, which find a passage that says the same in other words."""
+
+import hashlib
+import threading
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, first_line
+from ..support.loading import StrPath
+from ..support.terminal import long_task
+
+_TEXTS_AT_ONCE = 512
+
+# Those of about ten million tokens. The oldest are forgotten first.
+_MOST_VECTORS = 400_000
+
+
+class Embedder:
+    """A sentence-transformers model, with the vectors that it has made, by a hash of their text."""
+
+    def __init__(self, name: str, model: Any) -> None:
+        self.name, self._model = name, model
+        self._vectors: dict[int, Tensor] = {}
+        self._lock = threading.Lock()  # A server's requests share it.
+
+    def embed_query(self, text: str) -> Tensor:
+        with self._lock:
+            return self._run(self._model.encode_query, [text])[0]
+
+    def embed(self, texts: list[str]) -> Tensor:
+        vectors = {text: self._vectors.get(key_of(text)) for text in texts}
+        missing = sorted((text for text, vector in vectors.items() if vector is None), key=len)
+        with long_task("Embedding the text", len(missing), len(missing) > _TEXTS_AT_ONCE // 2) as advance:
+            for start in range(0, len(missing), _TEXTS_AT_ONCE):
+                with self._lock:
+                    made = self._run(self._model.encode_document, batch := missing[start : start + _TEXTS_AT_ONCE])
+                vectors.update(zip(batch, made, strict=True))
+                self.remember([key_of(text) for text in batch], made)
+                advance(len(batch))
+        return torch.stack([vectors[text] for text in texts])  # type: ignore[misc]
+
+    def remember(self, keys: list[int], vectors: Tensor) -> None:
+        with self._lock:
+            self._vectors.update(zip(keys, vectors, strict=True))
+            if len(self._vectors) > _MOST_VECTORS:
+                self._vectors = dict(list(self._vectors.items())[-_MOST_VECTORS * 3 // 4 :])
+
+    @staticmethod
+    def _run(encode: Any, texts: list[str]) -> Tensor:
+        return encode(texts, convert_to_tensor=True, normalize_embeddings=True, show_progress_bar=False).float().cpu()
+
+
+def key_of(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def embedder_for(name: StrPath | None, reread_tokens: int) -> Embedder | None:
+    """From a folder or a Hub name. Conversations that name the same model share it."""
+    if name is not None and not reread_tokens:
+        raise InputError("Embeddings find passages to reread. Turn that on with --reread, or reread_tokens in Python.")
+    return None if name is None else _load(str(name))
+
+
+@lru_cache(maxsize=2)
+def _load(name: str) -> Embedder:
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError as error:
+        raise InputError(f'Embeddings need an extra: pip install ".[embeddings]" ({first_line(error)}).') from None
+    try:
+        return Embedder(name, SentenceTransformer(name, trust_remote_code=False))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the embedding model {name}: {first_line(error)}") from error

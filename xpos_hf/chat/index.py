@@ -1,0 +1,158 @@
+"""A search index over chunks of sentences. It only grows, and each search names the texts that count."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import chain, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.tokenizing import encode
+from ..model.rereading import Span, best_windows, bm25, merged, terms_of
+from ..support.terminal import long_task
+from .embeddings import Embedder, key_of
+from .sentences import chunks_of, search_tokens
+
+# A chunk has at least so many tokens, and a passage grows around it up to about so many.
+CHUNK_TOKENS, PASSAGE_TOKENS = 16, 96
+
+# A chunk counts if it has this share of the best score. A question matches more loosely than a text's end does.
+THRESHOLD = 0.5
+
+# Indexing a text of this many characters takes about a second.
+_LONG_TEXT = 500_000
+
+
+class Index:
+    """A search returns passages of at most `budget` tokens in all."""
+
+    def __init__(self, tokenizer: Any, budget: int, embedder: Embedder | None = None) -> None:
+        self._tokenizer, self._budget, self._embedder = tokenizer, budget, embedder
+        self._numbers: dict[str, int] = {}
+        self._texts: list[str] = []
+        self._chunks = torch.zeros(0, 4, dtype=torch.long)  # Each one's text, start, stop and number of tokens.
+        self._postings = Postings()
+        self._vectors = torch.zeros(0, 0)  # With room for later chunks.
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self._texts))
+
+    def add(self, text: str) -> int:
+        """The text's number. One that is known is not read again, and an interrupt leaves the index as it was."""
+        if (number := self._numbers.get(text)) is not None:
+            return number
+        number, first, chunks = len(self._texts), len(self._chunks), []
+        with long_task("Indexing the text", len(text), len(text) > _LONG_TEXT) as advance:
+            for chunk in chunks_of(text, self._tokenizer, min(CHUNK_TOKENS, self._budget // 8), self._budget // 3):
+                chunks.append(chunk)
+                advance(chunk.stop - chunk.start)
+        if self._embedder and chunks:
+            self._store_vectors(first, self._embedder.embed([text[start:stop] for start, stop, _ in chunks]))
+        rows = torch.tensor([[number, start, stop, len(tokens)] for start, stop, tokens in chunks]).long().view(-1, 4)
+        tokens, pairs = terms_of(torch.tensor(list(chain.from_iterable(x.tokens for x in chunks)), dtype=torch.long))
+        owner = first + torch.repeat_interleave(rows[:, 3])
+        postings = self._postings.adding(torch.cat([tokens, pairs]), torch.cat([owner, owner[1:]]))
+        self._postings, self._chunks, self._texts = postings, torch.cat([self._chunks, rows]), [*self._texts, text]
+        return self._numbers.setdefault(text, number)
+
+    def borders(self, text: str) -> list[tuple[int, int]]:
+        """Where each chunk of a text starts, in characters and in tokens; and then where the text ends."""
+        number = self.add(text)
+        chunks = self._chunks[self._chunks[:, 0] == number]
+        return [(0, 0), *zip(chunks[:, 2].tolist(), chunks[:, 3].cumsum(0).tolist(), strict=True)]
+
+    def embeddings(self) -> dict[str, Tensor]:
+        """For `Embedder.remember`, in another process."""
+        if not self._embedder or not len(self._chunks):
+            return {}
+        keys = [key_of(self._texts[number][start:stop]) for number, start, stop, _ in self._chunks.tolist()]
+        return {"embedded": torch.tensor(keys), "embeddings": self._vectors[: len(keys)]}
+
+    def search(self, query: str, texts: Iterable[str], left_out: Mapping[str, Span]) -> list[tuple[str, Span]]:
+        """The best passages first, each as its text and its span. `left_out` has a span of some of the `texts`."""
+        numbers = torch.tensor([self.add(text) for text in texts], dtype=torch.long)
+        is_searched = torch.zeros(len(self._texts), dtype=torch.bool).index_fill(0, numbers, True)[self._chunks[:, 0]]
+        for text, (start, stop) in left_out.items():
+            owner, first, last, _ = self._chunks.T
+            is_searched &= (owner != self._numbers[text]) | (last <= start) | (first >= stop)
+        chunks = self._chunks[is_searched]
+        if not len(chunks):
+            return []
+        follows = torch.zeros(len(chunks) + 1, dtype=torch.bool)  # Whether a chunk goes on from the one before.
+        follows[1:-1] = (chunks[1:, 0] == chunks[:-1, 0]) & (chunks[1:, 1] == chunks[:-1, 2])
+
+        rankings = [best_windows(self._token_scores(query, is_searched, follows), THRESHOLD)]
+        if self._embedder and query.strip():
+            similarity = (self._vectors[: len(is_searched)] @ self._embedder.embed_query(query))[is_searched]
+            rankings.append(best_windows(similarity, THRESHOLD))
+        ranked = [chunk for equals in zip_longest(*rankings) for chunk in equals if chunk is not None]
+
+        # Spans of all texts lie on one line, with room between them.
+        room = max(len(self._texts[int(chunks[chunk, 0])]) for chunk in ranked) + 1 if ranked else 0
+
+        def located(span: Span) -> tuple[str, Span]:
+            return self._texts[span[0] // room], (span[0] % room, span[1] % room)
+
+        @lru_cache
+        def size_of(span: Span) -> int:
+            text, (start, stop) = located(span)
+            return len(encode(self._tokenizer, [text[start:stop].strip()])[0])
+
+        def passage(chunk: int) -> Span:
+            first, last = self._around(chunk, chunks[:, 3], follows)
+            return int(chunks[first, 0] * room + chunks[first, 1]), int(chunks[last, 0] * room + chunks[last, 2])
+
+        return [located(span) for span in merged(map(passage, ranked), size_of, self._budget)]
+
+    def _token_scores(self, query: str, is_searched: Tensor, follows: Tensor) -> Tensor:
+        """BM25 of each chunk alone, plus that of it with its two neighbours."""
+        [tokens] = search_tokens(self._tokenizer, [query])
+        terms = torch.cat(terms_of(torch.tensor(tokens, dtype=torch.long))).unique()
+        term, chunk = self._postings.hits(terms)
+        term, chunk = term[is_searched[chunk]], is_searched.cumsum(0)[chunk[is_searched[chunk]]] - 1
+        weights, count = torch.ones(len(terms), dtype=torch.float64), len(follows) - 1
+        has_previous, has_next = follows[chunk], follows[chunk + 1]
+        near = torch.cat([chunk, chunk[has_previous] - 1, chunk[has_next] + 1])
+        near_terms = torch.cat([term, term[has_previous], term[has_next]])
+        return bm25(term, chunk, weights, count) + bm25(near_terms, near, weights, count)
+
+    def _around(self, chunk: int, sizes: Tensor, follows: Tensor) -> Span:
+        """The first and last chunk of a passage. It grows at each end in turn."""
+        first, last, limit = chunk, chunk, min(PASSAGE_TOKENS, self._budget // 2)
+        for _ in range(2):
+            last += bool(follows[last + 1] and sizes[first : last + 2].sum() <= limit)
+            first -= bool(follows[first] and sizes[first - 1 : last + 1].sum() <= limit)
+        return first, last
+
+    def _store_vectors(self, first: int, vectors: Tensor) -> None:
+        if (needed := first + len(vectors)) > len(self._vectors):
+            larger = vectors.new_zeros(needed + needed // 4, vectors.shape[1])
+            larger[:first, : self._vectors.shape[1]] = self._vectors[:first]
+            self._vectors = larger
+        self._vectors[first:needed] = vectors
+
+
+class Postings:
+    """Which chunks hold each term, in a few sorted runs. Runs of like size are merged, so adding stays cheap."""
+
+    def __init__(self, runs: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
+        self._runs = list(runs)
+
+    def adding(self, terms: Tensor, chunks: Tensor) -> "Postings":
+        runs = self._runs.copy()
+        while runs and len(runs[-1][0]) <= 2 * len(terms):
+            terms, chunks = (torch.cat(pair) for pair in zip(runs.pop(), (terms, chunks), strict=True))
+        terms, order = terms.sort()
+        return Postings([*runs, (terms, chunks[order])])
+
+    def hits(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """For each time that one of `terms` occurs: its index among them, and the chunk."""
+        found = []
+        for stored, chunks in self._runs:
+            start, stop = (torch.searchsorted(stored, terms, right=side) for side in (False, True))
+            term = torch.repeat_interleave(stop - start)
+            found.append(torch.stack([term, chunks[torch.arange(len(term)) + (stop - (stop - start).cumsum(0))[term]]]))
+        term, chunk = torch.cat(found, dim=1)
+        return term, chunk

@@ -1,0 +1,68 @@
+"""Cutting a text into chunks of whole sentences, each with the tokens that a search matches."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from ..data.tokenizing import encode
+
+# A full stop that ends no title or initial, a stop of a script without spaces, or an empty line.
+_SENTENCE_END = re.compile(
+    r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.!?…।؟]['\"’”»)\]_]{0,3}\s+(?![a-z\s])"
+    r"|[。！？][」』”）]?\s*|\n[^\S\n]{0,80}\n\s*"
+)
+
+# A tokenizer takes a hundred times a text's size in memory, so it gets so many sentences of at most this length.
+_SENTENCES_AT_ONCE, _LONGEST_SENTENCE = 512, 2000
+
+# A text without words, which has nothing to match, still takes room in a prompt.
+_MOST_CHARACTERS_IN_A_TOKEN = 8
+
+
+class Chunk(NamedTuple):
+    start: int  # In characters.
+    stop: int
+    tokens: list[int]
+
+
+def search_tokens(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """Without case and punctuation, so that a word has the same tokens wherever it stands."""
+    words = ["".join(f" {word}" for word in re.findall(r"\w+", text.casefold())) for text in texts]
+    space, *rows = encode(tokenizer, [" ", *words])
+    return [[token for token in row if token not in space] for row in rows]  # A bare space is no match.
+
+
+def chunks_of(text: str, tokenizer: Any, shortest: int, longest: int) -> Iterator[Chunk]:
+    """Sentences are joined until they have `shortest` tokens. Only one with more than `longest` is cut."""
+    borders = sorted({0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)})
+    chunk = Chunk(0, 0, [])
+    for sentence in _tokenized(text, list(pairwise(borders)), tokenizer, longest):
+        chunk = Chunk(chunk.start, sentence.stop, chunk.tokens + sentence.tokens)
+        if _size(chunk) >= shortest or chunk.stop == len(text):
+            yield chunk
+            chunk = Chunk(chunk.stop, chunk.stop, [])
+
+
+def _tokenized(text: str, spans: list[tuple[int, int]], tokenizer: Any, longest: int) -> Iterator[Chunk]:
+    for first in range(0, len(spans), _SENTENCES_AT_ONCE):
+        batch = spans[first : first + _SENTENCES_AT_ONCE]
+        texts = [text[start:stop] if stop - start <= _LONGEST_SENTENCE else "" for start, stop in batch]
+        for (start, stop), tokens in zip(batch, search_tokens(tokenizer, texts), strict=True):
+            sentence = Chunk(start, stop, tokens)
+            if stop - start == 1 or (stop - start <= _LONGEST_SENTENCE and _size(sentence) <= longest):
+                yield sentence
+            else:
+                middle = _middle(text, start, stop)
+                yield from _tokenized(text, [(start, middle), (middle, stop)], tokenizer, longest)
+
+
+def _middle(text: str, start: int, stop: int) -> int:
+    """After a line break near the middle, or else after a space there."""
+    quarter = (stop - start) // 4
+    cuts = (text.rfind(gap, start + quarter, stop - quarter - 1) + 1 for gap in "\n ")
+    return next(filter(None, cuts), (start + stop) // 2)
+
+
+def _size(chunk: Chunk) -> int:
+    return max(len(chunk.tokens), (chunk.stop - chunk.start) // _MOST_CHARACTERS_IN_A_TOKEN)
