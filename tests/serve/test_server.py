@@ -171,6 +171,27 @@ def test_lookback_is_queued(tokenizer, tmp_path):
     assert "one by one" in lines[0]
 
 
+def test_with_rereading_each_user_gets_the_replies_of_a_conversation_of_their_own(tokenizer, tmp_path):
+    model, tokenizer = saved_pair(tokenizer, tmp_path, training_length=256)
+    model.config.reread_tokens, filler = 64, " ".join(sentences(60, words=9))
+
+    def talk(place, **options):
+        """The users begin alike, and so share an index."""
+        chat = Conversation(model, tokenizer, "a cat")
+        for text in ("a dog", f"{filler}\n\nZeb hid the quince in {place}.\n\n{filler}", "Where is the quince?"):
+            messages = [*chat.messages, {"role": "user", "content": text}]
+            assert reply(client, None, messages=messages, **options) == chat.send(text)
+        assert place in chat.passages[0].text
+
+    arguments = "-m", "xpos_hf", "serve", "model", "--port", "0", "--reread", "64"
+    with running(tmp_path, *arguments) as (_, client):
+        talk("Quito"), talk("Kyiv", stream=True), talk("Fiji", stop="!")
+        ids = tokenizer(prompt := f"Zeb hid it. {filler} Zeb hid", return_tensors="pt").input_ids
+        completion = client.completions.create(model="model", prompt=prompt, max_tokens=12)
+    assert completion.choices[0].text == tokenizer.decode(model.generate(ids)[0, -12:])
+    assert completion.usage.prompt_tokens == ids.shape[1]
+
+
 @pytest.mark.parametrize("options", [[], ["--continuous-batching"]])
 def test_the_stock_server_runs_a_checkpoint_without_the_package(tokenizer, tmp_path, options):
     pair, text = saved_pair(tokenizer, tmp_path), sentences(1, words=150)[0]

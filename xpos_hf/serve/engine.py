@@ -52,7 +52,8 @@ class Runner(CBGenerateRunner):
 
     def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
         settings = {name: value for name, value in settings.items() if value is not None}
-        sinks, seed = inputs.get("num_sink_tokens"), settings.pop("seed", None)
+        ours = {name: inputs[name] for name in ("num_sink_tokens", "reread_tokens") if name in inputs}
+        seed = settings.pop("seed", None)
         check_prompt(self.model.config, inputs["input_ids"])
         if any(not 0 <= token < self.model.config.vocab_size for (token,) in settings.get("sequence_bias", ())):
             raise ValueError(f"logit_bias takes token ids from 0 to {self.model.config.vocab_size - 1}.")
@@ -60,11 +61,11 @@ class Runner(CBGenerateRunner):
         config, _ = self.model._prepare_generation_config(None, **settings)  # noqa: SLF001
         if self.manager is None or config.stop_strings or config.num_beams > 1:
             tensors = {name: torch.tensor([inputs[name]]) for name in ("input_ids", "attention_mask") if name in inputs}
-            settings |= {"num_sink_tokens": sinks, "seed": seed, "return_dict_in_generate": False}
+            settings |= ours | {"seed": seed, "return_dict_in_generate": False}
             return GenerateRunner.generate(self, request_id, tensors, settings, stream)
         batched = {"max_new_tokens": config.max_new_tokens, "eos_token_id": config.eos_token_id}
         batched["sampler"] = _Sampler(self.model, config, inputs["input_ids"], seed)
-        super().generate(request_id, inputs, batched | ({} if sinks is None else {"num_sink_tokens": sinks}), stream)
+        super().generate(request_id, inputs, batched | ours, stream)
 
     def state(self) -> tuple[int, int, str]:
         running, waiting, details = super().state() if self.manager else (0, 0, "")

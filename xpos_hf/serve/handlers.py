@@ -17,6 +17,7 @@ from transformers.cli.serving.utils import BaseHandler
 
 from ..chat.prompts import sinks_to_pin, system_prompt_length
 from ..errors import InputError, first_line
+from .memories import Memories
 
 # These would change how the prompt is made, or run a template of the client's own.
 _NOT_TEMPLATE_VARIABLES = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"documents"}
@@ -55,6 +56,7 @@ class _Settings(BaseModel):
 
 class _Guarded(BaseHandler):
     text_field: str
+    memories: Memories
 
     async def run_in_thread(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """It renders and tokenizes. The last argument is the request, or its prompt."""
@@ -69,10 +71,17 @@ class _Guarded(BaseHandler):
             raise InputError("This model has no chat template. Use /v1/completions.")
         if refused := _NOT_TEMPLATE_VARIABLES & set(body.get("chat_template_kwargs") or ()):
             raise InputError(f"chat_template_kwargs cannot set {', '.join(sorted(refused))}.")
-        render = super().render_messages
-        self._check_prompt_length(engine, inputs := render(engine, messages, body))
-        length = system_prompt_length(lambda probe: render(engine, probe, body)["input_ids"], messages)
-        return {**inputs, "num_sink_tokens": sinks_to_pin(engine.model_config, length)}
+        config, quotations = engine.model_config, ""
+        render = partial(super().render_messages, engine, body=body)
+        if config.reread_tokens:
+            messages = self.get_processor_inputs_from_messages(messages, engine.modality)
+            memory = self.memories.of(messages, config, engine.processor)
+            messages, _, quotations = memory.shorten(messages, (), lambda whole: len(render(whole)["input_ids"]))
+        self._check_prompt_length(engine, inputs := render(messages))
+        length = system_prompt_length(lambda probe: render(probe)["input_ids"], messages, quotations)
+        size = config.attention_block_size
+        sinks = min(length, size) if quotations else sinks_to_pin(config, length, bool(config.reread_tokens))
+        return {**inputs, "num_sink_tokens": sinks, "reread_tokens": 0}  # The model is not to shorten it again.
 
     def _validate_request(self, body: dict[str, Any]) -> None:
         super()._validate_request(body)

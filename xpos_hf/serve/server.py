@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import ContinuousBatchingConfig
 
+from ..chat.embeddings import embedder_for
 from ..errors import InputError, first_line
 from ..model.batching import refusal
-from ..support.loading import load_config, parse_device, parse_dtype
+from ..support.loading import load_config, one_way_to_recall, parse_device, parse_dtype
 from ..support.signals import handling, stop
 
 try:
@@ -20,6 +21,7 @@ try:
 
     from .engine import Loader
     from .handlers import ChatHandler, ResponsesHandler, TextHandler
+    from .memories import Memories
     from .refusals import BodyLimit, bad_request
 except ImportError as missing:
     raise InputError(f'The server needs the extra "serve": pip install ".[serve]" ({first_line(missing)}).') from None
@@ -36,12 +38,19 @@ _MAX_TOKENS, _MAX_STORED_TOKENS = 2**20, 2**17
 _ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/health", "/load_model")
 
 
-def serve(name: str, host: str, port: int, max_tokens: int | None, users: int, **loading: Any) -> None:
+def serve(
+    name: str, host: str, port: int, max_tokens: int | None, users: int, embeddings: str | None = None, **loading: Any
+) -> None:
     """Run until Ctrl-C. `loading` is for `load_for_inference`."""
     config = load_config(name)
     if config.model_type != "xpos":
         raise InputError(f"{name} is a {config.model_type} model. `xpos-hf convert` it, or use `transformers serve`.")
-    config.lookback_keys = loading.get("lookback_keys", config.lookback_keys)
+    config.update({key: value for key, value in one_way_to_recall(loading).items() if key not in ("device", "dtype")})
+    try:
+        config.check_values()
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    embedder = embedder_for(embeddings, config.reread_tokens)
     parse_device(loading.get("device")), parse_dtype(loading.get("dtype"))
     max_tokens = max_tokens or (_MAX_TOKENS if config.blockwise and not config.lookback_keys else _MAX_STORED_TOKENS)
     try:
@@ -56,7 +65,10 @@ def serve(name: str, host: str, port: int, max_tokens: int | None, users: int, *
             models = ModelManager(Loader(name, config, loading), state, force_model=name)
         except RuntimeError as error:  # The model's process reports so.
             raise InputError(first_line(error).removeprefix("InputError: ")) from None
-        handlers = (kind(models, state) for kind in (ChatHandler, TextHandler, ResponsesHandler))
+        handlers = [kind(models, state) for kind in (ChatHandler, TextHandler, ResponsesHandler)]
+        memories = Memories(users, embedder)
+        for handler in handlers:
+            handler.memories = memories
         app = build_server(models, *handlers, transcription_handler=None, systemone_handler=None)
         app.add_exception_handler(ValueError, bad_request)
         app.router.routes = [route for route in app.routes if getattr(route, "path", None) in _ENDPOINTS]
