@@ -24,7 +24,7 @@ from xpos_hf.evaluation.perplexity import Sample
 from xpos_hf.evaluation.report import plot_retrieval
 from xpos_hf.evaluation.retrieval import SHORTEST, Retrieval
 from xpos_hf.hub.cards import markdown_table
-from xpos_hf.support.loading import RECOMMENDED_LOOKBACK, best_device, load_config, load_for_inference, load_tokenizer
+from xpos_hf.support.loading import best_device, load_config, load_for_inference, load_tokenizer
 
 from ..measuring import describe_machine, measured_once, seconds, take_turns
 
@@ -196,7 +196,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--block-size", type=int, default=1024)
-    parser.add_argument("--lookback", type=int, default=RECOMMENDED_LOOKBACK)
+    parser.add_argument("--lookback", type=int, default=4)
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"no such part: {', '.join(unknown)}")

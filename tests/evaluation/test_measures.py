@@ -4,7 +4,9 @@ from statistics import fmean, stdev
 import pytest
 import reference
 import torch
-from helpers import assert_close, random_ids, sentences, tiny_model
+from helpers import SHAPE, assert_close, random_ids, sentences, tiny_model
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
 
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import (
@@ -130,13 +132,14 @@ class Reader(torch.nn.Module):
                 if (found := text.rfind(text[end - size : end], max(end - self.reach, 0), end - 1)) >= 0:
                     logits[0, row, ord(text[found + size])] = 20
                     break
-        return type("Output", (), {"logits": logits})
+        return CausalLMOutput(logits=logits)
 
 
 @pytest.mark.parametrize(("reach", "found"), [(9999, [1, 1, 1, 1]), (2300, [0, 0, 1, 1]), (300, [0, 0, 0, 0])])
-def test_retrieval_finds_what_was_planted_within_a_models_reach(tokenizer, reach, found):
+@pytest.mark.parametrize("separately", [False, True])
+def test_retrieval_finds_what_was_planted_within_a_models_reach(tokenizer, reach, found, separately):
     model, tokens = Reader(reach), torch.randint(1, 300, (2, 4001), generator=torch.Generator().manual_seed(0))
-    result = retrieval_by_length(model, tokenizer, Sample(tokens, 1, 2), [4000])[4000]
+    result = retrieval_by_length(model, tokenizer, Sample(tokens, 1, 2), [4000], separately=separately)[4000]
     assert model.length == 4000
     assert result.pass_key_right == [found, found]
     assert [[loss < 1 for loss in text] for text in result.passage_loss] == [found, found]
@@ -144,6 +147,19 @@ def test_retrieval_finds_what_was_planted_within_a_models_reach(tokenizer, reach
     assert result.summary()["pass_keys"] == sum(found) / 4
     with pytest.raises(InputError, match="two documents"):
         retrieval_by_length(model, tokenizer, Sample(tokens[:1], 1, 1), [4000])
+
+
+@pytest.mark.parametrize("kind", ["blocks", "rereading", "llama"])
+@torch.no_grad()
+def test_a_question_on_its_own_gets_the_logits_of_generate(kind):
+    model = tiny_model(training_length=32, reread_tokens=8 * (kind == "rereading"))
+    model = LlamaForCausalLM(LlamaConfig(**SHAPE)) if kind == "llama" else model
+    text, questions = random_ids(200), [random_ids(length, seed=length) for length in (3, 7)]
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    outputs = [model.generate(torch.cat([text, question])[None], **options) for question in questions]
+    asked = [(question, output.sequences[0, -5:]) for question, output in zip(questions, outputs, strict=True)]
+    _, *answers = scoring.answer_logits(model, text, 4, asked)
+    assert_close(torch.cat(answers), torch.cat([torch.stack(output.logits, dim=1) for output in outputs]))
 
 
 def test_errors_are_those_over_the_documents():

@@ -41,6 +41,8 @@ def tables(results: Results) -> Iterator[Table]:
         entries = [entry for entry in results["models"] if entry.get(measure)]
         keys = sorted({key for entry in entries for key in entry[measure]}, key=lambda key: key.zfill(12))
         rows = [[entry["label"], *(_cell(entry[measure].get(k), value, style) for k in keys)] for entry in entries]
+        if value in ("pass_keys", "passages") and results["settings"].get("separately"):
+            title += ", each asked on its own"
         if rows:
             yield Table(title, ["Model", *keys], rows)
 

@@ -13,13 +13,14 @@ from ..data.tokenizing import encode
 from ..errors import InputError
 from ..support.terminal import progress_bar
 from .perplexity import Sample
-from .scoring import cross_entropy, inference, last_logits
+from .scoring import answer_logits, cross_entropy, inference, last_logits, rereads
 
 # How far through the text each pass key and each passage stands, and the doors that the keys are for.
 DEPTHS = (0.125, 0.375, 0.625, 0.875)
 _DOORS = ("red", "green", "blue", "yellow")
 
-PASSAGE_TOKENS = 64
+# A passage that is asked for on its own is given its first few tokens.
+PASSAGE_TOKENS, _GIVEN_TOKENS = 64, 8
 _TEXT_TOKENS = 256
 
 # Room for what is planted and asked for, even at a token for each byte, and for some text between.
@@ -32,7 +33,8 @@ class Retrieval:
 
     Attributes:
         pass_key_right: Whether greedy decoding gives all five digits.
-        passage_loss: The loss on a whole passage when it comes again, with its unforeseeable start.
+        passage_loss: The loss on a whole passage when it comes again, with its unforeseeable start. If it is asked for
+            on its own, its first 8 tokens are given.
         text_loss: For each text, the loss on its own last 256 tokens, before the questions.
     """
 
@@ -49,13 +51,15 @@ class Retrieval:
         return figures
 
 
-class _Prompt(NamedTuple):
-    """The slices count from the end of `ids`."""
+class _Item(NamedTuple):
+    """What is planted and asked for. `answer` is where that stands among its tokens."""
 
-    ids: Tensor
-    text: slice
-    pass_keys: list[slice]
-    passages: list[slice]
+    tokens: list[int]
+    answer: slice
+
+
+# The logits that were to predict some tokens, and those tokens.
+_Scored = tuple[Tensor, Tensor]
 
 
 def retrieval_by_length(
@@ -65,25 +69,26 @@ def retrieval_by_length(
     lengths: Sequence[int],
     *,
     texts: Sequence[int] | None = None,
+    separately: bool = False,
     progress: bool = False,
 ) -> dict[int, Retrieval]:
-    """One pass over each text, cut to each length. Its passages come from the sample's next document.
+    """Each text is cut to each length. Its passages come from the sample's next document.
 
     Args:
         texts: The indices of the documents to use as texts. By default all.
+        separately: Ask each question on its own, and not all in one pass. A model that rereads is always asked so.
     """
     check_sample(sample, lengths)
     results = {length: Retrieval([], [], []) for length in lengths}
     trials = [(length, index) for length in results for index in texts or range(len(sample.tokens))]
+    ask = _ask_separately if separately or rereads(model) else _ask_together
     with inference(model), progress_bar(progress, transient=True) as bar:
         for length, index in bar.track(trials, description="Retrieval"):
-            prompt, result = _prompt(tokenizer, sample.tokens, index, length), results[length]
-            targets = prompt.ids[prompt.text.start :].to(model.device)
-            logits = last_logits(model, prompt.ids[None, :-1].to(model.device), len(targets))
-            losses, right = cross_entropy(logits, targets[None])[0], logits[0].argmax(dim=-1) == targets
-            result.pass_key_right.append([bool(right[answer].all()) for answer in prompt.pass_keys])
-            result.passage_loss.append([float(losses[answer].mean()) for answer in prompt.passages])
-            result.text_loss.append(float(losses[prompt.text].mean()))
+            text, *answers = ask(model, _Trial(tokenizer, sample.tokens, index), length)
+            result, keys, passages = results[length], answers[: len(DEPTHS)], answers[len(DEPTHS) :]
+            result.pass_key_right.append([logits[0].argmax(dim=-1).cpu().equal(key) for logits, key in keys])
+            result.passage_loss.append([_loss(*passage) for passage in passages])
+            result.text_loss.append(_loss(*text))
     return results
 
 
@@ -99,33 +104,56 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
     return fmean(values), stdev(map(float, values)) / len(values) ** 0.5 if len(values) > 1 else float("nan")
 
 
-def _prompt(tokenizer: Any, documents: Tensor, index: int, length: int) -> _Prompt:
-    """`length + 1` tokens. The same text gets the same keys and passages at every length."""
-    rng, source = random.Random(index), documents[(index + 1) % len(documents)].tolist()
-    gap, full_stop = encode(tokenizer, ["\n\n", "."])
-    questions = encode(tokenizer, [f"The pass key to the {door} door is" for door in _DOORS])
-    keys = encode(tokenizer, [f" {rng.randrange(10_000, 100_000)}" for _ in _DOORS])
-    starts = [int(SHORTEST * depth) for depth in DEPTHS]
-    passages = [source[start : start + PASSAGE_TOKENS] for start in starts]
+class _Trial:
+    """A document with its pass keys and passages, which are the same at every length."""
 
-    # Each item is its tokens, and where among them the answer starts and stops.
-    items = [
-        (gap + q + key + full_stop, len(gap + q), len(gap + q + key)) for q, key in zip(questions, keys, strict=True)
-    ]
-    items += [(gap + passage, len(gap), len(gap + passage)) for passage in passages]
-    order = [*rng.sample(range(len(DEPTHS)), len(DEPTHS)), *rng.sample(range(len(DEPTHS), len(items)), len(DEPTHS))]
+    def __init__(self, tokenizer: Any, documents: Tensor, index: int) -> None:
+        rng, source = random.Random(index), documents[(index + 1) % len(documents)]
+        gap, full_stop = encode(tokenizer, ["\n\n", "."])
+        questions = encode(tokenizer, [f"The pass key to the {door} door is" for door in _DOORS])
+        keys = encode(tokenizer, [f" {rng.randrange(10_000, 100_000)}" for _ in _DOORS])
+        passages = [source[int(SHORTEST * depth) :][:PASSAGE_TOKENS].tolist() for depth in DEPTHS]
+        self.items = [
+            _Item(gap + question + key + full_stop, slice(len(gap + question), len(gap + question + key)))
+            for question, key in zip(questions, keys, strict=True)
+        ]
+        self.items += [_Item(gap + passage, slice(len(gap), len(gap + passage))) for passage in passages]
+        count = len(DEPTHS)
+        self.order = [*rng.sample(range(count), count), *rng.sample(range(count, 2 * count), count)]
+        self._document = documents[index]
+        self._planted = [self.items[at].tokens + self.items[at + count].tokens + gap for at in range(count)]
+
+    def text(self, length: int) -> Tensor:
+        text = self._document[: length - sum(map(len, self._planted))].tolist()
+        room = len(text) - _TEXT_TOKENS
+        for depth, tokens in reversed(list(zip(DEPTHS, self._planted, strict=True))):
+            text[int(room * depth) : int(room * depth)] = tokens
+        return torch.tensor(text)
+
+
+def _ask_together(model: Any, trial: _Trial, length: int) -> list[_Scored]:
+    """The end of the text, and then each item's answer. The model reads `length` tokens."""
     ending: list[int] = []
-    answers = {}
-    for item in order:
-        tokens, start, stop = items[item]
-        answers[item] = len(ending) + start, len(ending) + stop
+    parts = [slice(0, _TEXT_TOKENS)] * (1 + len(trial.items))
+    for index in trial.order:
+        (tokens, answer), start = trial.items[index], _TEXT_TOKENS + len(ending)
+        parts[1 + index] = slice(start + answer.start, start + answer.stop)
         ending += tokens
+    ids = torch.cat([trial.text(length + 1 - len(ending)), torch.tensor(ending)])
+    targets = ids[-_TEXT_TOKENS - len(ending) :]
+    logits = last_logits(model, ids[None, :-1].to(model.device), len(targets))
+    return [(logits[:, part], targets[part]) for part in parts]
 
-    planted = [items[at][0] + items[at + len(DEPTHS)][0] + gap for at in range(len(DEPTHS))]
-    text = documents[index, : length + 1 - len(ending) - sum(map(len, planted))].tolist()
-    room = len(text) - _TEXT_TOKENS
-    for depth, tokens in reversed(list(zip(DEPTHS, planted, strict=True))):
-        text[int(room * depth) : int(room * depth)] = tokens
-    slices = [slice(start - len(ending), stop - len(ending) or None) for _, (start, stop) in sorted(answers.items())]
-    own_text = slice(-len(ending) - _TEXT_TOKENS, -len(ending))
-    return _Prompt(torch.tensor(text + ending), own_text, slices[: len(DEPTHS)], slices[len(DEPTHS) :])
+
+def _ask_separately(model: Any, trial: _Trial, length: int) -> list[_Scored]:
+    """The same. With the longest answer, the model reads `length` tokens."""
+    text, questions = trial.text(length + 1 - max(item.answer.stop for item in trial.items)), []
+    for index, (tokens, answer) in enumerate(trial.items):
+        start = answer.start + (_GIVEN_TOKENS if index >= len(DEPTHS) else 0)
+        questions.append((torch.tensor(tokens[:start]), torch.tensor(tokens[start : answer.stop])))
+    targets = [text[-_TEXT_TOKENS:], *(answer for _, answer in questions)]
+    return list(zip(answer_logits(model, text, _TEXT_TOKENS, questions), targets, strict=True))
+
+
+def _loss(logits: Tensor, targets: Tensor) -> float:
+    return float(cross_entropy(logits, targets[None].to(logits.device)).mean())

@@ -1,5 +1,6 @@
 """Running a causal model over rows of tokens, in bounded memory where the model allows it."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.rereading import shorten
 from ..support.terminal import console, progress_bar
 
 TOKENS_AT_ONCE = 4096
@@ -41,8 +43,37 @@ def in_pieces(ids: Tensor) -> tuple[Tensor, ...]:
 
 
 def last_logits(model: Any, ids: Tensor, count: int) -> Tensor:
-    options = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-    return model(ids, use_cache=False, **options).logits[:, -count:]
+    return _forward(model, ids, count, use_cache=False).logits[:, -count:]
+
+
+def rereads(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "reread_tokens", 0))
+
+
+def reread_logits(model: Any, prompt: Tensor, answer: Tensor) -> Tensor:
+    """`[1, answer, vocab]`: those that `generate()` would have with rereading, if it were made to write `answer`."""
+    short = shorten(prompt, model.config, model.config.reread_tokens)
+    ids = torch.cat([prompt[short.columns], answer[:-1]])[None].to(model.device)
+    return model(ids, use_cache=False, logits_to_keep=len(answer), num_sink_tokens=short.pinned).logits
+
+
+def answer_logits(model: Any, text: Tensor, last: int, questions: Sequence[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
+    """Those for the `last` tokens of a text, and then for each answer, as if only its own question followed."""
+    if rereads(model):
+        yield reread_logits(model, text[:-last], text[-last:])
+        yield from (reread_logits(model, torch.cat([text, question]), answer) for question, answer in questions)
+        return
+    output = _forward(model, text[None].to(model.device), last + 1, use_cache=True)
+    yield output.logits[:, -last - 1 : -1]
+    caches = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+    for question, answer in questions:
+        ids = torch.cat([text[:0] if caches else text, question, answer[:-1]])[None].to(model.device)
+        yield _forward(model, ids, len(answer), use_cache=True, **copy.deepcopy(caches)).logits[:, -len(answer) :]
+
+
+def _forward(model: Any, ids: Tensor, count: int, **options: Any) -> Any:
+    options |= {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    return model(ids, **options)
 
 
 def token_losses(model: Any, ids: Tensor, last: int | None = None) -> Tensor:

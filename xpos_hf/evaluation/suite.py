@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -32,6 +32,7 @@ from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_
 from .recall import recall_by_distance, tokens_needed
 from .resolution import measure_resolution
 from .retrieval import SHORTEST, check_sample, retrieval_by_length
+from .variants import variants_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class _Plan:
     measures: Sequence[str]
     max_documents: int | None
     progress: bool
+    separately: bool = False
 
 
 def evaluate(
@@ -56,6 +58,7 @@ def evaluate(
     distances: Sequence[int] | None = None,
     masks: Sequence[str | int] | None = None,
     lookback: int | Sequence[int] | None = None,
+    reread: int | Sequence[int] | None = None,
     measures: Sequence[str] = MEASURES[:3],
     targets: int | None = None,
     max_documents: int | None = 32,
@@ -73,6 +76,8 @@ def evaluate(
         distances: For recall. By default the powers of two that fit the documents.
         masks: For xPos models: "blockwise", "full" or a block size, each. By default the model's own.
         lookback: For xPos models under a blockwise mask: one or several `lookback_keys`. By default the model's own.
+        reread: For xPos models: one or several `reread_tokens`, which only retrieval uses. By default the model's own.
+            If any model rereads, all are asked each question on its own.
         measures: Any of "perplexity", "resolution", "recall", "retrieval" and "documents", which scores them whole.
         targets: How many leading tokens of each document are scored. By default the longest length.
         update_card: Also put the tables and plots in the card of each model, which must be a folder.
@@ -89,7 +94,10 @@ def evaluate(
         lengths = [min(max(2, base * quarters // 4), targets or 2**62) for quarters in (1, 2, 4, 8, 16)]
     plan = _Plan(sorted(set(lengths)), distances, measures, max_documents, progress)
     _check(plan, names, update_card)
-    variants = [_variants(name, config, masks, lookback) for name, config in zip(names, configs, strict=True)]
+    variants = [variants_of(name, config, masks, lookback, reread) for name, config in zip(names, configs, strict=True)]
+    plan = replace(plan, separately=any(overrides.get("reread_tokens") for own in variants for _, overrides in own))
+    if reread and plan.separately and "retrieval" not in measures:
+        logger.warning("Rereading changes no measure but retrieval. Add that to --measures.")
     split = reading.pop("split", None)
     splits = Splits(source, **reading)
     reading["split"] = split or next((name for name in ("validation", "test") if name in splits.names), None)
@@ -149,46 +157,6 @@ def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
         raise InputError("Only the card of a model in a folder can be updated.")
 
 
-def _variants(
-    name: str, config: Any, masks: Sequence[str | int] | None, lookback: int | Sequence[int] | None
-) -> list[tuple[str, dict[str, Any]]]:
-    """A suffix for the label, and overrides for the config, for each mask and each number of look-back keys."""
-    counts, variants = [lookback] if isinstance(lookback, int) else list(lookback or ()), []
-    if any(count < 0 for count in counts):
-        raise InputError("The number of look-back keys must be at least 0.")
-    if counts and config.model_type != "xpos":
-        logger.warning("%s is no xPos model, and has no look-back.", name)
-    for suffix, overrides in _masks(name, config, masks):
-        if config.model_type == "xpos" and not overrides.get("blockwise", config.blockwise):
-            if any(counts) and not masks:
-                logger.warning("%s has full attention, which needs no look-back.", name)
-            variants.append((suffix, overrides | {"lookback_keys": 0}))
-        elif config.model_type == "xpos" and counts:
-            variants += [(f"{suffix}, look-back {count}", overrides | {"lookback_keys": count}) for count in counts]
-        else:
-            variants.append((suffix, overrides))
-    return variants
-
-
-def _masks(name: str, config: Any, masks: Sequence[str | int] | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    if masks and config.model_type != "xpos":
-        logger.warning("%s is no xPos model, and keeps its own mask.", name)
-    if not masks or config.model_type != "xpos":
-        yield "", {}
-        return
-    for mask in (str(mask).lower() for mask in masks):
-        if mask in ("blockwise", "full"):
-            yield f", {mask}", {"blockwise": mask == "blockwise"}
-            continue
-        if not mask.isdecimal():
-            raise InputError(f"A mask is 'blockwise', 'full' or a block size; got {mask!r}.")
-        try:
-            replace(config, attention_block_size=int(mask))
-        except ValueError as error:
-            raise InputError(f"{name}: {error}") from None
-        yield f", blocks of {mask}", {"blockwise": True, "attention_block_size": int(mask)}
-
-
 def _labels(names: list[str]) -> list[str]:
     short = [public_name(name) for name in names]
     return short if len(set(short)) == len(short) else names
@@ -206,7 +174,7 @@ def _describe(model: Any, sample: Sample) -> dict[str, Any]:
     if config.model_type == "xpos":
         fields = ("training_length", "blockwise", "attention_block_size", "position_embedding_type", "head_dim")
         fields += ("xpos_gamma", "xpos_scale_base", "num_sink_tokens", "retention_layers", "rope_parameters")  # type: ignore[assignment]
-        entry["config"] = {field: getattr(config, field) for field in (*fields, "lookback_keys")}
+        entry["config"] = {field: getattr(config, field) for field in (*fields, "lookback_keys", "reread_tokens")}
     return entry
 
 
@@ -246,7 +214,8 @@ def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Plan) -> dict[st
             logger.warning(
                 "Retrieval needs a length of %d or more. Left out: %s.", SHORTEST, ", ".join(map(str, short))
             )
-        found = retrieval_by_length(model, tokenizer, sample, lengths[len(short) :], progress=plan.progress)
+        options: dict[str, Any] = {"separately": plan.separately, "progress": plan.progress}
+        found = retrieval_by_length(model, tokenizer, sample, lengths[len(short) :], **options)
         measured["retrieval"] = {str(length): result.summary() | asdict(result) for length, result in found.items()}
     return measured
 
