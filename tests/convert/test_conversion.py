@@ -13,7 +13,6 @@ from transformers.cli.serving.utils import get_response_template
 
 from xpos_hf.convert import convert
 from xpos_hf.errors import InputError
-from xpos_hf.support.loading import RECOMMENDED_LOOKBACK
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 SCALINGS = {
@@ -84,11 +83,12 @@ def test_by_default_the_first_two_blocks_have_the_sources_logits(tmp_path, famil
 @pytest.mark.parametrize(
     ("options", "fields", "said"),
     [
-        ([], ("rope", 32, 0), "will not recall earlier text.*\nFor that, use --lookback"),
+        ([], ("rope", 32, 0), "will not recall earlier text.*\nFor that, use --reread 16"),
         (["--decay"], ("xpos", 32, 0), "until you tune it"),
         (["--scale-base", 50], ("xpos", 50, 0), "until you tune it"),
         (["--no-decay", "--scale-base", 50], ("rope", 50, 0), "last 32 to 64 tokens and the first 4"),
         (["--lookback", 5], ("rope", 32, 5), "fetches its 5 best keys.*\n.*--lookback 0"),
+        (["--reread", 9], ("rope", 32, 0), "rereads up to 9 tokens"),
     ],
 )
 def test_the_command_says_what_the_model_will_remember(command, tmp_path, options, fields, said):
@@ -97,10 +97,9 @@ def test_the_command_says_what_the_model_will_remember(command, tmp_path, option
     config = AutoConfig.from_pretrained(tmp_path / "out")
     assert (code, config.position_embedding_type, config.xpos_scale_base, config.lookback_keys) == (0, *fields)
     assert re.search(f"(?s)Writing weights file 1 of 1.*Saved the model.*{said}", errors)
-    assert (
-        f"lookback_keys={0 if config.lookback_keys else RECOMMENDED_LOOKBACK}"
-        in (tmp_path / "out/README.md").read_text()
-    )
+    assert config.reread_tokens == 9 * ("--reread" in options)
+    advice = "lookback_keys=0" if config.lookback_keys else f"reread_tokens={0 if config.reread_tokens else 16}`"
+    assert advice in (tmp_path / "out/README.md").read_text()
 
 
 def test_the_first_llamas_spelling(tmp_path):
@@ -214,7 +213,7 @@ def test_lookback_answers_from_a_system_prompt_that_the_blocks_have_dropped(tmp_
         messages.append({"role": "assistant", "content": f"The capital of {country} is {city}."})
     messages.append({"role": "user", "content": "What is my dog called?"})
     generator = pipeline("text-generation", str(tmp_path), dtype=torch.float32)
-    for count in (0, RECOMMENDED_LOOKBACK):
+    for count in (0, 4):
         generator.model.config.lookback_keys = count
         [reply] = generator(messages, max_new_tokens=16, do_sample=False)
         assert ("Biscuit" in reply["generated_text"][-1]["content"]) == bool(count)

@@ -17,7 +17,7 @@ from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 from ..model.saving import save_code
 from ..support.folders import RUN_RECORD, locked, require_unused, writing_to
-from ..support.loading import RECOMMENDED_LOOKBACK, UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype
+from ..support.loading import UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype, recommended_reread
 from ..support.manifest import adopt, own_files, staged
 from ..support.model_files import LEGAL_FILES, copy_legal_files
 from .weights import copy_weights
@@ -42,6 +42,7 @@ def convert(
     scale_base: float | None = None,
     decay: bool | None = None,
     lookback_keys: int = 0,
+    reread_tokens: int = 0,
     dtype: str | torch.dtype | None = None,
     overwrite: bool = False,
 ) -> XPosConfig:
@@ -54,14 +55,15 @@ def convert(
         scale_base: That of xPos's decay. By default the block size.
         decay: Apply xPos's decay, which costs recall until the model is tuned. By default only if `scale_base` is
             given; without it, the logits within the first two blocks are the source's.
-        lookback_keys: As in `XPosConfig`.
+        lookback_keys, reread_tokens: As in `XPosConfig`.
         dtype: That of the saved weights. By default the source's.
         overwrite: Replace an earlier conversion in `output`. The user's own files there stay.
     """
     source, output, dtype = str(source), Path(output), parse_dtype(dtype)
     decay = scale_base is not None if decay is None else decay
-    choices = {"position_embedding_type": "xpos" if decay else "rope", "xpos_scale_base": scale_base}
-    choices |= {"lookback_keys": lookback_keys} | ({"dtype": dtype} if dtype else {})  # type: ignore[arg-type]
+    choices: dict[str, Any] = {"position_embedding_type": "xpos" if decay else "rope", "xpos_scale_base": scale_base}
+    choices |= {"lookback_keys": lookback_keys, "reread_tokens": reread_tokens}
+    choices |= {"dtype": dtype} if dtype else {}
     with locked(output):
         replaces = _check_output(output, overwrite)
         original = load_config(source)
@@ -101,9 +103,11 @@ def describe_memory(config: XPosConfig) -> str:
     if config.lookback_keys:
         lines.append(f"From all earlier text, each head fetches its {config.lookback_keys} best keys.")
         lines.append("So its cache grows with the text. For constant memory without recall, use --lookback 0.")
+    elif config.reread_tokens:
+        lines.append(f"From all earlier text, it rereads up to {config.reread_tokens} tokens of passages that match.")
     else:
         lines.append("Its memory is constant, and it will not recall earlier text, such as the start of a long chat.")
-        lines.append(f"For that, use --lookback {RECOMMENDED_LOOKBACK}, here or later; or a larger --block-size.")
+        lines.append(f"For that, use --reread {recommended_reread(config)}, here or later; or a larger --block-size.")
     if config.position_embedding_type == "xpos":
         lines.append("The decay weakens its recall within those tokens too, until you tune it.")
     return "\n".join(lines)

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from ..errors import InputError
 from ..support.folders import write_atomically
-from ..support.loading import RECOMMENDED_LOOKBACK, load_config, reach
+from ..support.loading import load_config, reach, recommended_reread
 from ..support.terminal import printable
 from .model_index import Scores, with_scores
 from .privacy import public_name, without_paths
@@ -131,7 +131,7 @@ def _render(name: str, config: Any, metadata: dict[str, Any], **facts: Any) -> s
         scheme=_SCHEMES[config.position_embedding_type],
         retention=retention,
         reach=reach(config),
-        recommended_lookback=RECOMMENDED_LOOKBACK,
+        recommended_reread=recommended_reread(config),
         **facts,
     )
     return re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n"
