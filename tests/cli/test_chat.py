@@ -62,6 +62,7 @@ def test_slash_commands(pair, chat, tmp_path):
         ("/load model/config.json", "no saved cache"),
         ("/load ~nobody-at-all.chat", "no file"),
         ("/read missing.txt", "No such file"),
+        ("/sources", "Start the chat with --reread"),
         (b"caf\xe9", "UTF-8"),
     ],
 )
@@ -82,10 +83,10 @@ def test_a_file_goes_with_one_message_even_if_the_reply_is_stopped(pair, tmp_pat
     monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, reconfigure=lambda **_: None))
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
     monkeypatch.setattr(chatting, "print_text", print_text)
-    monkeypatch.setattr(chatting, "MAX_MESSAGE_CHARACTERS", 100)
+    monkeypatch.setattr("xpos_hf.chat.conversation.MAX_MESSAGE_CHARACTERS", 94)
     chatting.Chat(*pair, None, {}).run()
     assert [message["content"] for message in Conversation.load("chat", *pair).messages[::2]] == ["notes\n\none", "two"]
-    assert "long is too long" in capsys.readouterr().err
+    assert "long may hold 94 characters" in capsys.readouterr().err
 
 
 def test_a_model_without_a_template_continues_the_text(chat, trained, tmp_path):

@@ -49,14 +49,14 @@ def test_generate_reads_fewer_blocks_on_request(command, trained):
     assert "prompt_blocks must be None with look-back" in command(*arguments, "--lookback", 4)[2]
 
 
-def test_generate_names_lookback_and_then_uses_it(command, tokenizer, tmp_path):
+def test_generate_warns_of_forgetting_and_looks_back_on_request(command, tokenizer, tmp_path):
     tiny_model(vocab_size=300, training_length=32).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     prompt = sentences(1, words=33)[0]
     ids, options = tokenizer(prompt, return_tensors="pt").input_ids, ["--prompt", prompt, "--max-new-tokens", 20]
     assert 32 < ids.shape[1] <= 48
     _, without, errors = command("generate", tmp_path, *options)
-    assert "recalls little before the last 32. With --lookback" in errors
+    assert "recalls little before the last 32. With --reread 8 " in errors
     new = AutoModelForCausalLM.from_pretrained(tmp_path, lookback_keys=4).generate(ids, max_new_tokens=20)[0, -20:]
     expected = tokenizer.decode(new, skip_special_tokens=True) + "\n"
     assert command("generate", tmp_path, *options, "--lookback", 4) == (0, expected, "")

@@ -18,7 +18,7 @@ METHODS = {
         "deactivate_past_recording get_seq_length reorder_cache reset save load"
     ),
     "XPosAttention": "__init__",
-    "Conversation": "__init__ send stream regenerate undo save load",
+    "Conversation": "__init__ read send stream regenerate undo save load",
     "Corpus": "open",
     "Recipe": "to_yaml",
 }

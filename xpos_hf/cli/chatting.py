@@ -3,22 +3,23 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from ..chat import Conversation
-from ..chat.conversation import MAX_MESSAGE_CHARACTERS, last_turn, system_prompt_of
+from ..chat.conversation import system_prompt_of
 from ..errors import InputError, first_line
 from ..support.terminal import console, print_text, printable
-from .completion import read_prompt
+from .completion import print_passages, read_prompt
 
 HELP = """\
 /retry       Reply again
 /undo        Take back the last message and its reply
-/reset       Start again, with the same system prompt
-/read FILE   Put a text file before your next message
+/reset       Start again, with the same system prompt and --file
+/read FILE   Add a text file, to ask about it
+/sources     Show the passages that the last reply reread
 /save FILE   Save the conversation
 /load FILE   Go on with a saved one
 /quit        Leave, as Ctrl-D does
@@ -26,12 +27,21 @@ Ctrl-C stops a reply. To start a message with a slash, type two."""
 
 
 class Chat:
-    def __init__(self, model: Any, tokenizer: Any, system: str | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        system: str | None,
+        options: dict[str, Any],
+        files: Sequence[tuple[str, str]] = (),
+        encoding: str = "utf-8",
+    ) -> None:
+        """`files` are the texts and names of the first documents, and `encoding` is that of later ones."""
         self._model, self._tokenizer, self._options = model, tokenizer, options
+        self._files, self._encoding = files, encoding
         # Plain text has no template to keep one message from running into the text before it.
         self._separator = "" if tokenizer.chat_template else "\n"
-        self._conversation = Conversation(model, tokenizer, system, **options)
-        self._attached, self._is_terminal = "", sys.stdin.isatty()
+        self._conversation, self._is_terminal = self._start(system), sys.stdin.isatty()
 
     def run(self) -> None:
         """At a terminal, an error or Ctrl-C ends only that turn. From a pipe, later lines may depend on it."""
@@ -50,6 +60,12 @@ class Chat:
                 is_stop = isinstance(error, KeyboardInterrupt)
                 console.print("Stopped." if is_stop else printable(f"Error: {first_line(error)}"), style="yellow")
 
+    def _start(self, system: str | None) -> Conversation:
+        conversation = Conversation(self._model, self._tokenizer, system, **self._options)
+        for text, name in self._files:
+            conversation.read(text, name)
+        return conversation
+
     def _lines(self) -> Iterator[str]:
         stdin: Any = sys.stdin
         stdin.reconfigure(errors="surrogateescape")  # So that a bad byte refuses only its own message.
@@ -67,17 +83,11 @@ class Chat:
                 return console.print()
 
     def _answer(self, line: str) -> None:
-        conversation = self._conversation
         if line.startswith("/") and not line.startswith("//"):
             name, _, argument = line.strip().partition(" ")
             self._command(name.lower(), argument.strip().strip("\"'"))
         elif line.strip():
-            earlier = len(conversation.messages)
-            try:
-                self._reply(self._separator * bool(earlier) + self._attached + line.removeprefix("/"))
-            finally:
-                if len(conversation.messages) > earlier:  # A stopped reply has used the files too.
-                    self._attached = ""
+            self._reply(self._separator * bool(self._conversation.messages) + line.removeprefix("/"))
 
     def _command(self, name: str, argument: str) -> None:
         conversation, path = self._conversation, Path(os.path.expanduser(argument))
@@ -87,22 +97,20 @@ class Chat:
             case "/help" | "/?":
                 console.print(HELP)
             case "/retry":
-                messages = conversation.messages
-                self._reply(messages[last_turn(messages)]["content"], replace=True)
+                self._reply(conversation.last_message, replace=True)
             case "/undo":
                 conversation.undo()
                 console.print("Took back the last turn.")
             case "/reset":
-                system = system_prompt_of(conversation.messages)
-                self._conversation = Conversation(self._model, self._tokenizer, system, **self._options)
-                self._attached = ""
+                self._conversation = self._start(system_prompt_of(conversation.messages))
                 console.print("Started again.")
             case "/read":
-                attached = self._attached + read_prompt(path, "utf-8") + "\n\n"
-                if len(attached) > (limit := MAX_MESSAGE_CHARACTERS * 9 // 10):
-                    raise InputError(f"{path} is too long: the files before a message may hold {limit:,} characters.")
-                self._attached = attached
-                console.print(printable(f"{path} will come before your next message."))
+                conversation.read(read_prompt(path, self._encoding), str(path))
+                console.print(printable(f"Added {path}."))
+            case "/sources":
+                if not self._model.config.reread_tokens:
+                    raise InputError("Only rereading has sources. Start the chat with --reread.")
+                print_passages(conversation.passages, "No passage was reread: nothing far back matched.")
             case "/save":
                 conversation.save(path)
                 console.print(printable(f"Saved the conversation in {path}."))
@@ -120,3 +128,5 @@ class Chat:
                     print_text(piece)
         finally:
             print_text("\n")
+        if self._model.config.reread_tokens and self._conversation.documents and not self._conversation.passages:
+            console.print("Nothing in the documents matched, so this reply is not based on them.", style="yellow")

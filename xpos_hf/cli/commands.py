@@ -39,8 +39,13 @@ Lookback = Annotated[
     int | None,
     Option(min=0, metavar="K", help="Recall text beyond two blocks, with a cache that grows. Try 4; 0 is off."),
 ]
-
-
+Reread = Annotated[
+    int | None,
+    Option(min=0, metavar="N", help="Find the far passages that match, and read N tokens of them. Try 512; 0 is off."),
+]
+Embeddings = Annotated[
+    str | None, Option(metavar="MODEL", help="A sentence-transformers model, so that --reread also finds by meaning.")
+]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
 Model = Annotated[str, Argument(help="A folder or a Hub name.")]
 Temperature = Annotated[float | None, Option(min=0, help="0 is greedy. By default as the model says.")]
@@ -135,6 +140,7 @@ def evaluate(
     distances: Annotated[str | None, Option(help="For recall. By default powers of two.")] = None,
     masks: Annotated[str | None, Option("--mask", help="blockwise, full or a block size; or several.")] = None,
     lookback: Annotated[str | None, Option(metavar="K", help="Look-back keys, such as 4; or several: 0,4.")] = None,
+    reread: Annotated[str | None, Option(metavar="N", help="For retrieval: tokens to reread, such as 0,512.")] = None,
     measures: Annotated[str, Option(help="There are also retrieval and documents.")] = "perplexity,resolution,recall",
     targets: Annotated[int | None, Option(min=1, help="Tokens scored per document; by default the top length.")] = None,
     max_documents: Annotated[int, Option(min=1, help="How many documents to score.")] = 32,
@@ -161,6 +167,7 @@ def evaluate(
         distances=numbers("--distances", distances),
         masks=words(masks) if masks else None,
         lookback=numbers("--lookback", lookback),
+        reread=numbers("--reread", reread),
         measures=words(measures),
         targets=targets,
         max_documents=max_documents,
@@ -190,6 +197,7 @@ def generate(
         int | None, Option(min=2, metavar="N", help="Use only the prompt's last N blocks: faster, not exact. Try 8.")
     ] = None,
     lookback: Lookback = None,
+    reread: Reread = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
@@ -199,7 +207,7 @@ def generate(
 
     text = choose_prompt(prompt, prompt_file, encoding)
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
-    overrides = _given(lookback_keys=lookback, prompt_blocks=prompt_blocks)
+    overrides = _given(lookback_keys=lookback, reread_tokens=reread, prompt_blocks=prompt_blocks)
     loaded = load_for_inference(model, device=device, dtype=dtype, **overrides)
     stream_completion(loaded, load_tokenizer(model), text, seed, **options)
 
@@ -208,6 +216,9 @@ def generate(
 def chat(
     model: Model,
     system: Annotated[str | None, Option(help="A system prompt, which stays visible however long you talk.")] = None,
+    files: Annotated[list[Path] | None, Option("--file", help="A text file to ask about. It may be repeated.")] = None,
+    encoding: Annotated[str, Option(help="That of the files.")] = "utf-8",
+    embeddings: Embeddings = None,
     max_new_tokens: Annotated[int, Option(min=1, help="In each reply.")] = 512,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -215,6 +226,7 @@ def chat(
     repetition_penalty: Penalty = None,
     seed: Seed = None,
     lookback: Lookback = None,
+    reread: Reread = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
@@ -222,13 +234,16 @@ def chat(
     from transformers import set_seed
 
     from xpos_hf.cli.chatting import Chat
+    from xpos_hf.cli.completion import read_prompt
     from xpos_hf.support.loading import load_for_inference, load_tokenizer
 
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
-    loaded = load_for_inference(model, device=device, dtype=dtype, **_given(lookback_keys=lookback))
+    documents = [(read_prompt(file, encoding), str(file)) for file in files or ()]
+    overrides = _given(lookback_keys=lookback, reread_tokens=reread)
+    loaded = load_for_inference(model, device=device, dtype=dtype, **overrides)
     if seed is not None:
         set_seed(seed)
-    Chat(loaded, load_tokenizer(model), system, options).run()
+    Chat(loaded, load_tokenizer(model), system, options | _given(embeddings=embeddings), documents, encoding).run()
 
 
 @_command("serve")
@@ -240,14 +255,17 @@ def serve(
         int | None, Option(min=1, help="In a prompt, and in a reply. By default 1,048,576, or 131,072 with look-back.")
     ] = None,
     users: Annotated[int, Option(min=1, help="How many requests are batched. Others wait their turn.")] = 16,
+    embeddings: Embeddings = None,
     lookback: Lookback = None,
+    reread: Reread = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
     """Start Transformers' OpenAI-compatible server, with each request's system prompt pinned."""
     from xpos_hf.serve.server import serve
 
-    serve(model, host, port, max_tokens, users, device=device, dtype=dtype, **_given(lookback_keys=lookback))
+    overrides = _given(lookback_keys=lookback, reread_tokens=reread)
+    serve(model, host, port, max_tokens, users, embeddings, device=device, dtype=dtype, **overrides)
 
 
 @_command("convert")
@@ -259,6 +277,7 @@ def convert(
     scale_base: Annotated[float | None, Option(help="Apply the decay at this scale; larger is slower.")] = None,
     decay: Annotated[bool | None, Option(help="Apply xPos's decay, if you will tune the model.")] = None,
     lookback: Lookback = None,
+    reread: Reread = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. By default the source's.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier conversion.")] = False,
 ) -> None:
@@ -271,7 +290,8 @@ def convert(
 
     if console.is_terminal and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         enable_progress_bars()
-    options = _given(block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base, lookback_keys=lookback)
+    options = _given(block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base)
+    options |= _given(lookback_keys=lookback, reread_tokens=reread)
     config = convert(model, output, decay=decay, dtype=dtype, overwrite=overwrite, **options)
     console.print(printable(f"Saved the model in {output}.\n{describe_memory(config)}"))
 

@@ -2,18 +2,21 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import set_seed
 
+from ..chat import Passage
 from ..data.cells import has_surrogates
 from ..data.tokenizing import tokenize
 from ..errors import InputError, first_line
-from ..support.loading import RECOMMENDED_LOOKBACK, longest_input, reach
+from ..support.loading import longest_input, reach, recommended_reread
+from ..support.prefill_progress import prefill_progress
 from ..support.streaming import TextStreamer
-from ..support.terminal import print_text
+from ..support.terminal import console, print_text, printable
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +43,8 @@ def read_prompt(path: Path, encoding: str) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
-        raise InputError(f"The prompt is larger than the limit of {MAX_PROMPT_BYTES // 10**6} MB.")
+        name = "The prompt" if str(path) == "-" else path
+        raise InputError(f"{name} is larger than the limit of {MAX_PROMPT_BYTES // 10**6} MB.")
     try:
         return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except (UnicodeError, LookupError):
@@ -53,7 +57,10 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     ids = torch.cat([torch.tensor(part, dtype=torch.long) for part, _ in tokenize([prompt], tokenizer, special=True)])
     if len(ids) + options["max_new_tokens"] > (longest := longest_input(model)):
         raise InputError(f"This model reads at most {longest:,} tokens, and the prompt alone has {len(ids):,}.")
-    _warn_if_out_of_reach(model.config, len(ids))
+    config = model.config
+    rereads = getattr(config, "reread_tokens", 0) and len(ids) > 2 * config.attention_block_size
+    if not rereads:
+        _warn_if_out_of_reach(config, len(ids))
     if tokenizer.chat_template and not any(token in prompt for token in tokenizer.all_special_tokens):
         logger.warning("This is a chat model, which may add nothing to bare text. To talk to it, use `xpos-hf chat`.")
     if seed is not None:
@@ -62,17 +69,37 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     if settings.token_healing and None in (tokenizer.bos_token_id, tokenizer.pad_token_id):
         raise InputError("generation_config.json asks for token_healing, which needs a tokenizer with BOS and padding.")
     streams = (settings.num_beams or 1) == 1 and not settings.token_healing
-    options |= {"tokenizer": tokenizer, "return_dict_in_generate": False} | ({"streamer": printer} if streams else {})
+    options |= {"tokenizer": tokenizer, "return_dict_in_generate": True} | ({"streamer": printer} if streams else {})
     batch = ids[None].to(model.device)
     try:
-        sequences = model.generate(batch, attention_mask=torch.ones_like(batch), **options)
+        with prefill_progress(model, 0 if rereads else len(ids)):
+            output = model.generate(batch, attention_mask=torch.ones_like(batch), **options)
     except ValueError as error:
         raise InputError(
             f"These options and the model's generation_config.json cannot work: {first_line(error)}"
         ) from error
     if not streams:
-        printer.put_whole(ids.tolist(), sequences[0].tolist())
+        printer.put_whole(ids.tolist(), output.sequences[0].tolist())
     print_text("\n")
+    if rereads:
+        passages = [
+            Passage(tokenizer.decode(ids[start:stop]), "the prompt", _characters_in(ids[:start], tokenizer))
+            for start, stop in output.passages[0]
+        ]
+        print_passages(passages, "No passage was reread: nothing far back matches the end of the prompt.")
+
+
+def print_passages(passages: Sequence[Passage], if_none: str) -> None:
+    """On standard error, best first."""
+    for rank, passage in enumerate(passages, 1):
+        console.print(printable(f"[{rank}] {passage.source}, from character {passage.start:,}:"), style="bold")
+        console.print(printable(" ".join(passage.text.split())), style="dim")
+    if not passages:
+        console.print(if_none, style="yellow")
+
+
+def _characters_in(ids: torch.Tensor, tokenizer: Any) -> int:
+    return len(tokenizer.decode(ids.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 def _warn_if_out_of_reach(config: Any, length: int) -> None:
@@ -84,5 +111,5 @@ def _warn_if_out_of_reach(config: Any, length: int) -> None:
         fact = f"at most the last {limit:,}{sinks} can count"
     else:
         fact = f"the model recalls little before the last {2 * config.attention_block_size:,}"
-    remedy = f"With --lookback {RECOMMENDED_LOOKBACK} it can use them all."
+    remedy = f"With --reread {recommended_reread(config)} it finds the passages that bear on the prompt's end."
     logger.warning("The start of the prompt is out of reach: of its %s tokens, %s. %s", f"{length:,}", fact, remedy)
