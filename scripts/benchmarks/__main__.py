@@ -20,7 +20,8 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(real.real_prompts, real.real_long_prompt, real.real_decoding),
-        *(small.million, small.prompts, small.decoding, small.steady, chat.conversation, chat.users),
+        *(small.million, small.prompts, small.decoding, small.steady),
+        *(chat.conversation, chat.remembering, chat.users),
         *(small.training, training.head, training.optimizers, small.length, small.retention),
     )
 }

@@ -35,18 +35,27 @@ def held_mib(owner: Any) -> float:
 
 def conversation(bench: Bench) -> Rows:
     """Turn 1,000 of a conversation, against turn 20; each has a message of 24 tokens and a reply of 32"""
+    yield from late_against_early(bench, 1000, 0)
+
+
+def remembering(bench: Bench) -> Rows:
+    """The same with rereading, at turn 2,000"""
+    yield from late_against_early(bench, 2000, bench.length // 4)
+
+
+def late_against_early(bench: Bench, last_turn: int, reread_tokens: int) -> Rows:
     words = ["<start>", "<end>", "system", "user", "assistant"]
     words += [f"w{index}" for index in range(bench.shape["vocab_size"] - len(words))]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_CHATML)
-    model = bench.for_inference("xpos")
+    model = bench.for_inference("xpos", reread_tokens=reread_tokens)
 
     def turn(chat: Conversation) -> None:
         chat.send(tokenizer.decode(bench.ids(1, 24)[0]))
 
     late, early = (Conversation(model, tokenizer, "w1", max_new_tokens=32, pad_token_id=0) for _ in range(2))
-    for chat, turns in ((late, 999 // bench.shrink), (early, 19)):
+    for chat, turns in ((late, (last_turn - 1) // bench.shrink), (early, 19)):
         for _ in range(turns - 2):  # As long, but quicker to come by.
             chat.send(tokenizer.decode(bench.ids(1, 55)[0]), max_new_tokens=1)
         for _ in range(2):
