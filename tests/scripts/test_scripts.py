@@ -10,7 +10,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import QUICK, SHAPE, as_options, enlarge, python, sentences, write_documents
+from helpers import QUICK, SHAPE, as_options, embedding_model, enlarge, python, sentences, write, write_documents
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from xpos_hf.data import Corpus
@@ -20,8 +20,8 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
 
-def run(script, *words):
-    return python("-m", f"scripts.{script}", *words, cwd=ROOT, env={"COLUMNS": "250"})
+def run(script, *words, **env):
+    return python("-m", f"scripts.{script}", *words, cwd=ROOT, env={"COLUMNS": "250"} | env)
 
 
 @pytest.fixture
@@ -126,6 +126,51 @@ def test_lookback(llama, tmp_path):
     ours = steps.pop("ours")
     assert numbers_after("Decoding step", output)[-1] == pytest.approx(min(steps.values()) / ours, abs=0.006)
     assert (tmp_path / "out/retrieval.png").is_file()
+
+
+def test_rereading(llama, tmp_path):
+    (tmp_path / "long").mkdir()
+    for seed, split in enumerate(["train", "validation"]):
+        write_documents(tmp_path / f"long/{split}.jsonl", sentences(4, words=20_000, seed=seed))
+    options = ["--data", tmp_path / "long", "--model", llama, "--block-size", 32, "--texts", 2]
+    output = run("experiments.rereading", *options, "--output", tmp_path / "out").stdout
+    results = results_in(tmp_path / "out")
+    for title, name in {"The original, at 1,536": "original-1536", "Rereading, at 32,768": "rereading-32768"}.items():
+        losses = [loss for text in range(2) for loss in results[f"{name}-text{text}"]["passage_loss"][0]]
+        assert numbers_after(title, output)[1:3] == [8, pytest.approx(fmean(losses), abs=0.006)]
+    means = [fmean(x for at in range(2) for x in results[f"text-train-{way}-{at}"]) for way in ("blocks", "rereading")]
+    assert numbers_after("24 stretches", output)[:3] == pytest.approx([*means, means[1] - means[0]], abs=6e-4)
+    assert (
+        len({str(losses) for name, losses in results.items() if re.match("text-validation-recent.*0.8-0", name)}) == 3
+    )
+    assert len(set(results["long-reply-0"].values())) == 6
+    assert [figures[0] for figures in results["speed"].values()] == [128, 32_768, 32_768]
+
+
+def test_questions(llama, tmp_path):
+    filler = "".join(f"{text}\n" for text in sentences(200, words=5))
+    book = json.dumps({"title": "Zoo", "text": f"{filler}My zebra is Zed. {filler}"})
+    question = {"book": "Zoo", "evidence": "is Zed", "answers": [""], "plain": "zebra?", "reworded": "qq?"}
+    questions = [question, question | {"answers": ["never said"]}]
+    write(tmp_path / "zoo", {"train.jsonl": book, "validation.jsonl": book})
+    write(tmp_path, {"questions.json": json.dumps({"train": questions, "validation": questions})})
+    embedding_model(tmp_path / "embedder", [["zebra", "qq"]])
+    options = ["--data", tmp_path / "zoo", "--model", llama, "--block-size", 256, "--output", tmp_path / "out"]
+    options += ["--questions", tmp_path / "questions.json", "--embeddings", tmp_path / "embedder"]
+    output = run("experiments.questions", *options, HF_HOME=str(tmp_path)).stdout
+    assert numbers_after("Bare passages", output) == [2, 2, 1, 2]
+    assert numbers_after("No text", output)[::2] == [0, 0, 1, 1]
+    assert numbers_after("| Rereading", output)[::2] == [2, 0, 1, 1]
+    assert numbers_after("With embeddings", output)[::2] == [2, 2, 1, 1]
+
+
+def test_ruler(llama, tmp_path):
+    (tmp_path / "tokenizers/punkt_tab").mkdir(parents=True)  # Or lm-eval downloads it, though no task here needs it.
+    options = ["--model", llama, "--block-size", 64, "--samples", 2, "--lengths", 4096, "--output", tmp_path / "out"]
+    output = run("experiments.ruler", *options, "niah_single_1", "ruler_fwe", NLTK_DATA=str(tmp_path)).stdout
+    names = [f"{task}-{model}-4096" for task in ("niah_single_1", "ruler_fwe") for model in ("original", "rereading")]
+    assert results_in(tmp_path / "out") == dict.fromkeys(names, 0)  # A length without samples would have -1.
+    assert output.count("| 0% | 0% |") == 2
 
 
 def test_paper(books, tmp_path):

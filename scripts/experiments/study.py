@@ -1,0 +1,66 @@
+"""What the experiments on rereading share: their options, their models and their saved results."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xpos_hf.convert import convert
+from xpos_hf.support.loading import best_device, load_for_inference, load_tokenizer
+
+from ..measuring import describe_machine, measured_once
+
+
+@dataclass
+class Study:
+    args: argparse.Namespace
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.args.model)
+
+    @cached_property
+    def folder(self) -> Path:
+        """That of the converted model."""
+        folder = self.args.output / f"{Path(self.args.model).name}-{self.args.block_size}"
+        if not folder.exists():
+            convert(self.args.model, folder, block_size=self.args.block_size)
+        return folder
+
+    @cached_property
+    def original(self) -> Any:
+        return load_for_inference(self.args.model)
+
+    @cached_property
+    def blocks(self) -> Any:
+        return load_for_inference(self.folder)
+
+    @cached_property
+    def rereading(self) -> Any:
+        return load_for_inference(self.folder, reread_tokens=self.args.block_size // 2)
+
+    def once(self, name: str, measure: Callable[[], Any]) -> Any:
+        return measured_once(self.args.output / f"{name}.json", measure)
+
+
+def parser_for(description: str | None, model: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output", required=True, type=Path, help="each result is kept here, so that a run resumes")
+    parser.add_argument("--model", default=model)
+    parser.add_argument("--block-size", type=int, default=1024, help="half a block is reread")
+    return parser
+
+
+@torch.no_grad()
+def run_parts(parser: argparse.ArgumentParser, parts: Mapping[str, Callable[[Study], str]]) -> None:
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; by default all")
+    study = Study(parser.parse_args())
+    if unknown := set(study.args.parts) - parts.keys():
+        parser.error(f"no such part: {', '.join(unknown)}")
+    print(describe_machine(best_device()))
+    for name in study.args.parts or parts:
+        print(f"\n## {name}\n\n{parts[name](study)}\n", flush=True)
