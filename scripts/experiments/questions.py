@@ -58,7 +58,9 @@ def evidence_in(text: str, question: Question) -> re.Match[str] | None:
 
 
 def is_right(reply: str, question: Question) -> bool:
-    return any(re.search(rf"(?<![^\W_]){re.escape(answer)}", reply.lower()) for answer in question["answers"])
+    """An answer may be the start of a word, but not of a longer number."""
+    starts = (rf"(?<![^\W_]){re.escape(answer)}(?!(?<=\d),?\d)" for answer in question["answers"])
+    return any(re.search(start, reply.lower()) for start in starts)
 
 
 def ask_all(study: Study, split: str, kinds: tuple[str, ...], embeddings: str | None = None) -> list[dict[str, Any]]:

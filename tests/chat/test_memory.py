@@ -214,6 +214,15 @@ def test_embeddings_find_other_words_and_a_text_is_embedded_once(pair, tmp_path,
     assert FACT in loaded.passages[0].text
 
 
+def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(tokenizer, tmp_path, monkeypatch):
+    embedding_model(tmp_path / "meaning", [["quince"], ["pear"]])
+    finder, scores = index.Index(tokenizer, 96, embeddings.embedder_for(tmp_path / "meaning", 96)), []
+    quince, pear = "quince quince quince\n\n", "pear pear pear pear\n\n"
+    monkeypatch.setattr(index, "best_windows", lambda values, _: scores.append(values.tolist()) or [])
+    finder.search("quince", [pear + quince + pear + pear + quince, pear + pear + quince], {})
+    assert scores[1] == pytest.approx([0.25, 1, 0.25, 0.25, 1, 0, 0.25, 1])
+
+
 @pytest.mark.parametrize(
     ("act", "message"),
     [

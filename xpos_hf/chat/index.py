@@ -20,6 +20,9 @@ CHUNK_TOKENS, PASSAGE_TOKENS = 16, 96
 # A chunk counts if it has this share of the best score. A question matches more loosely than a text's end does.
 THRESHOLD = 0.5
 
+# A sentence's meaning often rests on those beside it, so their similarity to the query counts a little too.
+NEIGHBOUR_WEIGHT = 0.25
+
 # Indexing a text of this many characters takes about a second.
 _LONG_TEXT = 500_000
 
@@ -86,7 +89,8 @@ class Index:
         rankings = [best_windows(self._token_scores(query, is_searched, follows), THRESHOLD)]
         if self._embedder and query.strip():
             similarity = (self._vectors[: len(is_searched)] @ self._embedder.embed_query(query))[is_searched]
-            rankings.append(best_windows(similarity, THRESHOLD))
+            neighbours = similarity.roll(1) * follows[:-1] + similarity.roll(-1) * follows[1:]
+            rankings.append(best_windows(similarity + NEIGHBOUR_WEIGHT * neighbours, THRESHOLD))
         ranked = [chunk for equals in zip_longest(*rankings) for chunk in equals if chunk is not None]
 
         # Spans of all texts lie on one line, with room between them.
