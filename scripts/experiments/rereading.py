@@ -29,8 +29,8 @@ from xpos_hf.model import rereading
 from ..measuring import first_token, peak_mib, seconds, step_seconds, take_turns
 from .study import Study, parser_for, run_parts
 
-# The recent text as a share of a block, and the share of the best score that a window needs.
-SETTINGS = [(1, 0.8), (1 / 4, 0.8), (1 / 16, 0.8), (1, 0.5)]
+# The recent text as a share of a block, that share after a quotation, and the threshold.
+SETTINGS = [(1, 1 / 4, 0.8), (1, 1, 0.8), (1 / 4, 1 / 4, 0.8), (1 / 16, 1 / 16, 0.8), (1, 1 / 4, 0.5)]
 
 
 def texts_of(study: Study, split: str, length: int, count: int) -> Tensor:
@@ -92,14 +92,15 @@ def text_losses(study: Study, name: str, split: str, texts: Tensor, count: int) 
 
 def tune(study: Study) -> str:
     length, rows = max(12 * study.args.block_size, SHORTEST), []
-    texts = texts_of(study, "validation", length, max(study.args.texts // 3, 2))
-    for recent, threshold in SETTINGS:
-        name = f"recent{recent}-threshold{threshold}"
-        with mock.patch.multiple(rereading, RECENT=recent, THRESHOLD=threshold):
+    texts = texts_of(study, "validation", length, max(study.args.texts * 2 // 3, 2))
+    for recent, quoting, threshold in SETTINGS:
+        name = f"recent{recent}-{quoting}-threshold{threshold}"
+        with mock.patch.multiple(rereading, RECENT=recent, RECENT_IF_QUOTING=quoting, THRESHOLD=threshold):
             cells = retrieve(study, f"tune-{name}", study.rereading, texts, length)
-            changes = [ours - alone for alone, ours in text_losses(study, name, "validation", texts, 4)]
-        rows.append([f"{recent * study.args.block_size:.0f}", str(threshold), *cells, with_error(changes, "+.3f")])
-    header = ["Recent tokens", "Threshold", "Pass keys", "Loss on passages", "Loss on text, less that of blocks alone"]
+            changes = [ours - alone for alone, ours in text_losses(study, name, "validation", texts[:4], 4)]
+        sizes = [f"{share * study.args.block_size:.0f}" for share in (recent, quoting)]
+        rows.append([*sizes, str(threshold), *cells, with_error(changes, "+.3f")])
+    header = ["Recent tokens", "After a quotation", "Threshold", "Pass keys", "Loss on passages", "Added loss on text"]
     return markdown_table(header, rows)
 
 
@@ -171,5 +172,5 @@ def speed(study: Study) -> str:
 if __name__ == "__main__":
     parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", required=True, help="books, with train and validation splits")
-    parser.add_argument("--texts", type=int, default=12, help="each has four pass keys; some parts use a third of them")
+    parser.add_argument("--texts", type=int, default=12, help="each has four pass keys; some parts use fewer")
     run_parts(parser, {part.__name__: part for part in (tune, retrieval, text, long_replies, speed)})

@@ -112,6 +112,28 @@ def test_the_short_prompt_is_the_sinks_the_passages_with_the_best_last_and_the_r
     assert short.pinned == 2 + len(best) + len(second)
 
 
+@pytest.mark.parametrize(
+    ("starts", "count", "recent"),
+    [([500], 6, 64), ([500], 5, 256), ([500, 900], 6, 256), ([500, 1900], 6, 256), ([1900], 6, 256)],
+)
+def test_less_recent_text_follows_a_passage_that_the_prompt_quotes(starts, count, recent):
+    ids = torch.arange(1000, 3000)
+    for start in starts:
+        ids[start : start + count] = ids[-count:]
+    short = shorten(ids, rereader(training_length=512).config, 250)
+    assert short.columns[short.pinned :].tolist() == list(range(2000 - recent, 2000))
+
+
+def test_rows_with_more_and_less_recent_text_are_each_as_alone():
+    model, text = rereader(training_length=256, num_sink_tokens=1), random_ids(600)
+    prompts = [text, torch.cat([text, text[100:106]])]
+    assert [len(short.columns) - short.pinned for short in (shorten(x, model.config, 8) for x in prompts)] == [128, 32]
+    ids, mask = left_padded(prompts)
+    logits = torch.stack(generate(model, ids, 300, attention_mask=mask).logits, dim=1)
+    for row, prompt in zip(logits, prompts, strict=True):
+        assert_close(row, torch.cat(on_the_short_prompt(model, prompt, 300).logits))
+
+
 @every_model
 @pytest.mark.parametrize("prompt", [*PROMPTS, torch.full([300], 7)], ids=len)
 def test_the_tokens_are_those_of_the_short_prompt_with_its_pins(fields, prompt):

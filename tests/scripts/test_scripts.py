@@ -131,20 +131,18 @@ def test_lookback(llama, tmp_path):
 def test_rereading(llama, tmp_path):
     (tmp_path / "long").mkdir()
     for seed, split in enumerate(["train", "validation"]):
-        write_documents(tmp_path / f"long/{split}.jsonl", sentences(4, words=20_000, seed=seed))
-    options = ["--data", tmp_path / "long", "--model", llama, "--block-size", 32, "--texts", 2]
+        write_documents(tmp_path / f"long/{split}.jsonl", sentences(4, words=40_000, seed=seed))
+    options = ["--data", tmp_path / "long", "--model", llama, "--block-size", 64, "--texts", 2]
     output = run("experiments.rereading", *options, "--output", tmp_path / "out").stdout
     results = results_in(tmp_path / "out")
-    for title, name in {"The original, at 1,536": "original-1536", "Rereading, at 32,768": "rereading-32768"}.items():
+    for title, name in {"The original, at 1,536": "original-1536", "Rereading, at 65,536": "rereading-65536"}.items():
         losses = [loss for text in range(2) for loss in results[f"{name}-text{text}"]["passage_loss"][0]]
         assert numbers_after(title, output)[1:3] == [8, pytest.approx(fmean(losses), abs=0.006)]
     means = [fmean(x for at in range(2) for x in results[f"text-train-{way}-{at}"]) for way in ("blocks", "rereading")]
     assert numbers_after("24 stretches", output)[:3] == pytest.approx([*means, means[1] - means[0]], abs=6e-4)
-    assert (
-        len({str(losses) for name, losses in results.items() if re.match("text-validation-recent.*0.8-0", name)}) == 3
-    )
+    assert len({str(losses) for name, losses in results.items() if re.match("text-validation-re.*-0$", name)}) > 1
     assert len(set(results["long-reply-0"].values())) == 6
-    assert [figures[0] for figures in results["speed"].values()] == [128, 32_768, 32_768]
+    assert [figures[0] for figures in results["speed"].values()] == [256, 65_536, 65_536]
 
 
 def test_questions(llama, tmp_path):

@@ -4,7 +4,6 @@ This is In-Context RALM (Ram et al., 2023, arXiv 2302.00083), with the prompt as
 the retriever. docs/rereading.md has the measurements behind the constants.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -27,8 +26,9 @@ STRIDE, BEFORE, AFTER = 16, 1, 4
 # A window counts if it has this share of the best score. A small model confuses passages that are much alike.
 THRESHOLD = 0.8
 
-# So much of a block of recent text follows the passages.
-RECENT = 1.0
+# So much of a block of recent text follows the passages. A model copies better from nearby, so less is kept if the
+# prompt ends in a quotation: so many tokens that stand just once before, and far back.
+RECENT, RECENT_IF_QUOTING, QUOTED_TOKENS = 1.0, 0.25, 6
 
 _BM25_K1 = 1.2
 
@@ -49,10 +49,17 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
         return ShortPrompt(torch.arange(len(ids)), sinks, [])
     if sinks == size:
         raise ValueError(f"Rereading pins its passages beside the sinks, but the {sinks} sinks fill a whole block.")
-    far = sinks, len(ids) - math.ceil(RECENT * size)
+    share = RECENT_IF_QUOTING if _ends_in_a_quotation(ids, size) else RECENT
+    far = sinks, len(ids) - min(max(int(share * size), QUERY_TOKENS), size)
     passages = find_passages(ids, far, min(budget, size - sinks))
     parts = [torch.arange(*span) for span in ((0, sinks), *reversed(passages), (far[1], len(ids)))]
     return ShortPrompt(torch.cat(parts), sum(map(len, parts[:-1])), passages)
+
+
+def _ends_in_a_quotation(ids: Tensor, size: int) -> bool:
+    count = min(QUOTED_TOKENS, size)
+    starts = (ids[:-1].unfold(0, count, 1) == ids[-count:]).all(dim=1).nonzero()
+    return len(starts) == 1 and int(starts) < len(ids) - size
 
 
 def find_passages(ids: Tensor, far: Span, budget: int) -> list[Span]:
