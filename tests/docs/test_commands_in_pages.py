@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import CHAT_TEMPLATE, QUICK, SHAPE, TORCHRUN, as_options, python, sentences, write
+from helpers import CHAT_TEMPLATE, QUICK, SHAPE, TORCHRUN, as_options, embedding_model, python, sentences, write
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf.convert import convert
@@ -56,10 +56,13 @@ def test_a_documented_command_runs(line, command, hub, trained, tokenizer, tmp_p
     for name, model in {"openai-community/gpt2": gpt, smol: llama, f"{smol}-Instruct": llama}.items():
         model.save_pretrained(name)
         tokenizer.save_pretrained(name)
+    if "--embeddings" in line:
+        embedding_model("sentence-transformers/all-MiniLM-L6-v2", [["cat", "dog"]])
     if "smol-xpos" in line and "--output smol-xpos" not in line:
         convert(smol, "smol-xpos")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("book.txt").read_bytes())))
 
+    line = re.sub(r"(--reread \S*)512", r"\g<1>8", line)  # The stand-ins have blocks of 16.
     launcher = next((name for name in LAUNCHERS if line.startswith(name)), "")
     words = shlex.split(line.removeprefix("cat book.txt | ").removeprefix(launcher), comments=True)
     if "train" in words:

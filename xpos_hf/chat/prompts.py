@@ -48,7 +48,7 @@ def sinks_to_pin(config: Any, length: int, rereads: bool = False) -> int:
     elif length > size and config.blockwise and not config.lookback_keys:
         logger.warning(
             "The system prompt has %d tokens, but only the first %d, one block, stay visible in a long conversation. "
-            "Shorten it, turn on look-back, or convert the model with a larger --block-size.",
+            "Shorten it, turn on rereading, or convert the model with a larger --block-size.",
             length,
             size,
         )
