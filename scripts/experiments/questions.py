@@ -24,7 +24,7 @@ from .study import Study, parser_for, run_parts
 
 Question = dict[str, Any]
 
-KINDS = ("plain", "reworded")
+KINDS = ("plain", "casual", "reworded")
 REPLY: dict[str, Any] = {"max_new_tokens": 48, "do_sample": False}
 
 # The right passage has so many characters on each side of the evidence, and then goes on to the sentences' ends.
@@ -63,47 +63,46 @@ def is_right(reply: str, question: Question) -> bool:
     return any(re.search(start, reply.lower()) for start in starts)
 
 
-def ask_all(study: Study, split: str, kinds: tuple[str, ...], embeddings: str | None = None) -> list[dict[str, Any]]:
+def ask_all(study: Study, split: str, embeddings: str | None, kind: str) -> list[dict[str, Any]]:
     """Each question is independent of the others."""
     results = []
     for book, questions in books_with_questions(study, split):
         start, chat = now(), Conversation(study.rereading, study.tokenizer, embeddings=embeddings, **REPLY)
         chat.read(book)
         reading = now() - start
-        for question, kind in ((question, kind) for question in questions for kind in kinds):
+        for question in questions:
             start, reply = now(), chat.send(question[kind])
             is_found = any(evidence_in(passage.text, question) for passage in chat.passages)
-            result = {"kind": kind, "found": is_found, "right": is_right(reply, question), "reply": reply}
+            result = {"found": is_found, "right": is_right(reply, question), "reply": reply}
             results.append(result | {"reading": reading, "seconds": now() - start})
             chat.undo()
     return results
 
 
-def ask_with(study: Study, has_passage: bool) -> list[dict[str, Any]]:
+def ask_with(study: Study, has_passage: bool, kind: str) -> list[dict[str, Any]]:
     """With the right passage alone, worded as rereading words it; or with no text at all."""
     results = []
     for book, questions in books_with_questions(study, "validation"):
-        for question, kind in ((question, kind) for question in questions for kind in KINDS):
+        for question in questions:
             match = evidence_in(book, question)
             assert match, question
             start, stop = book.rfind(". ", 0, match.start() - _CONTEXT) + 2, book.find(". ", match.end() + _CONTEXT) + 1
             quoted = memory.quote([("", book[start:stop])]) if has_passage else ""
             reply = Conversation(study.blocks, study.tokenizer, **REPLY).send(quoted + question[kind])
-            results.append({"kind": kind, "found": has_passage, "right": is_right(reply, question), "reply": reply})
+            results.append({"found": has_passage, "right": is_right(reply, question), "reply": reply})
     return results
 
 
-def count(results: list[dict[str, Any]], field: str, kind: str) -> str:
-    values = [result[field] for result in results if result["kind"] == kind]
-    return f"{sum(values)} of {len(values)}"
+def count(results: list[dict[str, Any]], field: str) -> str:
+    return f"{sum(result[field] for result in results)} of {len(results)}"
 
 
 def wording(study: Study) -> str:
     rows = []
     for index, (title, (introduction, form)) in enumerate(WORDINGS.items()):
         with mock.patch.multiple(memory, QUOTATIONS=introduction, QUOTATION=form):
-            results = study.once(f"wording-{index}", partial(ask_all, study, "train", ("plain",)))
-        rows.append([title, count(results, "found", "plain"), count(results, "right", "plain")])
+            results = study.once(f"wording-{index}", partial(ask_all, study, "train", None, "plain"))
+        rows.append([title, count(results, "found"), count(results, "right")])
     return markdown_table(["", "Among the passages", "Right"], rows)
 
 
@@ -111,14 +110,15 @@ def answers(study: Study) -> str:
     ways = {
         "No text": partial(ask_with, study, False),
         "The right passage alone": partial(ask_with, study, True),
-        "Rereading": partial(ask_all, study, "validation", KINDS),
-        "With embeddings": partial(ask_all, study, "validation", KINDS, study.args.embeddings),
+        "Rereading": partial(ask_all, study, "validation", None),
+        "With embeddings": partial(ask_all, study, "validation", study.args.embeddings),
     }
     columns = [(field, kind) for field in ("found", "right") for kind in KINDS]
     rows = []
     for title, ask in ways.items():
-        results = study.once(f"answers-{title.lower().replace(' ', '-')}", ask)
-        rows.append([title, *(count(results, *column) for column in columns)])
+        name = f"answers-{title.lower().replace(' ', '-')}"
+        results = {kind: study.once(f"{name}-{kind}", partial(ask, kind)) for kind in KINDS}
+        rows.append([title, *(count(results[kind], field) for field, kind in columns)])
     return markdown_table(["", *(f"{field.capitalize()}, {kind}" for field, kind in columns)], rows)
 
 

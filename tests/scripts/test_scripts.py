@@ -149,6 +149,7 @@ def test_questions(llama, tmp_path):
     filler = "".join(f"{text}\n" for text in sentences(200, words=5))
     book = json.dumps({"title": "Zoo", "text": f"{filler}My zebra is Zed. {filler}"})
     question = {"book": "Zoo", "evidence": "is Zed", "answers": [""], "plain": "zebra?", "reworded": "qq?"}
+    question["casual"] = "qq zebra?"
     questions = [question, question | {"answers": ["never said"]}]
     write(tmp_path / "zoo", {"train.jsonl": book, "validation.jsonl": book})
     write(tmp_path, {"questions.json": json.dumps({"train": questions, "validation": questions})})
@@ -157,9 +158,9 @@ def test_questions(llama, tmp_path):
     options += ["--questions", tmp_path / "questions.json", "--embeddings", tmp_path / "embedder"]
     output = run("experiments.questions", *options, HF_HOME=str(tmp_path)).stdout
     assert numbers_after("Bare passages", output) == [2, 2, 1, 2]
-    assert numbers_after("No text", output)[::2] == [0, 0, 1, 1]
-    assert numbers_after("| Rereading", output)[::2] == [2, 0, 1, 1]
-    assert numbers_after("With embeddings", output)[::2] == [2, 2, 1, 1]
+    assert numbers_after("No text", output)[::2] == [0, 0, 0, 1, 1, 1]
+    assert numbers_after("| Rereading", output)[::2] == [2, 2, 0, 1, 1, 1]
+    assert numbers_after("With embeddings", output)[::2] == [2, 2, 2, 1, 1, 1]
 
 
 def test_ruler(llama, tmp_path):
