@@ -11,7 +11,8 @@ from helpers import sentences, write
 from transformers import AutoTokenizer
 
 from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents
-from xpos_hf.data.rendering import PLAIN_TEMPLATE
+from xpos_hf.data.parts import parts_of
+from xpos_hf.data.templates import PLAIN_TEMPLATE
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import leading_tokens
 
@@ -80,12 +81,13 @@ def test_the_targets_are_those_of_generation_tags(templated):
 def test_a_template_that_adds_eos_only_at_the_end(templated):
     tokenizer = templated(CHATML.replace("{% endif %}", "{% else %}{{ eos_token }}{% endif %}"))
     [(_, targets)] = texts_and_targets([{"messages": CHAT}], tokenizer)
-    assert targets == ["the cat<|end|>", "a dog ran<|end|>\n<|endoftext|>"]
+    assert targets == ["the cat<|end|>", "a dog ran<|end|>"]
 
 
 def test_a_template_without_an_ending_still_teaches_to_stop(templated):
     tokenizer = templated(CHATML.replace("<|end|>", ""))
-    assert texts_and_targets([{"messages": CHAT}], tokenizer)[0][1] == ["the cat", "a dog ran<|endoftext|>"]
+    learnt = [targets for _, targets in texts_and_targets([{"messages": CHAT}], tokenizer)]
+    assert learnt == [["the cat<|endoftext|>"], ["a dog ran<|endoftext|>"]]
 
 
 def test_a_template_that_drops_earlier_reasoning_gives_each_turn_its_own_prompt(templated):
@@ -239,3 +241,94 @@ def test_a_system_column_weights_empty_replies_and_tool_calls(templated):
     )
     assert text.startswith('Tools:\n[{"a": 1}]\n\nSystem:\na mat\n\nUser:\na\n\nAssistant:\nwrong')
     assert targets == ['[{"name": "add"}]<|endoftext|>']
+
+
+ARGUMENTS = {"port": "Brést", "day": None, "height": 1.5}
+FUNCTION = {"name": "tide", "parameters": {"properties": {"day": {"type": "string", "default": None}}}}
+TOOL = {"type": "function", "function": FUNCTION}
+CALLED = {"name": "tide", "arguments": json.dumps(ARGUMENTS)}
+
+
+def with_call(call, result):
+    return [*turns("who"), {"role": "assistant", "content": None} | call, result]
+
+
+WITH_TOOLS = {
+    "openai": {
+        "tools": json.dumps([TOOL]),
+        "messages": with_call(
+            {"tool_calls": [{"type": "function", "function": CALLED}]}, {"role": "tool", "content": "[4]"}
+        ),
+    },
+    "openai's functions": {
+        "functions": json.dumps([FUNCTION]),
+        "messages": with_call({"function_call": CALLED}, {"role": "function", "content": "[4]"}),
+    },
+    "sharegpt": {
+        "tools": json.dumps([TOOL]),
+        "conversations": [
+            {"from": "human", "value": "who"},
+            {"from": "function_call", "value": json.dumps({"name": "tide", "arguments": ARGUMENTS})},
+            {"from": "observation", "value": "[4]"},
+        ],
+    },
+    "trl": {
+        "tools": [TOOL],
+        "messages": with_call(
+            {"tool_calls": [{"type": "function", "function": {"name": "tide", "arguments": ARGUMENTS}}]},
+            {"role": "tool", "content": [4]},
+        ),
+    },
+}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
+@pytest.mark.parametrize("shape", WITH_TOOLS)
+def test_calls_and_results_from_each_format(tmp_path, shape, name):
+    row = WITH_TOOLS[shape]
+    if name == "a.parquet":
+        features = datasets.Features(dict.fromkeys(row, datasets.List(datasets.Json()))) if shape == "trl" else None
+        datasets.Dataset.from_list([row], features).to_parquet(tmp_path / name)
+    else:
+        write(tmp_path, {name: json.dumps(row) if name == "a.jsonl" else pandas.DataFrame([row]).to_csv()})
+    [part] = Corpus.open(tmp_path / name)
+    call = {"type": "function", "function": {"name": "tide", "arguments": ARGUMENTS}}
+    assert part["chat"].tools == [TOOL]
+    assert part["chat"].messages == with_call({"content": "", "tool_calls": [call]}, {"role": "tool", "content": "[4]"})
+
+
+def test_the_nulls_that_arrow_adds_are_no_arguments(tmp_path):
+    calls = [{"function": {"name": "add", "arguments": {name: 1}}} for name in "ab"]
+    table = datasets.Dataset.from_list([{"messages": with_call({"tool_calls": [x]}, CHAT[1])} for x in calls])
+    table.to_parquet(tmp_path / "a.parquet")
+    for documents in (table, Corpus.open(tmp_path)):
+        assert [part["chat"].messages[1]["tool_calls"] for part in parts_of(documents)] == [[x] for x in calls]
+
+
+def test_trls_preferences(tmp_path, templated, caplog):
+    write(tmp_path, {"a.jsonl": json.dumps({"prompt": CHAT[:-1], "chosen": CHAT[-1:], "rejected": CHAT[2:3]})})
+    [(_, targets)] = texts_and_targets(Corpus.open(tmp_path, text_column="chosen"), templated())
+    assert targets == ["a dog ran<|end|>"]
+    rows = [{"prompt": "who", "completion": text, "label": text == "good"} for text in ("good", "bad")]
+    assert [targets for _, targets in texts_and_targets(rows, templated())] == [["good<|end|>"]]
+    assert "Skipped 1 chat(s)" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
+@pytest.mark.parametrize(
+    "text", ['[{"from": "Alice", "to": "Bob", "value": 30}]', json.dumps(turns("a", "b")), '[{"role": "cook"}] and so']
+)
+def test_a_string_is_text_however_it_looks(tmp_path, name, text):
+    def read(row, **options):
+        frame, file = pandas.DataFrame([row]), tmp_path / name
+        writers = {"a.csv": frame.to_csv, "a.parquet": frame.to_parquet}
+        writers.get(name, lambda file: frame.to_json(file, orient="records", lines=True))(file)
+        [part] = Corpus.open(file, **options)
+        return part["chat"].messages if "chat" in part else part["text"]
+
+    assert read({"text": text}) == read({"text": text}, text_column="Text") == text
+    assert read({"prompt": "who", "completion": text}) == turns("who", text)
+    assert read({"prompt": "who", "completion": "b", "system": text})[0] == {"role": "system", "content": text}
+    if name != "a.csv" or "user" not in text:  # A CSV file has no other way to hold a list.
+        assert read({"prompt": text, "completion": text}) == turns(text, text)
+        assert read({"id": "a", "body": text}, text_column="body") == text

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.retokenizing import common_length
 from ..model.cache import Contents, XPosCache
 from ..support.prefill_progress import prefill_progress
-from .prompts import common_length
 
 # A template may word a prompt's last tokens differently in the next turn, so a copy of the cache is taken before them.
 _REVISABLE_TOKENS = 16

@@ -33,7 +33,7 @@ from .tables import read_arrow, read_csv
 logger = logging.getLogger(__name__)
 
 # Change this when the same files and options would give other documents.
-_READERS_VERSION = 3
+_READERS_VERSION = 4
 
 # The zstandard package takes the end of a file that was cut short for the end of its text. Arrow does not.
 _ZSTD = partial(pa.CompressedInputStream, compression="zstd")

@@ -1,5 +1,6 @@
 """Packing tokenized documents into full rows, and rows into batches."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -12,12 +13,18 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
 from .caching import cached_dataset, digest, fingerprint_of
-from .parts import Documents, holds_chats
+from .parts import Documents, holds_chats, parts_of
 from .rows import IGNORED, ChatRows, TextRows
 from .streams import endless_rows
 from .tokenizing import anchor_tokens, opening_tokens
 
 _TOKENS_PER_WRITE = 1 << 20
+
+# Change this when the same chats and template would give other rows.
+_CHATS_VERSION = 2
+
+# A stream's warnings come when it has been read, so this many of its chats are read ahead.
+_CHATS_AHEAD = 1000
 
 
 def pack_documents(
@@ -60,6 +67,8 @@ def pack_documents(
     features = datasets.Features(dict.fromkeys(packer.columns, datasets.List(datasets.Value("int32"))))
     if streaming:
         next(packer.rows([documents]))  # Refuse a corpus that is too small now, not in the training loop.
+        if are_chats:
+            deque(packer.rows([islice(parts_of(documents), _CHATS_AHEAD)]), maxlen=0)
         rows = partial(endless_rows, packer, documents, seed, shuffle_files)
         return datasets.IterableDataset.from_generator(rows, features)
 
@@ -70,7 +79,7 @@ def pack_documents(
         sorted(tokenizer.get_vocab().items()),
         [rule and rule.__getstate__() for rule in rules or ()],
         [tokenizer.eos_token_id, opening_tokens(tokenizer), anchor_tokens(tokenizer)],
-        [row_length, *options, are_chats and [tokenizer.chat_template, tokenizer.special_tokens_map]],
+        [row_length, *options, are_chats and [tokenizer.chat_template, tokenizer.special_tokens_map, _CHATS_VERSION]],
     )
     return cached_dataset(partial(packer.rows, [documents]), features, fingerprint, -(-_TOKENS_PER_WRITE // row_length))
 

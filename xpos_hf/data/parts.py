@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NotRequired, TypedDict
 
 from ..errors import InputError
+from .cells import without_nulls
 from .chats import Chat, chat_column, chat_of, words_of
 
 PART_CHARACTERS = 1 << 14
@@ -31,6 +32,8 @@ def parts_of(documents: Documents) -> Iterator[Part]:
         raise InputError("Expected documents, such as a list of strings or load_documents(path), not one string.")
     for document in documents:
         row = {"text": document} if isinstance(document, str) else document
+        if row.get("text") is None and hasattr(documents, "features"):  # The row of a dataset comes from Arrow.
+            row = without_nulls(row)
         chat = row.get("chat") if row.get("text") is not None else chat_of(row, chat_column([row]) or "messages")
         if isinstance(chat, Chat):
             yield Part(text=words_of(chat), continues=False, chat=chat)

@@ -1,102 +1,92 @@
-"""From chats to tokens and targets, through the tokenizer's chat template.
+"""From chats to tokens and targets, by one rule.
 
-Most templates do not mark the assistant's turns. So a turn is taken to be what the template adds to the prompt that
-`generate()` would be given for it, which holds for any template.
+For each reply, the model is trained on the prompt that `generate()` would be given at that point, followed by that
+reply and its end. Replies share an example only where the earlier one's tokens are the start of the next one's prompt.
 """
 
 import logging
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
-
-from jinja2 import TemplateError
+from typing import Any, NamedTuple
 
 from ..errors import InputError, first_line
 from .chats import Chat
-from .tokenizing import special_tokens
+from .messages import Message
+from .omissions import omissions
+from .retokenizing import Retokenizer
+from .templates import REFUSALS, ChatTemplate
+from .tokenizing import tokenize
 
 logger = logging.getLogger(__name__)
 
-# It needs no new tokens, and so suits any tokenizer.
-PLAIN_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
-    "{% if tools %}Tools:\n{{ tools | tojson }}\n\n{% endif %}{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content or '' }}"
-    "{{ message.tool_calls | tojson if message.tool_calls else '' }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}\n\n"
-    "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
 
-Span = tuple[int, int]
+class _Text(NamedTuple):
+    text: str
+    replies: list[tuple[int, int]]  # Where each starts and stops.
 
 
 def tokenize_chats(chats: Iterable[Chat], tokenizer: Any) -> Iterator[tuple[list[int], list[bool]]]:
-    """The tokens of each text that the chats give, and which of them the assistant wrote."""
-    if not tokenizer.chat_template or not tokenizer.is_fast:
-        raise InputError("Chats need a fast tokenizer with a chat_template. Set one, or choose another tokenizer.")
-    endings, found, skipped = (*special_tokens(tokenizer), tokenizer.eos_token), False, Counter[str]()
-    for chat in chats:
+    """The tokens of each example that the chats give, and which of them are learnt."""
+    template, count, found = ChatTemplate(tokenizer), 0, False
+    skipped, left_out = Counter[str](), Counter[str]()
+    for count, chat in enumerate(chats, 1):  # noqa: B007
+        replies = [at for at, x in enumerate(chat.messages) if at >= max(1, chat.prompt_length) and _is_learnt(x)]
+        if not replies:
+            skipped["have no reply of the assistant to learn"] += 1
+            continue
         try:
-            texts = _texts(chat, tokenizer)
-            skipped.update([] if texts else ["have no reply of the assistant"])
-        except (TemplateError, TypeError, ValueError) as error:
-            texts = []
+            texts = _texts(template, chat, replies)
+        except REFUSALS as error:
             skipped[f"the template refuses ({first_line(error)})"] += 1
-        for text, spans in texts:
-            if not text.endswith(endings):  # The model has to learn to stop.
-                text += tokenizer.eos_token
-                spans[-1] = spans[-1][0], len(text)
+            continue
+        skipped.update([] if texts else ["have only replies that the template leaves out"])
+        if texts:
+            used = chat._replace(messages=chat.messages[: replies[-1] + 1])
+            left_out.update(omissions(template, used, {index: text for index, (text, _) in texts.items()}))
+        for text in texts.values():
             found = True
-            yield _with_targets(text, spans, tokenizer)
+            yield from _examples(text, tokenizer)
     if not found:
         raise InputError(f"There is nothing to learn from chats that {' or '.join(list(skipped)[:3])}.")
-    for reason, count in skipped.most_common(3):
-        logger.warning("Skipped %d chat(s) that %s.", count, reason)
+    for reason, number in skipped.most_common(3):
+        logger.warning("Skipped %d chat(s) that %s.", number, reason)
+    if others := sum(number for _, number in skipped.most_common()[3:]):
+        logger.warning("Skipped %d more chat(s), for other reasons.", others)
+    if left_out:
+        parts = ", ".join(f"{number:,} {kind}(s)" for kind, number in left_out.most_common(20))
+        logger.warning("Of %s chat(s), the template leaves out or cuts %s.", f"{count:,}", parts)
 
 
-def _texts(chat: Chat, tokenizer: Any) -> list[tuple[str, list[Span]]]:
-    """One text, unless the template rewrites earlier turns, as those that drop reasoning do. Then one for each."""
-
-    def render(count: int, **options: Any) -> str:
-        return tokenizer.apply_chat_template(chat.messages[:count], tools=chat.tools, tokenize=False, **options)
-
-    texts: list[tuple[str, list[Span]]] = []
-    for index, message in enumerate(chat.messages):
-        if not _is_learnt(message) or index < max(1, chat.prompt_length):
-            continue
-        prompt, text = render(index, add_generation_prompt=True), render(index + 1).rstrip()
-        spans: list[Span] = []
-        if texts:
-            before, earlier = texts[-1]
-            # Some templates add EOS after the last turn only.
-            kept = before if text.startswith(before) else before.removesuffix(tokenizer.eos_token).rstrip()
-            if text.startswith(kept):
-                spans = [(start, min(stop, len(kept))) for start, stop in earlier]
-                texts.pop()
-        if (start := common_characters(prompt, text)) < len(text) or spans:
-            texts.append((text, [*spans, (start, len(text))]))
-    return texts
-
-
-def _is_learnt(message: dict[str, Any]) -> bool:
+def _is_learnt(message: Message) -> bool:
     """A weight of 0 is OpenAI's mark for a turn that is only context."""
     says_something = message["content"].strip() or message.get("tool_calls")
     return message["role"] == "assistant" and bool(says_something) and message.get("weight", 1) != 0
 
 
-def _with_targets(text: str, spans: list[Span], tokenizer: Any) -> tuple[list[int], list[bool]]:
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, stops = zip(*encoded["offset_mapping"], strict=True)
-    is_target = [False] * len(starts)
-    for start, stop in spans:
-        first, end = bisect_right(stops, start), bisect_left(starts, stop)
-        is_target[first:end] = [True] * (end - first)
-    return encoded["input_ids"], is_target
+def _texts(template: ChatTemplate, chat: Chat, replies: list[int]) -> dict[int, _Text]:
+    """By the index of each one's last reply. There is one, unless the template rewrites earlier turns."""
+    texts: dict[int, _Text] = {}
+    for index in replies:
+        if turn := template.turn(chat, index):
+            prompt, reply = turn
+            goes_on = texts and prompt.startswith(texts[next(reversed(texts))].text)
+            earlier = texts.popitem()[1].replies if goes_on else []
+            texts[index] = _Text(prompt + reply, [*earlier, (len(prompt), len(prompt) + len(reply))])
+    return texts
 
 
-def common_characters(old: str, new: str) -> int:
-    """How many both start with."""
-    if new.startswith(old):
-        return len(old)
-    return bisect_left(range(len(old) + 1), True, key=lambda length: not new.startswith(old[:length])) - 1
+def _examples(whole: _Text, tokenizer: Any) -> Iterator[tuple[list[int], list[bool]]]:
+    retokenizer = Retokenizer(tokenizer)
+    tokens: list[int] = []
+    is_target: list[bool] = []
+    for start, stop in whole.replies:
+        prompt = retokenizer.tokens_of(whole.text[:start]).tolist()
+        if prompt[: len(tokens)] != tokens:
+            yield tokens, is_target
+            is_target = []
+        tokens = retokenizer.tokens_of(whole.text[:stop]).tolist()
+        if tokens[: len(prompt)] != prompt:  # A token lies across the prompt's end, where the model can write none.
+            parts = [{"text": "", "continues": True}, {"text": whole.text[start:stop]}]
+            tokens = prompt + [token for part, _ in list(tokenize(parts, tokenizer, True))[1:] for token in part]
+        is_target += [False] * (len(prompt) - len(is_target)) + [True] * (len(tokens) - len(prompt))
+    yield tokens, is_target

@@ -1,6 +1,7 @@
 """The texts in CSV, Parquet and Arrow files, a row at a time and exactly as they were written."""
 
 import csv
+import json
 import logging
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 from ..errors import InputError
 from . import parts
 from .cells import Number, same_name
-from .chats import BESIDE_A_CHAT, COMPLETION, MESSAGES, PROMPT, Chat
+from .chats import BESIDE_A_CHAT, COMPLETION, MESSAGES, PROMPT, Chat, with_lists
 from .columns import SAMPLE_CHARACTERS, ChatColumn, TextColumn, take_sample, unclear
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,8 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
     def rows(names: list[str]) -> Iterator[dict[str, Any]]:
         for batch in reader.iter_batches(batch_size=16, columns=names, use_threads=False) if parquet else reader:
             for start in range(0, len(batch), 16):
-                yield from batch.select(names).slice(start, 16).to_pylist()
+                for row in batch.select(names).slice(start, 16).to_pylist():
+                    yield {name: _decoded(cell, schema.field(name).type) for name, cell in row.items()}
 
     # Only a guess has to read the other columns, which may be far larger.
     named = [
@@ -47,6 +49,15 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
             sample, [name for name in schema.names if not pa.types.is_struct(schema.field(name).type)]
         )
         yield from (choice.text_of(row, column) or "" for row in chain(sample, wanted) if row)
+
+
+def _decoded(cell: Any, kind: Any) -> Any:
+    """Without the nulls that pad a struct, and with the values of `datasets`' Json features."""
+    if isinstance(cell, dict) and pa.types.is_struct(kind):
+        return {name: _decoded(item, kind.field(name).type) for name, item in cell.items() if item is not None}
+    if isinstance(cell, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in cell]
+    return json.loads(cell) if isinstance(cell, str) and isinstance(kind, pa.JsonType) else cell
 
 
 def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
@@ -84,7 +95,7 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
             elif len(row) <= index or any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error(f"it has {len(row)} cells and the header {len(header)}")
             elif isinstance(column, ChatColumn):
-                yield choice.text_of(dict(zip(header, row, strict=False)), column) or ""
+                yield choice.text_of(with_lists(dict(zip(header, row, strict=False)), choice.wanted), column) or ""
             else:
                 yield row[index]
     except InputError as error:
@@ -100,11 +111,10 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
 
 def _text_column(header: list[str], rows: list[list[str]], choice: TextColumn) -> str:
     is_named = any(same_name(name, choice.name) for name in header)
-    is_header = all(not name or (_COLUMN_NAME.fullmatch(name) and not _NOT_WORDS.fullmatch(name)) for name in header)
-    if not (is_named or is_header):  # A guess would lose the first row of a file that has no header.
+    if not (is_named or _are_names(header)):  # A guess would lose the first row of a file that has no header.
         raise unclear(header, choice.wanted)
     typed = ([Number(cell) if _NOT_WORDS.fullmatch(cell) else cell or None for cell in row] for row in rows)
-    column = choice.choose([dict(zip(header, row, strict=False)) for row in typed], header)
+    column = choice.choose([with_lists(dict(zip(header, row, strict=False)), choice.wanted) for row in typed], header)
     if header.count(column) > 1:
         raise unclear(header, choice.wanted)
     return column
@@ -118,7 +128,7 @@ def _bounded_lines(stream: IO[str]) -> Iterator[str]:
 
 
 def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[str]]:
-    """The first line that names the text column, unless it looks like data; else the widest."""
+    """The first line that names the text column, unless it may be a row under another; else the widest."""
     widest: tuple[int, str, list[str]] = (0, ",", [])
     filled = [(number, line) for number, line in enumerate(sample) if line.strip(_DELIMITERS + ' \n"')]
     for (number, line), (_, below) in zip(filled[:_TITLE_LINES], [*filled[1:], (0, "")], strict=False):
@@ -129,14 +139,24 @@ def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[
             is_pair = not wanted and {PROMPT, COMPLETION} <= {cell.strip().casefold() for cell in cells}
             is_named = is_pair or any(same_name(cell, name) for cell in cells for name in names)
             if is_named and (len(cells) > 1 or delimiter == "|"):
-                above = csv.reader(
-                    (earlier for at, earlier in filled[:_TITLE_LINES] if at < number), delimiter=delimiter
-                )
-                if wanted or len(cells) == 1 or all(sum(map(bool, row)) < len(cells) for row in above):
-                    return number, delimiter if len(cells) > 1 else "\x1f", cells
-            elif max((at for at, cell in enumerate(cells) if cell), default=0) >= len(widest[2]):
+                for at, earlier in filled[:_TITLE_LINES] if len(cells) > 1 and not wanted else ():
+                    above = next(csv.reader([earlier], delimiter=delimiter, skipinitialspace=True))
+                    if at < number and _may_be_header(above, cells):
+                        return at, delimiter, above
+                return number, delimiter if len(cells) > 1 else "\x1f", cells
+            if max((at for at, cell in enumerate(cells) if cell), default=0) >= len(widest[2]):
                 widest = number, delimiter, cells
     return widest
+
+
+def _are_names(cells: list[str]) -> bool:
+    return all(not name or (_COLUMN_NAME.fullmatch(name) and not _NOT_WORDS.fullmatch(name)) for name in cells)
+
+
+def _may_be_header(line: list[str], row: list[str]) -> bool:
+    """A header may leave columns unnamed, as pandas does its index, or leave the first out, as R does."""
+    has_names = sum(map(bool, line)) > 1 and _are_names(line)
+    return any(line[len(row) - 1 :]) or (has_names and (len(line) >= len(row) or not _are_names(row)))
 
 
 def _is_quoted(lines: list[str], delimiter: str, columns: int, whole: bool) -> bool:

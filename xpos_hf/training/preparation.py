@@ -12,8 +12,8 @@ from ..data import Corpus, hold_out, pack_documents, train_tokenizer
 from ..data.caching import digest
 from ..data.corpus import Splits
 from ..data.parts import Documents, holds_chats, parts_of
-from ..data.rendering import PLAIN_TEMPLATE
 from ..data.sizes import estimated_characters, leading, tokens_per_character
+from ..data.templates import PLAIN_TEMPLATE
 from ..errors import InputError
 from ..support.loading import UNLIMITED_LENGTH, load_tokenizer
 from .mixing import Mixture, SourceRows

@@ -1,0 +1,59 @@
+"""The tokens of a text that changes near its end, as a chat does from turn to turn."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tokenizing import encode
+
+# Text is tokenized again from this many characters before a change, and this many tokens before it must agree.
+_CONTEXT_CHARACTERS, _AGREEING_TOKENS = 256, 8
+
+
+class Retokenizer:
+    """Each text gets the tokens that it would alone, at the cost of what differs from the last. `opening` leads."""
+
+    def __init__(self, tokenizer: Any, opening: Sequence[int] = ()) -> None:
+        self._tokenizer, self._opening = tokenizer, list(opening)
+        self._last = "", _tensor([])
+
+    def tokens_of(self, text: str) -> Tensor:
+        old_text, old = self._last
+        unchanged, context = common_characters(old_text, text), _CONTEXT_CHARACTERS
+        while (start := unchanged - context) > 0:
+            old_end, end = (_tensor(ids) for ids in encode(self._tokenizer, [old_text[start:], text[start:]], True))
+            # A tokenizer that starts in mid-text may be out of step at first.
+            agreed = common_length(old_end, end) - _AGREEING_TOKENS
+            if agreed > 0 and torch.equal(old[agreed - len(old_end) :], old_end[agreed:]):
+                tokens = torch.cat([old[: agreed - len(old_end)], end[agreed:]])
+                break
+            context *= 4
+        else:
+            tokens = _tensor(self.afresh(text))
+        self._last = text, tokens
+        return tokens
+
+    def afresh(self, text: str) -> list[int]:
+        [tokens] = encode(self._tokenizer, [text], special=True)
+        return tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens
+
+
+def common_characters(old: str, new: str) -> int:
+    """How many both start with."""
+    if new.startswith(old):
+        return len(old)
+    return bisect_left(range(len(old) + 1), True, key=lambda length: not new.startswith(old[:length])) - 1
+
+
+def common_length(first: Tensor, second: Tensor) -> int:
+    """Of the tokens that both start with."""
+    shorter = min(len(first), len(second))
+    differs = first[:shorter] != second[:shorter]
+    return int(differs.nonzero()[0]) if differs.any() else shorter
+
+
+def _tensor(tokens: list[int]) -> Tensor:
+    return torch.tensor(tokens, dtype=torch.int32)

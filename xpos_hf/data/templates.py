@@ -1,0 +1,120 @@
+"""What a chat template makes of a reply: the prompt that `generate()` would be given, and the text that should follow.
+
+Few templates mark replies, and many word a chat in one way as a prompt and in another when it is complete. So a
+template is studied by rendering, with a mark in place of a text where that is needed to see where the text goes.
+"""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateError
+
+from ..errors import InputError
+from .chats import Chat
+from .messages import Message, with_arguments_as_text
+from .retokenizing import common_characters
+from .tokenizing import encode, special_tokens
+
+# It needs no new tokens, and so suits any tokenizer.
+PLAIN_TEMPLATE = (
+    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
+    "{% if tools %}Tools:\n{{ tools | tojson }}\n\n{% endif %}{% for message in messages %}"
+    "{{ message.role | capitalize }}:\n{{ message.content or '' }}"
+    "{{ message.tool_calls | tojson if message.tool_calls else '' }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}\n\n"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+# How a template refuses a chat.
+REFUSALS = (TemplateError, TypeError, ValueError)
+
+MARK = "XPOSMARK"
+_QUESTION: Message = {"role": "user", "content": "Hello"}
+_MARKED_REPLY: Message = {"role": "assistant", "content": MARK}
+_EMPTY_REPLY: Message = {"role": "assistant", "content": ""}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": MARK, "arguments": {"a": 1}}}
+_MARKED_CALL = _EMPTY_REPLY | {"tool_calls": [_CALL]}
+
+
+class ChatTemplate:
+    """That of a tokenizer. `stop_tokens` are those with which its replies end, EOS among them."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template or not tokenizer.eos_token:
+            raise InputError(
+                "Chats need a tokenizer with a chat_template and an eos_token. Set them, or choose another tokenizer."
+            )
+        self._tokenizer, self._eos = tokenizer, tokenizer.eos_token
+        # Most templates want a call's arguments as a mapping. The others fail on one, or print it as Python does.
+        self._wants_text = False
+        if not (call := self._after_mark(_MARKED_CALL)) or "{'a': 1}" in call:
+            self._wants_text = '{"a": 1}' in self._after_mark(with_arguments_as_text(_MARKED_CALL))
+        ending = self._after_mark(_MARKED_REPLY).rstrip()
+        # Some templates close a whole chat with EOS, after its last turn's own end.
+        is_only_last = not self._after_mark(_MARKED_REPLY, _QUESTION).startswith(ending)
+        self._closes_chat = bool(is_only_last and self._last_tag(ending.removesuffix(self._eos).rstrip()))
+        of_call = self._last_tag(self._trimmed(self._after_mark(_MARKED_CALL)))
+        stops = [self._eos, self._last_tag(self._trimmed(ending)), *{of_call} & set(special_tokens(tokenizer))]
+        self.stop_tokens = tuple(dict.fromkeys(filter(None, stops)))
+
+    def render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
+        """With the chat's tools and options. A row of data may not bring a template of its own."""
+        messages = with_arguments_as_text(messages) if self._wants_text else messages
+        fixed = {"tokenize": False, "add_generation_prompt": as_prompt, "chat_template": None}
+        return self._tokenizer.apply_chat_template(messages, **{"tools": chat.tools} | (chat.options or {}) | fixed)
+
+    def turn(self, chat: Chat, index: int) -> tuple[str, str] | None:
+        """The prompt for a reply, and that reply with its end. `None` if the template shows nothing of the reply."""
+        before, reply = chat.messages[:index], chat.messages[index]
+        prompt, text = self.render(chat, before, as_prompt=True), self.render(chat, [*before, reply])
+        content, start = reply["content"], common_characters(prompt, text)
+        is_cut = not shows(squeezed(text[max(start - len(content), 0) :]), content)
+        is_ignored = is_cut and MARK not in self.render(chat, [*before, reply | {"content": MARK}])
+        if (is_ignored or not content.strip()) and text == self.render(chat, [*before, _EMPTY_REPLY]):
+            return None
+        written = self._reply_apart(chat, index, is_cut) if is_cut or start < len(prompt) else text[start:]
+        written = self._trimmed(written)
+        return prompt, written if written.endswith(self.stop_tokens) else written + self._eos
+
+    def _reply_apart(self, chat: Chat, index: int, is_cut: bool) -> str:
+        """For a chat that does not go on from its own prompt. Only what follows the message before is compared."""
+        *earlier, last, reply = chat.messages[: index + 1]
+        before = [*earlier, last | {"content": f"{last['content']}{MARK}0"}]
+
+        def rest(*more: Message) -> str:
+            return self.render(chat, before + list(more), as_prompt=not more).rpartition(f"{MARK}0")[2]
+
+        # A template that cuts a reply, as some cut its reasoning, still shows where the whole belongs.
+        text = rest(reply | {"content": MARK}).replace(MARK, reply["content"]) if is_cut else rest(reply)
+        if text.startswith((prompt := rest()).rstrip()):
+            return text[common_characters(prompt, text) :]
+        return text[common_characters(rest(_MARKED_REPLY).partition(MARK)[0], text) :]
+
+    def _trimmed(self, text: str) -> str:
+        shorter = text.rstrip().removesuffix(self._eos).rstrip()
+        return shorter if self._closes_chat else text.rstrip()
+
+    def _after_mark(self, *messages: Message) -> str:
+        with suppress(*REFUSALS):
+            text = self.render(Chat([], None, 0), [_QUESTION, *messages], as_prompt=len(messages) > 1)
+            return text.partition(MARK)[2]
+        return ""
+
+    def _last_tag(self, text: str) -> str | None:
+        """The text's last token, if it is one that ordinary words do not have."""
+        for token in self._tokenizer.convert_ids_to_tokens(encode(self._tokenizer, [text], special=True)[0][-1:]):
+            if token in self._tokenizer.get_added_vocab() or re.fullmatch(r"<\D.*>|\[.+\]", token):
+                return token if text.endswith(token) else None
+        return None
+
+
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def shows(squeezed_text: str, part: str) -> bool:
+    """A template may respace a part, or write it as JSON."""
+    spellings = part, *(json.dumps(part, ensure_ascii=escapes)[1:-1] for escapes in (False, True))
+    return any(squeezed(spelling) in squeezed_text for spelling in spellings)
