@@ -124,7 +124,7 @@ def text(study: Study) -> str:
 def long_replies(study: Study) -> str:
     """The model is made to write a long reply: a copy of a far passage, or other text and only then that passage."""
     size, model = study.args.block_size, study.rereading
-    texts, given, step = texts_of(study, "train", 34 * size, max(study.args.texts // 3, 2)), 16, max(size // 16, 1)
+    texts, given, step = texts_of(study, "train", 35 * size, max(study.args.texts // 3, 2)), 16, max(size // 16, 1)
 
     def measure(index: int) -> dict[str, float]:
         own, passage = texts[index], texts[index - 1, 8 * size :][: given + 5 * step]
@@ -133,7 +133,7 @@ def long_replies(study: Study) -> str:
         again = [forced_losses(model, torch.cat([prompt, *pieces[:at]]), piece) for at, piece in enumerate(pieces)]
         losses = {"Copying, found once": forced_losses(model, prompt, rest), "Copying, found again": torch.cat(again)}
 
-        short, reply = rereading.shorten(prompt, model.config, size // 2), own[32 * size :][: 3 * size // 2]
+        short, reply = rereading.shorten(prompt, model.config, size // 2), own[32 * size :][: 5 * size // 2]
         ids = torch.cat([prompt[short.columns], reply, passage[: given + step // 2]])[None].to(model.device)
         for name, sinks in (("pinned", short.pinned), ("not pinned", model.config.num_sink_tokens)):
             logits = model(ids[:, :-1], num_sink_tokens=sinks, use_cache=False, logits_to_keep=size // 2).logits
