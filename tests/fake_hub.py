@@ -17,6 +17,7 @@ class FakeHub(ThreadingHTTPServer):
         self.branches = {}  # By repository and name, each like a repository.
         self.refuses_commits = self.read_only = False
         self.outages = 0  # How many requests for a data file fail first.
+        self.busy = []  # The status and headers with which commits fail first.
         self.requests = []
 
 
@@ -62,6 +63,9 @@ class Handler(BaseHTTPRequestHandler):
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        if hub.busy:
+            status, headers = hub.busy.pop(0)
+            return self.reply({"error": "Busy"}, status, **headers)
         files = dict(commits[-1])
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":

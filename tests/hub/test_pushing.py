@@ -167,3 +167,26 @@ def test_what_the_hub_would_refuse_is_found_before_training(hub, trained, corpus
     assert (result.returncode, "step 5" in result.stderr) == (1, False)
     assert message in result.stderr.splitlines()[-1]
     assert (run / "model.safetensors").exists()
+
+
+PATIENT = """
+import sys, time
+from xpos_hf.hub import push, retrying
+retrying.time = type("Clock", (), {"sleep": print})
+push(sys.argv[1], "user/model")
+"""
+
+
+@pytest.mark.parametrize(
+    ("busy", "waits", "commits"),
+    [
+        ([(429, {"Retry_After": 7}), (503, {}), (429, {"RateLimit": '"api";r=0;t=55'})], [7, 2, 55], 1),
+        ([(503, {})] * 6, [1, 2, 4, 8, 16], 0),
+        ([(429, {"Retry_After": 3600})], [], 0),
+    ],
+)
+def test_a_passing_failure_is_tried_again_after_the_wait_that_the_hub_asks_for(hub, trained, busy, waits, commits):
+    hub.busy = list(busy)
+    result = python("-c", PATIENT, trained, env=hub.env, check=False)
+    assert (list(map(int, result.stdout.split())), len(hub.repos["user/model"]) - 1) == (waits, commits)
+    assert ("Cannot push to user/model: Busy" in result.stderr) == (not commits)

@@ -2,20 +2,20 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from ..errors import InputError, one_line
+from ..errors import InputError
 from ..support.loading import StrPath, load_config
 from ..support.manifest import read_manifest
 from ..support.model_files import LEGAL_FILES, TOKENIZER_FILES, existing, model_files, weight_files
 from . import cards
 from .evaluation_section import plots_in
 from .privacy import recipe_without_paths
+from .retrying import ask_hub
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,8 @@ class Repository:
         if get_token() is None:
             raise InputError("There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
         api = HfApi()
-        with _refusals(repo_id):
+
+        def create() -> "Repository":
             url = api.create_repo(repo_id, private=private, exist_ok=True)
             if private and api.model_info(url.repo_id).private is False:
                 raise ValueError("it already exists and is public. Make it private, or choose another name")
@@ -79,29 +80,22 @@ class Repository:
                 api.auth_check(url.repo_id, write=True)
                 if revision is not None:
                     api.create_branch(url.repo_id, branch=revision, exist_ok=True)
-        return cls(url.repo_id, str(url), revision)
+            return cls(url.repo_id, str(url), revision)
+
+        return ask_hub(repo_id, create)
 
     def check_card(self, text: str) -> None:
-        with _refusals(self.name):
-            # The public ModelCard.validate ignores HF_ENDPOINT in older versions.
-            HfApi()._validate_yaml(text)  # noqa: SLF001
+        # The public ModelCard.validate ignores HF_ENDPOINT in older versions.
+        ask_hub(self.name, lambda: HfApi()._validate_yaml(text))  # noqa: SLF001
 
     def commit(self, files: Mapping[str, Path | bytes], message: str) -> None:
         """Also removes an earlier model's weights and tokenizer files, which would be loaded with or before ours."""
         api, outdated = HfApi(), TOKENIZER_FILES if "tokenizer_config.json" in files else ()
-        with _refusals(self.name):
+
+        def send() -> None:
             left = sorted(set(api.list_repo_files(self.name, revision=self.revision)) - files.keys())
             removals = [CommitOperationDelete(name) for name in left if _WEIGHTS.fullmatch(name) or name in outdated]
             additions = [CommitOperationAdd(name, files[name]) for name in sorted(files)]
             api.create_commit(self.name, [*removals, *additions], commit_message=message, revision=self.revision)
 
-
-@contextmanager
-def _refusals(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The client's network errors share no base class with its others.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        reason = getattr(error, "server_message", None) or one_line(error)
-        hint = " Check that your token may write there." if status in (401, 403) else ""
-        raise InputError(f"Cannot push to {repo_id}: {reason.rstrip('.')}.{hint}") from error
+        ask_hub(self.name, send)
