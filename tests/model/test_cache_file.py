@@ -1,8 +1,10 @@
 """A saved cache goes on as the unsaved one does, and only with its own model."""
 
+import re
+
 import pytest
 import torch
-from helpers import left_padded, random_ids, tiny_model
+from helpers import left_padded, python, random_ids, tiny_model
 from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -89,3 +91,30 @@ def test_only_a_saved_cache_is_replaced(saved, tmp_path):
     XPosCache(model.config).save(saved)
     assert XPosCache.load(saved, model.config).get_seq_length() == 0
     assert {file: file.read_bytes() for file in tmp_path.iterdir() if file != saved} == before
+
+
+def test_saving_to_a_link_writes_its_target(saved, tmp_path):
+    (tmp_path / "link").symlink_to(saved)
+    XPosCache(tiny_model().config).save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert XPosCache.load(saved, tiny_model().config).get_seq_length() == 0
+
+
+NO_ROOM = """
+import resource, signal, sys
+from xpos_hf import XPosCache, XPosConfig
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))
+XPosCache(XPosConfig()).save(sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_a_save_that_is_killed_or_finds_no_room_loses_and_leaves_nothing(saved, tmp_path):
+    before = saved.read_bytes()
+    assert python("-B", "-c", NO_ROOM, saved, "SIG_DFL", check=False).returncode < 0
+    assert len(list(tmp_path.iterdir())) == 2
+    errors = python("-B", "-c", NO_ROOM, saved, "SIG_IGN", check=False).stderr
+    assert re.search(rf"\nOSError: Cannot write {re.escape(str(saved))}: .*File too large", errors)
+    assert (list(tmp_path.iterdir()), saved.read_bytes()) == ([saved], before)

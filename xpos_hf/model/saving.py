@@ -6,7 +6,8 @@ A saved cache is safetensors, with a format number, JSON fields and a checksum i
 import json
 import os
 import re
-import uuid
+import shutil
+import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -76,19 +77,26 @@ def _read(folder: Path, module: str) -> str | None:
 
 def write_file(path: str | os.PathLike[str], tensors: dict[str, Tensor], fields: dict[str, Any]) -> None:
     """An earlier file of ours is replaced in one step, and no other file at all."""
-    path = Path(path)
+    given = path = Path(path)
+    if path.is_symlink():  # It stays, and leads to the new file.
+        path = Path(os.path.realpath(path))
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent}.")
     if path.exists() and (not path.is_file() or (path.stat().st_size and not _is_ours(path))):
-        raise ValueError(f"{path} exists, and is no saved cache or conversation. Choose another name.")
+        raise ValueError(f"{given} exists, and is no saved cache or conversation. Choose another name.")
     # Safetensors refuses tensors that share memory.
     tensors = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    text, draft = json.dumps(fields), path.with_name(f".xpos-unfinished-{uuid.uuid4().hex}")
+    text, prefix = json.dumps(fields), f".xpos-unfinished-{zlib.crc32(os.fsencode(path.name)):08x}-"
+    metadata = {"xpos_format": str(CACHE_FORMAT), "fields": text, "crc32": _checksum(tensors, text)}
+    for left in path.parent.glob(f"{prefix}*"):  # By a save of this file that was killed.
+        shutil.rmtree(left, ignore_errors=True)
     try:
-        save_file(tensors, draft, {"xpos_format": str(CACHE_FORMAT), "fields": text, "crc32": _checksum(tensors, text)})
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        # A folder, since safetensors writes a temporary file of its own.
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder:
+            save_file(tensors, draft := Path(folder, "draft"), metadata)
+            os.replace(draft, path)
+    except (SafetensorError, OSError) as error:
+        raise OSError(f"Cannot write {given}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def read_file(path: str | os.PathLike[str]) -> FileContents:
