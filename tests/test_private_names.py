@@ -32,6 +32,7 @@ PRIVATE_NAMES = {
         "torch._library.fake_impl": "_shape_env",
         "torch.nn.modules.module": "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
     },
+    "model/fingerprint.py": {"torch.nn.modules.module": "_modules _parameters", "torch.autograd.graph": "_version"},
     "model/generation.py": {
         GENERATION: "_get_candidate_generator _is_user_defined _mask_length _prepare_attention_mask_for_generation "
         "_prepare_cache_for_generation _prepare_position_ids_for_generation"

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 
 import pytest
 import torch
@@ -222,3 +223,30 @@ def test_a_real_model_keeps_its_system_prompt_in_blocks_of_64(tmp_path):
             chat.send(f"Tell me something about {topic}.", max_new_tokens=24)
         answers.append(chat.send("What is your name?", max_new_tokens=20))
     assert ["Bartholomew" in answer for answer in answers] == [True, False]
+
+
+def test_a_second_interrupt_leaves_no_step_running_into_the_next_turn(tokenizer, monkeypatch):
+    model, tokenizer = chat_pair(tokenizer)
+    chat, is_slow, steps = Conversation(model, tokenizer), threading.Event(), []
+
+    def step(*_):
+        if threading.current_thread() is not threading.main_thread():
+            if len(steps) == 3:
+                is_slow.set()
+                time.sleep(0.3)
+            steps.append("stream")
+        elif steps:
+            steps.append("send")
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    model.model.layers[1].register_forward_hook(step)
+    stream = chat.stream(MESSAGES[0])
+    next(stream), is_slow.wait()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(conversation.ThreadPoolExecutor, "shutdown", interrupt)
+        stream.throw(KeyboardInterrupt)
+    for message in MESSAGES[1:3]:
+        assert chat.send(message) == expected_reply(model, tokenizer, chat)
+    assert steps[:5] == ["stream"] * 4 + ["send"]

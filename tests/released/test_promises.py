@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from helpers import (
@@ -154,3 +155,10 @@ def test_a_saved_conversation_and_cache_go_on(tmp_path, caplog):
     assert "afresh" not in caplog.text
     logits = model(torch.tensor([[5]]), cache=XPosCache.load(tmp_path / "cache", model.config)).logits[0, 0]
     assert_close(logits, torch.tensor(expected["logits"]))
+
+    other = XPosForCausalLM(model.config)
+    with pytest.raises(ValueError, match="other weights"):
+        other(torch.tensor([[5]]), cache=XPosCache.load(tmp_path / "cache", model.config))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], layers_to_transform=[0]))
+    Conversation.load(tmp_path / "chat", adapted, AutoTokenizer.from_pretrained(tmp_path))
+    assert "afresh" in caplog.text

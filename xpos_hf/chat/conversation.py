@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,7 @@ class Conversation:
         self._prefix = PrefixCache.empty(model, sinks)
         self._sinks = self._prefix.cache.num_sink_tokens
         self._open_stream: Callable[[], Generator[str, None, None] | None] = lambda: None
+        self._generating = threading.Lock()  # A stream's thread holds it.
 
     @property
     def messages(self) -> list[Message]:
@@ -169,7 +171,7 @@ class Conversation:
         tensors |= self._memory.index.embeddings() if self._memory else {}
         tensors["tokens"] = self._prefix.tokens[: cache.get_seq_length()]
         tensors["transcript"] = torch.frombuffer(bytearray(transcript, "ascii"), dtype=torch.uint8)
-        with writing_to(Path(path).parent, "Make room, or save it elsewhere."):
+        with writing_to(Path(path), "Make room, or save it elsewhere."):
             write_file(path, tensors, fields)
 
     @classmethod
@@ -192,12 +194,14 @@ class Conversation:
             conversation._warn_if_forgotten(document)
         try:
             cache = XPosCache.from_file_contents((tensors, fields), model.config, model.device)
-            cache.check_weights(model.get_decoder())
+            cache.check_model(model.get_decoder())
         except ValueError:
             logger.warning("%s was saved with another model, or other settings. Its text will be read afresh.", path)
-        else:
-            if options.get("num_sink_tokens") in (None, sinks := saved.get("sinks", cache.num_sink_tokens)):
-                conversation._prefix, conversation._sinks = PrefixCache(model, cache, tokens), sinks
+            return conversation
+        if "made_by" not in fields and hasattr(model, "peft_config"):
+            logger.warning("%s is too old to say which adapters made it. Its text will be read afresh.", path)
+        elif options.get("num_sink_tokens") in (None, sinks := saved.get("sinks", cache.num_sink_tokens)):
+            conversation._prefix, conversation._sinks = PrefixCache(model, cache, tokens), sinks
         return conversation
 
     def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
@@ -210,10 +214,15 @@ class Conversation:
                 raise GeneratorExit
             waiting.put(text)
 
+        def work() -> None:
+            with self._generating:
+                if is_wanted:
+                    generate(on_text)
+
         with self._turn(message, replace, options) as (generate, pieces), ThreadPoolExecutor(1) as thread:
             try:
                 release_cpu_threads()
-                job = thread.submit(torch.inference_mode(torch.is_inference_mode_enabled())(generate), on_text)
+                job = thread.submit(torch.inference_mode(torch.is_inference_mode_enabled())(work))
                 job.add_done_callback(lambda _: waiting.put(None))
                 for piece in filter(None, iter(waiting.get, None)):
                     pieces.append(piece)
@@ -232,9 +241,11 @@ class Conversation:
         documents = no_later_than(self._documents, len(messages) - 1)
         prompt, passages = self._prefill(messages, documents)
         context = prompt[-TextStreamer.CONTEXT_NEEDED :].tolist() if self._prompts.is_plain else []
+        # The template adds a reply's end itself. A caller's own eos_token_id stays, as in generate().
+        eos = None if self._prompts.is_plain else self._prefix.model.generation_config.eos_token_id
 
         def generate(on_text: Callable[[str], None]) -> None:
-            self._prefix.generate(TextStreamer(self._tokenizer, context, on_text), options)
+            self._prefix.generate(TextStreamer(self._tokenizer, context, on_text, eos), options)
 
         pieces: list[str] = []
         is_whole = False
@@ -255,7 +266,8 @@ class Conversation:
             chat = ShortChat(with_documents(messages, documents), [], "")
         if chat.quotations:
             sinks = min(prompts.system_prompt_length(chat.messages, chat.quotations), model.config.attention_block_size)
-        if BlockRule.from_config(model.config, sinks).sinks != self._prefix.cache.num_sink_tokens:
+        is_current = self._prefix.suits_model()
+        if BlockRule.from_config(model.config, sinks).sinks != self._prefix.cache.num_sink_tokens or not is_current:
             self._prefix = PrefixCache.empty(model, sinks)
         if not self._memory and any(document.before == len(messages) - 1 for document in documents):
             # This leaves a copy of the cache at the documents' end, from which another question can start.
@@ -292,6 +304,8 @@ class Conversation:
     def _close_stream(self) -> None:
         if stream := self._open_stream():
             stream.close()
+        with self._generating:  # A second Ctrl-C may have left a stream's thread in its last step.
+            pass
 
 
 def _last_turn(messages: list[Message]) -> int:

@@ -35,6 +35,14 @@ class PrefixCache:
     def empty(cls, model: Any, sinks: int) -> "PrefixCache":
         return cls(model, XPosCache(model.config, num_sink_tokens=sinks), torch.zeros(0, dtype=torch.int32))
 
+    def suits_model(self) -> bool:
+        """Not if its weights, adapters or settings have changed."""
+        try:
+            self.cache.check_model(self.model.get_decoder(), afresh=True)
+        except ValueError:
+            return False
+        return True
+
     @torch.no_grad()
     def prefill(self, prompt: Tensor) -> None:
         """All of a prompt but its end."""

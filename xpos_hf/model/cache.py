@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .compat import Cache, mark_static_address
 from .configuration_xpos import XPosConfig
+from .fingerprint import Fingerprint, are_alike, fingerprint_of, first_sample_of
 from .planning import Plan
 from .positions import BlockRule, History, KeptColumns, Positions, Recording, Write
 from .saving import FileContents, read_file, write_file
@@ -30,6 +31,10 @@ class XPosCache(Cache):
         static: Keep every tensor's shape and address after the first call, for `torch.compile`.
         num_sink_tokens: How many leading tokens stay visible, such as a system prompt's. By default the config's.
     """
+
+    # Of the model that filled the cache. One from an earlier release has only a sample of its weights.
+    _fingerprint: Fingerprint | None = None
+    _weights: Tensor | None = None
 
     def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
         super().__init__(layers=[])
@@ -53,7 +58,6 @@ class XPosCache(Cache):
         self.history: History | None = None
         self.layers: list[Storage] = [RetentionState() if kind else AppendStorage() for kind in self._is_retention]
         self._is_consistent, self._is_from_file = True, False
-        self._weights: Tensor | None = None  # A few of those of the model that filled the cache.
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """All columns that the model has been given, including padding and those no longer stored."""
@@ -130,6 +134,8 @@ class XPosCache(Cache):
     def file_contents(self) -> FileContents:
         self._check_consistent()
         tensors = {} if self._weights is None else {"weights": self._weights}
+        if made_by := self._fingerprint:
+            tensors |= {"checksums": made_by.checksums, "sample": made_by.sample}
         if history := self.history:
             tensors |= {"padding": history.padding, "complete_from": history.complete_from}
             tensors |= {"last": torch.stack(history.last), "slots": torch.stack(history.slots)}
@@ -138,6 +144,7 @@ class XPosCache(Cache):
             for kind, storage in (("layers", layer), ("archives", layer.archive)):
                 tensors |= {f"{kind}.{index}.{at}": x for at, x in enumerate(storage.tensors if storage else ())}
         fields = {"model": _as_json(self._settings), "sinks": self._rule.sinks, "static": self._static}
+        fields |= {"made_by": [made_by.settings, made_by.dtypes]} if made_by else {}
         return tensors, fields | {"length": self.get_seq_length(), "recording": self._recording == "all"}
 
     @classmethod
@@ -147,6 +154,8 @@ class XPosCache(Cache):
         cache = cls(config, fields["static"], fields["sinks"])
         cache._recording = "all" if fields["recording"] else None
         cache._weights, cache._is_from_file = tensors.get("weights"), True
+        if made_by := fields.get("made_by"):
+            cache._fingerprint = Fingerprint(made_by[0], made_by[1], tensors["checksums"], tensors["sample"])
         if fields["length"]:
             for index, layer in enumerate(cache.layers):
                 stored, archived = (
@@ -164,21 +173,24 @@ class XPosCache(Cache):
             cache._commit(history, cache.layers)
         return cache
 
-    def check_weights(self, decoder: Any) -> None:
-        """Note whose text an empty cache takes. One from a file may meet other weights of the same shape."""
-        if self.history is None:
-            self._weights = _sample_of_weights(decoder)
-        elif self._is_from_file:
-            ours, theirs = self._weights, _sample_of_weights(decoder)
-            if ours is not None and theirs is not None and not _are_alike(ours, theirs):
-                raise ValueError("This cache is of a model with other weights. Use XPosCache(model.config).")
-            self._is_from_file = False
+    def check_model(self, decoder: Any, afresh: bool = True) -> None:
+        """Note whose text an empty cache takes, and refuse any other model."""
+        _check_settings(self._settings, _settings_of(decoder.config))
+        theirs, is_same = fingerprint_of(decoder, afresh or self._is_from_file), True
+        if self.history is not None and self._fingerprint is not None:
+            is_same = self._fingerprint.matches(theirs)
+        elif self.history is not None and self._weights is not None:
+            is_same = (sample := first_sample_of(decoder)) is None or are_alike(self._weights, sample)
+        if not is_same:
+            raise ValueError("This cache is of a model with other weights or adapters. Use XPosCache(model.config).")
+        self._fingerprint, self._weights, self._is_from_file = theirs, None, False
 
     def history_for(self, decoder: Any, inputs: Tensor) -> History:
         """What a model plans from, if the cache suits it and its input."""
-        _check_settings(self._settings, _settings_of(decoder.config))
-        if not torch.compiler.is_compiling():
-            self.check_weights(decoder)
+        if torch.compiler.is_compiling() or (self._generating and self.history is not None):
+            _check_settings(self._settings, _settings_of(decoder.config))
+        else:
+            self.check_model(decoder, afresh=False)
         if self.batch_size not in (-1, inputs.shape[0]):
             raise ValueError(f"The cache holds {self.batch_size} rows, but the input has {len(inputs)}.")
         history = self.history or History.empty(self._rule, inputs.shape[0], inputs.device)
@@ -429,21 +441,6 @@ def _check_settings(of_cache: dict[str, Any], of_model: dict[str, Any]) -> None:
     if of_cache != of_model:
         names = ", ".join(name for name in of_model if of_model[name] != of_cache.get(name))
         raise ValueError(f"This cache is of a model with other {names}. Use XPosCache(model.config).")
-
-
-def _sample_of_weights(decoder: Any) -> Tensor | None:
-    """Of the embedding and the last layer, with its adapters; `None` if they are sharded or offloaded.
-
-    Saved caches hold this, so it must not change.
-    """
-    weights = [*decoder.embed_tokens.parameters(), *decoder.layers[-1].parameters()]
-    plain = [x.detach() for x in weights if type(x) is torch.nn.Parameter and x.is_floating_point() and not x.is_meta]
-    return torch.cat([x.flatten()[:32].to(plain[0].device).float() for x in plain]) if plain else None
-
-
-def _are_alike(ours: Tensor, theirs: Tensor) -> bool:
-    """The same weights may have been rounded to 16 bits."""
-    return ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), rtol=2**-7, atol=1e-6)
 
 
 def _copy_into(old: Any, new: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ class XPosGenerationMixin(GenerationMixin):
         """The stock hook can make only stock caches."""
         implementation, cache = generation_config.cache_implementation, model_kwargs.get("cache")
         _check_cache_implementation(implementation)
-        mask = model_kwargs.get("attention_mask")
+        is_given, mask = cache is not None, model_kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
             raise ValueError(
                 "generate() cannot continue a row that ends in padding. Pad on the left: tokenizer(..., "
@@ -124,6 +124,9 @@ class XPosGenerationMixin(GenerationMixin):
                 model_kwargs["prompt_length"] = generation_config._mask_length if mask is None else mask.shape[1]
         if cache is not None:
             cache.begin_generation(generation_config.is_assistant)
+            # Reading all weights takes as long as a step, which is worth it for a cache that the caller keeps.
+            is_kept = is_given or generation_config.return_dict_in_generate
+            cache.check_model(self.get_decoder(), afresh=is_kept and not generation_config.is_assistant)
 
     def _get_candidate_generator(
         self, *args: Any, input_ids: Tensor, model_kwargs: dict[str, Any], **kwargs: Any

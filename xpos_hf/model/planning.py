@@ -32,7 +32,7 @@ class Sync:
         """Raise a `ValueError` if `is_wrong`: now, or at the next sync. A compiled graph checks nothing."""
         if not torch.compiler.is_compiling():
             self._checks.append((is_wrong, message))
-            if is_wrong.device.type in SYNC_FREE_DEVICES:
+            if is_free_to_read(is_wrong):
                 self.to_host()
 
     def to_host(self, *values: Tensor) -> list[int]:
@@ -50,7 +50,11 @@ class Sync:
 
 def true_without_sync(condition: Tensor) -> bool:
     """For a shortcut: the condition's value, but False on an accelerator and in a compiled graph."""
-    return not torch.compiler.is_compiling() and condition.device.type in SYNC_FREE_DEVICES and bool(condition)
+    return not torch.compiler.is_compiling() and is_free_to_read(condition) and bool(condition)
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.device.type in SYNC_FREE_DEVICES
 
 
 class Visibility(NamedTuple):

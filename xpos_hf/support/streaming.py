@@ -17,15 +17,19 @@ class TextStreamer:
     # A character has up to four bytes, and the context should not begin among them.
     CONTEXT_NEEDED = _CONTEXT_TOKENS + 3
 
-    def __init__(self, tokenizer: Any, prompt: list[int], on_text: Callable[[str], None]) -> None:
-        """`on_text` is called for every token, with the text that has become certain, which may be none."""
+    def __init__(self, tokenizer: Any, prompt: list[int], on_text: Callable[[str], None], eos: Any = None) -> None:
+        """`on_text` is called for every token, with the text that has become certain, which may be none.
+
+        The `eos` ids, one or several, are left out even where they are no special tokens.
+        """
+        self._eos = eos if isinstance(eos, list | tuple) else [eos]
         self._tokenizer, self._on_text, self._has_seen_prompt = tokenizer, on_text, False
         self._restart(prompt)
 
     def put(self, tokens: Tensor) -> None:
         """Of several sequences, the first is decoded."""
         if self._has_seen_prompt:
-            self._tokens += tokens[0].flatten().tolist()
+            self._tokens += [token for token in tokens[0].flatten().tolist() if token not in self._eos]
             settled = self._settled(text := self._decode(self._tokens))
             self._emit(max(self._emitted, settled, key=len))
             if len(self._tokens) > 8 * _CONTEXT_TOKENS and self._emitted == text:
@@ -50,7 +54,7 @@ class TextStreamer:
 
     def _settled(self, text: str) -> str:
         """Without the end that later tokens may still change: part of a character, or a space before punctuation."""
-        last = self._tokenizer.convert_ids_to_tokens(self._tokens[-1])
+        last = self._tokenizer.convert_ids_to_tokens(self._tokens[-1]) if self._tokens else None
         if last is None or last in self._tokenizer.all_special_tokens or re.fullmatch(r"<0x[\dA-F]{2}>", last):
             return self._emitted  # One wrong byte spoils a whole run of bytes.
         return re.sub(

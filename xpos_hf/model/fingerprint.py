@@ -1,0 +1,91 @@
+"""What tells a decoder's weights from any others, so that a cache serves only those that filled it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .planning import is_free_to_read
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# Each decoder's last fingerprint, with the signs by which it is known to hold still.
+_known: WeakKeyDictionary[nn.Module, tuple[list[Any], "Fingerprint"]] = WeakKeyDictionary()
+
+
+class Fingerprint(NamedTuple):
+    settings: str
+    dtypes: str
+    checksums: Tensor  # Of each weight's bits.
+    sample: Tensor  # A few numbers of each weight, which are much the same in any dtype.
+
+    def matches(self, other: "Fingerprint") -> bool:
+        if self is other or self.settings != other.settings:
+            return self is other
+        if self.dtypes == other.dtypes:
+            return torch.equal(self.checksums.cpu(), other.checksums.cpu())
+        return are_alike(self.sample, other.sample)
+
+
+def fingerprint_of(decoder: Any, afresh: bool) -> Fingerprint:
+    """Unless `afresh`, all weights are read only after a sign of change. A write through `.data` may leave none."""
+    scales: list[float] = []
+    weights = list(_weights_in_use(decoder, scales))
+    settings = json.dumps([decoder.config.hidden_act, decoder.config.rms_norm_eps, scales], default=str)
+    signs = [settings, *map(_signs_of, weights)]
+    if afresh or (known := _known.get(decoder)) is None or known[0] != signs:
+        device, dtypes = weights[0].device if weights else "cpu", str([x.dtype for x in weights])
+        checksums = [_checksum(x).to(device) for x in weights] or [torch.tensor(0)]
+        samples = [x.detach().flatten()[:: -(-x.numel() // 31)].to(device).float() for x in weights] or [torch.zeros(0)]
+        known = _known[decoder] = signs, Fingerprint(settings, dtypes, torch.stack(checksums), torch.cat(samples))
+    return known[1]
+
+
+def first_sample_of(decoder: Any) -> Tensor | None:
+    """All that caches without a fingerprint hold: the start of the embedding and of the last layer's weights."""
+    plain = [x.detach() for x in (*decoder.embed_tokens.parameters(), *decoder.layers[-1].parameters()) if _is_plain(x)]
+    return torch.cat([x.flatten()[:32].to(plain[0].device).float() for x in plain]) if plain else None
+
+
+def are_alike(ours: Tensor, theirs: Tensor) -> bool:
+    """The same weights may have been rounded to 16 bits."""
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), rtol=2**-7, atol=1e-6)
+
+
+def _weights_in_use(module: Any, scales: list[float], adapters: list[str] | None = None) -> Iterator[Tensor]:
+    """PEFT's layers hold each adapter under its name. Those that are switched off do not count."""
+    if isinstance(getattr(type(module), "disable_adapters", None), property):
+        adapters = [] if module.disable_adapters else module.active_adapters
+        scales += [scale for name, scale in vars(module).get("scaling", {}).items() if name in adapters]
+    is_by_name = adapters is not None and isinstance(module, nn.ModuleDict | nn.ParameterDict)
+    # The public iterators take several times as long.
+    for name, part in (*module._parameters.items(), *module._modules.items()):  # noqa: SLF001
+        if is_by_name and name not in (adapters or ()):
+            continue
+        if isinstance(part, nn.Module):
+            yield from _weights_in_use(part, scales, None if is_by_name else adapters)
+        elif _is_plain(part) and part.numel():
+            yield part
+
+
+def _is_plain(weight: Any) -> bool:
+    """Not quantized, sharded or offloaded."""
+    return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
+
+
+def _signs_of(weight: Tensor) -> tuple[Any, ...]:
+    """What most writes change. The first number is left out where reading it would stall a GPU."""
+    version = None if weight.is_inference() else weight._version  # noqa: SLF001
+    first = repr(weight.detach().as_strided((), ()).item()) if is_free_to_read(weight) else None
+    return weight.data_ptr(), version, first
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """In integers, so that every device gets the same. Each row counts by its place."""
+    bits = torch.atleast_1d(weight.detach()).view(_INTEGERS[weight.element_size()])
+    # The sum wraps around, and so may miss that a whole row was negated or doubled. Its first number does not.
+    rows = (bits.sum(-1, dtype=bits.dtype).long() + 2 * bits[..., 0].long()).flatten()
+    return (rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum()
