@@ -89,7 +89,7 @@ def test_rows_without_the_column_are_skipped_and_counted(tmp_path, caplog, text_
 @pytest.mark.parametrize("header", [",type,body", "id,type,body", "type,body", "type,body,", ",,body"])
 def test_a_row_that_holds_the_word_text_is_no_header(tmp_path, header, title, kind):
     file = write(tmp_path, {"a.csv": f"{title}{header}\n0,{kind},hello there\n1,photo,a cat\n"}) / "a.csv"
-    with pytest.raises(InputError, match="--text-column|3 cells and the header 2"):
+    with pytest.raises(InputError, match=r"--text-column|3 cells and the header 2"):
         list(Corpus.open(file))
     if header.endswith(",type,body"):
         assert [part["text"] for part in Corpus.open(file, text_column="body")] == ["hello there", "a cat"]

@@ -13,6 +13,7 @@ from ..errors import InputError, first_line
 from .chats import Chat
 from .messages import Message
 from .omissions import omissions
+from .parts import Part
 from .retokenizing import Retokenizer
 from .templates import REFUSALS, ChatTemplate
 from .tokenizing import tokenize
@@ -86,7 +87,7 @@ def _examples(whole: _Text, tokenizer: Any) -> Iterator[tuple[list[int], list[bo
             is_target = []
         tokens = retokenizer.tokens_of(whole.text[:stop]).tolist()
         if tokens[: len(prompt)] != prompt:  # A token lies across the prompt's end, where the model can write none.
-            parts = [{"text": "", "continues": True}, {"text": whole.text[start:stop]}]
-            tokens = prompt + [token for part, _ in list(tokenize(parts, tokenizer, True))[1:] for token in part]
+            _, *parts = tokenize([Part(text="", continues=True), whole.text[start:stop]], tokenizer, special=True)
+            tokens = prompt + [token for part, _ in parts for token in part]
         is_target += [False] * (len(prompt) - len(is_target)) + [True] * (len(tokens) - len(prompt))
     yield tokens, is_target

@@ -149,7 +149,7 @@ class ChatRows:
     def _pieces(self, parts: Iterator[Part]) -> Iterator[list[tuple[int, int, int]]]:
         """Each token's id, position and label."""
         count = cut = targets = 0
-        for tokens, is_target in tokenize_chats(map(_chat_in, parts), self.tokenizer):
+        for tokens, is_target in tokenize_chats(map(chat_in, parts), self.tokenizer):
             count, cut = count + 1, cut + (len(tokens) > self.row_length)
             if count == _DOCUMENTS_TO_JUDGE_BY:  # A stream may never end.
                 self._warn_if_cut(cut, count)
@@ -177,7 +177,7 @@ class ChatRows:
             )
 
 
-def _chat_in(part: Part) -> Chat:
+def chat_in(part: Part) -> Chat:
     if "chat" not in part:
         raise InputError(_BOTH_KINDS)
     return part["chat"]

@@ -5,6 +5,7 @@ template is studied by rendering, with a mark in place of a text where that is n
 """
 
 import json
+import logging
 import re
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,8 @@ from .chats import Chat
 from .messages import Message, with_arguments_as_text
 from .retokenizing import common_characters
 from .tokenizing import encode, special_tokens
+
+logger = logging.getLogger(__name__)
 
 # It needs no new tokens, and so suits any tokenizer.
 PLAIN_TEMPLATE = (
@@ -108,6 +111,12 @@ class ChatTemplate:
             if token in self._tokenizer.get_added_vocab() or re.fullmatch(r"<\D.*>|\[.+\]", token):
                 return token if text.endswith(token) else None
         return None
+
+
+def ensure_template(tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        logger.warning("The tokenizer has no chat template, so it gets a plain one, with User: and Assistant:.")
+        tokenizer.chat_template = PLAIN_TEMPLATE
 
 
 def squeezed(text: str) -> str:

@@ -78,7 +78,7 @@ def perplexity_by_length(
             totals = losses.view(len(sample.tokens), -1).sum(1)
             if rest := targets % length:
                 totals += torch.stack([token_losses(model, row[None, -rest - 1 :]).sum() for row in sample.tokens])
-        results[length] = _summary(
+        results[length] = summarize(
             totals.tolist(), [targets] * len(totals), sample.target_bytes, losses.mean(0).tolist()
         )
     return results
@@ -98,7 +98,7 @@ def document_perplexity(
                 size += _target_bytes(tokenizer, tokens)
     if not counts:
         raise InputError("No document has the two tokens that it takes to score one.")
-    return _summary(totals, counts, size, [])
+    return summarize(totals, counts, size, [])
 
 
 def cut_pieces(sample: Sample, length: int) -> Tensor:
@@ -129,7 +129,7 @@ def _target_bytes(tokenizer: Any, tokens: Tensor) -> int:
     return size(tokens) - size(tokens[:1])
 
 
-def _summary(totals: list[float], counts: list[int], size: int, by_position: list[float]) -> Perplexity:
+def summarize(totals: list[float], counts: list[int], size: int, by_position: list[float]) -> Perplexity:
     loss, error = mean_loss(totals, counts)
     perplexity, bits = math.exp(min(loss, 700)), sum(counts) / math.log(2) / max(size, 1)
     errors = () if error is None else (error, error * perplexity, error * bits)

@@ -32,6 +32,8 @@ _TABLES = (
     ("Retrieval by length: loss on repeated passages", "retrieval", "passages", ".2f"),
     ("Retrieval by length: loss on the text itself", "retrieval", "text", ".3f"),
     ("Perplexity of whole documents", "documents", "perplexity", ".2f"),
+    ("Perplexity of chats", "replies", "perplexity", ".2f"),
+    ("Bits per byte of chats", "replies", "bits_per_byte", ".3f"),
 )
 _CARD_PLOTS = ("perplexity", "resolution", "recall", "retrieval")
 
@@ -57,15 +59,19 @@ def _cell(point: dict[str, Any] | None, value: str, style: str) -> str:
 def add_to_card(results: Results, folder: Path) -> None:
     settings, used = results["settings"], results["models"][0]["documents_used"]
     data = cards.as_text(settings["data"]) + (f" ({cards.as_text(settings['split'])})" if settings["split"] else "")
+    scored = f"the replies in {used} chat(s)"
+    if settings["targets"]:
+        scored = f"the first {settings['targets']:,} tokens of {used} document(s)"
     parts = [
-        f"Measured with `xpos-hf eval` on the first {settings['targets']:,} tokens of {used} document(s) of {data}. "
+        f"Measured with `xpos-hf eval` on {scored} of {data}. "
         "Errors are standard errors: over the documents, or over the trials of recall and retrieval."
     ]
     parts += [f"{table.title}:\n\n{cards.markdown_table(table.header, table.rows)}" for table in tables(results)]
     metrics = [
-        Metric(kind, f"{name} at {length} tokens ({entry['label']})", point[kind])
+        Metric(kind, f"{name} {where.format(key)} ({entry['label']})", point[kind])
         for entry in results["models"]
-        for length, point in entry.get("perplexity", {}).items()
+        for measure, where in (("perplexity", "at {} tokens"), ("replies", "of {}"))
+        for key, point in entry.get(measure, {}).items()
         for kind, name in (("perplexity", "Perplexity"), ("bits_per_byte", "Bits per byte"))
     ]
     with tempfile.TemporaryDirectory() as scratch:
@@ -76,6 +82,8 @@ def add_to_card(results: Results, folder: Path) -> None:
 
 
 def draw_plots(results: Results, folder: Path) -> None:
+    if not results["settings"]["targets"]:  # Chats have one figure.
+        return
     entries = results["models"]
     configs = [entry["config"] for entry in entries if "config" in entry]
     trained = {config["training_length"]: "training length" for config in configs}

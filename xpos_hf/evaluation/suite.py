@@ -13,6 +13,7 @@ from typing import Any
 
 from ..data import Corpus
 from ..data.corpus import Splits
+from ..data.parts import holds_chats
 from ..errors import InputError
 from ..hub.privacy import public_name
 from ..support.folders import locked, require_unused
@@ -30,6 +31,7 @@ from ..support.manifest import staged
 from . import report
 from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance, tokens_needed
+from .replies import leading_chats, reply_perplexity
 from .resolution import measure_resolution
 from .retrieval import SHORTEST, check_sample, retrieval_by_length
 from .variants import variants_of
@@ -72,6 +74,7 @@ def evaluate(
 
     Args:
         models: Folders or Hub names of any causal language models.
+        source: As for `load_documents`. Of chats, the replies are scored, and nothing else is measured.
         lengths: By default from a quarter of the first model's training length to four times it.
         distances: For recall. By default the powers of two that fit the documents.
         masks: For xPos models: "blockwise", "full" or a block size, each. By default the model's own.
@@ -105,18 +108,16 @@ def evaluate(
         logger.warning("%s has no validation or test split, so the scores may be on training text.", source)
     corpus = splits.open(reading["split"])
 
-    # By default the sample is as long as the measures need.
-    by_length = {"perplexity", "resolution", "retrieval"} & set(measures) or ("recall" in measures and not distances)
-    needed = [max(plan.lengths) if by_length else 1]
-    if distances and "recall" in measures:
-        needed += [tokens_needed(config, max(distances)) - 1 for config in configs]
-    targets = targets or max(needed)
-    if targets < max(needed):
-        raise InputError(f"These lengths and distances need at least {max(needed)} targets; got {targets}.")
     tokenizers = [load_tokenizer(name) for name in names]
-    samples = [leading_tokens(corpus, tokenizer, targets, max_documents=max_documents) for tokenizer in tokenizers]
-    for sample in samples if "retrieval" in measures else ():
-        check_sample(sample, plan.lengths[-1:])
+    samples: list[Any]
+    if are_chats := holds_chats(corpus):
+        plan, targets = _for_chats(plan), None
+        samples = [leading_chats(corpus, tokenizer, max_documents) for tokenizer in tokenizers]
+    else:
+        targets = _enough_targets(plan, configs, targets)
+        samples = [leading_tokens(corpus, tokenizer, targets, max_documents=max_documents) for tokenizer in tokenizers]
+        for sample in samples if "retrieval" in measures else ():
+            check_sample(sample, plan.lengths[-1:])
     settings = {"data": public_name(str(source)), **reading, **asdict(plan), "targets": targets}
     del settings["progress"]
     versions = {package: version(package) for package in ("xpos-hf", "torch", "transformers")}
@@ -127,15 +128,20 @@ def evaluate(
         for name, label, tokenizer, sample, its_variants in zip(
             names, _labels(names), tokenizers, samples, variants, strict=True
         ):
-            logger.info(
-                "%s: %d of %d documents read are long enough.", label, len(sample.tokens), sample.documents_read
-            )
+            used, read = [sample[1]] * 2 if are_chats else (len(sample.tokens), sample.documents_read)
+            if not are_chats:
+                logger.info("%s: %d of %d documents read are long enough.", label, used, read)
             for suffix, overrides in its_variants:
                 model = load_for_inference(name, **placement, **overrides)
-                entry = {"label": label + suffix, "model": name} | _describe(model, sample)
-                results["models"].append(entry | _measure(model, tokenizer, sample, plan))
-                if "documents" in measures:
-                    results["models"][-1]["documents"] = _whole_documents(model, tokenizer, corpus, plan)
+                results["models"].append(
+                    entry := {"label": label + suffix, "model": name} | _describe(model, used, read)
+                )
+                if are_chats:
+                    entry["replies"] = {"replies": asdict(reply_perplexity(model, tokenizer, sample[0], progress))}
+                else:
+                    entry |= _measure(model, tokenizer, sample, plan)
+                if "documents" in plan.measures:
+                    entry["documents"] = _whole_documents(model, tokenizer, corpus, plan)
 
         (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         report.draw_plots(results, folder)
@@ -157,18 +163,38 @@ def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
         raise InputError("Only the card of a model in a folder can be updated.")
 
 
+def _for_chats(plan: _Plan) -> _Plan:
+    others = ", ".join(name for name in plan.measures if name not in ("perplexity", "documents"))
+    if not {"perplexity", "documents"} & set(plan.measures):
+        raise InputError(f"These rows are chats, which have only a perplexity. Plain text is needed for {others}.")
+    logger.info("These rows are chats, so only their replies are scored, each after its whole prompt.")
+    return replace(plan, lengths=[], distances=None, measures=["replies"])
+
+
+def _enough_targets(plan: _Plan, configs: list[Any], targets: int | None) -> int:
+    """By default the sample is as long as the measures need."""
+    measures, distances = set(plan.measures), plan.distances
+    by_length = {"perplexity", "resolution", "retrieval"} & measures or ("recall" in measures and not distances)
+    needed = [max(plan.lengths) if by_length else 1]
+    if distances and "recall" in measures:
+        needed += [tokens_needed(config, max(distances)) - 1 for config in configs]
+    if targets and targets < max(needed):
+        raise InputError(f"These lengths and distances need at least {max(needed)} targets; got {targets}.")
+    return targets or max(needed)
+
+
 def _labels(names: list[str]) -> list[str]:
     short = [public_name(name) for name in names]
     return short if len(set(short)) == len(short) else names
 
 
-def _describe(model: Any, sample: Sample) -> dict[str, Any]:
+def _describe(model: Any, used: int, read: int) -> dict[str, Any]:
     config = model.config
     entry = {
         "device": model.device.type,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "documents_used": len(sample.tokens),
-        "documents_read": sample.documents_read,
+        "documents_used": used,
+        "documents_read": read,
         "reach": reach(config),
     }
     if config.model_type == "xpos":

@@ -13,7 +13,7 @@ from ..data.caching import digest
 from ..data.corpus import Splits
 from ..data.parts import Documents, holds_chats, parts_of
 from ..data.sizes import estimated_characters, leading, tokens_per_character
-from ..data.templates import PLAIN_TEMPLATE
+from ..data.templates import ensure_template
 from ..errors import InputError
 from ..support.loading import UNLIMITED_LENGTH, load_tokenizer
 from .mixing import Mixture, SourceRows
@@ -103,11 +103,16 @@ class Texts:
             tokenizer = _new_tokenizer(texts, config.vocab_size, data.tokenizer_characters)
         if recipe.start_from is not None and len(tokenizer) > config.vocab_size:
             raise InputError(f"The tokenizer has a larger vocabulary than the model in {recipe.start_from}.")
-        if any(text.are_chats for text in texts) and not tokenizer.chat_template:
-            logger.warning("The tokenizer has no chat template, so it gets a plain one, with User: and Assistant:.")
-            tokenizer.chat_template = PLAIN_TEMPLATE
+        if any(text.are_chats for text in texts):
+            ensure_template(tokenizer)
         tokenizer.model_max_length = UNLIMITED_LENGTH
         return cls(texts, tokenizer)
+
+    @property
+    def teach_chats(self) -> bool:
+        """As messages, or as text that was rendered with the template."""
+        has_chats = any(text.are_chats or text.source.data.keep_special_tokens for text in self.texts)
+        return has_chats and bool(self.tokenizer.chat_template)
 
     def pack(self, training_length: int, seed: int, shuffle_files: bool) -> Mixture:
         sources = []
