@@ -104,7 +104,7 @@ def train(
     start_from: Annotated[str | None, Option("--from", help="An xPos checkpoint to start from.")] = None,
     tokenizer: Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")] = None,
     overwrite: Overwrite = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the time it would take, and stop.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, a packed row and the time, and stop.")] = False,
     text_column: TextColumn = None,
     split: Split = None,
     config: Config = None,
@@ -178,7 +178,7 @@ def evaluate(
     )
     for table in tables(results):
         print_table(*table)
-    console.print(printable(f"results.json and the plots are in {output}."))
+    console.print(printable(f"The results are in {output}."))
 
 
 @_command("generate")

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from ..data.caching import checksum_of
+from ..data.templates import ChatTemplate
 from ..errors import InputError
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
@@ -65,6 +66,14 @@ def build_model(recipe: Recipe, config: Any, tokenizer: PreTrainedTokenizerBase)
     return model
 
 
+def stop_at_end_of_turn(model: PreTrainedModel, tokenizer: Any) -> None:
+    """A model that learns chats ends its replies as the template does, which need not be with EOS."""
+    own = model.generation_config.eos_token_id
+    own = own if isinstance(own, list) else [own] * (own is not None)
+    if new := [x for x in tokenizer.convert_tokens_to_ids(ChatTemplate(tokenizer).stop_tokens) if x not in own]:
+        model.generation_config.eos_token_id = own + new
+
+
 def base_checksum(recipe: Recipe) -> str | None:
     """Only under LoRA, whose checkpoints do not hold the base's weights. That of a Hub model is its commit."""
     if not recipe.lora.rank or recipe.start_from is None:
@@ -86,8 +95,13 @@ def with_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
 
 
 def merge_adapter(base: PreTrainedModel, adapter: Path, generation_config: Any) -> PreTrainedModel:
-    from peft import PeftModel
+    from peft import PeftModel, load_peft_weights
 
+    # An adapter on one of two tied weights leaves the other as it was, so merging must too.
+    adapted = {name.partition(".lora_")[0].rpartition(".")[2] for name in load_peft_weights(str(adapter), "cpu")}
+    if base.config.tie_word_embeddings and adapted & {"embed_tokens", "lm_head"}:
+        logger.info("The adapter changes the embedding or the head, so the saved model has them untied.")
+        base.lm_head.weight, base.config.tie_word_embeddings = torch.nn.Parameter(base.lm_head.weight.clone()), False
     merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
     merged.config.use_cache, merged.generation_config = True, copy.deepcopy(generation_config)
     return merged

@@ -25,11 +25,12 @@ from .checkpoints import last_whole_checkpoint, step_of
 from .dry_run import Stopwatch
 from .folder import RunFolder
 from .mixing import Mixture
-from .models import base_checksum, build_model, merge_adapter, model_config, with_lora
+from .models import base_checksum, build_model, merge_adapter, model_config, stop_at_end_of_turn, with_lora
 from .muon import MuonFactory
 from .outcome import describe_outcome
 from .plan import RunPlan
 from .preparation import Texts, checksum_of_sources, open_sources
+from .preview import print_first_rows
 from .progress import Report, duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
@@ -58,7 +59,7 @@ def train(
         source: As for `load_documents`, or a list of such. One with options of its own is a mapping, such as
             `{"path": "chats.jsonl", "weight": 3}`. `None` takes the recipe's `data.sources`.
         overwrite: Replace a finished run, or another recipe's. A folder that holds no run is never replaced.
-        dry_run: Only print the plan and time a few steps. Nothing is written to `output`.
+        dry_run: Only print the plan and a row of each source, and time a few steps. Nothing is written to `output`.
 
     Returns:
         The `eval_loss` and `eval_perplexity` of the saved model and, with several sources, each one's
@@ -111,6 +112,8 @@ class _Run:
     def rehearse(self, overwrite: bool) -> dict[str, float]:
         checkpoint = self._set_up(overwrite, writes=False)
         figures = {"parameters": self.plan.parameters, "tokens": self.plan.tokens, "bytes": self.plan.memory}
+        if self.args.process_index == 0:
+            print_first_rows(self.plan.mixture, self.texts.tokenizer)
         stopwatch = Stopwatch(self.plan, step_of(checkpoint) if checkpoint else 0)
         with tempfile.TemporaryDirectory() as scratch, self._blaming_the_recipe():
             stopwatch.silence(self.args, scratch)
@@ -134,6 +137,8 @@ class _Run:
         with self._blaming_the_recipe():
             set_seed(self.args.seed)
             model = build_model(self.recipe, self.config, self.texts.tokenizer)
+            if self.texts.teach_chats:
+                stop_at_end_of_turn(model, self.texts.tokenizer)
             self.config, self.parameters = model.config, model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
             self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon)
@@ -258,7 +263,9 @@ class _Run:
             if base_checksum(self.recipe) != self.base:
                 raise InputError(f"{self.recipe.start_from} has changed under the adapter. Restore it, and run again.")
             base = build_model(self.recipe, self.config, self.texts.tokenizer)  # The trained one may be sharded.
-            merge_adapter(base, folder / "adapter", trainer.model.generation_config).save_pretrained(folder)
+            merged = merge_adapter(base, folder / "adapter", trainer.model.generation_config)
+            self.config, self.parameters = merged.config, merged.num_parameters()
+            merged.save_pretrained(folder)
             self.texts.tokenizer.save_pretrained(folder)
 
     def _write_card(self, folder: Path, outcome: cards.Outcome | None) -> None:

@@ -25,6 +25,8 @@ def sample_prompt(tokenizer: Any, given: str | None, is_chat: bool, row: list[in
 def sample_text(model: Any, tokenizer: Any, prompt: list[int]) -> str:
     """With random numbers of its own, so that it cannot change the run, and is the same for the same weights."""
     tokens, generator, cache = list(prompt), torch.Generator().manual_seed(0), None
+    stops = model.generation_config.eos_token_id
+    stops = stops if isinstance(stops, list) else [tokenizer.eos_token_id]
     with inference(model):
         while len(tokens) < len(prompt) + _NEW_TOKENS:
             new = torch.tensor([tokens if cache is None else tokens[-1:]], device=model.device)
@@ -32,6 +34,6 @@ def sample_text(model: Any, tokenizer: Any, prompt: list[int]) -> str:
             scores, candidates = output.logits[0, -1, : len(tokenizer)].float().cpu().topk(min(_TOP_K, len(tokenizer)))
             chosen = torch.multinomial((scores.nan_to_num() / _TEMPERATURE).softmax(0), 1, generator=generator)
             tokens, cache = [*tokens, int(candidates[chosen])], output.cache
-            if tokens[-1] == tokenizer.eos_token_id:
+            if tokens[-1] in stops:
                 break
     return tokenizer.decode(tokens, skip_special_tokens=True)

@@ -1,0 +1,36 @@
+"""A packed row as text, so that a user can see what the model will learn."""
+
+from itertools import groupby, pairwise
+from typing import Any
+
+from rich.text import Text
+
+from ..data import collate_rows
+from ..data.rows import IGNORED
+from ..support.terminal import console, printable
+from .mixing import Mixture
+
+
+def print_first_rows(mixture: Mixture, tokenizer: Any) -> None:
+    for source in mixture.sources:
+        title = f"A row of {source.name}. What is learnt is in ⟦brackets⟧, and no example sees across a ┄┄┄."
+        console.print(printable(f"\n{title}"), style="bold")
+        console.print(marked_row(next(iter(source.training)), tokenizer), soft_wrap=True)
+    console.print()
+
+
+def marked_row(row: dict[str, Any], tokenizer: Any) -> Text:
+    """By the labels that the model is given. Filler is left out."""
+    batch = collate_rows([row])
+    ids, positions, labels = (batch[name][0].tolist() for name in ("input_ids", "position_ids", "labels"))
+    examples = []
+    for start, stop in pairwise([*(at for at, position in enumerate(positions) if position == 0), len(ids)]):
+        if stop - start > 1:
+            examples.append(text := Text())
+            shown = ""
+            for is_learnt, run in groupby(range(start, stop), lambda at: labels[at] != IGNORED):
+                # Alone, a run might lose its first space, or part of a character.
+                whole = tokenizer.decode(ids[start : max(run) + 1], clean_up_tokenization_spaces=False)
+                words, shown = printable(whole[len(shown) :]), whole
+                text.append(f"⟦{words}⟧" if is_learnt else words, "green" if is_learnt else None)
+    return Text("\n┄┄┄\n").join(examples)
