@@ -42,6 +42,18 @@ KINDS = {
     "joins the arguments": Kind(TOOLS + loop(with_calls("{{ '' + c.function.arguments + '' }}")) + OPEN),
     "prints the arguments": Kind(TOOLS + loop(with_calls("{{ c.function.arguments }}")) + OPEN),
     "closes the chat": Kind(loop(with_calls()) + OPEN.replace("{% endif", "{% else %}{{ eos_token }}{% endif")),
+    "always asks for a reply": Kind(loop(with_calls()) + "<s>assistant{{ '\\n' }}"),
+    "closes the reasoning": Kind(
+        loop(
+            with_calls(
+                content="{{ '</think>' if m.role == 'assistant' and '<think>' not in m.content }}{{ m.content }}"
+            )
+        )
+        + OPEN.replace("\n", "\n</think>")
+    ),
+    "takes no empty reply": Kind(
+        loop("{{ raise_exception('Empty') if not (m.content or m.tool_calls) }}" + with_calls()) + OPEN
+    ),
     "no end": Kind(loop(with_calls().replace("<end>", "")) + OPEN, EOS),
     "ignores roles": Kind(loop(with_calls(), "messages if m.role in ['user', 'assistant']") + OPEN),
     "drops earlier reasoning": Kind(

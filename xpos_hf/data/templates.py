@@ -33,6 +33,8 @@ PLAIN_TEMPLATE = (
 # How a template refuses a chat.
 REFUSALS = (TemplateError, TypeError, ValueError)
 
+_OPEN_TAG = re.compile(r"<[^>\s]*\Z")
+
 MARK = "XPOSMARK"
 _QUESTION: Message = {"role": "user", "content": "Hello"}
 _MARKED_REPLY: Message = {"role": "assistant", "content": MARK}
@@ -54,13 +56,13 @@ class ChatTemplate:
         self._wants_text = False
         if not (call := self._after_mark(_MARKED_CALL)) or "{'a': 1}" in call:
             self._wants_text = '{"a": 1}' in self._after_mark(with_arguments_as_text(_MARKED_CALL))
-        ending = self._after_mark(_MARKED_REPLY).rstrip()
-        # Some templates close a whole chat with EOS, after its last turn's own end.
-        is_only_last = not self._after_mark(_MARKED_REPLY, _QUESTION).startswith(ending)
-        self._closes_chat = bool(is_only_last and self._last_tag(ending.removesuffix(self._eos).rstrip()))
-        of_call = self._last_tag(self._trimmed(self._after_mark(_MARKED_CALL)))
-        stops = [self._eos, self._last_tag(self._trimmed(ending)), *{of_call} & set(special_tokens(tokenizer))]
-        self.stop_tokens = tuple(dict.fromkeys(filter(None, stops)))
+        ending, going_on = self._after_mark(_MARKED_REPLY).rstrip(), self._after_mark(_MARKED_REPLY, _QUESTION)
+        # After the last turn's own end, some templates add EOS, and some always ask for another reply.
+        shared = [] if going_on.startswith(ending) else self._tags(ending[: common_characters(ending, going_on)])
+        own_end = min(shared, key=lambda tag: tag not in special_tokens(tokenizer), default="")
+        self._closing = ending.partition(own_end)[2] if own_end else ""
+        of_call = {self._last_tag(self._after_mark(_MARKED_CALL))} & set(special_tokens(tokenizer))
+        self.stop_tokens = tuple(dict.fromkeys(filter(None, [self._eos, self._last_tag(ending), *of_call])))
 
     def render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
         """With the chat's tools and options. A row of data may not bring a template of its own."""
@@ -75,8 +77,9 @@ class ChatTemplate:
         content, start = reply["content"], common_characters(prompt, text)
         is_cut = not shows(squeezed(text[max(start - len(content), 0) :]), content)
         is_ignored = is_cut and MARK not in self.render(chat, [*before, reply | {"content": MARK}])
-        if (is_ignored or not content.strip()) and text == self.render(chat, [*before, _EMPTY_REPLY]):
-            return None
+        with suppress(*REFUSALS):  # Some templates take no empty reply.
+            if (is_ignored or not content.strip()) and text == self.render(chat, [*before, _EMPTY_REPLY]):
+                return None
         written = self._reply_apart(chat, index, is_cut) if is_cut or start < len(prompt) else text[start:]
         written = self._trimmed(written)
         return prompt, written if written.endswith(self.stop_tokens) else written + self._eos
@@ -89,15 +92,17 @@ class ChatTemplate:
         def rest(*more: Message) -> str:
             return self.render(chat, before + list(more), as_prompt=not more).rpartition(f"{MARK}0")[2]
 
+        prompt, text = rest(), rest(reply)
         # A template that cuts a reply, as some cut its reasoning, still shows where the whole belongs.
-        text = rest(reply | {"content": MARK}).replace(MARK, reply["content"]) if is_cut else rest(reply)
-        if text.startswith((prompt := rest()).rstrip()):
+        if reply["content"] and (is_cut or not text.startswith(prompt.rstrip())):
+            text = rest(reply | {"content": MARK}).replace(MARK, reply["content"])
+        if text.startswith(prompt.rstrip()):
             return text[common_characters(prompt, text) :]
-        return text[common_characters(rest(_MARKED_REPLY).partition(MARK)[0], text) :]
+        header = text[: common_characters(rest(_MARKED_REPLY).partition(MARK)[0], text)]
+        return text.removeprefix(_OPEN_TAG.sub("", header))
 
     def _trimmed(self, text: str) -> str:
-        shorter = text.rstrip().removesuffix(self._eos).rstrip()
-        return shorter if self._closes_chat else text.rstrip()
+        return text.rstrip().removesuffix(self._closing)
 
     def _after_mark(self, *messages: Message) -> str:
         with suppress(*REFUSALS):
@@ -105,12 +110,14 @@ class ChatTemplate:
             return text.partition(MARK)[2]
         return ""
 
-    def _last_tag(self, text: str) -> str | None:
-        """The text's last token, if it is one that ordinary words do not have."""
-        for token in self._tokenizer.convert_ids_to_tokens(encode(self._tokenizer, [text], special=True)[0][-1:]):
-            if token in self._tokenizer.get_added_vocab() or re.fullmatch(r"<\D.*>|\[.+\]", token):
-                return token if text.endswith(token) else None
-        return None
+    def _tags(self, text: str) -> list[str]:
+        """The text's tokens that ordinary words do not have."""
+        tokens = self._tokenizer.convert_ids_to_tokens(encode(self._tokenizer, [text], special=True)[0])
+        added = self._tokenizer.get_added_vocab()
+        return [x for x in tokens if x.strip() and x in text and (x in added or re.fullmatch(r"<\D.*>|\[.+\]", x))]
+
+    def _last_tag(self, ending: str) -> str | None:
+        return next(filter(self._trimmed(ending).endswith, reversed(self._tags(ending))), None)
 
 
 def ensure_template(tokenizer: Any) -> None:
