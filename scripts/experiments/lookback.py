@@ -6,9 +6,8 @@
 in DIR as it is measured, so the same command goes on where it was stopped. Run it on an idle machine.
 """
 
-import argparse
 import copy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -24,19 +23,13 @@ from xpos_hf.evaluation.perplexity import Sample
 from xpos_hf.evaluation.report import plot_retrieval
 from xpos_hf.evaluation.retrieval import SHORTEST, Retrieval
 from xpos_hf.hub.cards import markdown_table
-from xpos_hf.support.loading import best_device, load_config, load_for_inference, load_tokenizer
+from xpos_hf.support.loading import load_config, load_for_inference, load_tokenizer
 
-from ..measuring import describe_machine, measured_once, seconds, take_turns
+from ..measuring import measured_once, seconds, take_turns
+from .study import Study, parser_for, run_parts
 
 
-@dataclass
-class Study:
-    args: argparse.Namespace
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return load_tokenizer(self.args.model)
-
+class LookbackStudy(Study):
     @cached_property
     def context(self) -> int:
         return load_config(self.args.model).max_position_embeddings
@@ -51,8 +44,8 @@ class Study:
             convert(source, folder, block_size=block_size, decay=False)
         return load_for_inference(folder, lookback_keys=lookback)
 
-    def original(self, length: int = 0) -> Any:
-        """With YaRN, if `length` is past its context."""
+    def stretched(self, length: int = 0) -> Any:
+        """The original, with YaRN if `length` is past its context."""
         if length <= self.context:
             return load_for_inference(self.args.model)
         yarn = {"rope_type": "yarn", "factor": length / self.context, "original_max_position_embeddings": self.context}
@@ -98,7 +91,7 @@ class PrefillsOnce(torch.nn.Module):
         return self.model(ids[:, start:], cache=copy.deepcopy(self.caches[key]), logits_to_keep=logits_to_keep)
 
 
-def tune(study: Study) -> str:
+def tune(study: LookbackStudy) -> str:
     length, results = 2 * study.context, {}
     sample = study.sample(length, "train")
     for size in (study.context // 16, study.context // 8):
@@ -109,7 +102,7 @@ def tune(study: Study) -> str:
     return table(results)
 
 
-def retrieval(study: Study) -> str:
+def retrieval(study: LookbackStudy) -> str:
     """At a quarter of the original's context, and at 2 and 4 times it."""
     size, count, context = study.args.block_size, study.args.lookback, study.context
     sample, short = study.sample(4 * context), max(context // 4, SHORTEST)
@@ -118,7 +111,7 @@ def retrieval(study: Study) -> str:
         loaders = {
             f"blocks-{size}": partial(study.converted, size, 0),
             f"lookback-{size}-{count}": partial(study.converted, size, count),
-            "original": partial(study.original, length),
+            "original": partial(study.stretched, length),
         }
         for by_length, (name, load) in zip(found.values(), loaders.items(), strict=True):
             by_length[length] = study.retrieve(name, load, sample, length, texts)
@@ -127,7 +120,7 @@ def retrieval(study: Study) -> str:
     return table({f"{n:,}: {name}": found[name][n] for n in found["Look-back"] for name in found})
 
 
-def far(study: Study) -> str:
+def far(study: LookbackStudy) -> str:
     """One text of 16 times the original's context. Only the start of another is needed, for the passages."""
     size, count, length = study.args.block_size, study.args.lookback, 16 * study.context
     text = study.sample(length, documents=1).tokens[0]
@@ -137,7 +130,7 @@ def far(study: Study) -> str:
     return table({f"{length:,}: Look-back": result})
 
 
-def chat(study: Study) -> str:
+def chat(study: LookbackStudy) -> str:
     """A question about a note on the first page of a text that is longer than the original's context."""
     tokenizer, text = load_tokenizer(study.args.chat_model), study.sample(5 * study.context // 4).tokens[0]
     note = "This copy of the book belongs to Margaret Ashworth, who lives in Whitby."
@@ -155,10 +148,10 @@ def chat(study: Study) -> str:
     return markdown_table([f"After {inputs.input_ids.shape[1]:,} tokens", "Answer"], rows)
 
 
-def speed(study: Study) -> str:
+def speed(study: LookbackStudy) -> str:
     """Decoding at 4 times the original's context, where that decodes from caches of random keys, one of each kind."""
     size, count, length = study.args.block_size, study.args.lookback, 4 * study.context
-    ours, original = study.converted(size, count), study.original()
+    ours, original = study.converted(size, count), study.stretched()
     ids, config = study.sample(length).tokens[:1, :-1].to(ours.device), original.config
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1, "return_dict_in_generate": True}
 
@@ -171,7 +164,7 @@ def speed(study: Study) -> str:
     def measure() -> dict[str, float]:
         steps = {"ours": partial(ours, ids[:, :1], cache=ours.generate(ids, **options).cache)}
         for kernel in ("sdpa", "eager"):
-            peer = study.original()
+            peer = study.stretched()
             peer.set_attn_implementation(kernel)
             for cache in (DynamicCache(config=config), StaticCache(config=config, max_cache_len=length + 16)):
                 steps[f"{kernel}, {type(cache).__name__}"] = partial(peer, ids[:, :1], cache=filled(cache))
@@ -184,26 +177,9 @@ def speed(study: Study) -> str:
     return markdown_table([f"{length:,} tokens", "Look-back", "Original", "Speed"], [row])
 
 
-PARTS = {part.__name__: part for part in (tune, retrieval, far, chat, speed)}
-
-
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--data", required=True, help="long texts, with train and validation splits")
-    parser.add_argument("--output", required=True, type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--block-size", type=int, default=1024)
-    parser.add_argument("--lookback", type=int, default=4)
-    args = parser.parse_args()
-    if unknown := set(args.parts) - PARTS.keys():
-        parser.error(f"no such part: {', '.join(unknown)}")
-    print(describe_machine(best_device()))
-    for name in args.parts or PARTS:
-        print(f"\n## {name}\n\n{PARTS[name](Study(args))}\n", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--data", required=True, help="long texts, with train and validation splits")
+    parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--lookback", type=int, default=4)
+    run_parts(parser, {part.__name__: part for part in (tune, retrieval, far, chat, speed)}, LookbackStudy)

@@ -1,4 +1,4 @@
-"""What the experiments on rereading share: their options, their models and their saved results."""
+"""What the experiments on rereading and look-back share: their options, their models and their saved results."""
 
 import argparse
 from collections.abc import Callable, Mapping
@@ -41,6 +41,7 @@ class Study:
 
     @cached_property
     def rereading(self) -> Any:
+        """Half a block is reread."""
         return load_for_inference(self.folder, reread_tokens=self.args.block_size // 2)
 
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
@@ -51,14 +52,16 @@ def parser_for(description: str | None, model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", required=True, type=Path, help="each result is kept here, so that a run resumes")
     parser.add_argument("--model", default=model)
-    parser.add_argument("--block-size", type=int, default=1024, help="half a block is reread")
+    parser.add_argument("--block-size", type=int, default=1024)
     return parser
 
 
 @torch.no_grad()
-def run_parts(parser: argparse.ArgumentParser, parts: Mapping[str, Callable[[Study], str]]) -> None:
+def run_parts(
+    parser: argparse.ArgumentParser, parts: Mapping[str, Callable[[Any], str]], kind: type[Study] = Study
+) -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; by default all")
-    study = Study(parser.parse_args())
+    study = kind(parser.parse_args())
     if unknown := set(study.args.parts) - parts.keys():
         parser.error(f"no such part: {', '.join(unknown)}")
     print(describe_machine(best_device()))
