@@ -7,9 +7,10 @@ import pytest
 import torch
 from helpers import chat_pair, random_ids, sentences, tiny_model
 from peft import LoraConfig, get_peft_model
+from transformers import BitsAndBytesConfig
 
 import xpos_hf
-from xpos_hf import XPosCache
+from xpos_hf import XPosCache, XPosForCausalLM
 from xpos_hf.chat import Conversation
 from xpos_hf.model import fingerprint
 
@@ -39,6 +40,8 @@ CHANGES = {
     "a tiny step": lambda model: layer(model).mlp.up_proj.weight[7, 9].add_(1e-6),
     "through data": lambda model: layer(model).mlp.down_proj.weight.data.neg_(),
     "doubled": lambda model: layer(model).mlp.down_proj.weight[3].mul_(2),
+    "columns negated": lambda model: layer(model).mlp.up_proj.weight[:, 2:4].neg_(),
+    "columns swapped": lambda model: (weight := layer(model).mlp.up_proj.weight)[:, 2:4].copy_(weight[:, 2:4].flip(1)),
     "rows swapped": lambda model: (weight := layer(model).mlp.up_proj.weight)[2:4].copy_(weight[2:4].flip(0)),
     "new weights": lambda model: model.get_decoder().norm.load_state_dict(
         {"weight": model.get_decoder().norm.weight + 1}, assign=True
@@ -71,6 +74,23 @@ def test_a_cache_is_refused_after_any_change(tmp_path, change, use):
 def test_settings_that_have_no_weights_count(fields):
     with pytest.raises(ValueError, match="other weights"):
         tiny_model(**fields)(IDS, cache=tiny_model()(IDS).cache)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@torch.no_grad()
+def test_quantized_weights_count(tmp_path, bits):
+    def quantized(is_tuned):
+        model = tiny_model(hidden_size=64, intermediate_size=64)
+        (adapted(model).merge_and_unload() if is_tuned else model).save_pretrained(tmp_path / str(is_tuned))
+        settings = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+        return XPosForCausalLM.from_pretrained(tmp_path / str(is_tuned), quantization_config=settings, device_map="cpu")
+
+    model = quantized(False)
+    cache = model(IDS).cache
+    for same in (model, quantized(False)):
+        same(IDS, cache=cache)
+    with pytest.raises(ValueError, match="other weights"):
+        quantized(True)(IDS, cache=cache)
 
 
 @torch.no_grad()

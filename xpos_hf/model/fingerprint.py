@@ -39,7 +39,8 @@ def fingerprint_of(decoder: Any, afresh: bool) -> Fingerprint:
     if afresh or (known := _known.get(decoder)) is None or known[0] != signs:
         device, dtypes = weights[0].device if weights else "cpu", str([x.dtype for x in weights])
         checksums = [_checksum(x).to(device) for x in weights] or [torch.tensor(0)]
-        samples = [x.detach().flatten()[:: -(-x.numel() // 31)].to(device).float() for x in weights] or [torch.zeros(0)]
+        samples = [x.data.flatten()[:: -(-x.numel() // 31)].to(device).float() for x in filter(_is_plain, weights)]
+        samples = samples or [torch.zeros(0)]
         known = _known[decoder] = signs, Fingerprint(settings, dtypes, torch.stack(checksums), torch.cat(samples))
     return known[1]
 
@@ -67,7 +68,7 @@ def _weights_in_use(module: Any, scales: list[float], adapters: list[str] | None
             continue
         if isinstance(part, nn.Module):
             yield from _weights_in_use(part, scales, None if is_by_name else adapters)
-        elif _is_plain(part) and part.numel():
+        elif (_is_plain(part) or _is_quantized(part)) and part.numel():
             yield part
 
 
@@ -76,16 +77,24 @@ def _is_plain(weight: Any) -> bool:
     return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
 
 
+def _is_quantized(weight: Any) -> bool:
+    return isinstance(weight, nn.Parameter) and weight.dtype in (torch.uint8, torch.int8) and not weight.is_meta
+
+
 def _signs_of(weight: Tensor) -> tuple[Any, ...]:
     """What most writes change. The first number is left out where reading it would stall a GPU."""
     version = None if weight.is_inference() else weight._version  # noqa: SLF001
-    first = repr(weight.detach().as_strided((), ()).item()) if is_free_to_read(weight) else None
+    first = repr(weight.data.as_strided((), ()).item()) if is_free_to_read(weight) else None
     return weight.data_ptr(), version, first
 
 
 def _checksum(weight: Tensor) -> Tensor:
-    """In integers, so that every device gets the same. Each row counts by its place."""
-    bits = torch.atleast_1d(weight.detach()).view(_INTEGERS[weight.element_size()])
-    # The sum wraps around, and so may miss that a whole row was negated or doubled. Its first number does not.
-    rows = (bits.sum(-1, dtype=bits.dtype).long() + 2 * bits[..., 0].long()).flatten()
-    return (rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum()
+    """In integers, so that every device gets the same."""
+    if _is_quantized(
+        weight
+    ):  # bitsandbytes may reorder its half bytes at the first call, so their places cannot count.
+        return ((weight.data & 15) + (weight.data >> 4)).sum(dtype=torch.int32).long()
+    bits = torch.atleast_2d(weight.data).view(_INTEGERS[weight.element_size()])
+    # A row's sum has no order, and wraps around when all is negated. The first row and column, by place, see that.
+    parts = torch.cat([part.flatten() for part in (bits.sum(-1, dtype=bits.dtype), bits[..., 0], bits[0])]).long()
+    return (parts * torch.arange(1, len(parts) + 1, device=parts.device)).sum()
