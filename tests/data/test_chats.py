@@ -265,7 +265,7 @@ WITH_TOOLS = {
         "messages": with_call({"function_call": CALLED}, {"role": "function", "content": "[4]"}),
     },
     "sharegpt": {
-        "tools": json.dumps([TOOL]),
+        "tools": json.dumps([FUNCTION]),
         "conversations": [
             {"from": "human", "value": "who"},
             {"from": "function_call", "value": json.dumps({"name": "tide", "arguments": ARGUMENTS})},
@@ -311,7 +311,18 @@ def test_trls_preferences(tmp_path, templated, caplog):
     assert targets == ["a dog ran<|end|>"]
     rows = [{"prompt": "who", "completion": text, "label": text == "good"} for text in ("good", "bad")]
     assert [targets for _, targets in texts_and_targets(rows, templated())] == [["good<|end|>"]]
-    assert "Skipped 1 chat(s)" in caplog.text
+    assert "Skipped 1 chat(s) that have a label of false" in caplog.text
+
+
+def test_columns_that_only_share_a_name_with_a_chats_change_nothing():
+    row = {"prompt": "who", "completion": "a cat"}
+    assert list(parts_of([row | {"tools": "none", "functions": ["main"], "label": "false"}])) == list(parts_of([row]))
+
+
+def test_a_sharegpt_call_may_follow_its_reasoning():
+    row = {"conversations": [{"from": "function_call", "value": '<think>hm</think>\n{"name": "tide"}'}]}
+    [[message]] = (part["chat"].messages for part in parts_of([row]))
+    assert (message["content"], message["tool_calls"][0]["function"]["name"]) == ("<think>hm</think>", "tide")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])

@@ -93,3 +93,8 @@ def test_a_row_that_holds_the_word_text_is_no_header(tmp_path, header, title, ki
         list(Corpus.open(file))
     if header.endswith(",type,body"):
         assert [part["text"] for part in Corpus.open(file, text_column="body")] == ["hello there", "a cat"]
+
+
+def test_nor_is_the_first_row_of_a_file_without_a_header(tmp_path):
+    with pytest.raises(InputError, match="--text-column"):
+        list(Corpus.open(write(tmp_path, {"a.csv": '1,text,"Hello, world."\n2,photo,A dog.\n'})))

@@ -153,9 +153,10 @@ def chat(*texts, **fields):
     return [*messages[:-1], messages[-1] | fields]
 
 
-def test_reasoning_is_learnt_once_after_a_prompt_that_opens_it(tokenizer):
+@pytest.mark.parametrize("space", ["", " ", "\n"])
+def test_reasoning_is_learnt_once_after_a_prompt_that_opens_it(tokenizer, space):
     tokenizer = templated(tokenizer, KINDS["opens the reasoning"].template)
-    [(prompt, reply)] = replies_in({"messages": chat("who", "<think>3 × 4</think>Twelve.")}, tokenizer)
+    [(prompt, reply)] = replies_in({"messages": chat("who", f"{space}<think>3 × 4</think>Twelve.")}, tokenizer)
     assert tokenizer.decode(prompt).endswith(f"assistant\n{THINKS}")
     assert tokenizer.decode(reply) == "3 × 4</think>Twelve.<end>"
 
@@ -233,3 +234,21 @@ def test_a_row_may_set_the_templates_variables_but_bring_no_template(tokenizer):
     row = {"messages": chat("a", "b"), "chat_template_kwargs": {"mood": "glad", "chat_template": "{{ 1 }}"}}
     [(prompt, _)] = replies_in(row, tokenizer)
     assert tokenizer.decode(prompt).startswith("glad<s>user")
+
+
+def test_reasoning_is_counted_and_no_answer_after_a_prompt_that_closes_it(tokenizer, caplog):
+    body = "{{ '<think>' + (m.reasoning_content or '') + '</think>' if m.role == 'assistant' }}{{ m.content }}<end>"
+    tokenizer = templated(tokenizer, loop(body) + OPEN.replace("\n", "\n<think></think>"))
+    [(_, reply)] = replies_in({"messages": chat("who", "Twelve.", reasoning_content="Add.")}, tokenizer)
+    assert tokenizer.decode(reply) == "Twelve.<end>"
+    assert "1 'reasoning_content' field(s)" in caplog.text
+
+
+@pytest.mark.parametrize("result", ["m.content", "m.content | tojson"])
+def test_a_result_that_is_an_object_is_written_as_json_once(tokenizer, caplog, result):
+    content = "{{ RESULT if m.role == 'tool' else m.content }}".replace("RESULT", result)
+    tokenizer = templated(tokenizer, loop(with_calls(content=content)) + OPEN)
+    messages = [*chat("who", "", tool_calls=[CALL]), {"role": "tool", "content": {"at": [4]}}, *chat("a", "b")]
+    *_, (prompt, _) = replies_in({"messages": messages}, tokenizer)
+    assert 'tool\n{"at": [4]}<end>' in tokenizer.decode(prompt)
+    assert not caplog.text

@@ -43,7 +43,7 @@ def chat_column(rows: Iterable[Mapping[str, Any]], wanted: str | None = None) ->
 def chat_of(row: Mapping[str, Any], column: str) -> Chat | None:
     """`None` if the row is empty."""
     is_pair = same_name(column, COMPLETION)
-    rest = _messages(_messages_in(row, column), "assistant" if is_pair else None)
+    rest = _messages(given := _messages_in(row, column), "assistant" if is_pair else None)
     if not rest:
         return None
     # TRL's `chosen` may hold only the reply, too.
@@ -53,10 +53,12 @@ def chat_of(row: Mapping[str, Any], column: str) -> Chat | None:
         raise InputError(f"a chat has more than {MAX_MESSAGES:,} messages. Split it.")
     if isinstance(system := _cell(row, "system"), str) and (prompt + rest)[0]["role"] != "system":
         prompt = _messages(system, "system") + prompt
-    tools = tools_of(_parsed(_cell(row, "tools")), _parsed(_cell(row, "functions")))
-    is_bad_example = is_pair and str(_cell(row, "label")).lower() == "false"  # TRL's unpaired preferences.
+    tools, functions = _parsed(_cell(row, "tools")), _parsed(_cell(row, "functions"))
+    if isinstance(given, list) and _cell(given[0], "from") and not functions:  # ShareGPT's tools are bare functions.
+        tools, functions = None, tools
+    is_bad_example = is_pair and _cell(row, "label") is False  # TRL's unpaired preferences.
     options = options_of(_parsed(_cell(row, "chat_template_kwargs")))
-    chat = Chat(prompt + rest, tools, len(prompt) + len(rest) * is_bad_example, options)
+    chat = Chat(prompt + rest, tools_of(tools, functions), len(prompt) + len(rest) * is_bad_example, options)
     refuse_surrogates(json.dumps(chat, ensure_ascii=False, default=str))
     return chat
 
@@ -71,7 +73,8 @@ def with_lists(row: dict[str, Any], wanted: str | None) -> dict[str, Any]:
         return {key: x for key, x in cells.items() if isinstance(x, list) and x and role_of(x[0]) in USUAL_ROLES}
 
     prompt, named = listed(PROMPT), listed(wanted) if wanted and not same_name(wanted, "text") else {}
-    return row | prompt | (listed(COMPLETION) if prompt else {}) | named
+    label = {"label": False} if row.get("label") == "False" else {}
+    return row | prompt | (listed(COMPLETION) if prompt else {}) | named | label
 
 
 def words_of(chat: Chat) -> str:

@@ -15,6 +15,10 @@ _ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool"
 USUAL_ROLES = {*_ROLES, *_ROLES.values(), "system", "developer"}
 
 
+class JsonResult(str):
+    """A tool's result that was no string, as JSON. A template that writes JSON itself is given the value."""
+
+
 def role_of(given: Any) -> str | None:
     """`None` if it is no message."""
     message = _renamed(given) if isinstance(given, dict) else {}
@@ -28,13 +32,17 @@ def message_of(given: Any) -> Message:
     message = {field: value for field, value in _renamed(given).items() if value is not None}
     content, calls = message.pop("content", ""), _listed(message.pop("tool_calls", None), "tool_calls")
     functions = _listed(message.pop("function_call", None), "function_call")
-    if role == "function_call" and isinstance(_from_json(content), dict | list):
-        content, functions = "", _listed(content, "a function_call")
+    if role == "function_call":
+        reasoning, tag, call = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+        if isinstance(_from_json(call), dict | list):
+            content, functions = reasoning + tag, _listed(call, "a function_call")
     calls, role = [_call(call) for call in (*calls, *map(_as_tool, functions))], _ROLES.get(role, role)
     return plain(message) | {"role": role, "content": _text(content, role)} | ({"tool_calls": calls} if calls else {})
 
 
 def tools_of(tools: Any, functions: Any) -> list[Any] | None:
+    """A column of such a name that holds no objects is about something else."""
+    tools, functions = (cell if "{" in str(cell) else None for cell in (tools, functions))
     listed = [*_listed(tools, "tools"), *map(_as_tool, _listed(functions, "functions"))]
     return [_without_padding(tool) for tool in listed] or None
 
@@ -81,7 +89,8 @@ def _text(content: Any, role: str) -> str:
         return str(content)
     if role != "tool" and not isinstance(content, int | float):
         raise InputError(f"a message's content must be text; got {str(content)[:60]!r}.")
-    return json.dumps(plain(content), ensure_ascii=False, default=str)
+    text = json.dumps(plain(content), ensure_ascii=False, default=str)
+    return JsonResult(text) if role == "tool" else text
 
 
 def _listed(given: Any, name: str) -> list[dict[str, Any]]:

@@ -33,7 +33,8 @@ def tokenize_chats(chats: Iterable[Chat], tokenizer: Any) -> Iterator[tuple[list
     for count, chat in enumerate(chats, 1):  # noqa: B007
         replies = [at for at, x in enumerate(chat.messages) if at >= max(1, chat.prompt_length) and _is_learnt(x)]
         if not replies:
-            skipped["have no reply of the assistant to learn"] += 1
+            is_bad_example = chat.prompt_length == len(chat.messages)
+            skipped["have a label of false" if is_bad_example else "have no reply of the assistant to learn"] += 1
             continue
         try:
             texts = _texts(template, chat, replies)

@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 
 from ..errors import InputError
 from .chats import Chat
-from .messages import Message, with_arguments_as_text
+from .messages import JsonResult, Message, with_arguments_as_text
 from .retokenizing import common_characters
 from .tokenizing import encode, special_tokens
 
@@ -41,6 +41,7 @@ _MARKED_REPLY: Message = {"role": "assistant", "content": MARK}
 _EMPTY_REPLY: Message = {"role": "assistant", "content": ""}
 _CALL = {"id": "123456789", "type": "function", "function": {"name": MARK, "arguments": {"a": 1}}}
 _MARKED_CALL = _EMPTY_REPLY | {"tool_calls": [_CALL]}
+_RESULT: Message = {"role": "tool", "tool_call_id": _CALL["id"], "name": MARK, "content": "RESULT"}
 
 
 class ChatTemplate:
@@ -53,9 +54,10 @@ class ChatTemplate:
             )
         self._tokenizer, self._eos = tokenizer, tokenizer.eos_token
         # Most templates want a call's arguments as a mapping. The others fail on one, or print it as Python does.
-        self._wants_text = False
+        self._wants_text = self._quotes_results = False
         if not (call := self._after_mark(_MARKED_CALL)) or "{'a': 1}" in call:
             self._wants_text = '{"a": 1}' in self._after_mark(with_arguments_as_text(_MARKED_CALL))
+        self._quotes_results = '"RESULT"' in self._after_mark(_MARKED_CALL, _RESULT)
         ending, going_on = self._after_mark(_MARKED_REPLY).rstrip(), self._after_mark(_MARKED_REPLY, _QUESTION)
         # After the last turn's own end, some templates add EOS, and some always ask for another reply.
         shared = [] if going_on.startswith(ending) else self._tags(ending[: common_characters(ending, going_on)])
@@ -67,6 +69,10 @@ class ChatTemplate:
     def render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
         """With the chat's tools and options. A row of data may not bring a template of its own."""
         messages = with_arguments_as_text(messages) if self._wants_text else messages
+        if self._quotes_results:
+            messages = [
+                x | {"content": json.loads(x["content"])} if type(x["content"]) is JsonResult else x for x in messages
+            ]
         fixed = {"tokenize": False, "add_generation_prompt": as_prompt, "chat_template": None}
         return self._tokenizer.apply_chat_template(messages, **{"tools": chat.tools} | (chat.options or {}) | fixed)
 
@@ -92,12 +98,17 @@ class ChatTemplate:
         def rest(*more: Message) -> str:
             return self.render(chat, before + list(more), as_prompt=not more).rpartition(f"{MARK}0")[2]
 
-        prompt, text = rest(), rest(reply)
-        # A template that cuts a reply, as some cut its reasoning, still shows where the whole belongs.
-        if reply["content"] and (is_cut or not text.startswith(prompt.rstrip())):
-            text = rest(reply | {"content": MARK}).replace(MARK, reply["content"])
-        if text.startswith(prompt.rstrip()):
-            return text[common_characters(prompt, text) :]
+        def whole(content: str, fields: Message) -> str:
+            """A template that cuts a reply, as some cut its reasoning, still shows where the whole belongs."""
+            return rest(fields | {"content": content and MARK}).replace(MARK, content)
+
+        # The first wording that goes on from the prompt. The last is for a prompt that has closed the reasoning.
+        prompt, content = rest(), reply["content"]
+        bare = {field: value for field, value in reply.items() if field in ("role", "tool_calls")}
+        text = whole(content, reply)
+        for wording in (text if is_cut else rest(reply), text, whole(content.lstrip(), reply), whole(content, bare)):
+            if wording.startswith(prompt.rstrip()):
+                return wording[common_characters(prompt, wording) :]
         header = text[: common_characters(rest(_MARKED_REPLY).partition(MARK)[0], text)]
         return text.removeprefix(_OPEN_TAG.sub("", header))
 
