@@ -1,5 +1,6 @@
 """A conversation replies as `generate()` does on the whole history, and reads only what is new."""
 
+import copy
 import logging
 import threading
 import time
@@ -250,3 +251,9 @@ def test_a_second_interrupt_leaves_no_step_running_into_the_next_turn(tokenizer,
     for message in MESSAGES[1:3]:
         assert chat.send(message) == expected_reply(model, tokenizer, chat)
     assert steps[:5] == ["stream"] * 4 + ["send"]
+
+
+def test_a_copy_goes_on_alike(tokenizer):
+    chat = Conversation(*chat_pair(tokenizer))
+    list(chat.stream(MESSAGES[0]))
+    assert copy.deepcopy(chat).send(MESSAGES[1]) == chat.send(MESSAGES[1])

@@ -80,7 +80,7 @@ class Conversation:
         self._prefix = PrefixCache.empty(model, sinks)
         self._sinks = self._prefix.cache.num_sink_tokens
         self._open_stream: Callable[[], Generator[str, None, None] | None] = lambda: None
-        self._generating = threading.Lock()  # A stream's thread holds it.
+        self._wait_for_thread: Callable[[], None] = lambda: None
 
     @property
     def messages(self) -> list[Message]:
@@ -207,7 +207,7 @@ class Conversation:
     def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
         """`generate()` pushes its tokens, so it runs in a thread. Prefill does not, so Ctrl-C stops it at once."""
         waiting: SimpleQueue[str | None] = SimpleQueue()
-        is_wanted = True
+        is_wanted, generating = True, threading.Lock()
 
         def on_text(text: str) -> None:
             if not is_wanted:
@@ -215,10 +215,15 @@ class Conversation:
             waiting.put(text)
 
         def work() -> None:
-            with self._generating:
+            with generating:
                 if is_wanted:
                     generate(on_text)
 
+        def wait_for_thread() -> None:
+            with generating:
+                pass
+
+        self._wait_for_thread = wait_for_thread  # A conversation that held the lock itself could not be copied.
         with self._turn(message, replace, options) as (generate, pieces), ThreadPoolExecutor(1) as thread:
             try:
                 release_cpu_threads()
@@ -304,8 +309,7 @@ class Conversation:
     def _close_stream(self) -> None:
         if stream := self._open_stream():
             stream.close()
-        with self._generating:  # A second Ctrl-C may have left a stream's thread in its last step.
-            pass
+        self._wait_for_thread()  # A second Ctrl-C may have left a stream's thread in its last step.
 
 
 def _last_turn(messages: list[Message]) -> int:
