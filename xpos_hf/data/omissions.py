@@ -27,7 +27,8 @@ def omissions(template: ChatTemplate, chat: Chat, texts: dict[int, str]) -> list
         shown = None  # If the template refuses the marks, the words alone have to tell.
         with suppress(*REFUSALS):
             shown = template.render(marked, marked.messages[: index + 1])
-            shown += template.render(marked, marked.messages[:index], as_prompt=True) if without_mark else ""
+            if any(_mark(at) not in shown for at in without_mark):  # Some parts stand only in a prompt.
+                shown += template.render(marked, marked.messages[:index], as_prompt=True)
         without_mark = {at for at in without_mark if shown is not None and _mark(at) not in shown}
     return [parts.found[at][0] for at in sorted(without_text | without_mark)]
 
