@@ -8,13 +8,12 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from ..data.messages import Message
 from ..data.retokenizing import Retokenizer, common_length
 from ..data.tokenizing import opening_tokens
 from ..errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
-
-Message = dict[str, Any]
 
 
 def count_system_messages(messages: list[Message]) -> int:

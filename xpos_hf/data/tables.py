@@ -112,9 +112,8 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
 def _text_column(header: list[str], rows: list[list[str]], choice: TextColumn) -> str:
     is_named = any(same_name(name, choice.name) for name in header)
     is_data = not choice.wanted and len(header) > 1 and header[0].strip().isdecimal()
-    if is_data or not (
-        is_named or _are_names(header)
-    ):  # A guess would lose the first row of a file that has no header.
+    # A guess would lose the first row of a file that has no header.
+    if is_data or not (is_named or _are_names(header)):
         raise unclear(header, choice.wanted)
     typed = ([Number(cell) if _NOT_WORDS.fullmatch(cell) else cell or None for cell in row] for row in rows)
     column = choice.choose([with_lists(dict(zip(header, row, strict=False)), choice.wanted) for row in typed], header)

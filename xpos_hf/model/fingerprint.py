@@ -23,8 +23,10 @@ class Fingerprint(NamedTuple):
     sample: Tensor  # A few numbers of each weight, which are much the same in any dtype.
 
     def matches(self, other: "Fingerprint") -> bool:
-        if self is other or self.settings != other.settings:
-            return self is other
+        if self is other:
+            return True
+        if self.settings != other.settings:
+            return False
         if self.dtypes == other.dtypes:
             return torch.equal(self.checksums.cpu(), other.checksums.cpu())
         return are_alike(self.sample, other.sample)
@@ -90,9 +92,8 @@ def _signs_of(weight: Tensor) -> tuple[Any, ...]:
 
 def _checksum(weight: Tensor) -> Tensor:
     """In integers, so that every device gets the same."""
-    if _is_quantized(
-        weight
-    ):  # bitsandbytes may reorder its half bytes at the first call, so their places cannot count.
+    if _is_quantized(weight):
+        # bitsandbytes may reorder its half bytes at the first call, so their places cannot count.
         return ((weight.data & 15) + (weight.data >> 4)).sum(dtype=torch.int32).long()
     bits = torch.atleast_2d(weight.data).view(_INTEGERS[weight.element_size()])
     # A row's sum has no order, and wraps around when all is negated. The first row and column, by place, see that.
