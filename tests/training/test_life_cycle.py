@@ -150,6 +150,17 @@ def test_new_intervals_apply_to_a_resumed_run_without_warnings(corpus, tmp_path,
     assert "missing keys" not in caplog.text
 
 
+def test_settings_that_leave_the_result_alone_may_change_between_tries(trained, corpus, tmp_path):
+    stop_at(6, quick(training__dataloader_pin_memory=False), corpus, tmp_path)
+    record = json.loads((tmp_path / "_run.json").read_text())
+    record["identity"]["training.dataloader_pin_memory"] = False  # As earlier releases recorded it.
+    (tmp_path / "_run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match=r"differs in training\.dataloader_drop_last"):
+        train(quick(training__dataloader_drop_last=True), corpus, tmp_path)
+    train(quick(training__dataloader_num_workers=1, training__activation_checkpointing=True), corpus, tmp_path)
+    assert torch.equal(weights_in(tmp_path), weights_in(trained))
+
+
 @pytest.mark.parametrize("pattern", ["d", "d/**/*", "d/*/*"])
 def test_a_run_inside_its_data_resumes(trained, corpus, tmp_path, pattern):
     write(tmp_path, {"d/texts/corpus.jsonl": corpus.read_bytes()})

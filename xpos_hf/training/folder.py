@@ -24,11 +24,15 @@ logger = logging.getLogger(__name__)
 _FORMAT = 2
 _BASE = "the weights to start from"
 
-# Settings that cannot change the weights, and so may change when a run is resumed.
+# Settings that change the weights by rounding at most, and so may change when a run is resumed.
 _INCIDENTAL = (
     *("card.", "data.validation_tokens", "training.hub_", "training.push_to_hub", "training.report_to"),
     *("training.log", "training.save_", "training.eval_", "training.disable_tqdm", "training.run_name"),
-    *("training.per_device_eval_batch_size", "training.ddp_timeout", "data.sources"),  # "The data" covers those.
+    *("training.per_device_eval_batch_size", "training.project", "training.trackio_", "training.debug"),
+    *("training.dataloader_num_workers", "training.dataloader_p", "training.dataloader_multiprocessing_context"),
+    *("training.activation_checkpointing", "training.gradient_checkpointing", "training.torch_", "training.ddp_"),
+    *("training.skip_memory_metrics", "training.enable_jit_checkpoint", "model.attn_implementation"),
+    "data.sources",  # "The data" covers those.
 )
 
 
@@ -102,8 +106,9 @@ def is_finished(path: Path, recipe: Recipe) -> bool:
 def _read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads((path / RUN_RECORD).read_text(encoding="utf-8"))
-        return {key: record[key] for key in ("format", "finished", "identity")}
-    except (ValueError, KeyError, TypeError):
+        identity = _essential(record["identity"])  # Earlier releases recorded more.
+        return {"format": record["format"], "finished": record["finished"], "identity": identity}
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path / RUN_RECORD} is damaged. Choose another --output, or pass --overwrite.") from None
 
 
@@ -129,4 +134,8 @@ def _identity_of(recipe: Recipe) -> dict[str, Any]:
             settings |= {f"{section}.{key}": v for key, v in values.items() if v != defaults[section].get(key)}
     if settings.get("training.tokens_per_step"):  # It then only says how much of a step a device takes at once.
         settings.pop("training.per_device_train_batch_size", None)
+    return _essential(settings)
+
+
+def _essential(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}

@@ -29,12 +29,12 @@ from .models import base_checksum, build_model, merge_adapter, model_config, sto
 from .muon import MuonFactory
 from .outcome import describe_outcome
 from .plan import RunPlan
-from .preparation import Texts, checksum_of_sources, open_sources
 from .preview import print_first_rows
 from .progress import Report, duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
 from .sources import Source, as_recorded, parse_sources
+from .texts import Texts, checksum_of_sources, open_sources
 from .trainer import RecipeTrainer
 from .uploads import Uploads
 from .validation import metric_name
