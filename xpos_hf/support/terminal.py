@@ -1,6 +1,7 @@
 """Progress bars and messages, on standard error. Users' text is never read as markup or as control codes."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -72,4 +73,4 @@ def show_messages() -> None:
     """Print what the package logs."""
     logger = logging.getLogger("xpos_hf")
     logger.handlers = [_SayOnce()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # The others repeat it.

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from transformers import TrainingArguments
 from ..errors import InputError, first_line
 from ..model.attention_kernels import varlen_kernel
 from ..support.loading import best_device
+from .engines import settle_engine
 from .mixing import Batch
 from .muon import momentum_in
 from .recipe import Recipe
@@ -66,16 +66,14 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
         raise InputError("There is nothing to train: set training.max_steps or training.num_train_epochs above 0.")
     if recipe.data.streaming and settings.get("max_steps", -1) < 1:
         raise InputError("A stream has no length. Set training.max_steps.")
-    if settings.get("fsdp") and "LOCAL_RANK" not in os.environ:  # A launcher sets it for each of several processes.
-        logger.warning("Left out training.fsdp: one process has none to share the model with. Use torchrun for more.")
-        settings["fsdp"] = settings["fsdp_config"] = None
-    elif settings.get("fsdp") and device == "cpu":
-        logger.warning("Trainer shards only on accelerators. On the CPU, training.fsdp runs plain DDP.")
     try:
+        settle_engine(settings, device)
         if recipe.model.get("attn_implementation") == "xpos_varlen":  # It would refuse only in the first step.
             dtype = torch.bfloat16 if settings.get("bf16") or settings.get("fp16") else torch.float32
             varlen_kernel(torch.empty(0, device=device, dtype=dtype))
         return TrainingArguments(output_dir=str(output), **settings)
+    except InputError:
+        raise
     except SETUP_ERRORS as error:
         raise InputError(f"The recipe's training section cannot work: {first_line(error)}") from error
 

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from ..cpu.linear import cpu_name
 from ..model.loss import CHUNK_TOKENS
+from .engines import shards_of
 
 
 def flops_per_token(model: Any, row_length: int) -> float:
@@ -29,9 +30,9 @@ def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_mu
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     head = config.vocab_size * config.hidden_size
     with_adamw = min(trained, head * (2 - config.tie_word_embeddings)) if uses_muon else trained
-    shards = args.world_size if args.fsdp and args.device.type != "cpu" else 1
-    weights, gradients = 4 * model.num_parameters() / shards, 4 * trained / shards
-    optimizer = 4 * (trained + with_adamw) / shards
+    shards = shards_of(args)
+    weights, gradients = 4 * model.num_parameters() / shards.weights, 4 * trained / shards.gradients
+    optimizer = 4 * (trained + with_adamw) / shards.optimizer
 
     size, tokens = 2 if args.bf16 or args.fp16 else 4, args.per_device_train_batch_size * row_length
     queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))

@@ -5,7 +5,6 @@ command resumes it, until the model of its last step is saved: only that marks i
 """
 
 import copy
-import dataclasses
 import json
 import logging
 from pathlib import Path
@@ -16,7 +15,7 @@ from ..support.folders import RUN_RECORD, require_unused, write_atomically
 from ..support.manifest import adopt, own_files, remove_files, write_manifest
 from . import checkpoints
 from .adamw import FORMAT_1_SETTINGS
-from .recipe import Recipe, load_recipe, set_or_remove
+from .recipe import Recipe, load_recipe, set_or_remove, settings_of
 
 logger = logging.getLogger(__name__)
 
@@ -126,12 +125,7 @@ def _as_begun(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
 
 
 def _identity_of(recipe: Recipe) -> dict[str, Any]:
-    """Only what differs from the defaults, so that a setting added later does not strand an unfinished run."""
-    settings: dict[str, Any] = {"start_from": recipe.start_from}
-    defaults = dataclasses.asdict(Recipe())
-    for section, values in dataclasses.asdict(recipe).items():
-        if isinstance(values, dict):
-            settings |= {f"{section}.{key}": v for key, v in values.items() if v != defaults[section].get(key)}
+    settings = settings_of(recipe)
     if settings.get("training.tokens_per_step"):  # It then only says how much of a step a device takes at once.
         settings.pop("training.per_device_train_batch_size", None)
     return _essential(settings)

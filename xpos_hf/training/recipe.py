@@ -143,6 +143,16 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
     return result
 
 
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """By their dotted keys. Only what differs from the defaults, so that a setting added later changes nothing."""
+    settings: dict[str, Any] = {"start_from": recipe.start_from}
+    defaults = dataclasses.asdict(Recipe())
+    for section, values in dataclasses.asdict(recipe).items():
+        if isinstance(values, dict):
+            settings |= {f"{section}.{key}": v for key, v in values.items() if v != defaults[section].get(key)}
+    return settings
+
+
 def set_or_remove(recipe: Recipe, key: str, value: Any) -> None:
     """A key of the model or of training. `None` removes it."""
     section, name = key.split(".")

@@ -6,9 +6,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
 from ..errors import InputError, first_line
@@ -20,16 +19,21 @@ from ..support.model_files import copy_legal_files
 from ..support.plots import plot_training
 from ..support.signals import StopRequest, stop
 from ..support.terminal import console, printable
+from .agreement import require_same_files, require_same_recipe
 from .arguments import SETUP_ERRORS, data_seed, fit_batch, training_arguments, use_one_device
 from .checkpoints import last_whole_checkpoint, step_of
 from .dry_run import Stopwatch
+from .engines import fit_deepspeed, require_same_engine, whole_weights
 from .folder import RunFolder
+from .guard import Guard
 from .mixing import Mixture
 from .models import base_checksum, build_model, merge_adapter, model_config, stop_at_end_of_turn, with_lora
 from .muon import MuonFactory
+from .nodes import Nodes
 from .outcome import describe_outcome
 from .plan import RunPlan
 from .preview import print_first_rows
+from .processes import on_each, on_main
 from .progress import Report, duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
@@ -40,7 +44,6 @@ from .uploads import Uploads
 from .validation import metric_name
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 
 def train(
@@ -83,7 +86,6 @@ class _Run:
         self.sources, self.output, self.exits = sources, output, exits
         self.request, self.started = StopRequest(), False
         self.uploads: Uploads | None = None
-        self.mixture: Mixture | None = None
         self._follow(recipe)
 
     def _follow(self, recipe: Recipe) -> None:
@@ -96,7 +98,9 @@ class _Run:
             try:
                 with self._blaming_the_recipe():
                     trainer = self._trainer(self._take_folder)
-                    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+                    if checkpoint is not None:
+                        on_main(lambda: require_same_engine(checkpoint, trainer.accelerator.state))
+                    trainer.train(resume_from_checkpoint=checkpoint and str(self.nodes.hand_out(checkpoint)))
                 metrics = self._save(trainer)
             except (KeyboardInterrupt, SystemExit):
                 self._report_stop()
@@ -128,13 +132,18 @@ class _Run:
 
     def _set_up(self, overwrite: bool, writes: bool) -> Path | None:
         """All up to the model and the plan. Returns the checkpoint to resume from."""
-        self.folder, self.texts, self.base, checkpoint = self._on_main_process(lambda: self._prepare(overwrite, writes))
+        require_same_recipe(self.recipe, self.sources)
+        self.folder, self.texts, self.base, checkpoint = on_main(lambda: self._prepare(overwrite, writes))
         if self.folder.recipe != self.recipe:
             self._follow(self.folder.recipe)
-        mixture = self.mixture or self._pack(self.texts, self.folder)  # The other processes find the rows cached.
+        require_same_files(self.recipe, [text.source for text in self.texts.texts], self.args.local_process_index == 0)
+        self.nodes = Nodes.find(self.output, self.args, self.exits) if writes else Nodes(self.output)
+        self.args.output_dir = str(self.nodes.folder)
+        mixture = on_each(lambda: self._pack(self.texts, self.folder))  # Each node's cache lets one process do it.
         use_one_device(self.args, checkpoint if self.folder.format == 1 else None)
         batch = fit_batch(self.args, self.recipe.training.get("tokens_per_step"), mixture.row_length)
-        with self._blaming_the_recipe():
+        fit_deepspeed(self.args, batch.is_global)
+        with self._blaming_the_recipe(), whole_weights(self.args):
             set_seed(self.args.seed)
             model = build_model(self.recipe, self.config, self.texts.tokenizer)
             if self.texts.teach_chats:
@@ -161,21 +170,6 @@ class _Run:
                 raise
             raise InputError(f"The recipe cannot work: {first_line(error)}") from error
 
-    def _on_main_process(self, work: Callable[[], Result]) -> Result:
-        """Every process gets the main one's result, or its refusal."""
-        outcome: Any = None
-        if self.args.process_index == 0:
-            try:
-                outcome = work()
-            except (InputError, OSError) as error:
-                outcome = error
-        if self.args.world_size > 1:
-            [shared] = broadcast_object_list([outcome])
-            outcome = outcome if self.args.process_index == 0 else shared
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
     def _prepare(self, overwrite: bool, writes: bool) -> tuple[RunFolder, Texts, str | None, Path | None]:
         """Lock the folder, and then read, check and tokenize without changing what it holds."""
         sources = open_sources(self.sources, self.recipe.data)
@@ -188,13 +182,12 @@ class _Run:
             self.exits.callback(self.uploads.wait, cancel=True)
         checkpoint = last_whole_checkpoint(self.output) if folder.resumes else None
         texts = Texts.prepare(self.recipe, self.config, sources, checkpoint)
-        logger.info("Tokenizing.")
-        self.mixture = self._pack(texts, folder)
         if checkpoint is not None:
             logger.info("Resuming from %s.", checkpoint)
         return folder, texts, base, checkpoint
 
     def _pack(self, texts: Texts, folder: RunFolder) -> Mixture:
+        logger.info("Tokenizing.")
         return texts.pack(self.config.training_length, data_seed(self.args), shuffle_files=folder.format > 1)
 
     def _trainer(self, on_ready: Callable[[], None]) -> RecipeTrainer:
@@ -204,8 +197,8 @@ class _Run:
         return RecipeTrainer(
             self.plan,
             self.prompt,
-            on_ready,
-            self.request,
+            Guard(on_ready, self.request),
+            self.nodes,
             self.recipe.training.get("save_total_limit", 2),
             self.uploads,
             model=self.model,
@@ -242,14 +235,15 @@ class _Run:
         keys = [metric_name(figure, name) for name in (None, *names) for figure in ("loss", "perplexity")]
         metrics = {key: logged[key] for key in keys}
 
-        with staged(self.output) if self.args.should_save else nullcontext(scratch_of(self.output)) as scratch:
+        with staged(self.output) if self.args.should_save else nullcontext(scratch_of(self.nodes.folder)) as scratch:
             self._save_weights(trainer, scratch)
             if not self.args.should_save:
                 return metrics
             by_source = {name: metric_name("loss", name) for name in names}
             plot_training(history if best else state.log_history, scratch / "loss.png", by_source)
             if (sample := trainer.sample()) is None:
-                sample = sample_text(load_model(scratch), self.texts.tokenizer, self.prompt)
+                with whole_weights(self.args):
+                    sample = sample_text(load_model(scratch), self.texts.tokenizer, self.prompt)
             self._write_card(scratch, describe_outcome(self.plan, step, logged, trainer.speedometer.seconds, sample))
         self.folder.finish()
         logger.info("Saved the model in %s.", self.output)
@@ -262,8 +256,9 @@ class _Run:
         if self.recipe.lora.rank and self.args.should_save:
             if base_checksum(self.recipe) != self.base:
                 raise InputError(f"{self.recipe.start_from} has changed under the adapter. Restore it, and run again.")
-            base = build_model(self.recipe, self.config, self.texts.tokenizer)  # The trained one may be sharded.
-            merged = merge_adapter(base, folder / "adapter", trainer.model.generation_config)
+            with whole_weights(self.args):
+                base = build_model(self.recipe, self.config, self.texts.tokenizer)  # The trained one may be sharded.
+                merged = merge_adapter(base, folder / "adapter", trainer.model.generation_config)
             self.config, self.parameters = merged.config, merged.num_parameters()
             merged.save_pretrained(folder)
             self.texts.tokenizer.save_pretrained(folder)

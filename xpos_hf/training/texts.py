@@ -97,7 +97,9 @@ class Texts:
     def prepare(cls, recipe: Recipe, config: Any, sources: list[OpenSource], checkpoint: Path | None) -> "Texts":
         data = recipe.data
         texts = [Text.of(source, needs_size=data.streaming or len(sources) > 1) for source in sources]
-        if given := checkpoint or data.tokenizer or recipe.start_from:
+        # Earlier releases saved none in FSDP's sharded checkpoints.
+        saved = checkpoint if checkpoint and (checkpoint / "tokenizer_config.json").exists() else None
+        if given := saved or data.tokenizer or recipe.start_from:
             tokenizer = load_tokenizer(given)
         else:
             tokenizer = _new_tokenizer(texts, config.vocab_size, data.tokenizer_characters)

@@ -4,22 +4,23 @@ Trainer has no public hook around a save or before an epoch, so some of its priv
 """
 
 import logging
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, wait_for_everyone
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from accelerate.utils import wait_for_everyone
+from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from ..data import collate_rows
 from ..errors import InputError
 from ..support.folders import writing_to
-from ..support.signals import StopRequest, stop
+from ..support.signals import stop
 from . import checkpoints
 from .arguments import data_seed
+from .guard import Guard
+from .nodes import Nodes
 from .plan import RunPlan
 from .progress import Report, Speedometer
 from .sampling import sample_text
@@ -36,17 +37,17 @@ class RecipeTrainer(Trainer):
         self,
         plan: RunPlan,
         prompt: list[int],
-        on_ready: Callable[[], None],
-        request: StopRequest,
+        guard: Guard,
+        nodes: Nodes,
         limit: int | None,
         uploads: Uploads | None,
         **kwargs: Any,
     ) -> None:
-        """Samples continue `prompt`. `on_ready` is called before the first step. `limit` checkpoints are kept."""
+        """Samples continue `prompt`. `limit` checkpoints are kept."""
         self._plan, self._prompt, mixture = plan, prompt, plan.mixture
-        self.speedometer, self._guard = Speedometer(plan.flops_per_token), _Guard(on_ready, request)
+        self.speedometer, self._guard = Speedometer(plan.flops_per_token), guard
         self._report = Report(mixture.names, self.sample)
-        self._limit, self._uploads, self._saved_step = limit, uploads, 0
+        self._nodes, self._limit, self._uploads, self._saved_step = nodes, limit, uploads, 0
         super().__init__(
             args=plan.args,
             train_dataset=mixture.training_rows(plan.batch, data_seed(plan.args)),
@@ -135,7 +136,10 @@ class RecipeTrainer(Trainer):
                 wait_for_everyone()
                 super()._save_checkpoint(model, trial)
                 wait_for_everyone()
+                self._nodes.collect(checkpoint)
                 if self.args.should_save:
+                    if not (checkpoint / "tokenizer_config.json").exists():  # Trainer leaves it out of sharded ones.
+                        self.processing_class.save_pretrained(checkpoint)
                     checkpoints.seal(checkpoint)
         except OSError:
             if self.args.should_save:
@@ -148,57 +152,17 @@ class RecipeTrainer(Trainer):
             best = [Path(path) for path in [self.state.best_model_checkpoint] if path]
             checkpoints.rotate(folder, self._limit, best + (self._uploads.waiting if self._uploads else []))
 
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        """FSDP and ZeRO hand over a tied head as a copy, which would be saved beside the embedding."""
+        if state_dict and self.model.config.tie_word_embeddings:
+            state_dict.pop("lm_head.weight", None)
+        super()._save(output_dir, state_dict)
+
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """A tied head is saved as the embedding, and so is not missing."""
         tied = ["lm_head.weight"] * self.model.config.tie_word_embeddings
         missing = [key for key in load_result.missing_keys if key not in tied]
         super()._issue_warnings_after_load(type(load_result)(missing, load_result.unexpected_keys))
-
-
-class _Guard(TrainerCallback):
-    """Stops before anything that is not finite is saved, and decides when a signal stops the run."""
-
-    def __init__(self, on_ready: Callable[[], None], request: StopRequest) -> None:
-        self.on_ready, self.request, self.stop_signal = on_ready, request, 0
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.compute_steps(args, state.max_steps)  # A resumed state holds the earlier intervals.
-        self.on_ready()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        if state.epoch % 1:  # Otherwise the epoch's own validation comes first, since a resumed run would skip it.
-            self._agree_on_signal(args)
-        self._check_weights(args, state, control, model, control.should_training_stop)
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        self._agree_on_signal(args)
-        self._check_weights(args, state, control, model, False)
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        if not all(math.isfinite(logs.get(name, 0)) for name in ("loss", "eval_loss")):
-            raise _diverged(args, state)
-
-    def _agree_on_signal(self, args: Any) -> None:
-        """A signal may reach the processes at different steps, or only one of them."""
-        self.stop_signal = self.request.signal
-        if args.world_size > 1:
-            number = torch.tensor(self.stop_signal, device=args.device)
-            torch.distributed.all_reduce(number, torch.distributed.ReduceOp.MAX)
-            self.stop_signal = int(number)
-
-    def _check_weights(self, args: Any, state: Any, control: Any, model: Any, is_last: bool) -> None:
-        if control.should_save or is_last or self.stop_signal:
-            control.should_log = True
-            shards = (getattr(weight, "to_local", weight.detach)() for weight in model.parameters())
-            if not all(gather_object([all(bool(shard.isfinite().all()) for shard in shards)])):
-                raise _diverged(args, state)
-
-
-def _diverged(args: Any, state: Any) -> InputError:
-    checkpoint = checkpoints.last_whole_checkpoint(Path(args.output_dir))
-    kept = f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint had been saved yet."
-    remedy = "Try a lower training.learning_rate, with another --output or --overwrite."
-    return InputError(f"Stopped at step {state.global_step}: the loss is non-finite. {kept} {remedy}")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from transformers import TrainingArguments
 from ..errors import InputError
 from ..hub.pushing import Repository, Upload, files_to_publish
 from ..support.manifest import own_files
+from ..support.model_files import weight_files
 from .checkpoints import step_of
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ class Uploads:
         return [checkpoint for checkpoint, job in self._jobs.items() if not job.done()]
 
     def push_checkpoint(self, checkpoint: Path) -> None:
+        if self._strategy != "end" and not weight_files(checkpoint):
+            logger.warning("Sharded checkpoints hold no model that loads, so only the last model will be pushed.")
+            self._strategy = "end"
         if self._strategy != "end" and (self._always or not self.waiting):
             self._jobs[checkpoint] = self._thread.submit(self._push_checkpoint, checkpoint)
 

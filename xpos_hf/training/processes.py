@@ -1,0 +1,58 @@
+"""Work that the processes of a run do together. With one process, each of these is a plain call."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from ..errors import InputError
+
+Result = TypeVar("Result")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def broadcast(value: Result, source: int = 0) -> Result:
+    """That of the process `source`."""
+    values = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(values, source)
+    return value if rank() == source else values[0]
+
+
+def gather(value: Result) -> list[Result]:
+    """Each process's, in the order of their ranks."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Only the first process works. All get its result, or its refusal."""
+    outcome = broadcast(_outcome_of(work) if rank() == 0 else None)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def on_each(work: Callable[[], Result]) -> Result:
+    """Each gets its own result. If one is refused, so are all, which would otherwise wait for it."""
+    outcome = _outcome_of(work)
+    for index, error in enumerate(gather(outcome if isinstance(outcome, Exception) else None)):
+        if error is not None:
+            raise InputError(f"Rank {index}: {error}") if index else error
+    return outcome
+
+
+def _outcome_of(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except (InputError, OSError) as error:
+        return error
