@@ -92,11 +92,20 @@ def test_where_muon_cannot_run_a_shipped_recipe_has_adamws_settings(overrides):
 
 
 SHARDED_STEPS = """
+from unittest import mock
 import torch, xpos_hf
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from transformers import TrainingArguments
-from xpos_hf.training.muon import MuonFactory
+from xpos_hf.training import muon
+
+done, stock = [], muon._orthogonalize_sharded
+def counted(stack, whole=muon.orthogonalize):
+    with mock.patch.object(muon, "orthogonalize", side_effect=whole) as calls:
+        result = stock(stack)
+    done.append(len(calls.call_args_list[0].args[0]))
+    return result
+muon._orthogonalize_sharded = counted
 
 args = TrainingArguments("unused", use_cpu=True, optim="adamw_torch_fused", **SETTINGS)
 rank, mesh = torch.distributed.get_rank(), torch.distributed.init_device_mesh("cpu", (2,))
@@ -105,11 +114,13 @@ for ids in torch.load("ids.pt"):  # Each step resumes from the one before.
     model = xpos_hf.XPosForCausalLM.from_pretrained("before").train()
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
-    optimizer = MuonFactory()(model, args)
+    optimizer = muon.MuonFactory()(model, args)
     if state:
         set_state_dict(model, optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=whole)
     model(ids[rank, None], labels=ids[rank, None], chunked_loss=True).loss.backward()
+    done.clear()
     optimizer.step()
+    print(f"{sum(done)} matrices", flush=True)
     state = get_state_dict(model, optimizer, options=whole)
 model.save_pretrained("after", state_dict=state[0], is_main_process=rank == 0)
 torch.distributed.barrier()
@@ -123,7 +134,7 @@ def test_a_sharded_model_takes_the_same_steps_and_resumes(tmp_path):
     model.save_pretrained(tmp_path / "before")
     torch.save(batches, tmp_path / "ids.pt")
     (tmp_path / "steps.py").write_text(f"SETTINGS = {SETTINGS}" + SHARDED_STEPS)
-    python(*TORCHRUN, "steps.py", cwd=tmp_path)
+    assert python(*TORCHRUN, "steps.py", cwd=tmp_path).stdout.count("7 matrices") == 4  # Of 14, on each in each step.
     optimizer = optimizer_for(model)
     for ids in batches:
         optimizer.zero_grad()

@@ -19,7 +19,7 @@ from ..errors import InputError
 # Jordan's polynomial. Five rounds bring the singular values between about 0.7 and 1.2.
 _COEFFICIENTS, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
 
-# Matrices of one shape are stacked up to this many weights.
+# Matrices of one shape are stacked up to this many weights for each process.
 _MOST_STACKED = 2**24
 
 
@@ -78,10 +78,12 @@ class Muon(torch.optim.AdamW):
             if not state:  # AdamW loads no state that lacks a step.
                 state.update(momentum_buffer=torch.zeros_like(weight), step=torch.zeros(()))
             average = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
-            directions.append(_whole(weight.grad.lerp(average, momentum)))  # Nesterov's look-ahead.
+            directions.append(weight.grad.lerp(average, momentum))  # Nesterov's look-ahead.
         like_adamw = 0.2 * math.sqrt(max(matrices[0].shape))
-        for weight, update in zip(matrices, orthogonalize(torch.stack(directions)), strict=True):
-            weight.mul_(1 - rate * weight_decay).add_(_sharded_like(update, weight), alpha=-rate * like_adamw)
+        stack = torch.stack(directions)
+        updates = _orthogonalize_sharded(stack) if hasattr(stack, "placements") else orthogonalize(stack)
+        for weight, update in zip(matrices, updates.unbind(), strict=True):
+            weight.mul_(1 - rate * weight_decay).add_(update, alpha=-rate * like_adamw)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -102,18 +104,21 @@ def _stacks(matrices: Iterable[Tensor]) -> list[list[Tensor]]:
     alike: dict[Any, list[Tensor]] = {}
     for matrix in matrices:
         alike.setdefault((matrix.shape, matrix.device), []).append(matrix)
-    sized = ((group, max(1, _MOST_STACKED // group[0].numel())) for group in alike.values())
+    sized = ((group, max(1, _MOST_STACKED // group[0].numel()) * _sharers(group[0])) for group in alike.values())
     return [group[start : start + size] for group, size in sized for start in range(0, len(group), size)]
 
 
-def _whole(matrix: Any) -> Tensor:
-    """FSDP gives each process some of the rows."""
-    return matrix.full_tensor() if hasattr(matrix, "placements") else matrix
+def _sharers(matrix: Any) -> int:
+    """Among how many processes FSDP has shared out its rows."""
+    placements = enumerate(getattr(matrix, "placements", ()))
+    return math.prod(matrix.device_mesh.size(axis) for axis, placement in placements if placement.is_shard())
 
 
-def _sharded_like(whole: Tensor, weight: Any) -> Tensor:
-    if not hasattr(weight, "placements"):
-        return whole
-    from torch.distributed.tensor import distribute_tensor  # Not every build of torch has it.
+def _orthogonalize_sharded(stack: Any) -> Any:
+    """Each process trades its rows of all the matrices for all rows of some, and afterwards trades back."""
+    from torch.distributed.tensor import DTensor, Shard  # Not every build of torch has it.
 
-    return distribute_tensor(whole.contiguous(), weight.device_mesh, weight.placements, src_data_rank=None)
+    mesh, by_matrix = stack.device_mesh, [Shard(0) if x.is_shard() else x for x in stack.placements]
+    own = orthogonalize(stack.redistribute(mesh, by_matrix).to_local()).contiguous()
+    updates = DTensor.from_local(own, mesh, by_matrix, shape=stack.shape, stride=stack.stride())
+    return updates.redistribute(mesh, stack.placements)
