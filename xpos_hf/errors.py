@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A file, an option or a folder is not what it should be. The message says what to do."""
 
 
+class NothingToLearn(InputError):
+    """Some text is too short for a row, or some chats have no reply."""
+
+
 class WriteError(InputError, OSError):
     """A disk is full, or refuses to take more."""
 

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,7 +47,13 @@ def fsdp(kind):
 def zero(stage):
     """By default, ZeRO-3 would shard no weight that is as small as these."""
     sizes = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-    return ADAMW | {"training.deepspeed": {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}, "gradient_clipping": "auto", **sizes}}
+    return ADAMW | {
+        "training.deepspeed": {
+            "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+            "gradient_clipping": "auto",
+            **sizes,
+        }
+    }
 
 
 def arguments(settings, data="corpus.jsonl"):
@@ -86,7 +93,8 @@ LOADS = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
 model, report = AutoModelForCausalLM.from_pretrained("run", trust_remote_code=True, output_loading_info=True)
 assert not any(report.values())
-model.generate(**AutoTokenizer.from_pretrained("run", trust_remote_code=True)("the", return_tensors="pt"), max_new_tokens=2)
+tokenizer = AutoTokenizer.from_pretrained("run", trust_remote_code=True)
+model.generate(**tokenizer("the", return_tensors="pt"), max_new_tokens=2)
 """
 
 
@@ -222,5 +230,5 @@ def test_the_plan_counts_what_each_stage_of_zero_shards(tmp_path):
     for stage in range(4):
         own = {"world_size": 4, "device": torch.device("cpu"), "deepspeed_plugin": SimpleNamespace(zero_stage=stage)}
         sizes.append(expected_bytes(model, SimpleNamespace(**fields | own), 32, uses_muon=False))
-    saved = [(more - less) / model.num_parameters() for more, less in zip(sizes, sizes[1:], strict=False)]
+    saved = [(more - less) / model.num_parameters() for more, less in pairwise(sizes)]
     assert saved == pytest.approx([8 * 3 / 4, 4 * 3 / 4, 4 * 3 / 4])

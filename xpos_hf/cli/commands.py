@@ -27,6 +27,13 @@ Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.",
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
 _SOURCE = "A file, a folder, a glob or a Hub dataset."
 _SOURCES = f"{_SOURCE} Repeat it to mix several, each with its own options: --data 'A,text_column=body,weight=3'."
+Recipe = Annotated[str, Argument(help="tiny, tiny-mixed, small, medium, tune, tune-lora, or a YAML file.")]
+Sources = Annotated[list[str] | None, Option("--data", help=_SOURCES)]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")]
+Tokenizer = Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")]
+KeepSpecialTokens = Annotated[
+    bool, Option("--keep-special-tokens", help="For text that a template has rendered.", rich_help_panel=_READING)
+]
 TextColumn = Annotated[list[str] | None, Option(help="The column that holds the text.", rich_help_panel=_READING)]
 Split = Annotated[list[str] | None, Option(help="The split to read.", rich_help_panel=_READING)]
 Config = Annotated[list[str] | None, Option(help="The configuration of a Hub dataset.", rich_help_panel=_READING)]
@@ -95,14 +102,42 @@ def demo(output: Output = Path("xpos-demo"), overwrite: Overwrite = False) -> No
     run_demo(output, overwrite)
 
 
+@_command("prepare")
+def prepare(
+    recipe: Recipe,
+    output: Annotated[Path, Option("--output", "-o", help="A new or empty folder, or one to go on with.")],
+    data: Sources = None,
+    settings: Settings = None,
+    start_from: Annotated[str | None, Option("--from", help="The checkpoint that the run will start from.")] = None,
+    tokenizer: Tokenizer = None,
+    jobs: Annotated[int | None, Option(min=1, max=1024, help="Processes. By default one for each core.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace other prepared data.")] = False,
+    text_column: TextColumn = None,
+    split: Split = None,
+    config: Config = None,
+    separator: Separator = None,
+    encoding: Encoding = None,
+    streaming: Annotated[bool, Option("--streaming", help="Keep no Hub files.", rich_help_panel=_READING)] = False,
+    keep_special_tokens: KeepSpecialTokens = False,
+) -> None:
+    """Tokenize and pack ahead of a run. The same command goes on after a kill, or helps from another machine."""
+    from xpos_hf import training
+    from xpos_hf.cli.options import reading_options, recipe_with
+
+    reading = reading_options(len(data or ()), text_column, split, config, separator, encoding)
+    reading |= _given(tokenizer=tokenizer, streaming=streaming or None, keep_special_tokens=keep_special_tokens or None)
+    chosen = recipe_with(recipe, settings, reading, _given(start_from=start_from))
+    training.prepare(chosen, data, output, jobs=jobs, overwrite=overwrite)
+
+
 @_command("train")
 def train(
-    recipe: Annotated[str, Argument(help="tiny, tiny-mixed, small, medium, tune, tune-lora, or a YAML file.")],
+    recipe: Recipe,
     output: Annotated[Path, Option("--output", "-o", help="A new or empty folder, or that of a run to resume.")],
-    data: Annotated[list[str] | None, Option("--data", help=_SOURCES)] = None,
-    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")] = None,
+    data: Sources = None,
+    settings: Settings = None,
     start_from: Annotated[str | None, Option("--from", help="An xPos checkpoint to start from.")] = None,
-    tokenizer: Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")] = None,
+    tokenizer: Tokenizer = None,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, a packed row and the time, and stop.")] = False,
     text_column: TextColumn = None,
@@ -113,22 +148,18 @@ def train(
     streaming: Annotated[
         bool, Option("--streaming", help="Write no tokens to disk.", rich_help_panel=_READING)
     ] = False,
-    keep_special_tokens: Annotated[
-        bool, Option("--keep-special-tokens", help="For text that a template has rendered.", rich_help_panel=_READING)
-    ] = False,
+    keep_special_tokens: KeepSpecialTokens = False,
     device: Annotated[str | None, Option(help="cpu, or the kind of GPU. By default a GPU, if there is one.")] = None,
     dtype: Annotated[str | None, Option(help="The arithmetic's: float32, bfloat16 or float16.")] = None,
 ) -> None:
     """Train a model from a recipe. The same command resumes a run that was stopped."""
     from xpos_hf import training
-    from xpos_hf.cli.options import reading_options, training_overrides
-    from xpos_hf.training.recipe import parse_settings
+    from xpos_hf.cli.options import reading_options, recipe_with, training_overrides
 
     reading = reading_options(len(data or ()), text_column, split, config, separator, encoding)
     reading |= _given(tokenizer=tokenizer, streaming=streaming or None, keep_special_tokens=keep_special_tokens or None)
-    overrides = parse_settings(settings or []) | {f"data.{key}": value for key, value in reading.items()}
-    overrides |= _given(start_from=start_from) | training_overrides(device, dtype)
-    training.train(training.load_recipe(recipe, overrides), data, output, overwrite=overwrite, dry_run=dry_run)
+    chosen = recipe_with(recipe, settings, reading, _given(start_from=start_from) | training_overrides(device, dtype))
+    training.train(chosen, data, output, overwrite=overwrite, dry_run=dry_run)
 
 
 @_command("eval")

@@ -7,7 +7,14 @@ import torch
 
 from ..errors import InputError
 from ..support.loading import parse_device, parse_dtype
+from ..training.recipe import Recipe, load_recipe, parse_settings
 from ..training.sources import unescaped
+
+
+def recipe_with(name: str, settings: list[str] | None, reading: dict[str, Any], others: dict[str, Any]) -> Recipe:
+    """Options win over `--set`."""
+    overrides = parse_settings(settings or []) | {f"data.{key}": value for key, value in reading.items()}
+    return load_recipe(name, overrides | others)
 
 
 def training_overrides(device: str | None, dtype: str | None) -> dict[str, bool]:

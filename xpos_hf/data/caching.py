@@ -48,12 +48,17 @@ def fingerprint_of(documents: Any) -> str:
     return getattr(documents, "fingerprint", None) or of_a_dataset or uuid.uuid4().hex
 
 
+def cache_folder(fingerprint: str) -> Path:
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "xpos_hf", fingerprint)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def cached_dataset(
     rows: Callable[[], Iterator[Any]], features: datasets.Features, fingerprint: str, rows_per_write: int
 ) -> datasets.Dataset:
     """What was logged while the rows were made, such as counts of skipped rows, is logged again on later calls."""
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "xpos_hf", fingerprint)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = cache_folder(fingerprint)
     logger, remarks, record = logging.getLogger(__package__), BufferingHandler(10**6), folder / "remarks.json"
 
     def tracked_rows() -> Iterator[Any]:

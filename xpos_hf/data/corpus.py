@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -108,12 +108,17 @@ class Corpus:
         return checksum_of(self.files)
 
     def _read(self, file: str, choice: TextColumn) -> Iterator[Part]:
-        suffix, compression = format_of(file)
+        with self.opened(file) as stream:
+            yield from self._parse(stream, format_of(file)[0], choice)
+
+    @contextmanager
+    def opened(self, file: str) -> Iterator[IO[bytes]]:
+        """Decompressed. What goes wrong in reading it is told with its name."""
+        compression = format_of(file)[1]
         try:
             with ExitStack() as stack:
                 stream = stack.enter_context(self._open(file))
-                stream = stack.enter_context(_DECOMPRESSORS[compression](stream)) if compression else stream
-                yield from self._parse(stream, suffix, choice)
+                yield stack.enter_context(_DECOMPRESSORS[compression](stream)) if compression else stream
         except UnicodeError:
             others = "cp1252, latin-1, utf-16, or utf-16-le without a byte-order mark"
             raise InputError(f"{file} is not {self._encoding.upper()}. Name its --encoding: {others}.") from None

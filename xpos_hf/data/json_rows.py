@@ -18,7 +18,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 def read_json(stream: IO[str], choice: TextColumn, one_to_a_line: bool) -> Iterator[str | Chat]:
     """JSON Lines or a JSON list, of strings or of objects; or one object that wraps such a list."""
-    values = _values(stream, one_to_a_line)
+    values = json_values(stream, one_to_a_line)
     first = list(islice(values, 2))
     if len(first) == 1:
         first = [(first[0][0], row) for row in _unwrap(first[0][1], choice.name)]
@@ -64,7 +64,7 @@ def _is_pandas_column(value: Any) -> bool:
     return isinstance(value, dict) and all(key.isdigit() for key in value)
 
 
-def _values(stream: IO[str], one_to_a_line: bool) -> Iterator[tuple[int, Any]]:
+def json_values(stream: IO[str], one_to_a_line: bool) -> Iterator[tuple[int, Any]]:
     """Top-level values, or the items of top-level lists, with their line numbers.
 
     ijson refuses the NaN that Python writes for a missing value, respells 1e3, and turns half a surrogate into "?".

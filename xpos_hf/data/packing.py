@@ -53,22 +53,16 @@ def pack_documents(
         shuffle_files: Stream the files of a `Corpus` in random order, and several at a time.
         keep_special_tokens: Read text that spells a special token as that token, as rendered chats need.
     """
-    if tokenizer.eos_token_id is None:
-        raise InputError("The tokenizer has no eos_token to end documents with. Choose one that has.")
-    if row_length < 2:
-        raise InputError(f"A row must hold at least 2 tokens; got {row_length}.")
     if isinstance(documents, Iterator):  # The first one shows whether they are chats, and has to be put back.
         first = list(islice(documents, 1))
         are_chats, documents = holds_chats(first), chain(first, documents)
     else:
         are_chats = holds_chats(documents)
     options = separate_documents, training_length, keep_remainder, keep_special_tokens
-    packer = ChatRows(tokenizer, row_length) if are_chats else TextRows(tokenizer, row_length, *options)
+    packer = packer_for(are_chats, tokenizer, row_length, *options)
     features = datasets.Features(dict.fromkeys(packer.columns, datasets.List(datasets.Value("int32"))))
     if streaming:
-        next(packer.rows([documents]))  # Refuse a corpus that is too small now, not in the training loop.
-        if are_chats:
-            deque(packer.rows([islice(parts_of(documents), _CHATS_AHEAD)]), maxlen=0)
+        try_packing(packer, documents)
         rows = partial(endless_rows, packer, documents, seed, shuffle_files)
         return datasets.IterableDataset.from_generator(rows, features)
 
@@ -82,6 +76,22 @@ def pack_documents(
         [row_length, *options, are_chats and [tokenizer.chat_template, tokenizer.special_tokens_map, _CHATS_VERSION]],
     )
     return cached_dataset(partial(packer.rows, [documents]), features, fingerprint, -(-_TOKENS_PER_WRITE // row_length))
+
+
+def packer_for(are_chats: bool, tokenizer: Any, row_length: int, *args: Any, **kwargs: Any) -> TextRows | ChatRows:
+    """The other arguments are those of `TextRows`."""
+    if tokenizer.eos_token_id is None:
+        raise InputError("The tokenizer has no eos_token to end documents with. Choose one that has.")
+    if row_length < 2:
+        raise InputError(f"A row must hold at least 2 tokens; got {row_length}.")
+    return ChatRows(tokenizer, row_length) if are_chats else TextRows(tokenizer, row_length, *args, **kwargs)
+
+
+def try_packing(packer: TextRows | ChatRows, documents: Documents) -> None:
+    """Refuse a corpus that is too small, and warn of what its chats lose, before the real work begins."""
+    next(packer.rows([documents]))
+    if isinstance(packer, ChatRows):
+        deque(packer.rows([islice(parts_of(documents), _CHATS_AHEAD)]), maxlen=0)
 
 
 def collate_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..errors import InputError, first_line
+from ..errors import NothingToLearn, first_line
 from .chats import Chat
 from .messages import Message
 from .omissions import omissions
@@ -49,7 +49,7 @@ def tokenize_chats(chats: Iterable[Chat], tokenizer: Any) -> Iterator[tuple[list
             found = True
             yield from _examples(text, tokenizer)
     if not found:
-        raise InputError(f"There is nothing to learn from chats that {' or '.join(list(skipped)[:3])}.")
+        raise NothingToLearn(f"There is nothing to learn from chats that {' or '.join(list(skipped)[:3])}.")
     for reason, number in skipped.most_common(3):
         logger.warning("Skipped %d chat(s) that %s.", number, reason)
     if others := sum(number for _, number in skipped.most_common()[3:]):

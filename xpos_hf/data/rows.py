@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, NothingToLearn
 from .chats import Chat
 from .parts import Documents, Part, parts_of
 from .rendering import tokenize_chats
@@ -42,10 +42,11 @@ class TextRows:
 
     tokenizer: Any
     row_length: int
-    separate_documents: bool
-    training_length: int | None
-    keep_remainder: bool
-    keep_special_tokens: bool
+    separate_documents: bool = True
+    training_length: int | None = None
+    keep_remainder: bool = False
+    keep_special_tokens: bool = False
+    starts_inside: bool = False  # Whether the first document has begun before.
     columns = ("input_ids", "position_ids")
 
     def rows(self, lanes: Sequence[Documents], generator: random.Random | None = None) -> Iterator[Row]:
@@ -62,7 +63,7 @@ class TextRows:
                 del left[:length], left_opens[:length]
 
         if tally.tokens < (2 if self.keep_remainder else length):
-            raise InputError(
+            raise NothingToLearn(
                 f"The text has only {tally.tokens:,} tokens, too few to fill a row of {length:,}. Add text, or "
                 "shorten the rows: data.row_length, which by default is model.training_length."
             )
@@ -79,7 +80,8 @@ class TextRows:
         tokens: list[int] = []
         opens: list[bool] = []
         length, eos = 0, self.tokenizer.eos_token_id
-        for part, continues in tokenize(self._checked(documents, tally), self.tokenizer, self.keep_special_tokens):
+        parts = self._checked(documents, tally)
+        for part, continues in tokenize(parts, self.tokenizer, self.keep_special_tokens, not self.starts_inside):
             if not continues and not (self.keep_special_tokens and self._ends_itself(part)):
                 part = [*part, eos]
             tokens += part

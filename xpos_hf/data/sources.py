@@ -72,12 +72,18 @@ def choose_split(splits: dict[str, list[str]], name: str | None, source: str, op
 def _readable_files(folder: Path) -> list[Path]:
     found = files_in(folder)
     files = sorted(file for file in found if format_of(file.name)[0] in TEXT_SUFFIXES + ROW_SUFFIXES)
+    if all(_METADATA.fullmatch(file.name.lower()) for file in files) and (ids := _flat_files(found)):
+        return ids
     if not files:
         suffixes = ", ".join(TEXT_SUFFIXES + ROW_SUFFIXES)
         raise InputError(f"{folder} holds no file ending in {suffixes}. To read others as plain text, give a glob.")
     if others := sorted(set(found) - set(files)):
         logger.warning("Left out %d file(s) of other types, such as %s.", len(others), others[0])
     return _without_metadata(files)
+
+
+def _flat_files(files: list[Path]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() == ".bin"]
 
 
 def _without_metadata(files: list[Path]) -> list[Path]:

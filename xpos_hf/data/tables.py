@@ -4,7 +4,7 @@ import csv
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import IO, Any
 
@@ -25,14 +25,22 @@ _NOT_WORDS = re.compile(r"(?i)\s*([-+]?[\d.,]+(e[-+]?\d+)?|true|false)\s*")
 _COLUMN_NAME = re.compile(r"\s*\w+([ .-]\w+){0,2}\s*")
 
 
-def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator[str | Chat]:
-    if not parquet and stream.read(8) != b"ARROW1\0\0":  # Arrow's file format is this, and then its stream format.
+def arrow_batches(stream: IO[bytes], parquet: bool) -> tuple[pa.Schema, Callable[[list[str] | None], Any]]:
+    """The schema, and the function that reads batches with at least some columns, or all."""
+    if parquet:
+        file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        return file.schema_arrow, lambda names: file.iter_batches(batch_size=16, columns=names, use_threads=False)
+    if stream.read(8) != b"ARROW1\0\0":  # Arrow's file format is this, and then its stream format.
         stream.seek(0)
-    reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) if parquet else pa.ipc.open_stream(stream)
-    schema = reader.schema_arrow if parquet else reader.schema
+    reader = pa.ipc.open_stream(stream)
+    return reader.schema, lambda names: reader
+
+
+def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator[str | Chat]:
+    schema, batches = arrow_batches(stream, parquet)
 
     def rows(names: list[str]) -> Iterator[dict[str, Any]]:
-        for batch in reader.iter_batches(batch_size=16, columns=names, use_threads=False) if parquet else reader:
+        for batch in batches(names):
             for start in range(0, len(batch), 16):
                 for row in batch.select(names).slice(start, 16).to_pylist():
                     yield {name: _decoded(cell, schema.field(name).type) for name, cell in row.items()}
@@ -117,6 +125,8 @@ def _text_column(header: list[str], rows: list[list[str]], choice: TextColumn) -
         raise unclear(header, choice.wanted)
     typed = ([Number(cell) if _NOT_WORDS.fullmatch(cell) else cell or None for cell in row] for row in rows)
     column = choice.choose([with_lists(dict(zip(header, row, strict=False)), choice.wanted) for row in typed], header)
+    if same_name(column, "input_ids"):
+        raise InputError("it holds token ids, which are read from Parquet, Arrow, JSON or .bin files. Save it as one.")
     if header.count(column) > 1:
         raise unclear(header, choice.wanted)
     return column

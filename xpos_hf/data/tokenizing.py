@@ -91,10 +91,10 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str], special: bool =
 
 
 def tokenize(
-    documents: Documents, tokenizer: PreTrainedTokenizerBase, special: bool = False
+    documents: Documents, tokenizer: PreTrainedTokenizerBase, special: bool = False, at_start: bool = True
 ) -> Iterator[tuple[list[int], bool]]:
     """The tokens of each part, and whether its document continues."""
-    opening, anchor, at_start = opening_tokens(tokenizer), anchor_tokens(tokenizer), True
+    opening, anchor = opening_tokens(tokenizer), anchor_tokens(tokenizer)
     for batch in _batches(documents):
         starts = [at_start, *(not part["continues"] for part in batch)]
         at_start = starts.pop()

@@ -7,9 +7,9 @@ from typing import Any
 from ..data.caching import checksum_of
 from ..errors import InputError
 from ..support.model_files import TOKENIZER_FILES, weight_files
+from .inputs import OpenSource, checksum_of_sources
 from .processes import gather, on_each
 from .recipe import Recipe, settings_of
-from .texts import OpenSource, checksum_of_sources
 
 _MAY_DIFFER = ("card.", "training.run_name", "training.dataloader_num_workers", "training.dataloader_pre")
 

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Sampler
 class SourceRows(NamedTuple):
     name: str
     training: Any
-    validation: datasets.Dataset
+    validation: Any
     size: int  # In training rows. That of a stream is an estimate.
 
 

@@ -36,7 +36,7 @@ def gather(value: Result) -> list[Result]:
 
 def on_main(work: Callable[[], Result]) -> Result:
     """Only the first process works. All get its result, or its refusal."""
-    outcome = broadcast(_outcome_of(work) if rank() == 0 else None)
+    outcome: Any = broadcast(_outcome_of(work) if rank() == 0 else None)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -26,6 +26,7 @@ from .dry_run import Stopwatch
 from .engines import fit_deepspeed, require_same_engine, whole_weights
 from .folder import RunFolder
 from .guard import Guard
+from .inputs import checksum_of_sources, open_sources
 from .mixing import Mixture
 from .models import base_checksum, build_model, merge_adapter, model_config, stop_at_end_of_turn, with_lora
 from .muon import MuonFactory
@@ -37,8 +38,8 @@ from .processes import on_each, on_main
 from .progress import Report, duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
-from .sources import Source, as_recorded, parse_sources
-from .texts import Texts, checksum_of_sources, open_sources
+from .sources import Source, as_recorded, chosen_sources, parse_sources
+from .texts import Texts
 from .trainer import RecipeTrainer
 from .uploads import Uploads
 from .validation import metric_name
@@ -68,12 +69,8 @@ def train(
         The `eval_loss` and `eval_perplexity` of the saved model and, with several sources, each one's
         `eval_NAME_loss` and `eval_NAME_perplexity`. From a dry run: `parameters`, `tokens`, `bytes` and `seconds`.
     """
-    given = parse_sources(source)
-    if not (sources := given or parse_sources(recipe.data.sources)):
-        raise InputError("There is no text to train on. Give --data, or list data.sources in the recipe.")
-    if given and recipe.data.sources:
-        logger.warning("Left out the recipe's data.sources: --data takes their place.")
-    is_only_a_path = given and len(given) == len(given[0]) == 1
+    sources = chosen_sources(source, recipe.data.sources)
+    is_only_a_path = bool(parse_sources(source)) and len(sources) == len(sources[0]) == 1
     recorded = [] if is_only_a_path else [as_recorded(source) for source in sources]
     recipe = dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, sources=recorded))
     with ExitStack() as exits:
@@ -187,7 +184,6 @@ class _Run:
         return folder, texts, base, checkpoint
 
     def _pack(self, texts: Texts, folder: RunFolder) -> Mixture:
-        logger.info("Tokenizing.")
         return texts.pack(self.config.training_length, data_seed(self.args), shuffle_files=folder.format > 1)
 
     def _trainer(self, on_ready: Callable[[], None]) -> RecipeTrainer:

@@ -1,6 +1,7 @@
 """A run's sources of text, as a recipe or `--data` names them."""
 
 import difflib
+import logging
 import math
 import os
 import re
@@ -11,6 +12,8 @@ from ..errors import InputError
 from ..hub.privacy import public_name
 from ..support.loading import StrPath
 from .values import Unquoted, convert, normal_key
+
+logger = logging.getLogger(__name__)
 
 # A path, or a mapping with the `path` and what this source does not share with the others.
 Source = StrPath | Mapping[str, Any]
@@ -25,6 +28,15 @@ def parse_sources(sources: Any) -> list[dict[str, Any]]:
     if sources is None or (isinstance(sources, Unquoted) and sources.lower() in ("", "~", "null")):
         return []
     return [_parse(source) for source in (sources if isinstance(sources, list | tuple) else [sources])]
+
+
+def chosen_sources(given: Any, listed: Any) -> list[dict[str, Any]]:
+    """Those that are given, or else those that the recipe lists."""
+    if (sources := parse_sources(given)) and listed:
+        logger.warning("Left out the recipe's data.sources: --data takes their place.")
+    if not (sources := sources or parse_sources(listed)):
+        raise InputError("There is no text to train on. Give --data, or list data.sources in the recipe.")
+    return sources
 
 
 def as_recorded(source: dict[str, Any]) -> dict[str, Any]:

@@ -1,91 +1,85 @@
 """From a run's sources to its tokenizer and rows."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import Subset
 from transformers import PreTrainedTokenizerBase
 
 from ..data import Corpus, hold_out, pack_documents, train_tokenizer
-from ..data.caching import digest
-from ..data.corpus import Splits
-from ..data.parts import Documents, holds_chats, parts_of
+from ..data.parts import holds_chats, parts_of
+from ..data.prepared import Shards
 from ..data.sizes import estimated_characters, leading, tokens_per_character
 from ..data.templates import ensure_template
+from ..data.token_files import TokenFiles
 from ..errors import InputError
 from ..support.loading import UNLIMITED_LENGTH, load_tokenizer
+from .inputs import OpenSource
 from .mixing import Mixture, SourceRows
-from .recipe import DataSettings, Recipe
-from .sources import name_of
+from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class OpenSource:
-    """`options` are its own, and `data` the recipe's settings with those on top."""
-
-    name: str
-    options: dict[str, Any]
-    data: DataSettings
-    training: Corpus
-    validation: Corpus | None
-
-
-def open_sources(sources: list[dict[str, Any]], shared: DataSettings) -> list[OpenSource]:
-    opened, names = [], list(map(name_of, sources))
-    for index, (source, name) in enumerate(zip(sources, names, strict=True)):
-        options = {key: value for key, value in source.items() if key != "path"}
-        data = replace(shared, **{key: value for key, value in options.items() if key != "weight"})
-        name = name if names.count(name) == 1 else f"{name} ({index + 1})"
-        opened.append(OpenSource(name, options, data, *_splits(source["path"], data)))
-        if opened[-1].training in [earlier.training for earlier in opened[:-1]]:
-            raise InputError(f"{source['path']} is given twice. To see more of it, add a weight: PATH,weight=2.")
-    return opened
-
-
-def _splits(path: str, data: DataSettings) -> tuple[Corpus, Corpus | None]:
-    """The training split, and the validation split if there is one."""
-    reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding", "streaming")}
-    splits = Splits(path, **reading)
-    training = splits.open(data.split or ("train" if "train" in splits.names else None))
-    if data.validation_split is not None:
-        return training, splits.open(data.validation_split, option="data.validation_split")
-    validation = splits.open("validation") if "validation" in splits.names else None
-    return training, None if validation == training else validation
-
-
-def checksum_of_sources(sources: list[OpenSource]) -> str:
-    if len(sources) == 1 and not sources[0].options:
-        return sources[0].training.identity
-    return digest([(source.training.identity, sorted(source.options.items())) for source in sources])
+# As for text, the share that is held out is one of the first so many tokens.
+_TOKENS_TO_HOLD_OUT_OF = 50_000_000
 
 
 @dataclass(frozen=True)
 class Text:
-    """One source's text. Its size in `characters` is an estimate, made only where it is needed."""
+    """One source's documents, or its tokens. Its size in `characters` is an estimate, made only where it is needed."""
 
     source: OpenSource
-    training: Documents
-    validation: Documents
+    training: Any
+    validation: Any
     characters: float
     are_chats: bool
 
     @classmethod
     def of(cls, source: OpenSource, needs_size: bool) -> "Text":
-        data = source.data
-        if source.validation is None:
-            training, validation = hold_out(source.training, data.validation_fraction)
+        data, validation = source.data, source.validation
+        if not isinstance(source.training, Corpus):
+            return cls(source, source.training, validation, 1, source.prepared_chats)
+        sides: tuple[Any, Any] = source.training, validation
+        if validation is None:
+            sides = hold_out(source.training, data.validation_fraction)
         else:
-            training, validation = source.training, source.validation
             splits = data.split or "train", data.validation_split or "validation"
             logger.info("Training on the split %r, and validating on %r.", *splits)
-        if next(parts_of(validation), None) is None:
+        if next(parts_of(sides[1]), None) is None:
             raise InputError(f"{source.name} has too few chats to hold one out for validation. Add some.")
         size = estimated_characters(source.training) if needs_size else 1
-        return cls(source, training, validation, size, holds_chats(training))
+        return cls(source, *sides, size, holds_chats(sides[0]))
+
+    @property
+    def is_tokenized(self) -> bool:
+        return not isinstance(self.source.training, Corpus)
+
+    def packed_rows(self, tokenizer: Any, length: int, training_length: int, **order: Any) -> tuple[Any, Any]:
+        """For training and for validation."""
+        data = self.source.data
+        logger.info("Tokenizing.")
+        shared = {name: getattr(data, name) for name in ("separate_documents", "keep_special_tokens")}
+        rows = pack_documents(self.training, tokenizer, length, training_length=training_length, **shared, **order)
+        return rows, pack_documents(self.validation, tokenizer, length, keep_remainder=True, **shared)
+
+    def stored_rows(self, tokenizer: Any, length: int) -> tuple[Any, Any]:
+        """Of a source that is tokenized. Without a split for validation, its last rows serve."""
+        data = self.source.data
+        rows, held_out = (
+            x and x.rows(tokenizer, length, data.separate_documents) for x in (self.training, self.validation)
+        )
+        if held_out is None:
+            if not 0 < data.validation_fraction < 1:
+                raise InputError(f"The validation fraction must lie between 0 and 1; got {data.validation_fraction}.")
+            last = max(2, int(min(len(rows), _TOKENS_TO_HOLD_OUT_OF // length) * data.validation_fraction))
+            border = max(0, len(rows) - last)
+            rows, held_out = Subset(rows, range(border)), Subset(rows, range(border, len(rows)))
+        if not len(rows) or not len(held_out):
+            raise InputError(f"{self.source.name} has too few tokens for rows of {length:,} to train and validate on.")
+        return rows, held_out
 
 
 @dataclass(frozen=True)
@@ -94,19 +88,23 @@ class Texts:
     tokenizer: PreTrainedTokenizerBase
 
     @classmethod
-    def prepare(cls, recipe: Recipe, config: Any, sources: list[OpenSource], checkpoint: Path | None) -> "Texts":
+    def prepare(cls, recipe: Recipe, config: Any, sources: list[OpenSource], saved: Path | None) -> "Texts":
+        """`saved` is a folder in which an earlier try has left its tokenizer."""
         data = recipe.data
         texts = [Text.of(source, needs_size=data.streaming or len(sources) > 1) for source in sources]
         # Earlier releases saved none in FSDP's sharded checkpoints.
-        saved = checkpoint if checkpoint and (checkpoint / "tokenizer_config.json").exists() else None
-        if given := saved or data.tokenizer or recipe.start_from:
-            tokenizer = load_tokenizer(given)
-        else:
-            tokenizer = _new_tokenizer(texts, config.vocab_size, data.tokenizer_characters)
+        is_saved = saved is not None and (saved / "tokenizer_config.json").exists()
+        tokenizer = _tokenizer(recipe, config, texts, saved if is_saved else None)
         if recipe.start_from is not None and len(tokenizer) > config.vocab_size:
             raise InputError(f"The tokenizer has a larger vocabulary than the model in {recipe.start_from}.")
         if any(text.are_chats for text in texts):
             ensure_template(tokenizer)
+        for text in texts:
+            if isinstance(text.training, Shards):
+                _require_its_tokenizer(text, tokenizer)
+            for files in (text.training, text.validation):
+                if isinstance(files, TokenFiles) and saved is None:
+                    files.check(tokenizer)
         tokenizer.model_max_length = UNLIMITED_LENGTH
         return cls(texts, tokenizer)
 
@@ -117,23 +115,44 @@ class Texts:
         return has_chats and bool(self.tokenizer.chat_template)
 
     def pack(self, training_length: int, seed: int, shuffle_files: bool) -> Mixture:
-        sources = []
+        data = self.texts[0].source.data  # A source has none of these settings for itself.
+        sources, length = [], data.row_length or training_length
+        streaming = data.streaming and not self.texts[0].is_tokenized
         for index, text in enumerate(self.texts):
-            data, length = text.source.data, text.source.data.row_length or training_length
-            shared = {name: getattr(data, name) for name in ("separate_documents", "keep_special_tokens")}
-            order: dict[str, Any] = {"streaming": data.streaming, "seed": seed + index, "shuffle_files": shuffle_files}
-            rows = pack_documents(
-                text.training, self.tokenizer, length, training_length=training_length, **shared, **order
-            )
-            held_out = pack_documents(text.validation, self.tokenizer, length, keep_remainder=True, **shared)
+            if text.is_tokenized:
+                rows, held_out = text.stored_rows(self.tokenizer, length)
+            else:
+                order = {"streaming": streaming, "seed": seed + index, "shuffle_files": shuffle_files}
+                rows, held_out = text.packed_rows(self.tokenizer, length, training_length, **order)
             count = min(len(held_out), max(1, data.validation_tokens // length // len(self.texts)))
-            held_out = held_out.select([row * len(held_out) // count for row in range(count)])
-            if data.streaming:
+            held_out = Subset(held_out, [row * len(held_out) // count for row in range(count)])
+            if streaming:
                 size = max(1, round(text.characters * tokens_per_character(text.training, self.tokenizer) / length))
             else:
                 size = len(rows)
             sources.append(SourceRows(text.source.name, rows, held_out, size))
-        return Mixture(sources, _weights(self.texts), length, data.streaming)
+        return Mixture(sources, _weights(self.texts), length, streaming)
+
+
+def _tokenizer(recipe: Recipe, config: Any, texts: list[Text], saved: Path | None) -> PreTrainedTokenizerBase:
+    prepared = next((text.training.folder for text in texts if isinstance(text.training, Shards)), None)
+    if not (given := saved or recipe.data.tokenizer or recipe.start_from or prepared):
+        for text in texts:
+            if text.is_tokenized:
+                raise InputError(f"{text.source.name} holds token ids. Give the --tokenizer that made them.")
+        return _new_tokenizer(texts, config.vocab_size, recipe.data.tokenizer_characters)
+    if (tokenizer := load_tokenizer(given)).eos_token_id is None:
+        raise InputError("The tokenizer has no eos_token to end documents with. Choose one that has.")
+    return tokenizer
+
+
+def _require_its_tokenizer(text: Text, tokenizer: Any) -> None:
+    def rules(tokenizer: Any) -> Any:
+        return tokenizer.get_vocab(), tokenizer.eos_token_id, text.are_chats and tokenizer.chat_template
+
+    if rules(load_tokenizer(text.training.folder)) != rules(tokenizer):
+        remedy = "Prepare it with the --tokenizer or --from of this run, or of the run's other prepared data."
+        raise InputError(f"{text.training.folder} was prepared with another tokenizer. {remedy}")
 
 
 def _weights(texts: list[Text]) -> list[float] | None:

@@ -1,0 +1,50 @@
+"""Stretches of text that are packed apart from each other, so that any process can take any of them."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ..errors import NothingToLearn
+from .parts import Part
+from .rows import ChatRows, TextRows
+from .shards import as_table
+
+logger = logging.getLogger(__name__)
+
+# What a part counts for beside its text, so that a chunk of very short documents is not far larger in memory.
+_CHARACTERS_PER_PART = 64
+
+
+class Chunk(NamedTuple):
+    parts: list[Part]
+    starts_inside: bool  # Whether its first document began in the chunk before.
+
+    @property
+    def ends_inside(self) -> bool:
+        return bool(self.parts) and self.parts[-1]["continues"]
+
+
+def take_chunk(parts: Iterator[Part], characters: int, starts_inside: bool) -> Chunk:
+    """Reads no part beyond those that it returns. A chunk without any means that there are no more."""
+    taken = []
+    for part in parts:
+        taken.append(part)
+        if (characters := characters - len(part["text"]) - _CHARACTERS_PER_PART) <= 0:
+            break
+    return Chunk(taken, starts_inside)
+
+
+def pack_chunk(chunk: Chunk, packer: TextRows | ChatRows) -> pa.Table:
+    """The last row is kept, though it is short."""
+    if isinstance(packer, TextRows):
+        packer = replace(packer, keep_remainder=True, starts_inside=chunk.starts_inside)
+    try:
+        rows = list(packer.rows([chunk.parts]))
+    except NothingToLearn as error:  # The other chunks may have enough.
+        rows = []
+        if isinstance(packer, ChatRows):
+            logger.warning("%s", error)
+    return as_table(rows, len(packer.tokenizer), isinstance(packer, ChatRows))

@@ -1,0 +1,61 @@
+"""A folder that `xpos-hf prepare` has written: a tokenizer, shards of packed rows, and the record that lists them."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import ConcatDataset
+
+from ..errors import InputError
+from .caching import digest
+from .shards import ShardRows
+
+RECORD, FORMAT = "_prepared.json", 1
+SPLITS = ("train", "validation")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
+        if record["format"] > FORMAT:
+            raise InputError(f"{folder} was prepared by a newer xpos-hf. Upgrade to use it.")
+        return {key: record[key] for key in ("format", "finished", "identity", "row_length", "sources")}
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        raise InputError(f"{folder / RECORD} is damaged. Prepare the data again, with --overwrite.") from None
+
+
+def finished_record(folder: Path) -> dict[str, Any]:
+    if not (record := read_record(folder))["finished"]:
+        raise InputError(f"{folder} is not fully prepared. Wait for `xpos-hf prepare`, or run it again to go on.")
+    return record
+
+
+@dataclass(frozen=True)
+class Shards:
+    """One split of one source. It asks its own disk each time, since another node's copy may differ."""
+
+    folder: Path
+    source: int
+    split: str
+
+    @property
+    def identity(self) -> str:
+        listed = self._listed()
+        for shard in listed:
+            if not os.path.isfile(file := self.folder / shard["file"]) or os.path.getsize(file) != shard["bytes"]:
+                raise InputError(f"{file} is missing or damaged. Copy it again, or remove it and rerun `prepare`.")
+        return digest([shard["checksum"] for shard in listed])
+
+    def rows(self, tokenizer: Any, row_length: int, separate_documents: bool) -> Any:
+        if (prepared := finished_record(self.folder)["row_length"]) != row_length:
+            remedy = f"Set data.row_length={prepared}, or prepare it again with this recipe."
+            raise InputError(
+                f"{self.folder} has rows of {prepared:,} tokens, not the recipe's {row_length:,}. {remedy}"
+            )
+        shards = [(str(self.folder / shard["file"]), shard["rows"]) for shard in self._listed()]
+        return ConcatDataset([ShardRows(*x, row_length, separate_documents) for x in shards])  # type: ignore[misc]
+
+    def _listed(self) -> list[dict[str, Any]]:
+        return finished_record(self.folder)["sources"][self.source][self.split]

@@ -1,0 +1,163 @@
+"""Writing a corpus's shards with any number of workers, on any number of machines that share the folder.
+
+The files are read in batches, and a batch's text is cut into chunks, each of which becomes a shard. Neither depends on
+who does the work, and a shard appears whole or not at all. So locks only spare workers from doing one thing twice.
+"""
+
+import os
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from ..support.folders import writing_to
+from ..support.workers import is_orphan
+from .chunks import pack_chunk, take_chunk
+from .parts import Part, parts_of
+from .rows import ChatRows, TextRows
+from .shards import as_bytes, mapped
+
+# The folder of locks, drafts and each finished batch's number of shards.
+PROGRESS = ".xpos-progress"
+
+SHARD_CHARACTERS, _BATCH_BYTES = 16_000_000, 64_000_000
+
+
+@dataclass(frozen=True)
+class FileBatch:
+    """Some of the files of `documents`, or with `None` all. Its shards are `{name}-00000.arrow` and so on."""
+
+    folder: Path
+    name: str
+    documents: Any
+    indices: Sequence[int] | None
+    packer: TextRows | ChatRows
+
+    @property
+    def shards(self) -> list[Path] | None:
+        """`None` until it has been read to its end."""
+        try:
+            return [self._shard(index) for index in range(int(self._note("count").read_text()))]
+        except FileNotFoundError:
+            return None
+
+    @property
+    def is_done(self) -> bool:
+        return self.shards is not None and all(shard.exists() for shard in self.shards or ())
+
+    def write_if_free(self) -> None:
+        with _lock(self._note("lock"), wait=False) as is_ours:
+            if is_ours:
+                self.write()
+
+    def write(self) -> None:
+        """Those shards that are missing, and that nobody else is writing."""
+        if self.is_done:
+            return
+        parts, starts_inside = self._parts(), False
+        for index in count():
+            if is_orphan():
+                raise SystemExit
+            if not (chunk := take_chunk(parts, SHARD_CHARACTERS, starts_inside)).parts:
+                return self._publish(self._note("count"), str(index).encode())
+            with _lock(self._note(f"{index}.lock"), wait=False) as is_ours:
+                if is_ours and not self._shard(index).exists():
+                    self._publish(self._shard(index), as_bytes(_described(pack_chunk(chunk, self.packer))))
+            starts_inside = chunk.ends_inside
+            del chunk  # Or two would be in memory at once.
+
+    def wait(self) -> None:
+        """Until the workers that hold its missing shards have written them, or have died."""
+        for index, shard in enumerate(self.shards or ()):
+            if not shard.exists():
+                with _lock(self._note(f"{index}.lock"), wait=True):
+                    pass
+
+    def _parts(self) -> Iterator[Part]:
+        if self.indices is None:
+            return parts_of(self.documents)
+        return map(itemgetter(1), self.documents.parts_in(self.indices))
+
+    def _shard(self, index: int) -> Path:
+        return self.folder / f"{self.name}-{index:05}.arrow"
+
+    def _note(self, kind: str) -> Path:
+        return self.folder / PROGRESS / f"{self.name.replace('/', '-')}.{kind}"
+
+    def _publish(self, path: Path, content: bytes) -> None:
+        draft = self._note(f"{uuid.uuid4().hex}.draft")
+        with writing_to(self.folder, "Make room, and the same command goes on."), draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        path.parent.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):  # Another worker has finished the whole, and has tidied up.
+            os.replace(draft, path)
+
+
+def batches_of(files: Sequence[str]) -> list[range]:
+    """Small files go together, so that shards are not small. A remote file goes alone: its size takes a request."""
+    batches, first, size = [], 0, 0
+    for index, file in enumerate(files, 1):
+        size += _BATCH_BYTES if "://" in file else os.path.getsize(file)
+        if size >= _BATCH_BYTES or index == len(files):
+            batches.append(range(first, index))
+            first, size = index, 0
+    return batches
+
+
+def write_shards(batches: Sequence[FileBatch]) -> None:
+    """One worker's task: first the batches that nobody has, then help with the others. It ends when all are done."""
+    for batch in batches:
+        batch.write_if_free()
+    while batches := [batch for batch in batches if not batch.is_done]:
+        for batch in batches:
+            batch.write()
+        for batch in batches:
+            batch.wait()
+
+
+def tidy_up(folder: Path) -> None:
+    """Once all is done. The counts stay, so that a shard which gets lost is soon written again."""
+    for note in (folder / PROGRESS).iterdir():
+        if note.suffix in (".lock", ".draft"):
+            note.unlink(missing_ok=True)
+
+
+def description_of(shard: Path) -> dict[str, int] | None:
+    """Its `rows`, `tokens` and `checksum`, or `None` for a file that is not as we wrote it."""
+    with suppress(pa.ArrowException, OSError, KeyError, TypeError):
+        table = pa.ipc.open_stream(mapped(str(shard))).read_all()
+        facts = {name: int(table.schema.metadata[f"xpos_{name}".encode()]) for name in ("rows", "tokens", "checksum")}
+        return facts if facts["rows"] == len(table) else None
+    return None
+
+
+def _described(table: pa.Table) -> pa.Table:
+    checksum, columns = 0, [column.combine_chunks().flatten() for column in table.columns]
+    for column in columns:
+        checksum = zlib.crc32(column.to_numpy(zero_copy_only=False), checksum)
+    facts = {"rows": len(table), "tokens": len(columns[0]), "checksum": checksum}
+    return table.replace_schema_metadata({f"xpos_{name}": str(value) for name, value in facts.items()})
+
+
+@contextmanager
+def _lock(path: Path, wait: bool) -> Iterator[bool]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=wait)
+    except Timeout:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        lock.release()

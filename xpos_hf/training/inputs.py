@@ -1,0 +1,85 @@
+"""A run's sources, opened: text, prepared rows, or ids from elsewhere."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..data import Corpus, prepared
+from ..data.caching import digest
+from ..data.corpus import Splits
+from ..data.prepared import Shards
+from ..data.token_files import TokenFiles
+from ..errors import InputError
+from .recipe import DataSettings
+from .sources import name_of
+
+Split = Corpus | Shards | TokenFiles
+
+
+@dataclass(frozen=True)
+class OpenSource:
+    """`options` are its own, and `data` the recipe's settings with those on top."""
+
+    name: str
+    options: dict[str, Any]
+    data: DataSettings
+    training: Split
+    validation: Split | None
+    prepared_chats: bool = False
+
+
+def open_sources(sources: list[dict[str, Any]], shared: DataSettings) -> list[OpenSource]:
+    opened: list[OpenSource] = []
+    for source in sources:
+        options = {key: value for key, value in source.items() if key != "path"}
+        data = replace(shared, **{key: value for key, value in options.items() if key != "weight"})
+        if ((folder := Path(source["path"]).expanduser()) / prepared.RECORD).is_file():
+            new = list(_prepared(folder, options, data))
+        else:
+            new = [OpenSource(name_of(source), options, data, *_splits(source["path"], data))]
+        if new[0].training in [earlier.training for earlier in opened]:
+            raise InputError(f"{source['path']} is given twice. To see more of it, add a weight: PATH,weight=2.")
+        opened += new
+    names = [source.name for source in opened]
+    opened = [x if names.count(x.name) == 1 else replace(x, name=f"{x.name} ({at})") for at, x in enumerate(opened, 1)]
+    is_text = [isinstance(source.training, Corpus) for source in opened]
+    if shared.streaming and any(is_text) and not all(is_text):
+        raise InputError(f"{names[is_text.index(False)]} is tokenized, and cannot be mixed with a stream. Prepare all.")
+    return opened
+
+
+def checksum_of_sources(sources: list[OpenSource]) -> str:
+    if len(sources) == 1 and not sources[0].options:
+        return sources[0].training.identity
+    return digest([(source.training.identity, sorted(source.options.items())) for source in sources])
+
+
+def _splits(path: str, data: DataSettings) -> tuple[Split, Split | None]:
+    """The training split, and the validation split if there is one."""
+    reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding", "streaming")}
+    splits = Splits(path, **reading)
+    training, validation = splits.open(data.split or ("train" if "train" in splits.names else None)), None
+    if data.validation_split is not None:
+        validation = splits.open(data.validation_split, option="data.validation_split")
+    elif "validation" in splits.names and splits.open("validation") != training:
+        validation = splits.open("validation")
+    if (ids := TokenFiles.of(training, data.text_column)) is not None:
+        return ids, validation and TokenFiles(validation)
+    return training, validation
+
+
+def _prepared(folder: Path, options: dict[str, Any], data: DataSettings) -> Iterator[OpenSource]:
+    """Each source that went into the folder. A weight for the folder is shared out among them."""
+    if others := sorted(options.keys() - {"weight"}):
+        raise InputError(f"{folder} is prepared already, so {others[0]} can no longer act on it. Leave it out.")
+    listed = prepared.finished_record(folder)["sources"]
+    is_weighted = any(entry["weight"] for entry in listed)
+    weights = [entry["weight"] or 1 if is_weighted else sum(x["rows"] for x in entry["train"]) for entry in listed]
+    if options:
+        weights = [weight / sum(weights) * options["weight"] for weight in weights]
+    for index, (entry, weight) in enumerate(zip(listed, weights, strict=True)):
+        own = replace(data, keep_special_tokens=entry["keep_special_tokens"])
+        training, validation = (Shards(folder, index, split) for split in prepared.SPLITS)
+        weighting = {"weight": weight} if options or is_weighted else {}
+        yield OpenSource(entry["name"], weighting, own, training, validation, entry["chats"])
