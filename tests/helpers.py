@@ -176,10 +176,10 @@ def during_step(monkeypatch, step, action):
     return taken
 
 
-def stop_at(step, recipe, corpus, folder, number=signal.SIGTERM):
+def stop_at(step, recipe, corpus, folder, number=signal.SIGTERM, **options):
     with pytest.MonkeyPatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
         during_step(patch, step, lambda: os.kill(os.getpid(), number))
-        train(recipe, corpus, folder)
+        train(recipe, corpus, folder, **options)
 
 
 def write(folder, files):

@@ -48,7 +48,7 @@ PRIVATE_NAMES = {
     "training/models.py": {"transformers.configuration_utils": "_attn_implementation"},
     "training/trainer.py": {
         "transformers.trainer": "_get_train_sampler _issue_warnings_after_load _maybe_log_save_evaluate "
-        "_prepare_inputs _run_epoch _save _save_checkpoint"
+        "_prepare_inputs _run_epoch _save _save_checkpoint _train_batch_size"
     },
     "serve/engine.py": {
         SERVING: "_build_continuous_batching_kwargs _start_continuous_batching",

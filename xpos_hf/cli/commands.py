@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 
-_READING = "Reading the data"
+_READING, _CONTINUING = "Reading the data", "Changing a run on its way"
 Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.", show_default=False)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
 _SOURCE = "A file, a folder, a glob or a Hub dataset."
@@ -140,6 +140,15 @@ def train(
     tokenizer: Tokenizer = None,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, a packed row and the time, and stop.")] = False,
+    continue_run: Annotated[
+        bool, Option("--continue", help="Go on, with another learning rate or length.", rich_help_panel=_CONTINUING)
+    ] = False,
+    checkpoint: Annotated[
+        str | None, Option(help="A step, or any run's checkpoint. By default the last.", rich_help_panel=_CONTINUING)
+    ] = None,
+    skip_batches: Annotated[
+        int, Option(min=0, metavar="N", help="Leave out the data of N steps.", rich_help_panel=_CONTINUING)
+    ] = 0,
     text_column: TextColumn = None,
     split: Split = None,
     config: Config = None,
@@ -159,7 +168,8 @@ def train(
     reading = reading_options(len(data or ()), text_column, split, config, separator, encoding)
     reading |= _given(tokenizer=tokenizer, streaming=streaming or None, keep_special_tokens=keep_special_tokens or None)
     chosen = recipe_with(recipe, settings, reading, _given(start_from=start_from) | training_overrides(device, dtype))
-    training.train(chosen, data, output, overwrite=overwrite, dry_run=dry_run)
+    change: dict[str, Any] = {"continue_run": continue_run, "checkpoint": checkpoint, "skip_batches": skip_batches}
+    training.train(chosen, data, output, overwrite=overwrite, dry_run=dry_run, **change)
 
 
 @_command("eval")

@@ -47,6 +47,7 @@ def write_training_card(
     recipe: dict[str, Any],
     sources: Sequence[str],
     outcome: Outcome | None,
+    changes: Sequence[Sequence[str]] = (),
 ) -> None:
     given, base = recipe["card"], recipe["start_from"]
     metadata = inherited_metadata(base) if base else {}
@@ -68,6 +69,7 @@ def write_training_card(
         data=as_text(given["data_name"] or ", ".join(sources)),
         notes=given["notes"] and as_text(given["notes"]),
         recipe=_fenced("yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)),
+        changes=changes and markdown_table(("After step", "Date", "Change"), changes),
         results=outcome and outcome.tables,
         sample=outcome and _fenced("text", f"{printable(outcome.sample).strip()}\n"),
     )

@@ -2,11 +2,20 @@
 
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..support.folders import UNFINISHED, remove_if_empty
-from ..support.manifest import MANIFEST, files_in, read_manifest, remove_files, set_aside, sizes_of, write_manifest
+from ..support.manifest import (
+    MANIFEST,
+    files_in,
+    own_files,
+    read_manifest,
+    remove_files,
+    set_aside,
+    sizes_of,
+    write_manifest,
+)
 
 _MARK = f"{UNFINISHED}checkpoint"
 
@@ -26,6 +35,14 @@ def seal(checkpoint: Path) -> None:
     (checkpoint / _MARK).unlink()
 
 
+def copy(source: Path, checkpoint: Path) -> None:
+    begin(checkpoint)
+    for name in own_files(source):
+        (checkpoint / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, checkpoint / name)
+    seal(checkpoint)
+
+
 def remove(checkpoint: Path) -> None:
     """What the user has added to it stays."""
     if (checkpoint / _MARK).exists():
@@ -36,9 +53,12 @@ def remove(checkpoint: Path) -> None:
         remove_if_empty(checkpoint)
 
 
-def rotate(folder: Path, limit: int | None, needed: Collection[Path]) -> None:
-    """Remove the oldest ones beyond `limit`, as Trainer would, but never the newest or one that is `needed`."""
-    whole = list(filter(is_whole, checkpoints_in(folder)))
+def rotate(folder: Path, limit: int | None, needed: Collection[Path], is_kept: Callable[[int], bool]) -> None:
+    """Remove the oldest ones beyond `limit`, as Trainer would, but never the newest or one that is `needed`.
+
+    Those whose step `is_kept` do not count.
+    """
+    whole = [x for x in checkpoints_in(folder) if is_whole(x) and not is_kept(step_of(x))]
     spare = [checkpoint for checkpoint in whole[:-1] if checkpoint.name not in {path.name for path in needed}]
     for checkpoint in spare[: max(len(whole) - limit, 0)] if limit and limit > 0 else ():
         remove(checkpoint)

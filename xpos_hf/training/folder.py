@@ -5,22 +5,28 @@ command resumes it, until the model of its last step is saved: only that marks i
 """
 
 import copy
+import dataclasses
 import json
 import logging
+import os
+import shutil
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..support.folders import RUN_RECORD, require_unused, write_atomically
-from ..support.manifest import adopt, own_files, remove_files, write_manifest
+from ..support.manifest import MANIFEST, adopt, own_files, remove_files, write_manifest
 from . import checkpoints
 from .adamw import FORMAT_1_SETTINGS
+from .changes import Change, Continuation, with_change
 from .recipe import Recipe, load_recipe, set_or_remove, settings_of
 
 logger = logging.getLogger(__name__)
 
-# Format 1 streamed files in their order, and its shipped recipes used AdamW. A run keeps the format that it began in.
-_FORMAT = 2
+# A run keeps the format that it began in. In format 1, a stream read its files in their order, and the shipped recipes
+# used AdamW. Up to format 2, a stream saved no place.
+_FORMAT = 3
 _BASE = "the weights to start from"
 
 # Settings that change the weights by rounding at most, and so may change when a run is resumed.
@@ -36,41 +42,81 @@ _INCIDENTAL = (
 
 
 class RunFolder:
-    def __init__(self, path: Path, recipe: Recipe, data: str, base: str | None, devices: int, overwrite: bool) -> None:
-        """Refuses a folder that this run may not use. `data` and `base` are checksums."""
+    """Refuses a folder that this run may not use. `data` and `base` are checksums."""
+
+    def __init__(
+        self,
+        path: Path,
+        recipe: Recipe,
+        data: str,
+        base: str | None,
+        devices: int,
+        overwrite: bool,
+        continuation: Continuation | None = None,
+    ) -> None:
         self.path, self.resumes, self.recipe, self.format = path, False, recipe, _FORMAT
+        self.checkpoint: Path | None = None
+        self.changes: list[Change] = []
         self._inputs = {"the data": data} | ({_BASE: base} if base else {})
-        self._devices = devices
-        if not (path / RUN_RECORD).is_file():
+        self._devices, self._overwrite, self._goes_back = devices, overwrite, False
+        if continuation is not None and not self._has_begun(continuation):
+            self._continue(continuation)
+        elif not (path / RUN_RECORD).is_file():
             require_unused(path, "Choose a new or empty folder: --overwrite replaces only an earlier run.")
-            return
-        try:
-            record = _read_record(path)
-            begun = _as_begun(recipe, record["identity"]) if record["format"] == 1 else recipe
-            self._check_resumable(record, begun)
-        except InputError:
-            if not overwrite:
-                raise
         else:
-            self.resumes, self.recipe, self.format = True, begun, record["format"]
-            if begun != recipe:
-                logger.warning("The recipe has changed since this run began. The run keeps its own settings.")
+            try:
+                self._resume(_read_record(path))
+            except InputError:
+                if not overwrite or continuation is not None:
+                    raise
+        if self.recipe != recipe:
+            logger.warning("The recipe has changed since this run began. The run keeps its own settings.")
 
     def _identity(self, recipe: Recipe) -> dict[str, Any]:
         devices = {} if recipe.training.get("tokens_per_step") else {"the number of devices": self._devices}
         return _identity_of(recipe) | self._inputs | devices
 
-    def _check_resumable(self, record: dict[str, Any], recipe: Recipe) -> None:
-        remedy = "Choose another --output, or pass --overwrite to replace it."
-        if record["format"] > _FORMAT:
-            raise InputError(f"{self.path} was written by a newer xpos-hf. Upgrade to resume it.")
-        if record["finished"]:
-            further = f"To train its model further, give --from {self.path} and another --output."
-            raise InputError(f"{self.path} holds a finished run. {further} To start afresh there, pass --overwrite.")
+    def _compare(self, record: dict[str, Any]) -> tuple[Recipe, dict[str, Any], dict[str, Any]]:
+        """Our recipe as the recorded run would have it, our identity with that, and the run's."""
+        recipe = _as_begun(self.recipe, record["identity"]) if record["format"] == 1 else self.recipe
         ours = self._identity(recipe)
-        theirs = {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
-        if changed := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key)):
+        return recipe, ours, {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
+
+    def _differences(self, record: dict[str, Any]) -> list[str]:
+        _, ours, theirs = self._compare(record)
+        return sorted(key for key in theirs | ours if theirs.get(key) != ours.get(key))
+
+    def _resume(self, record: dict[str, Any]) -> None:
+        if record["finished"]:
+            further = f"To train it further, raise training.max_steps with --continue, or give --from {self.path} and "
+            afresh = "To start afresh there, pass --overwrite."
+            raise InputError(f"{self.path} holds a finished run. {further}another --output. {afresh}")
+        if changed := self._differences(record):
+            remedy = "To go on with another schedule, pass --continue. Else choose another --output, or --overwrite it."
             raise InputError(f"{self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
+        self.resumes, self.recipe, self.format = True, self._compare(record)[0], record["format"]
+        self.checkpoint = checkpoints.last_whole_checkpoint(self.path)
+        self.changes = record["changes"] if self.checkpoint else []
+
+    def _has_begun(self, asked: Continuation) -> bool:
+        """Whether there is nothing new to it, as when a job is queued again. It then resumes, and does not go back."""
+        if not (self.path / RUN_RECORD).is_file() or checkpoints.last_whole_checkpoint(self.path) is None:
+            return False
+        record = _read_record(self.path)
+        last = [Continuation(change.asked_for, change.skipped_batches) for change in record["changes"][-1:]]
+        return asked in (*last, Continuation(None, 0)) and not self._differences(record)
+
+    def _continue(self, asked: Continuation) -> None:
+        self.checkpoint = asked.find_checkpoint(self.path)
+        self.resumes = self._goes_back = self.checkpoint.parent.resolve() == self.path.resolve()
+        if not self.resumes and not (self.path / RUN_RECORD).is_file():
+            require_unused(self.path)
+        elif not (self.resumes or self._overwrite) and _has_weights(self.path):
+            raise InputError(f"{self.path} holds a run. Choose another --output, or pass --overwrite to replace it.")
+        record, step = _read_record(self.checkpoint.parent), checkpoints.step_of(self.checkpoint)
+        (self.recipe, ours, theirs), self.format = self._compare(record), record["format"]
+        keeps = self.resumes and not self._overwrite
+        self.changes = with_change(record["changes"], theirs, ours, step, asked, keeps)
 
     def claim(self) -> None:
         """Clear away what an earlier run wrote, or what a stopped one left broken. The user's own files stay."""
@@ -79,17 +125,42 @@ class RunFolder:
         for checkpoint in checkpoints.checkpoints_in(self.path):
             if not self.resumes or not checkpoints.is_whole(checkpoint):
                 checkpoints.remove(checkpoint)
+        if self._goes_back:
+            self._clear_what_came_later()
         if not self.resumes:
             remove_files(self.path, own_files(self.path))
         self._record(finished=False)
         if not self.resumes:
             write_manifest(self.path, {})
+        if not self.resumes and self.checkpoint is not None:  # The other run may delete its own.
+            checkpoints.copy(self.checkpoint, self.path / self.checkpoint.name)
+
+    def _clear_what_came_later(self) -> None:
+        """Without `overwrite`, it moves into a subfolder, which is then a run of its own."""
+        ours = filter(checkpoints.is_whole, checkpoints.checkpoints_in(self.path))
+        later = [checkpoint for checkpoint in ours if checkpoints.step_of(checkpoint) > self.changes[-1].step]
+        if not later and not _read_record(self.path)["finished"]:
+            return
+        if self._overwrite:
+            for checkpoint in later:
+                checkpoints.remove(checkpoint)
+            remove_files(self.path, own_files(self.path))
+        else:
+            aside = next(path for n in count(1) if not os.path.lexists(path := self.path / f"before-change-{n}"))
+            aside.mkdir()
+            for name in (RUN_RECORD, MANIFEST):
+                shutil.copy(self.path / name, aside)
+            for name in (*(checkpoint.name for checkpoint in later), *own_files(self.path)):
+                os.renames(self.path / name, aside / name)
+            logger.info("What came after step %d is now in %s.", self.changes[-1].step, aside)
+        write_manifest(self.path, {})
 
     def finish(self) -> None:
         self._record(finished=True)
 
     def _record(self, finished: bool) -> None:
         record = {"format": self.format, "finished": finished, "identity": self._identity(self.recipe)}
+        record["changes"] = [dataclasses.asdict(change) for change in self.changes]
         write_atomically(self.path / RUN_RECORD, json.dumps(record, indent=2))
 
 
@@ -102,13 +173,20 @@ def is_finished(path: Path, recipe: Recipe) -> bool:
     return record["finished"] and settings == _identity_of(recipe)
 
 
+def _has_weights(path: Path) -> bool:
+    return _read_record(path)["finished"] or checkpoints.last_whole_checkpoint(path) is not None
+
+
 def _read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads((path / RUN_RECORD).read_text(encoding="utf-8"))
-        identity = _essential(record["identity"])  # Earlier releases recorded more.
-        return {"format": record["format"], "finished": record["finished"], "identity": identity}
+        if record["format"] <= _FORMAT:
+            identity = _essential(record["identity"])  # Earlier releases recorded more.
+            changes = [Change(**change) for change in record.get("changes", ())]
+            return {key: record[key] for key in ("format", "finished")} | {"identity": identity, "changes": changes}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path / RUN_RECORD} is damaged. Choose another --output, or pass --overwrite.") from None
+    raise InputError(f"{path} was written by a newer xpos-hf. Upgrade to resume it.")
 
 
 def _as_begun(recipe: Recipe, identity: dict[str, Any]) -> Recipe:

@@ -1,4 +1,4 @@
-"""What stops a run early: a signal, or numbers that are not finite."""
+"""What stops a run early, or may soon: a signal, numbers that are not finite, or a spike."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from ..support.signals import StopRequest
 from . import checkpoints
 from .engines import own_part
 from .processes import gather, on_main
+from .spikes import Spikes
 
 
 class Guard(TrainerCallback):
@@ -20,6 +21,11 @@ class Guard(TrainerCallback):
 
     def __init__(self, on_ready: Callable[[], None], request: StopRequest) -> None:
         self.on_ready, self.request, self.stop_signal = on_ready, request, 0
+        self.spikes = Spikes()
+
+    def note(self, args: Any, step: int, loss: float, norm: float | None) -> None:
+        if args.process_index == 0:
+            self.spikes.note(step, loss, norm, Path(args.output_dir))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.compute_steps(args, state.max_steps)  # A resumed state holds the earlier intervals.
@@ -35,8 +41,9 @@ class Guard(TrainerCallback):
         self._check_weights(args, state, control, model, False)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        self.spikes.tell(Path(args.output_dir))
         if not all(math.isfinite(logs.get(name, 0)) for name in ("loss", "eval_loss")):
-            raise _diverged(args, state)
+            raise self._diverged(args, state)
 
     def _agree_on_signal(self, args: Any) -> None:
         """A signal may reach the processes at different steps, or only one of them."""
@@ -50,11 +57,19 @@ class Guard(TrainerCallback):
         if control.should_save or is_last or self.stop_signal:
             control.should_log = True
             if not all(gather(all(bool(own_part(weight).isfinite().all()) for weight in model.parameters()))):
-                raise _diverged(args, state)
+                raise self._diverged(args, state)
 
+    def _diverged(self, args: Any, state: Any) -> InputError:
+        self.spikes.tell(folder := Path(args.output_dir))
 
-def _diverged(args: Any, state: Any) -> InputError:
-    checkpoint = on_main(lambda: checkpoints.last_whole_checkpoint(Path(args.output_dir)))
-    kept = f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint had been saved yet."
-    remedy = "Try a lower training.learning_rate, with another --output or --overwrite."
-    return InputError(f"Stopped at step {state.global_step}: the loss is non-finite. {kept} {remedy}")
+        def last_good() -> Path | None:
+            if self.spikes.steps and self.spikes.checkpoint_before is not None:
+                return folder / f"checkpoint-{self.spikes.checkpoint_before}"
+            return checkpoints.last_whole_checkpoint(folder)
+
+        remedy = "No checkpoint had been saved yet. Try a lower training.learning_rate, with --overwrite."
+        if checkpoint := on_main(last_good):
+            way = f"--continue --checkpoint {checkpoints.step_of(checkpoint)}"
+            remedy = f"The last good checkpoint is {checkpoint}. Add {way}, and a lower training.learning_rate or "
+            remedy += "--skip-batches."
+        return InputError(f"Stopped at step {state.global_step}: the loss is non-finite. {remedy}")

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import datasets
@@ -11,11 +12,17 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Sampler
 
 
+class StreamedText(NamedTuple):
+    documents: Any
+    packer: Any
+
+
 class SourceRows(NamedTuple):
     name: str
     training: Any
     validation: Any
     size: int  # In training rows. That of a stream is an estimate.
+    streamed: StreamedText | None = None  # What a `Stream` reads, in place of `training`.
 
 
 class Batch(NamedTuple):
@@ -55,6 +62,10 @@ class Mixture:
     def steps_per_epoch(self, batch: Batch) -> int:
         return -(-self.size // batch.rows)
 
+    @property
+    def saves_its_place(self) -> bool:
+        return self.sources[0].streamed is not None
+
     def training_rows(self, batch: Batch, seed: int) -> Any:
         rows = [source.training for source in self.sources]
         if len(rows) == 1 and not batch.filler:
@@ -80,6 +91,27 @@ def _interleaved(streams: list[Any], shares: list[float], batch: Batch, empty: A
         yield from [empty] * batch.filler
 
 
+class Shifted(Sampler[int]):
+    """An order from which the first `shift` rows are left out. Its epochs stay as long, and so reach into the next."""
+
+    def __init__(self, order: Any, shift: int, epoch: Callable[[], int]) -> None:
+        self._order, self._shift, self._epoch = order, shift, epoch
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[int]:
+        first, start = divmod(self._epoch() * len(self) + self._shift, len(self))
+        return islice(chain.from_iterable(map(self._rows_of, (first, first + 1))), start, start + len(self))
+
+    def _rows_of(self, epoch: int) -> Iterator[int]:
+        if isinstance(self._order, _Order):
+            return self._order.rows_of(epoch)
+        if hasattr(self._order, "set_epoch"):
+            self._order.set_epoch(epoch)
+        return iter(self._order)
+
+
 class _Order(Sampler[int]):
     """An epoch of whole steps. Each source shows all its rows before any again, also from one epoch to the next."""
 
@@ -92,13 +124,15 @@ class _Order(Sampler[int]):
         return self._steps * (self._batch.rows + self._batch.filler)
 
     def __iter__(self) -> Iterator[int]:
-        # Accelerate's wrappers do not all pass `set_epoch` on.
-        epoch, count = self._step() // self._steps, self._steps * self._batch.rows
+        return self.rows_of(self._step() // self._steps)  # Accelerate's wrappers do not all pass `set_epoch` on.
+
+    def rows_of(self, epoch: int) -> Iterator[int]:
+        count = self._steps * self._batch.rows
         quotas = self._quotas(count)
         turns = np.random.default_rng([self._seed, epoch]).permutation(np.arange(len(quotas)).repeat(quotas))
         rows = np.empty(count, dtype=np.int64)
         for source, quota in enumerate(quotas):
-            rows[turns == source] = sum(self._sizes[:source]) + self._rows_of(source, epoch * quota, quota)
+            rows[turns == source] = sum(self._sizes[:source]) + self._stretch(source, epoch * quota, quota)
         filler = np.full((self._steps, self._batch.filler), sum(self._sizes))
         return map(int, np.hstack([rows.reshape(self._steps, -1), filler]).flat)
 
@@ -109,7 +143,7 @@ class _Order(Sampler[int]):
         borders = (wanted.cumsum() / wanted.sum() * (count - least * len(wanted))).round().astype(int)
         return least + np.diff(borders, prepend=0)
 
-    def _rows_of(self, source: int, start: int, count: int) -> np.ndarray:
+    def _stretch(self, source: int, start: int, count: int) -> np.ndarray:
         """A stretch of the source's endless sequence of shuffles."""
         size = self._sizes[source]
         passes = range(start // size, (start + count) // size + 1)

@@ -31,7 +31,9 @@ def model_config(recipe: Recipe, output: Path) -> Any:
     if recipe.start_from is None and not recipe.model:
         raise InputError("The recipe describes no model. Give it a model section, or a checkpoint with --from.")
     if recipe.start_from is not None and Path(recipe.start_from).resolve().is_relative_to(output.resolve()):
-        raise InputError(f"{output} holds the model to start from. Choose another --output.")
+        raise InputError(
+            f"{output} holds the model to start from. Choose another --output. Or use --continue --checkpoint."
+        )
     if recipe.lora.rank < 0 or (recipe.lora.rank and recipe.start_from is None):
         raise InputError("lora.rank must be 0, or positive with a checkpoint to tune: see --from.")
     try:

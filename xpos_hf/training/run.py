@@ -21,6 +21,7 @@ from ..support.signals import StopRequest, stop
 from ..support.terminal import console, printable
 from .agreement import require_same_files, require_same_recipe
 from .arguments import SETUP_ERRORS, data_seed, fit_batch, training_arguments, use_one_device
+from .changes import Continuation
 from .checkpoints import last_whole_checkpoint, step_of
 from .dry_run import Stopwatch
 from .engines import fit_deepspeed, require_same_engine, whole_weights
@@ -54,6 +55,9 @@ def train(
     *,
     overwrite: bool = False,
     dry_run: bool = False,
+    continue_run: bool = False,
+    checkpoint: StrPath | int | None = None,
+    skip_batches: int = 0,
 ) -> dict[str, float]:
     """Train, or resume, and leave the model, tokenizer, card, recipe and loss plot in `output`.
 
@@ -64,23 +68,32 @@ def train(
             `{"path": "chats.jsonl", "weight": 3}`. `None` takes the recipe's `data.sources`.
         overwrite: Replace a finished run, or another recipe's. A folder that holds no run is never replaced.
         dry_run: Only print the plan and a row of each source, and time a few steps. Nothing is written to `output`.
+        continue_run: Go on with the run in `output`, finished or not, although the recipe has another schedule. What
+            came after the checkpoint moves into a subfolder, or is deleted with `overwrite`.
+        checkpoint: With `continue_run`: a step, or the path of any run's checkpoint. By default the last.
+        skip_batches: With `continue_run`: leave out the data of so many steps.
 
     Returns:
         The `eval_loss` and `eval_perplexity` of the saved model and, with several sources, each one's
         `eval_NAME_loss` and `eval_NAME_perplexity`. From a dry run: `parameters`, `tokens`, `bytes` and `seconds`.
     """
+    if skip_batches < 0 or (not continue_run and (skip_batches or checkpoint is not None)):
+        raise InputError("--checkpoint and --skip-batches need --continue, and the batches must be 0 or more.")
+    asked = Continuation(None if checkpoint is None else str(checkpoint), skip_batches) if continue_run else None
     sources = chosen_sources(source, recipe.data.sources)
     is_only_a_path = bool(parse_sources(source)) and len(sources) == len(sources[0]) == 1
     recorded = [] if is_only_a_path else [as_recorded(source) for source in sources]
     recipe = dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, sources=recorded))
     with ExitStack() as exits:
-        run = _Run(recipe, sources, Path(output), exits)
+        run = _Run(recipe, sources, Path(output), asked, exits)
         return run.rehearse(overwrite) if dry_run else run.run(overwrite)
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, sources: list[dict[str, Any]], output: Path, exits: ExitStack) -> None:
-        self.sources, self.output, self.exits = sources, output, exits
+    def __init__(
+        self, recipe: Recipe, sources: list[dict[str, Any]], output: Path, asked: Continuation | None, exits: ExitStack
+    ) -> None:
+        self.sources, self.output, self.asked, self.exits = sources, output, asked, exits
         self.request, self.started = StopRequest(), False
         self.uploads: Uploads | None = None
         self._follow(recipe)
@@ -97,7 +110,7 @@ class _Run:
                     trainer = self._trainer(self._take_folder)
                     if checkpoint is not None:
                         on_main(lambda: require_same_engine(checkpoint, trainer.accelerator.state))
-                    trainer.train(resume_from_checkpoint=checkpoint and str(self.nodes.hand_out(checkpoint)))
+                    trainer.train(checkpoint and self.nodes.hand_out(checkpoint))
                 metrics = self._save(trainer)
             except (KeyboardInterrupt, SystemExit):
                 self._report_stop()
@@ -148,6 +161,8 @@ class _Run:
             self.config, self.parameters = model.config, model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
             self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon)
+        if checkpoint is not None and step_of(checkpoint) > self.plan.steps:
+            raise InputError(f"{checkpoint} is past the run's {self.plan.steps:,} steps. Raise training.max_steps.")
         if self.args.process_index == 0:
             console.print(printable(self.plan.describe()))
             self.plan.warn()
@@ -173,18 +188,18 @@ class _Run:
         if writes:
             self.exits.enter_context(locked(self.output))
         base, data = base_checksum(self.recipe), checksum_of_sources(sources)
-        folder = RunFolder(self.output, self.recipe, data, base, self.args.world_size, overwrite)
+        folder = RunFolder(self.output, self.recipe, data, base, self.args.world_size, overwrite, self.asked)
         if writes and self.recipe.training.get("push_to_hub"):
             self.uploads = Uploads(self.args, is_adapter=bool(self.recipe.lora.rank))
             self.exits.callback(self.uploads.wait, cancel=True)
-        checkpoint = last_whole_checkpoint(self.output) if folder.resumes else None
+        checkpoint = folder.checkpoint
         texts = Texts.prepare(self.recipe, self.config, sources, checkpoint)
         if checkpoint is not None:
             logger.info("Resuming from %s.", checkpoint)
         return folder, texts, base, checkpoint
 
     def _pack(self, texts: Texts, folder: RunFolder) -> Mixture:
-        return texts.pack(self.config.training_length, data_seed(self.args), shuffle_files=folder.format > 1)
+        return texts.pack(self.config.training_length, data_seed(self.args), folder.format)
 
     def _trainer(self, on_ready: Callable[[], None]) -> RecipeTrainer:
         tokenizer, first_row = self.texts.tokenizer, self.plan.mixture.validation_rows[0]["input_ids"]
@@ -195,6 +210,7 @@ class _Run:
             self.prompt,
             Guard(on_ready, self.request),
             self.nodes,
+            self.folder.changes,
             self.recipe.training.get("save_total_limit", 2),
             self.uploads,
             model=self.model,
@@ -262,7 +278,8 @@ class _Run:
     def _write_card(self, folder: Path, outcome: cards.Outcome | None) -> None:
         name, recipe = self.args.hub_model_id or self.output.resolve().name, dataclasses.asdict(self.recipe)
         sources = [source.name for source in self.plan.mixture.sources]
-        cards.write_training_card(folder, name, self.config, self.parameters, recipe, sources, outcome)
+        changes = [(f"{change.step:,}", change.date, change.describe()) for change in self.folder.changes]
+        cards.write_training_card(folder, name, self.config, self.parameters, recipe, sources, outcome, changes)
 
     def _report_stop(self) -> None:
         if self.args.process_index == 0 and (self.started or self.folder.resumes):

@@ -10,6 +10,7 @@ from torch.utils.data import Subset
 from transformers import PreTrainedTokenizerBase
 
 from ..data import Corpus, hold_out, pack_documents, train_tokenizer
+from ..data.packing import packer_for
 from ..data.parts import holds_chats, parts_of
 from ..data.prepared import Shards
 from ..data.sizes import estimated_characters, leading, tokens_per_character
@@ -18,7 +19,7 @@ from ..data.token_files import TokenFiles
 from ..errors import InputError
 from ..support.loading import UNLIMITED_LENGTH, load_tokenizer
 from .inputs import OpenSource
-from .mixing import Mixture, SourceRows
+from .mixing import Mixture, SourceRows, StreamedText
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -57,13 +58,20 @@ class Text:
     def is_tokenized(self) -> bool:
         return not isinstance(self.source.training, Corpus)
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self.source.data, name) for name in ("separate_documents", "keep_special_tokens")}
+
     def packed_rows(self, tokenizer: Any, length: int, training_length: int, **order: Any) -> tuple[Any, Any]:
         """For training and for validation."""
-        data = self.source.data
         logger.info("Tokenizing.")
-        shared = {name: getattr(data, name) for name in ("separate_documents", "keep_special_tokens")}
+        shared = self._options
         rows = pack_documents(self.training, tokenizer, length, training_length=training_length, **shared, **order)
         return rows, pack_documents(self.validation, tokenizer, length, keep_remainder=True, **shared)
+
+    def streamed(self, tokenizer: Any, length: int, training_length: int) -> StreamedText:
+        options = self._options | {"training_length": training_length}
+        return StreamedText(self.training, packer_for(self.are_chats, tokenizer, length, **options))
 
     def stored_rows(self, tokenizer: Any, length: int) -> tuple[Any, Any]:
         """Of a source that is tokenized. Without a split for validation, its last rows serve."""
@@ -114,7 +122,7 @@ class Texts:
         has_chats = any(text.are_chats or text.source.data.keep_special_tokens for text in self.texts)
         return has_chats and bool(self.tokenizer.chat_template)
 
-    def pack(self, training_length: int, seed: int, shuffle_files: bool) -> Mixture:
+    def pack(self, training_length: int, seed: int, run_format: int) -> Mixture:
         data = self.texts[0].source.data  # A source has none of these settings for itself.
         sources, length = [], data.row_length or training_length
         streaming = data.streaming and not self.texts[0].is_tokenized
@@ -122,7 +130,7 @@ class Texts:
             if text.is_tokenized:
                 rows, held_out = text.stored_rows(self.tokenizer, length)
             else:
-                order = {"streaming": streaming, "seed": seed + index, "shuffle_files": shuffle_files}
+                order = {"streaming": streaming, "seed": seed + index, "shuffle_files": run_format > 1}
                 rows, held_out = text.packed_rows(self.tokenizer, length, training_length, **order)
             count = min(len(held_out), max(1, data.validation_tokens // length // len(self.texts)))
             held_out = Subset(held_out, [row * len(held_out) // count for row in range(count)])
@@ -130,7 +138,8 @@ class Texts:
                 size = max(1, round(text.characters * tokens_per_character(text.training, self.tokenizer) / length))
             else:
                 size = len(rows)
-            sources.append(SourceRows(text.source.name, rows, held_out, size))
+            streamed = text.streamed(self.tokenizer, length, training_length) if streaming and run_format > 2 else None
+            sources.append(SourceRows(text.source.name, rows, held_out, size, streamed))
         return Mixture(sources, _weights(self.texts), length, streaming)
 
 

@@ -3,14 +3,18 @@
 Trainer has no public hook around a save or before an epoch, so some of its private methods are extended here.
 """
 
+import dataclasses
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import wait_for_everyone
+from torch.utils.data import RandomSampler
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from ..data import collate_rows
@@ -19,16 +23,22 @@ from ..support.folders import writing_to
 from ..support.signals import stop
 from . import checkpoints
 from .arguments import data_seed
+from .changes import Change, Rescheduling
 from .guard import Guard
+from .mixing import Shifted
 from .nodes import Nodes
 from .plan import RunPlan
 from .progress import Report, Speedometer
 from .sampling import sample_text
+from .spikes import Spikes
+from .stream import Stream
 from .uploads import Uploads
 from .validation import validation_metrics
 
 logger = logging.getLogger(__name__)
 
+# In a checkpoint: the stream's place, and what tells a spike.
+_OWN_STATE = "run_state.json"
 _ONLY_THE_LOSS = {"use_cache": False, "chunked_loss": True}
 
 
@@ -39,6 +49,7 @@ class RecipeTrainer(Trainer):
         prompt: list[int],
         guard: Guard,
         nodes: Nodes,
+        changes: Sequence[Change],
         limit: int | None,
         uploads: Uploads | None,
         **kwargs: Any,
@@ -48,13 +59,20 @@ class RecipeTrainer(Trainer):
         self.speedometer, self._guard = Speedometer(plan.flops_per_token), guard
         self._report = Report(mixture.names, self.sample)
         self._nodes, self._limit, self._uploads, self._saved_step = nodes, limit, uploads, 0
+        self._changes, self._skipped = changes, sum(change.skipped_batches for change in changes)
+        self._stream: Stream | None = None
+        rows = mixture.training_rows(plan.batch, data_seed(plan.args))
+        if mixture.saves_its_place:
+            plan.args.ignore_data_skip = True
+        elif mixture.streaming and self._skipped:
+            rows = rows.skip(self._skipped * (plan.batch.rows + plan.batch.filler))
         super().__init__(
             args=plan.args,
-            train_dataset=mixture.training_rows(plan.batch, data_seed(plan.args)),
+            train_dataset=rows,
             eval_dataset=mixture.validation_rows,
             data_collator=collate_rows,
             compute_metrics=lambda rows: validation_metrics(mixture, rows.predictions),
-            callbacks=[self.speedometer, self._guard, self._report],
+            callbacks=[Rescheduling(changes), self.speedometer, self._guard, self._report],
             **kwargs,
         )
         self.model.config.use_cache = True  # Trainer turns it off, and would save it so.
@@ -65,11 +83,26 @@ class RecipeTrainer(Trainer):
         if self.optimizer_cls_and_kwargs and (is_flat or self.is_deepspeed_enabled):
             raise InputError("Muon cannot run under DeepSpeed or FSDP 1. Use FSDP 2, or training.optim=adamw_torch.")
 
+    def get_train_dataloader(self) -> Any:
+        if not self._plan.mixture.saves_its_place:
+            return super().get_train_dataloader()
+        shape = self._train_batch_size, self.args.gradient_accumulation_steps, self._plan.batch.filler
+        self._stream = Stream(self._plan.mixture, data_seed(self.args), *shape)
+        self._stream.go_to(self._noted_step + self._skipped, self._place)
+        return self._stream
+
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        order = self._plan.mixture.order(self._plan.batch, data_seed(self.args), lambda: self.state.global_step)
+        batch, seed = self._plan.batch, data_seed(self.args)
+        order: Any = self._plan.mixture.order(batch, seed, lambda: self.state.global_step)
         if order is not None and self.args.train_sampling_strategy != "random":
             logger.warning("Left out training.train_sampling_strategy: weights and tokens_per_step set the order.")
-        return order or super()._get_train_sampler(*args, **kwargs)
+        order = order or super()._get_train_sampler(*args, **kwargs)
+        if not self._skipped:
+            return order
+        if isinstance(order, RandomSampler):  # As Accelerate would replace it, if it saw it.
+            order = SeedableRandomSampler(order.data_source, data_seed=seed)
+        shift = self._skipped * (batch.rows + batch.filler)
+        return Shifted(order, shift, lambda: self._epoch)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Filler rows are no tokens seen."""
@@ -101,25 +134,38 @@ class RecipeTrainer(Trainer):
         """Given the time of the start, Trainer would add the mean speed since then."""
         super().log(logs | (self.speedometer.read(self.state.num_input_tokens_seen) if "loss" in logs else {}))
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, checkpoint: Path | None = None) -> Any:
+        has_state = checkpoint is not None and (checkpoint / _OWN_STATE).exists()
+        saved = json.loads((checkpoint / _OWN_STATE).read_bytes()) if checkpoint and has_state else {}
+        self._place, self._guard.spikes = saved.get("stream"), Spikes(**saved.get("spikes", {}))
+        self._noted_step, self._noted_loss = checkpoints.step_of(checkpoint) if checkpoint else 0, 0.0
         # Trainer warns that new logging and saving intervals differ from the checkpoint's. We apply them.
         stock, is_true = logging.getLogger("transformers.trainer_utils"), lambda entry: "do not match" not in entry.msg
         stock.addFilter(is_true)
         try:
-            return super().train(*args, **kwargs)
+            return super().train(checkpoint and str(checkpoint))
         finally:
             stock.removeFilter(is_true)
             self._report.bar.stop()
+            if self._stream is not None:
+                self._stream.close()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         """Trainer takes a step before it looks whether the checkpoint was that of the last one."""
+        self._epoch = kwargs["epoch"]
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        if self._noted_step < self.state.global_step:  # It is called again at an epoch's end.
+            own = float(
+                self.accelerator.reduce(loss - self._noted_loss, "mean")
+            )  # `loss` is the sum since the last log.
+            self._guard.note(self.args, self.state.global_step, own, None if norm is None else float(norm))
         super()._maybe_log_save_evaluate(loss, norm, model, trial, *args, **kwargs)
+        self._noted_step, self._noted_loss = self.state.global_step, float(loss)
         if self._guard.stop_signal:
             if self._saved_step != self.state.global_step:
                 self._save_checkpoint(model, trial)
@@ -140,6 +186,11 @@ class RecipeTrainer(Trainer):
                 if self.args.should_save:
                     if not (checkpoint / "tokenizer_config.json").exists():  # Trainer leaves it out of sharded ones.
                         self.processing_class.save_pretrained(checkpoint)
+                    own = {
+                        "stream": self._stream and self._stream.place,
+                        "spikes": dataclasses.asdict(self._guard.spikes),
+                    }
+                    (checkpoint / _OWN_STATE).write_text(json.dumps(own))
                     checkpoints.seal(checkpoint)
         except OSError:
             if self.args.should_save:
@@ -150,7 +201,13 @@ class RecipeTrainer(Trainer):
             self._uploads.push_checkpoint(checkpoint)
         if self.args.should_save:
             best = [Path(path) for path in [self.state.best_model_checkpoint] if path]
-            checkpoints.rotate(folder, self._limit, best + (self._uploads.waiting if self._uploads else []))
+            checkpoints.rotate(
+                folder, self._limit, best + (self._uploads.waiting if self._uploads else []), self._is_kept
+            )
+
+    def _is_kept(self, step: int) -> bool:
+        before_a_change = any(step <= change.step for change in self._changes if change.keeps_checkpoints)
+        return before_a_change or step == self._guard.spikes.checkpoint_before
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         """FSDP and ZeRO hand over a tied head as a copy, which would be saved beside the embedding."""

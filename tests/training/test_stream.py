@@ -1,0 +1,105 @@
+"""A stream saves its place, and shares out its tokenizing."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from helpers import QUICK, TORCHRUN, as_options, python, quick, sentences, stop_at, weights_in, write, write_documents
+
+from xpos_hf.data import Corpus, windows
+from xpos_hf.data.rows import TextRows
+from xpos_hf.training import load_recipe, stream, train
+from xpos_hf.training.mixing import Mixture, SourceRows, StreamedText
+
+SMALL = {"_CHUNKS_PER_WINDOW": 3, "_CHUNK_CHARACTERS": 1000, "_FILES_AT_ONCE": 2}
+
+
+@pytest.fixture(autouse=True)
+def small_windows(monkeypatch):
+    for name, value in SMALL.items():
+        monkeypatch.setattr(windows, name, value)
+
+
+@pytest.fixture
+def files(tmp_path):
+    """One of them is a single document, which chunks cut."""
+    folder = write(tmp_path / "texts", {"long.txt": " ".join(sentences(250, seed=9))})
+    for seed in range(4):
+        write_documents(folder / f"{seed}.jsonl", sentences(10 + 9 * seed, seed=seed))
+    return folder
+
+
+def test_an_epoch_has_all_the_text_once_and_any_window_can_come_first(files):
+    corpus, epochs, seen = Corpus.open(files), Counter(), []
+    for window in windows.windows(corpus, seed=0):
+        if window.place["epoch"] == 2:
+            break
+        seen.append(window)
+        epochs.update((window.place["epoch"], part["text"]) for chunk in window.chunks for part in chunk.parts)
+    assert epochs == Counter((epoch, part["text"]) for epoch in (0, 1) for part in corpus)
+    assert any(chunk.starts_inside for window in seen for chunk in window.chunks)
+    assert seen[0].chunks != next(window.chunks for window in seen if window.place["epoch"])
+    for index, window in enumerate(seen[:-1]):
+        resumed = windows.windows(corpus, 0, json.loads(json.dumps(window.place)))
+        assert [next(resumed).chunks, next(resumed).chunks] == [window.chunks, seen[index + 1].chunks]
+
+
+def test_resuming_late_tokenizes_no_more_than_resuming_early(files, tokenizer, monkeypatch):
+    text = StreamedText(Corpus.open(files), TextRows(tokenizer, 32))
+    mixture = Mixture([SourceRows("", None, None, 1, text)], None, 32, True)
+    packed, pack = [], stream.pack_chunk
+    monkeypatch.setattr(stream, "pack_chunk", lambda *args: packed.append(1) or pack(*args))
+    for steps in (3, 700):
+        unbroken, resumed = (stream.Stream(mixture, 0, size=2, passes=2, filler=1) for _ in range(2))
+        unbroken.go_to(steps, None)
+        place, expected = unbroken.place, next(iter(unbroken))
+        unbroken.close()
+        packed.clear()
+        resumed.go_to(steps, place)
+        torch.testing.assert_close(next(iter(resumed)), expected)
+        resumed.close()
+        assert 0 < len(packed) <= 9
+
+
+def test_a_run_on_text_and_chats_resumes_in_any_window(files, tmp_path):
+    pairs = ({"prompt": text[:9], "completion": text[9:]} for text in sentences(60, words=3))
+    sources = [files, f"{write(tmp_path, {'chats.jsonl': chr(10).join(map(json.dumps, pairs))})}/chats.jsonl,weight=1"]
+    recipe = quick(data__streaming=True, training__tokens_per_step=32 * 30, training__max_steps=8)
+    train(recipe, sources, tmp_path / "unbroken")
+    for step in (1, 4, 7):
+        stop_at(step, recipe, sources, tmp_path / "broken")
+    train(recipe, sources, tmp_path / "broken")
+    assert torch.equal(weights_in(tmp_path / "broken"), weights_in(tmp_path / "unbroken"))
+    place = json.loads((tmp_path / "broken/checkpoint-8/run_state.json").read_text())["stream"]
+    assert all(source["window"]["window"] > 0 for source in place["sources"])
+
+
+NOTING_CHUNKS = f"""
+import os, zlib
+from xpos_hf import cli
+from xpos_hf.data import windows
+from xpos_hf.training import stream
+
+def pack_chunk(chunk, packer, stock=stream.pack_chunk):
+    with open("chunks-" + os.environ["RANK"], "a") as file:
+        print(zlib.crc32(repr(chunk).encode()), file=file)
+    return stock(chunk, packer)
+
+vars(windows).update({SMALL})
+stream.pack_chunk = pack_chunk
+cli.main()
+"""
+
+
+@pytest.mark.slow
+def test_each_process_tokenizes_its_own_share(tmp_path):
+    source = write_documents(tmp_path / "a.jsonl", sentences(400))
+    settings = QUICK | {"data.streaming": True, "training.tokens_per_step": 32 * 7, "training.learning_rate": 1e-3}
+    train(load_recipe("tiny", settings), source, tmp_path / "one")
+    arguments = ["train", "tiny", "--data", source, "-o", "two", *as_options(settings)]
+    python(*TORCHRUN, write(tmp_path, {"note.py": NOTING_CHUNKS}) / "note.py", *arguments, cwd=tmp_path)
+    first, second = (set((tmp_path / f"chunks-{rank}").read_text().split()) for rank in (0, 1))
+    assert min(len(first), len(second)) > 3
+    assert not first & second
+    assert (weights_in(tmp_path / "two") - weights_in(tmp_path / "one")).abs().max() < 1e-5
