@@ -13,7 +13,7 @@ import torch
 from xpos_hf.support.terminal import console, print_table
 
 from ..measuring import describe_machine
-from . import chat, real, small, training
+from . import chat, data, real, small, training
 from .racing import Bench
 
 SECTIONS = {
@@ -23,6 +23,7 @@ SECTIONS = {
         *(small.million, small.prompts, small.decoding, small.steady),
         *(chat.conversation, chat.remembering, chat.users),
         *(small.training, training.head, training.optimizers, small.length, small.retention),
+        *(data.preparing, data.resuming),
     )
 }
 
@@ -35,6 +36,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the time to the first token, in the section `prompts`")
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, for `real_decoding`; needs gguf")
     parser.add_argument("--attention", help="our attn_implementation, such as xpos_varlen with --gpu")
+    parser.add_argument("--data", help="text for `preparing` and `resuming`; by default Python's own source")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(unknown)}")
@@ -47,7 +49,7 @@ def main() -> None:
     bench = Bench(shape, 1024 if args.gpu else 512, torch.device("cuda" if args.gpu else "cpu"), args.plot)
     if args.tiny:
         bench = Bench(shape | dict(zip(fields, (1, 16, 16, 4, 32), strict=True)), 8, bench.device, args.plot, 256)
-    bench.llama_bench, bench.attention = args.llama_bench, args.attention
+    bench.llama_bench, bench.attention, bench.data = args.llama_bench, args.attention, args.data
     print(describe_machine(bench.device))
     for name in args.sections or SECTIONS:
         rows = []

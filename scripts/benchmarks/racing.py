@@ -33,6 +33,7 @@ class Bench:
     shrink: int = 1  # Divides the lengths that do not follow from the training length.
     llama_bench: Path | None = None
     attention: str | None = None
+    data: str | None = None
 
     @property
     def limits(self) -> Limits:

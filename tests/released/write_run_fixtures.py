@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from helpers import QUICK, sentences, stop_at, weights_in, write_documents
 
+from xpos_hf import training
 from xpos_hf.training import load_recipe, train
 
 SETTINGS = QUICK | {"model.hidden_size": 8, "model.intermediate_size": 8, "model.num_hidden_layers": 1}
@@ -33,11 +34,17 @@ RUNS = {
         "stream": ("tiny", MIXED, {"data.streaming": True, "training.tokens_per_step": 160}),
         "mixture": ("tiny", MIXED, {"training.tokens_per_step": 160}),
     },
+    "3": {
+        "stream": ("tiny", MIXED, {"data.streaming": True, "training.tokens_per_step": 32 * 40}),
+        "mixture": ("tiny", "prepared", {"training.tokens_per_step": 160}),
+    },
 }
 
 
 def write_run(name, recipe, source, settings):
     recipe_of_run = load_recipe(recipe, SETTINGS | settings)
+    if source == "prepared":
+        training.prepare(recipe_of_run, MIXED, source)
     train(recipe_of_run, source, "unbroken")
     save_file({"weights": weights_in(Path("unbroken"))}, f"{name}.safetensors")
     shutil.rmtree("unbroken")
