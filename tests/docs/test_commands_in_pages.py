@@ -7,10 +7,22 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import CHAT_TEMPLATE, QUICK, SHAPE, TORCHRUN, as_options, embedding_model, python, sentences, write
+from helpers import (
+    CHAT_TEMPLATE,
+    QUICK,
+    SHAPE,
+    TORCHRUN,
+    as_options,
+    embedding_model,
+    python,
+    sentences,
+    write,
+    write_documents,
+)
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf.convert import convert
+from xpos_hf.training import load_recipe, prepare, train
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +37,7 @@ RUN_ELSEWHERE = (
     "xpos-hf serve",
     "curl",
 )
+BRIEF = {"training.max_steps": 2, "data.row_length": 64, "data.validation_tokens": 256}
 LAUNCHERS = {"torchrun --nproc-per-node 8": TORCHRUN, "accelerate launch": ["-m", "accelerate.commands.launch"]}
 
 
@@ -65,9 +78,17 @@ def test_a_documented_command_runs(line, command, hub, trained, tokenizer, tmp_p
     line = re.sub(r"(--reread \S*)512", r"\g<1>8", line)  # The stand-ins have blocks of 16.
     launcher = next((name for name in LAUNCHERS if line.startswith(name)), "")
     words = shlex.split(line.removeprefix("cat book.txt | ").removeprefix(launcher), comments=True)
-    if "train" in words:
+    if "fineweb-edu" in line:
+        card = "---\nconfigs:\n- config_name: sample-10BT\n  data_files: a.jsonl\n---\n"
+        write_documents(write(Path(words[4]), {"README.md": card}) / "a.jsonl", texts)
+    if "--data prepared" in line:
+        prepare(load_recipe("medium", QUICK | {"data.row_length": 64}), "my-texts", "prepared")
+    if "--continue" in words:
+        first = load_recipe("tiny", QUICK | {"model.num_attention_heads": 4} | BRIEF | {"training.max_steps": 1})
+        train(first, "my-texts", "longer")
+    if "train" in words or "prepare" in words:
         shape = {} if "--from" in words else QUICK | {"model.num_attention_heads": 4}
-        words += as_options(shape | {"training.max_steps": 2, "data.row_length": 64, "data.validation_tokens": 256})
+        words += as_options(shape | BRIEF)
     if launcher:
         assert "Saved the model" in python(*LAUNCHERS[launcher], *words, env={"HF_HOME": str(tmp_path)}).stderr
         if "training.fsdp=true" in words:  # Here Accelerate starts only one process.
