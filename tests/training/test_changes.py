@@ -105,6 +105,13 @@ def test_skipping_leaves_out_exactly_those_batches(tmp_path, monkeypatch, settin
     assert rows[: -3 * size] == unbroken[5 * size :]
 
 
+def test_a_checkpoint_that_was_stripped_of_its_optimizer_keeps_its_weights(corpus, run):
+    (run / "checkpoint-15/optimizer.pt").unlink()
+    before = files_in(run)
+    train(quick(training__max_steps=21), corpus, run, continue_run=True)
+    assert before <= files_in(run)
+
+
 def test_going_further_back_takes_later_changes_back_and_only_overwrite_deletes(corpus, run):
     train(quick(training__max_steps=25), corpus, run, continue_run=True, skip_batches=1)
     train(quick(training__max_steps=35), corpus, run, continue_run=True)
@@ -169,3 +176,7 @@ def test_noise_and_a_slow_rise_are_no_spike_but_a_norm_alone_is(tmp_path, caplog
     for step, norm in enumerate((100, 7), 20_000):
         spikes.note(step, 3, norm, tmp_path)
     assert "A spike in step 20000: the gradient norm rose" in caplog.text
+    for step in range(20_002, 20_202):
+        spikes.note(step, 20 if step == 20_200 else 9, 7, tmp_path)
+    assert caplog.text.count("A spike") == 3
+    assert "A spike in step 20200: the loss rose from 9 to 20" in caplog.text

@@ -29,7 +29,7 @@ from transformers import AutoTokenizer
 from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents, rows, sharding
 from xpos_hf.data.prepared import Shards
 from xpos_hf.errors import InputError
-from xpos_hf.training import prepare, train
+from xpos_hf.training import prepare, preparing, train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only forked workers see the tests' small shards.")
 
@@ -103,7 +103,7 @@ def test_after_a_worker_dies_only_the_missing_shards_are_written(files, tmp_path
     assert len(whole) == 8
     with pytest.raises(InputError, match="not fully prepared"):
         train(quick(), tmp_path / "broken", tmp_path / "run")
-    prepare(quick(), files, tmp_path / "broken", jobs=2)
+    prepare(quick(data__streaming=True), files, tmp_path / "broken", jobs=2)
     assert contents(tmp_path / "broken") == contents(tmp_path / "unbroken")
     assert whole == {file: file.stat().st_mtime_ns for file in whole}
 
@@ -202,6 +202,21 @@ def test_only_our_own_files_are_replaced_and_only_when_asked(trained, corpus, fi
     assert all((tmp_path / "out" / name).read_text() == "private" for name in theirs)
     prepare(quick(), corpus, tmp_path / "fresh")
     assert {x: y for x, y in contents(tmp_path / "out").items() if x not in theirs} == contents(tmp_path / "fresh")
+
+
+def test_a_task_stops_when_its_folder_is_taken_over(corpus, files, tmp_path, monkeypatch):
+    stock = preparing.run_workers
+
+    def taken_over(*arguments):
+        monkeypatch.setattr(preparing, "run_workers", stock)
+        prepare(quick(), corpus, tmp_path / "out", overwrite=True)
+        (tmp_path / "out/train-00000-00000.arrow").unlink()
+        stock(*arguments)
+
+    monkeypatch.setattr(preparing, "run_workers", taken_over)
+    with pytest.raises(InputError, match="another command has begun"):
+        prepare(quick(), files, tmp_path / "out")
+    assert not (tmp_path / "out/train-00000-00000.arrow").exists()
 
 
 def test_the_workers_warnings_and_refusals_are_told_once(command, tmp_path, small_shards):

@@ -68,7 +68,9 @@ def test_every_form_gives_the_rows_of_its_text(tokenizer, documents, flat, tmp_p
 
 @pytest.mark.parametrize("column", ["text", "content"])
 def test_text_beside_its_ids_counts_unless_they_are_asked_for(documents, tmp_path, column):
-    datasets.Dataset.from_dict({column: TEXTS, "input_ids": documents}).to_parquet(tmp_path / "a.parquet")
+    datasets.Dataset.from_dict({column: TEXTS, "input_ids": [ids + [0] * 900 for ids in documents]}).to_parquet(
+        tmp_path / "a.parquet"
+    )
     assert TokenFiles.of(Corpus.open(tmp_path / "a.parquet"), None) is None
     assert TokenFiles.of(Corpus.open(tmp_path / "a.parquet"), "input_ids") is not None
 
@@ -95,9 +97,10 @@ def test_a_run_learns_from_a_folder_of_them_and_resumes(recipe, tokenizer, flat,
         ("a.jsonl", '{"input_ids": [[1, 2]]}', "whole numbers"),
         ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}', "labels leave tokens out"),
         ("a.jsonl", '{"input_ids": [1, 2]}\n{"text": "a"}', "row 2: input_ids must be"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "assistant_masks": [0, 0, 1]}', "assistant_masks leave tokens out"),
         ("a.csv", 'input_ids\n"[1, 2, 3]"\n"[4, 5]"', "holds token ids"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_is_wrong_is_refused_before_the_first_step(recipe, tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):

@@ -32,6 +32,11 @@ def finished_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def require_identity(folder: Path, identity: dict[str, Any]) -> None:
+    if read_record(folder)["identity"] != identity:
+        raise InputError(f"Stopped: another command has begun to prepare other data in {folder}.")
+
+
 @dataclass(frozen=True)
 class Shards:
     """One split of one source. It asks its own disk each time, since another node's copy may differ."""
@@ -42,11 +47,13 @@ class Shards:
 
     @property
     def identity(self) -> str:
-        listed = self._listed()
-        for shard in listed:
+        self.check()
+        return digest([shard["checksum"] for shard in self._listed()])
+
+    def check(self) -> None:
+        for shard in self._listed():
             if not os.path.isfile(file := self.folder / shard["file"]) or os.path.getsize(file) != shard["bytes"]:
                 raise InputError(f"{file} is missing or damaged. Copy it again, or remove it and rerun `prepare`.")
-        return digest([shard["checksum"] for shard in listed])
 
     def rows(self, tokenizer: Any, row_length: int, separate_documents: bool) -> Any:
         if (prepared := finished_record(self.folder)["row_length"]) != row_length:

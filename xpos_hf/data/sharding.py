@@ -22,6 +22,7 @@ from ..support.folders import writing_to
 from ..support.workers import is_orphan
 from .chunks import pack_chunk, take_chunk
 from .parts import Part, parts_of
+from .prepared import require_identity
 from .rows import ChatRows, TextRows
 from .shards import as_bytes, mapped
 
@@ -40,6 +41,7 @@ class FileBatch:
     documents: Any
     indices: Sequence[int] | None
     packer: TextRows | ChatRows
+    identity: dict[str, Any]  # That in the folder's record, unless another preparation has taken the folder over.
 
     @property
     def shards(self) -> list[Path] | None:
@@ -98,6 +100,7 @@ class FileBatch:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        require_identity(self.folder, self.identity)
         path.parent.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):  # Another worker has finished the whole, and has tidied up.
             os.replace(draft, path)

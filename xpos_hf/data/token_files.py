@@ -18,6 +18,7 @@ from torch.utils.data import ConcatDataset
 from ..errors import InputError
 from ..support.folders import writing_to
 from .caching import cache_folder, digest
+from .chats import MESSAGES, PROMPT
 from .corpus import Corpus
 from .json_rows import json_values
 from .rows import IGNORED
@@ -27,7 +28,8 @@ from .tables import arrow_batches
 
 logger = logging.getLogger(__name__)
 
-_IDS, _MASK, _LABELS = "input_ids", "attention_mask", "labels"
+_IDS, _MASK = "input_ids", "attention_mask"
+_LOSS_MASKS = {"labels": IGNORED, "assistant_masks": 0, "completion_mask": 0}
 _TABLES = (".parquet", ".arrow", ".jsonl", ".ndjson", ".json")
 _ROWS_TO_JUDGE_BY, _IDS_AT_ONCE = 100, 1 << 24
 
@@ -49,14 +51,12 @@ class TokenFiles:
         if format_of(corpus.files[0])[0] not in _TABLES or (text_column or _IDS).lower() != _IDS:
             return None
         try:
-            row = next(_rows_of(corpus, corpus.files[0]), {})
+            rows = list(islice(_rows_of(corpus, corpus.files[0]), _ROWS_TO_JUDGE_BY))
         except InputError:  # It may be text in another encoding. If not, reading it as text tells what is wrong.
             return None
-        if not isinstance(ids := row.get(_IDS), np.ndarray | list):
+        if not rows or not isinstance(rows[0].get(_IDS), np.ndarray | list):
             return None
-        others = [str(cell) for name, cell in row.items() if isinstance(cell, str) or name.startswith("conversation")]
-        has_text = {"text", "messages", "prompt"} & row.keys() or any(len(cell) >= len(ids) for cell in others)
-        return cls(corpus) if text_column or not has_text else None
+        return cls(corpus) if text_column or not _has_text(rows) else None
 
     @property
     def identity(self) -> str:
@@ -112,6 +112,16 @@ class _FlatRows:
         return np.frombuffer(mapped(file), dtype, offset=start)
 
 
+def _has_text(rows: list[dict[str, Any]]) -> bool:
+    """By its name, or since there is enough of it to be the ids' text. Counting each id once leaves out padding."""
+    if {"text", *MESSAGES, PROMPT} & rows[0].keys():
+        return True
+    characters = sum(len(cell) for row in rows for cell in row.values() if isinstance(cell, str))
+    return characters >= 2 * sum(
+        len(set(map(str, row[_IDS]))) for row in rows if isinstance(row.get(_IDS), np.ndarray | list)
+    )
+
+
 def _layout(file: str, vocab_size: int) -> tuple[Any, int]:
     """Two 16-bit ids that are read as one of 32 bits are nearly always far too large."""
     if (size := Path(file).stat().st_size) % 2 or not size:
@@ -140,15 +150,16 @@ def _documents(corpus: Corpus, file: str, tokenizer: Any) -> Iterator[np.ndarray
 
 def _real_ids(row: Mapping[str, Any], place: str, tokenizer: Any) -> np.ndarray:
     try:
-        cells = {name: np.asarray(row[name]) for name in (_IDS, _MASK, _LABELS) if row.get(name) is not None}
+        cells = {name: np.asarray(row[name]) for name in (_IDS, _MASK, *_LOSS_MASKS) if row.get(name) is not None}
         cells = {name: cell.astype(np.int64, casting="unsafe") for name, cell in cells.items() if cell.ndim == 1}
         ids = cells[_IDS] if row and row[_IDS] is not None else np.zeros(0, np.int64)
         is_real = cells.get(_MASK, np.ones_like(ids)) != 0
         ids = ids[is_real]
     except (ValueError, TypeError, KeyError, IndexError, OverflowError):
         raise InputError(f"{place}: {_IDS} must be a list of whole numbers, and any {_MASK} as long.") from None
-    if len(cells.get(_LABELS, ())) == len(is_real) and (cells[_LABELS][is_real][1:] == IGNORED).any():
-        raise InputError(f"{place}: its labels leave tokens out, but all would be learnt. Give the chats as messages.")
+    for name, not_learnt in _LOSS_MASKS.items():
+        if len(cells.get(name, ())) == len(is_real) and (cells[name][is_real][1:] == not_learnt).any():
+            raise InputError(f"{place}: its {name} leave tokens out, but all would be learnt. Give chats as messages.")
     _require_known(ids, len(tokenizer), place)
     return ids
 

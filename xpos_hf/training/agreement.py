@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..data.caching import checksum_of
+from ..data.caching import checksum_of, digest
 from ..errors import InputError
 from ..support.model_files import TOKENIZER_FILES, weight_files
 from .inputs import OpenSource, checksum_of_sources
@@ -27,6 +27,7 @@ def require_same_files(recipe: Recipe, sources: list[OpenSource], is_first_on_no
         weights = [os.path.join(base, name) for name in ("config.json", *weight_files(Path(base)))] if base else []
         return {
             "the data": checksum_of_sources(sources),
+            "the validation data": digest([source.validation and source.validation.identity for source in sources]),
             "the tokenizer": checksum_of(os.path.join(tokenizer, name) for name in TOKENIZER_FILES if tokenizer),
             "the weights to start from": checksum_of(weights),
         }

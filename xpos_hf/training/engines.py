@@ -47,12 +47,13 @@ def settle_engine(settings: dict[str, Any], device: str) -> None:
         dist.init_process_group("gloo", timeout=timedelta(seconds=settings["ddp_timeout"]))  # Trainer passes on none.
 
 
-def fit_deepspeed(args: TrainingArguments, is_global_batch: bool) -> None:
+def fit_deepspeed(args: TrainingArguments, is_global_batch: bool, run_format: int) -> None:
     """Its config was filled in before the batch was shared out among the devices."""
     if args.deepspeed_plugin is None:
         return
     config = args.deepspeed_plugin.deepspeed_config
-    config.setdefault("gradient_clipping", args.max_grad_norm)
+    if run_format > 2:  # Earlier runs have had DeepSpeed's default.
+        config.setdefault("gradient_clipping", args.max_grad_norm)
     if is_global_batch:
         size, passes = args.per_device_train_batch_size, args.gradient_accumulation_steps
         config |= {"train_micro_batch_size_per_gpu": size, "gradient_accumulation_steps": passes}

@@ -122,11 +122,11 @@ class RunFolder:
         """Clear away what an earlier run wrote, or what a stopped one left broken. The user's own files stay."""
         if (self.path / RUN_RECORD).is_file():
             adopt(self.path)
+        if self._goes_back:
+            self._clear_what_came_later()
         for checkpoint in checkpoints.checkpoints_in(self.path):
             if not self.resumes or not checkpoints.is_whole(checkpoint):
                 checkpoints.remove(checkpoint)
-        if self._goes_back:
-            self._clear_what_came_later()
         if not self.resumes:
             remove_files(self.path, own_files(self.path))
         self._record(finished=False)
@@ -137,8 +137,9 @@ class RunFolder:
 
     def _clear_what_came_later(self) -> None:
         """Without `overwrite`, it moves into a subfolder, which is then a run of its own."""
-        ours = filter(checkpoints.is_whole, checkpoints.checkpoints_in(self.path))
-        later = [checkpoint for checkpoint in ours if checkpoints.step_of(checkpoint) > self.changes[-1].step]
+        ours = [x for x in checkpoints.checkpoints_in(self.path) if (x / MANIFEST).exists()]
+        # One that the user has stripped of its optimizer goes too, since a resumed run would take it for broken.
+        later = [x for x in ours if checkpoints.step_of(x) > self.changes[-1].step or not checkpoints.is_whole(x)]
         if not later and not _read_record(self.path)["finished"]:
             return
         if self._overwrite:

@@ -80,15 +80,20 @@ def prepare(
     texts = texts or [Text.of(source, needs_size=False) for source in sources]
     tokenizer = load_tokenizer(output)  # The one that later tries and the run will see.
     plan = [
-        _batches(output, f"source-{index}/" * (len(sources) > 1), text, _packer(text, tokenizer, length, config))
+        _batches(
+            output, f"source-{index}/" * (len(sources) > 1), text, _packer(text, tokenizer, length, config), identity
+        )
         for index, text in enumerate(texts, 1)
     ]
     batches = [batch for splits in plan for split in splits.values() for batch in split]
     if not all(batch.is_done for batch in batches):
         corpora: list[Any] = [source.training for source in sources]
         _write(output, batches, jobs, sum(map(estimated_characters, corpora)))
-    listed = [_listing(text, splits, output) for text, splits in zip(texts, plan, strict=True)]
     with _setting_up(output):
+        prepared.require_identity(output, identity)
+        if not all(batch.is_done for batch in batches):
+            raise InputError(f"Some shards have gone from {output} meanwhile. Run the same command again.")
+        listed = [_listing(text, splits, output) for text, splits in zip(texts, plan, strict=True)]
         _record(output, {"identity": identity, "row_length": length, "sources": listed}, finished=True)
         tidy_up(output)
 
@@ -106,7 +111,9 @@ def _identity(recipe: Recipe, config: Any, length: int, sources: list[OpenSource
         if not isinstance(source.training, Corpus):
             raise InputError(f"{source.name} is tokenized already. Give it to `xpos-hf train` as it is.")
         splits: Any = filter(None, (source.training, source.validation))
-        files.append([source.options, *(corpus.fingerprint for corpus in splits)])
+        files.append(
+            [source.options, *(dataclasses.replace(corpus, _streaming=False).fingerprint for corpus in splits)]
+        )
     settings = dataclasses.asdict(recipe.data) | {"row_length": length}
     identity = {f"data.{name}": value for name, value in settings.items() if name not in _NOT_OF_THE_ROWS}
     identity |= (
@@ -122,13 +129,13 @@ def _setting_up(folder: Path) -> Iterator[None]:
     if folder.is_file() or (names and not names & {PROGRESS, prepared.RECORD}):
         require_unused(folder, "Choose a new or empty folder: --overwrite replaces only prepared data.")
     (folder / PROGRESS).mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / PROGRESS / "lock"):
+    with FileLock(folder / PROGRESS / "lock"):
+        try:
             yield
-    finally:
-        if not (folder / prepared.RECORD).exists():
-            shutil.rmtree(folder / PROGRESS, ignore_errors=True)
-            remove_if_empty(folder)
+        finally:
+            if not (folder / prepared.RECORD).exists():
+                shutil.rmtree(folder / PROGRESS, ignore_errors=True)
+                remove_if_empty(folder)
 
 
 def _is_begun(folder: Path, identity: dict[str, Any], overwrite: bool) -> bool:
@@ -145,6 +152,7 @@ def _is_begun(folder: Path, identity: dict[str, Any], overwrite: bool) -> bool:
 
 
 def _begin(folder: Path, tokenizer: Any, record: dict[str, Any]) -> None:
+    (folder / PROGRESS).mkdir(parents=True, exist_ok=True)  # A task that gave up may have taken it away.
     _record(folder, record | {"identity": {}}, finished=False)  # So that a kill leaves no mix of two preparations.
     shards = [file for file in _shards_in(folder) if description_of(file)]
     remove_files(folder, [*own_files(folder), *(file.relative_to(folder).as_posix() for file in shards)])
@@ -174,12 +182,14 @@ def _packer(text: Text, tokenizer: Any, length: int, config: Any) -> Any:
     return packer_for(text.are_chats, tokenizer, length, **options)
 
 
-def _batches(folder: Path, prefix: str, text: Text, packer: Any) -> dict[str, list[FileBatch]]:
+def _batches(folder: Path, prefix: str, text: Text, packer: Any, identity: Any) -> dict[str, list[FileBatch]]:
     """Text that is held out lies near the start, and is read in one go."""
     training, validation = text.source.training, text.source.validation
     files: list[Any] = [batches_of(x.files) if isinstance(x, Corpus) else [None] for x in (training, validation)]
     return {
-        split: [FileBatch(folder, f"{prefix}{split}-{at:05}", side, x, packer) for at, x in enumerate(batches)]
+        split: [
+            FileBatch(folder, f"{prefix}{split}-{at:05}", side, x, packer, identity) for at, x in enumerate(batches)
+        ]
         for split, side, batches in zip(prepared.SPLITS, (text.training, text.validation), files, strict=True)
     }
 

@@ -5,6 +5,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ from .nodes import Nodes
 from .outcome import describe_outcome
 from .plan import RunPlan
 from .preview import print_first_rows
-from .processes import on_each, on_main
+from .processes import on_each, on_main, rank
 from .progress import Report, duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
@@ -149,10 +150,10 @@ class _Run:
         require_same_files(self.recipe, [text.source for text in self.texts.texts], self.args.local_process_index == 0)
         self.nodes = Nodes.find(self.output, self.args, self.exits) if writes else Nodes(self.output)
         self.args.output_dir = str(self.nodes.folder)
-        mixture = on_each(lambda: self._pack(self.texts, self.folder))  # Each node's cache lets one process do it.
+        mixture = self._pack()
         use_one_device(self.args, checkpoint if self.folder.format == 1 else None)
         batch = fit_batch(self.args, self.recipe.training.get("tokens_per_step"), mixture.row_length)
-        fit_deepspeed(self.args, batch.is_global)
+        fit_deepspeed(self.args, batch.is_global, self.folder.format)
         with self._blaming_the_recipe(), whole_weights(self.args):
             set_seed(self.args.seed)
             model = build_model(self.recipe, self.config, self.texts.tokenizer)
@@ -198,8 +199,11 @@ class _Run:
             logger.info("Resuming from %s.", checkpoint)
         return folder, texts, base, checkpoint
 
-    def _pack(self, texts: Texts, folder: RunFolder) -> Mixture:
-        return texts.pack(self.config.training_length, data_seed(self.args), folder.format)
+    def _pack(self) -> Mixture:
+        """The first process goes ahead, since nodes may share a cache whose locks do not reach them all."""
+        pack = partial(self.texts.pack, self.config.training_length, data_seed(self.args), self.folder.format)
+        first = on_each(lambda: pack() if rank() == 0 else None)
+        return on_each(lambda: first or pack())
 
     def _trainer(self, on_ready: Callable[[], None]) -> RecipeTrainer:
         tokenizer, first_row = self.texts.tokenizer, self.plan.mixture.validation_rows[0]["input_ids"]

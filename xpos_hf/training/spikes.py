@@ -27,6 +27,9 @@ class Spikes:
     def note(self, step: int, loss: float, norm: float | None, folder: Path) -> None:
         """A norm that is not finite is only fp16's way to find its scale."""
         figures = {"loss": loss} | ({"gradient norm": norm} if norm is not None and math.isfinite(norm) else {})
+        if self.steps and step - self.steps[0] >= _CALM_STEPS:  # So this is the new level.
+            self.tell(folder)
+            self.calm, self.steps = {}, []
         if not (high := {name: value for name, value in figures.items() if self._is_high(name, value)}):
             self.tell(folder)
             self.steps = []

@@ -110,6 +110,7 @@ class Texts:
         for text in texts:
             if isinstance(text.training, Shards):
                 _require_its_tokenizer(text, tokenizer)
+                text.validation.check()
             for files in (text.training, text.validation):
                 if isinstance(files, TokenFiles) and saved is None:
                     files.check(tokenizer)
