@@ -12,12 +12,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 import xpos_hf
 
 MODELS, GENERATION = "transformers.modeling_utils", "transformers.generation.utils"
-BATCHING, SERVING = "transformers.generation.continuous_batching", "transformers.cli.serving.utils"
+BATCHING = "transformers.generation.continuous_batching"
 
 PRIVATE_NAMES = {
     "model/modeling_xpos.py": {  # What every model of Transformers declares.
@@ -50,19 +49,13 @@ PRIVATE_NAMES = {
         "transformers.trainer": "_get_train_sampler _issue_warnings_after_load _maybe_log_save_evaluate "
         "_prepare_inputs _run_epoch _save _save_checkpoint _train_batch_size"
     },
-    "serve/engine.py": {
-        SERVING: "_build_continuous_batching_kwargs _start_continuous_batching",
-        GENERATION: "_get_logits_processor _prepare_generation_config _prepare_special_tokens",
-    },
-    "serve/handlers.py": {SERVING: "_build_generation_kwargs _tokenizer_thread _validate_request"},
+    "serve/sampling.py": {GENERATION: "_get_logits_processor _prepare_generation_config _prepare_special_tokens"},
 }
 USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names in by.items() for name in names.split()]
 
 
 @pytest.mark.parametrize(("file", "module", "name"), USES)
 def test_it_has_not_moved(file, module, name):
-    if file.startswith("serve/") and transformers.__version__.startswith("5.24."):
-        pytest.skip("The server needs a later Transformers.")
     assert re.search(rf"\b{name}\b", inspect.getsource(importlib.import_module(module)))
     assert not name.endswith("_hooks") or hasattr(torch.nn.modules.module, f"_global{name}")
 

@@ -10,17 +10,17 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import openai
 import pytest
 import torch
 from helpers import WITHOUT_PACKAGE, chat_pair, python, sentences
+from serving import JSON, ask, refusal, reply
 
 from xpos_hf.chat import Conversation
 
 pytestmark = pytest.mark.slow
-
-JSON = {"headers": {"Content-Type": "application/json"}}
 
 
 @contextmanager
@@ -48,25 +48,6 @@ def saved_pair(tokenizer, folder, **fields):
     tokenizer.add_tokens(["<no embedding>"])
     model.save_pretrained(folder / "model"), tokenizer.save_pretrained(folder / "model")
     return model, tokenizer
-
-
-def ask(client, text, system=None, **options):
-    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
-    return client.chat.completions.create(**{"model": "model", "messages": messages, "max_tokens": 12} | options)
-
-
-def reply(client, text, system=None, **options):
-    answer = ask(client, text, system, **options)
-    if options.get("stream"):
-        return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
-    return answer.choices[0].message.content
-
-
-def refusal(call, status=400):
-    with pytest.raises(openai.APIStatusError) as refused:
-        call()
-    assert refused.value.status_code == status
-    return refused.value.body["message"] if status != 404 else None
 
 
 def test_one_server_for_many_users(tokenizer, tmp_path, subtests):
@@ -98,11 +79,11 @@ def test_one_server_for_many_users(tokenizer, tmp_path, subtests):
             torch.manual_seed(7)
             sampled = Conversation(*pair).send(text, do_sample=True, temperature=1.5, top_p=0.9)
             assert reply(client, text, temperature=1.5, top_p=0.9, seed=7) == sampled != reply(client, text)
-            assert reply(client, text, frequency_penalty=2) == Conversation(*pair).send(text, repetition_penalty=3.0)
+            penalized = reply(client, text, extra_body={"generation_config": '{"repetition_penalty": 3}'})
+            assert penalized == Conversation(*pair).send(text, repetition_penalty=3.0)
             assert reply(client, text, logit_bias={str(tokenizer("a").input_ids[0]): 100}) == "a" * 12
             stop = expected[4:7]
-            stopped = Conversation(*pair, "the cat sat").send(text, stop_strings=[stop])
-            assert reply(client, text, "the cat sat", stop=[stop]) == stopped != expected
+            assert reply(client, text, "the cat sat", stop=[stop]) == expected[: expected.index(stop)]
 
         with subtests.test("clients that hang up free their places"):
             for stop in (None, None, None, ["never!"]):
@@ -149,7 +130,38 @@ def test_one_server_for_many_users(tokenizer, tmp_path, subtests):
 
         process.send_signal(signal.SIGINT)
         process.wait(30)
-    assert (tmp_path / "log").read_text().count("Traceback") == 1  # The stock server's, on refusing /load_model.
+    assert (tmp_path / "log").read_text().count("\n") == 2  # That it serves, and that it stops.
+
+
+def test_a_key_guards_it_and_sigterm_ends_open_requests_in_one_line(tokenizer, tmp_path, monkeypatch):
+    saved_pair(tokenizer, tmp_path)
+    monkeypatch.setenv("XPOS_API_KEY", "-")
+    with running(tmp_path, "-m", "xpos_hf", "serve", "model", "--port", "0") as (process, client):
+        assert "API key" in refusal(lambda: ask(client.with_options(api_key="other"), "a"), 401)
+        assert "ok" in client.with_options(api_key="other").get(f"{client.base_url}../health", cast_to=str)
+        with ThreadPoolExecutor(32) as users:
+            streams = [ask(client, "a", max_tokens=999_999, stream=True) for _ in range(8)]
+            open_ones = [users.submit(ask, client, "a", max_tokens=999_999) for _ in range(24)]
+            open_ones += [users.submit(list, stream) for stream in streams]
+            time.sleep(3)
+            process.terminate()
+            errors = [request.exception(60) for request in open_ones]
+        assert process.wait(30) == 128 + signal.SIGTERM
+    assert [getattr(error, "status_code", None) for error in errors] == [503] * 24 + [None] * 8
+    assert all("The server is stopping" in str(error) for error in errors)
+    assert (tmp_path / "log").read_text().splitlines()[1:] == ["Stopping, with 32 request(s) open."]
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warns"), [("0.0.0.0", [], 1), ("0.0.0.0", ["--api-key", "a"], 0), ("::1", [], 0)]
+)
+def test_a_network_without_a_key_gets_a_warning(tokenizer, tmp_path, command, monkeypatch, address, key, warns):
+    """Nothing listens."""
+    saved_pair(tokenizer, tmp_path)
+    monkeypatch.setattr("socket.create_server", lambda *_, **__: mock.MagicMock(getsockname=lambda: (address, 8000)))
+    monkeypatch.setattr("xpos_hf.serve.server.Server.run", lambda *_, **__: None)
+    monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
+    assert command("serve", tmp_path / "model", "--host", address, *key)[2].count("Set --api-key") == warns
 
 
 def test_lookback_is_queued(tokenizer, tmp_path):
@@ -166,8 +178,9 @@ def test_lookback_is_queued(tokenizer, tmp_path):
     arguments = "-m", "xpos_hf", "serve", "model", "--port", "0", "--lookback", "2"
     with running(tmp_path, *arguments) as (_, client), ThreadPoolExecutor(3) as users:
         assert list(users.map(lambda x: reply(client, x, "a cat", stream=True), texts)) == list(map(expected, texts))
+        assert reply(client, texts[0], "a cat", stop=[]) == expected(texts[0])
     lines = (tmp_path / "log").read_text().splitlines()
-    assert len(lines) == 2  # SIGTERM adds no warning.
+    assert len(lines) == 3
     assert "one by one" in lines[0]
 
 

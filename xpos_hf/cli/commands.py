@@ -290,23 +290,25 @@ def chat(
 @_command("serve")
 def serve(
     model: Model,
-    host: Annotated[str, Option(help="The address to listen on. The server asks for no password.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_tokens: Annotated[
         int | None, Option(min=1, help="In a prompt, and in a reply. By default 1,048,576, or 131,072 with look-back.")
     ] = None,
     users: Annotated[int, Option(min=1, help="How many requests are batched. Others wait their turn.")] = 16,
+    api_key: Annotated[str | None, Option(envvar="XPOS_API_KEY", help="The key that clients must send.")] = None,
+    cache_mib: Annotated[int, Option(min=0, help="Memory for the caches of earlier requests; 0 keeps none.")] = 1024,
     embeddings: Embeddings = None,
     lookback: Lookback = None,
     reread: Reread = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
-    """Start Transformers' OpenAI-compatible server, with each request's system prompt pinned."""
+    """Serve the model by OpenAI's protocol, with each request's system prompt pinned."""
     from xpos_hf.serve.server import serve
 
     overrides = _given(lookback_keys=lookback, reread_tokens=reread)
-    serve(model, host, port, max_tokens, users, embeddings, device=device, dtype=dtype, **overrides)
+    serve(model, host, port, max_tokens, users, embeddings, api_key, cache_mib, device=device, dtype=dtype, **overrides)
 
 
 @_command("convert")

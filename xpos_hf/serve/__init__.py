@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server: what `xpos-hf serve` adds to that of Transformers."""
+"""`xpos-hf serve`: OpenAI's protocol over one model, for one machine."""

@@ -1,123 +1,195 @@
-"""What the server's model process does: load the model, and batch the requests that can be batched."""
+"""The thread that runs the model. It reads one prompt at a time, and takes a step for all replies together."""
 
-import copy
-from typing import Any
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
-from transformers.cli.serving import model_manager
-from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
-from transformers.utils.logging import disable_progress_bar
 
-from ..cpu.threads import release_cpu_threads
-from ..errors import InputError
-from ..model.batching import check_prompt, refusal
-from ..support.loading import load_for_inference, load_tokenizer
+from ..errors import first_line
+from ..model.batching import refusal
+from ..model.cache import XPosCache
+from .prefixes import Prefixes
+from .rows import CacheRows
+from .sampling import Sampler, Scored, score
+
+logger = logging.getLogger(__name__)
+
+# Between two chunks of a prompt, the replies take a step. On a CPU, longer chunks would be no faster.
+_CHUNK_TOKENS, _ACCELERATOR_CHUNK_TOKENS = 1024, 8192
+
+# A chunk whose tokens are all scored holds all their logits.
+_SCORED_AT_ONCE = 256
+
+# A template may word a prompt's last tokens differently in the next turn, so the cache is also kept before them.
+_REVISABLE_TOKENS, _WORTH_A_PASS = 16, 32
+
+Finish = Literal["stop", "length"]
+
+# A job's prompt with its scores, if they were asked for; then its tokens; and last how it ended.
+Event = list[Scored] | Scored | Finish | Exception
 
 
-class Loader(model_manager.ModelLoader):
-    """Loads the one model, with this package's code, whatever name it is asked for."""
+@dataclass(eq=False)
+class Job:
+    """One sequence to continue. Any thread may set `is_over`, which frees its place."""
 
-    def __init__(self, name: str, config: Any, options: dict[str, Any]) -> None:
-        super().__init__()
-        self._name, self._config, self._options = name, config, options
+    prompt: Tensor
+    sinks: int
+    scope: Hashable
+    sampler: Sampler
+    max_tokens: int
+    eos: Collection[int]
+    top: int | None  # How many of the likeliest tokens are wanted; with `None`, no scores at all.
+    scores_prompt: bool
+    deliver: Callable[[Event], None] = lambda _: None
+    is_over: bool = False
+    cached_tokens: int = 0
+    generated: list[int] = field(default_factory=list)
 
-    def load_model_and_processor(self, *_: Any, **__: Any) -> tuple[Any, Any]:
-        model_manager.CBGenerateRunner = Runner  # This process builds its runner next, and takes no argument for it.
-        disable_progress_bar()
+
+class _HungUpError(Exception):
+    pass
+
+
+class Engine:
+    def __init__(self, model: Any, places: int, cache_bytes: int) -> None:
+        config, self._model = model.config, model
+        self._places = 1 if refusal(config) else places
+        # With these, a reply depends on how the prompt was divided into calls.
+        self._reuses = cache_bytes > 0 and not config.lookback_keys and config.prompt_blocks is None
+        tokens, size = (
+            _CHUNK_TOKENS if model.device.type == "cpu" else _ACCELERATOR_CHUNK_TOKENS,
+            config.attention_block_size,
+        )
+        self._chunk, self._prefixes = max(tokens // size, 1) * size, Prefixes(cache_bytes)
+        self._waiting, self._has_work, self._is_closed = deque[Job](), threading.Event(), False
+        self._decoding: dict[Job, XPosCache] = {}
+        self._reading: Job | None = None  # The one whose chunks are going through the model.
+        self._chunks_read = 0
+        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+
+    def __enter__(self) -> "Engine":
+        self._hook = self._model.get_input_embeddings().register_forward_pre_hook(lambda *_: self._before_chunk())
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._is_closed = True
+        self._has_work.set()
+        self._thread.join()
+        self._hook.remove()
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+        self._has_work.set()
+
+    @torch.no_grad()
+    def _run(self) -> None:
+        while self._has_work.wait():
+            self._has_work.clear()
+            while (self._waiting or self._decoding) and not self._is_closed:
+                if self._waiting and (self._waiting[0].is_over or len(self._decoding) < self._places):
+                    self._start(self._waiting.popleft())
+                self._step()
+            if self._is_closed:
+                return
+
+    def _before_chunk(self) -> None:
+        """A long prompt is one call, in which the model skips what it can. So the others are served from inside it."""
+        job, chunks = self._reading, self._chunks_read
+        if job is None:
+            return
+        if job.is_over or self._is_closed:
+            raise _HungUpError
+        self._reading = None
+        if chunks and len(self._decoding) + 1 < self._places:
+            for short in [other for other in list(islice(self._waiting.copy(), self._places)) if self._is_short(other)][
+                :1
+            ]:
+                self._waiting.remove(short)
+                self._start(short)
+        if chunks:
+            self._step()
+        self._reading, self._chunks_read = job, chunks + 1
+
+    def _is_short(self, job: Job) -> bool:
+        found = None if job.scores_prompt else self._prefixes.longest((job.scope, job.sinks), job.prompt)
+        return len(job.prompt) - (len(found.tokens) if found else 0) <= min(self._chunk, _SCORED_AT_ONCE)
+
+    def _start(self, job: Job) -> None:
+        if job.is_over:
+            return
+        with self._failing([job]):
+            cache = None if job.scores_prompt else self._prefixes.take((job.scope, job.sinks), job.prompt)
+            cache = XPosCache(self._model.config, num_sink_tokens=job.sinks) if cache is None else cache
+            cache.begin_generation(is_assistant=False)  # It then checks the weights once, and not at every step.
+            job.cached_tokens, self._reading, self._chunks_read = cache.get_seq_length(), job, 0
+            try:
+                logits = self._score_prompt(job, cache) if job.scores_prompt else self._read_prompt(job, cache)
+            finally:
+                self._reading = None
+            self._decoding[job] = cache
+            self._choose(job, logits)
+
+    def _read_prompt(self, job: Job, cache: XPosCache) -> Tensor:
+        def read(stop: int) -> Tensor:
+            ids = job.prompt[None, cache.get_seq_length() : stop].to(self._model.device)
+            return self._model(ids, cache=cache, logits_to_keep=1, prefill_chunk_size=self._chunk).logits[0, -1]
+
+        if self._reuses and (settled := len(job.prompt) - _REVISABLE_TOKENS) - job.cached_tokens >= _WORTH_A_PASS:
+            read(settled)
+            self._prefixes.keep((job.scope, job.sinks), job.prompt[:settled], cache)
+        return read(len(job.prompt))
+
+    def _score_prompt(self, job: Job, cache: XPosCache) -> Tensor:
+        scores = [Scored(int(job.prompt[0]))]
+        for start in range(0, len(job.prompt), _SCORED_AT_ONCE):
+            ids = job.prompt[start : start + _SCORED_AT_ONCE + 1].to(self._model.device)
+            logits = self._model(ids[None, :_SCORED_AT_ONCE], cache=cache).logits[0]
+            scores += score(logits[: len(ids) - 1], ids[1:], job.top or 0)
+        job.deliver(scores)
+        return logits[-1]
+
+    def _step(self) -> None:
+        self._decoding = {job: cache for job, cache in self._decoding.items() if not job.is_over}
+        if not (jobs := list(self._decoding)):
+            return
+        with self._failing(jobs):
+            ids = torch.tensor([job.generated[-1:] for job in jobs], device=self._model.device)
+            caches = list(self._decoding.values())
+            logits = self._model(ids, cache=caches[0] if len(jobs) == 1 else CacheRows(caches), logits_to_keep=1).logits
+            for job, own in zip(jobs, logits[:, -1], strict=True):
+                with self._failing([job]):
+                    self._choose(job, own)
+
+    def _choose(self, job: Job, logits: Tensor) -> None:
+        if job.max_tokens:
+            job.generated.append(token := job.sampler.choose(job.generated, logits))
+            job.deliver(Scored(token) if job.top is None else score(logits[None], torch.tensor([token]), job.top)[0])
+        has_stopped = bool(job.generated) and job.generated[-1] in job.eos
+        if has_stopped or len(job.generated) == job.max_tokens:
+            job.deliver("stop" if has_stopped else "length")
+            cache = self._decoding.pop(job)
+            if self._reuses and not job.scores_prompt:
+                tokens = torch.cat([job.prompt, job.prompt.new_tensor(job.generated[:-1])])
+                self._prefixes.keep((job.scope, job.sinks), tokens, cache)
+
+    @contextmanager
+    def _failing(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """Whatever goes wrong, such as memory running out, ends these jobs and not the server."""
         try:
-            return load_for_inference(self._name, **self._options), load_tokenizer(self._name)
-        except InputError:
-            model_manager.logger.disabled = True  # The server's process reports it, without a traceback.
-            raise
-
-    def load_config(self, _: str) -> tuple[Any, Any]:
-        return self._config, super().load_config(self._name)[1]
-
-    def load_processor(self, _: str) -> Any:
-        return load_tokenizer(self._name)
-
-
-class Runner(CBGenerateRunner):
-    """The stock runner drops the settings that its batch cannot apply. Here such a request waits for `generate()`."""
-
-    def __init__(self, model: Any, tokenizer: Any, send_results: Any, *args: Any) -> None:
-        def send(ids: list[int], tokens: list[int], finished: list[Any]) -> None:
-            if finished:  # The thread of `generate()` would otherwise slow the batch's down for good.
-                release_cpu_threads()
-            send_results(ids, tokens, finished)
-
-        super().__init__(model, tokenizer, send, *args)
-
-    def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
-        settings = {name: value for name, value in settings.items() if value is not None}
-        ours = {name: inputs[name] for name in ("num_sink_tokens", "reread_tokens") if name in inputs}
-        seed = settings.pop("seed", None)
-        check_prompt(self.model.config, inputs["input_ids"])
-        if any(not 0 <= token < self.model.config.vocab_size for (token,) in settings.get("sequence_bias", ())):
-            raise ValueError(f"logit_bias takes token ids from 0 to {self.model.config.vocab_size - 1}.")
-        release_cpu_threads()
-        config, _ = self.model._prepare_generation_config(None, **settings)  # noqa: SLF001
-        if self.manager is None or config.stop_strings or config.num_beams > 1:
-            tensors = {name: torch.tensor([inputs[name]]) for name in ("input_ids", "attention_mask") if name in inputs}
-            settings |= ours | {"seed": seed, "return_dict_in_generate": False}
-            return GenerateRunner.generate(self, request_id, tensors, settings, stream)
-        batched = {"max_new_tokens": config.max_new_tokens, "eos_token_id": config.eos_token_id}
-        batched["sampler"] = _Sampler(self.model, config, inputs["input_ids"], seed)
-        super().generate(request_id, inputs, batched | ours, stream)
-
-    def state(self) -> tuple[int, int, str]:
-        running, waiting, details = super().state() if self.manager else (0, 0, "")
-        return running + self.busy, waiting + self.queue.qsize(), details
-
-    def _build_continuous_batching_kwargs(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return settings
-
-    def _start_continuous_batching(self, model: Any, *args: Any) -> Any:
-        if refusal(model.config):
-            return None
-        greedy = copy.copy(model)  # It shares the weights. Each request's sampler leaves one token to pick.
-        greedy.generation_config = GenerationConfig(do_sample=False, eos_token_id=-1)
-        manager = super()._start_continuous_batching(greedy, *args)
-        processors = manager.logit_processor
-        processors.logits_processor.append(samplers := _Samplers())
-        processors.supported_keys["sampler"], processors.do_processing = _Sampler, True
-        processors.prepare_tensor_args = samplers.prepare
-        return manager
-
-
-class _Sampler:
-    """One request's logits processors and random numbers, as `generate()` would have them."""
-
-    def __init__(self, model: Any, config: Any, prompt: list[int], seed: int | None) -> None:
-        self._prompt, self._samples = torch.tensor([prompt], device=model.device), config.do_sample
-        config.max_length = len(prompt) + config.max_new_tokens
-        model._prepare_special_tokens(config, True, model.device)  # noqa: SLF001
-        self._processors = model._get_logits_processor(config, len(prompt), self._prompt, device=model.device)  # noqa: SLF001
-        self._generator = torch.Generator(model.device)
-        self._generator.manual_seed(self._generator.seed() if seed is None else seed)
-
-    def next_token(self, generated: list[int], scores: Tensor) -> Tensor:
-        if self._processors:
-            scores = self._processors(torch.cat([self._prompt, self._prompt.new_tensor([generated])], dim=1), scores)
-        if self._samples and (weights := scores.softmax(dim=-1)).isfinite().all():  # An error would fail the batch.
-            return torch.multinomial(weights, 1, generator=self._generator)[0, 0]
-        return scores.argmax()
-
-
-class _Samplers:
-    """The batch's one logits processor."""
-
-    def __init__(self) -> None:
-        self._requests: list[Any] = []
-
-    def prepare(self, requests_in_batch: list[Any], **_: Any) -> None:
-        self._requests = [request.state for request in requests_in_batch if request.has_new_token]
-
-    def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
-        chosen = torch.zeros_like(scores)
-        for row, state in enumerate(self._requests):
-            generated = state.to_generation_output().generated_tokens
-            chosen[row, state.logit_processor_kwargs["sampler"].next_token(generated, scores[row : row + 1])] = 1
-        return chosen
+            yield
+        except _HungUpError:
+            pass
+        except Exception as error:
+            logger.warning("%d sequence(s) failed: %s", len(jobs), first_line(error))
+            for job in jobs:
+                job.is_over = True
+                job.deliver(error)

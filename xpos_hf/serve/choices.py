@@ -1,0 +1,150 @@
+"""`/v1/chat/completions` and `/v1/completions`, which both answer with a list of choices."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator
+from statistics import fmean
+from typing import Any
+
+from .refusals import Refusal
+from .replies import Delta
+from .requests import MAX_CHOICES, ChatRequest, CompletionRequest, Object
+from .sampling import Scored
+from .service import Answer, Service
+from .spelling import characters_in
+
+
+class _Choices:
+    """Made from a request's body, which takes time. Once the `answer` has started, it gives the `whole` or `events`."""
+
+    request: Any
+    answer: Answer
+    kinds: tuple[str, str, str]  # The start of its id, and what the whole and a chunk are called.
+
+    def __init__(self, service: Service, request: Any) -> None:
+        service.check_name(request.model)
+        self.service, self.request = service, request
+        self._head = {"id": f"{self.kinds[0]}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
+
+    async def whole(self) -> Object:
+        choices = [self.choice(delta, is_whole=True) for delta in self.best(await self.answer.whole())]
+        return self._head | {"object": self.kinds[1], "choices": choices, "usage": self._usage()}
+
+    async def events(self) -> AsyncIterator[str]:
+        head, wants_usage = self._head | {"object": self.kinds[2]}, self.request.stream_options.include_usage
+        async for delta in self.answer.deltas():
+            chunk = head | {"choices": [self.choice(delta, is_whole=False)]} | ({"usage": None} if wants_usage else {})
+            yield f"data: {json.dumps(chunk)}\n\n"
+        if wants_usage:
+            yield f"data: {json.dumps(head | {'choices': [], 'usage': self._usage()})}\n\n"
+        yield "data: [DONE]\n\n"
+
+    def choice(self, delta: Delta, is_whole: bool) -> Object:
+        raise NotImplementedError
+
+    def best(self, choices: list[Delta]) -> list[Delta]:
+        return choices
+
+    def _usage(self) -> Object:
+        prompt, cached, new = self.answer.counts
+        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+class Chat(_Choices):
+    kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: bytes) -> None:
+        super().__init__(service, request := ChatRequest.parse(body))
+        if request.top_logprobs and not request.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
+        options = request.chat_template_kwargs
+        if request.reasoning_effort is not None:
+            if "reasoning_effort" not in str(service.tokenizer.chat_template):
+                raise Refusal("This model's chat template has no reasoning_effort.", "reasoning_effort")
+            options = options | {"reasoning_effort": request.reasoning_effort}
+        prompt = service.prompts.of_chat(request.messages, service.tools_of(request), options, "messages")
+        field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+        top = request.top_logprobs if request.logprobs else None
+        self.answer = service.answer(request, [prompt], (field, getattr(request, field)), request.n, top=top)
+        self._begun: set[int] = set()
+
+    async def whole(self) -> Object:
+        return await super().whole() | self.request.model_dump(include={"metadata"}, exclude_none=True)
+
+    def choice(self, delta: Delta, is_whole: bool) -> Object:
+        message: Object = {} if delta.choice in self._begun else {"role": "assistant"}
+        self._begun.add(delta.choice)
+        message["content"] = delta.text if delta.text or not delta.calls else None
+        message |= {"reasoning_content": delta.reasoning} if delta.reasoning else {}
+        for index, call_id, name, arguments in delta.calls:
+            call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            message.setdefault("tool_calls", []).append(call if is_whole else call | {"index": index})
+        logprobs = None
+        if self.request.logprobs:
+            tokens = [scored for scored in delta.tokens if scored.token not in self.answer.replies[0].job.eos]
+            content = [self._entry(*x[:2]) | {"top_logprobs": [self._entry(*y) for y in x.top]} for x in tokens]
+            logprobs = {"content": content, "refusal": None}
+        fields = {"index": delta.choice, "logprobs": logprobs, "finish_reason": delta.finish}
+        return fields | {"message" if is_whole else "delta": message}
+
+    def _entry(self, token: int, logprob: float | None) -> Object:
+        spelling = self.service.spelling
+        return {"token": spelling.text_of(token), "logprob": logprob, "bytes": list(spelling.bytes_of(token))}
+
+
+class Completion(_Choices):
+    kinds = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, body: bytes) -> None:
+        super().__init__(service, request := CompletionRequest.parse(body))
+        each, given = request.best_of or request.n, request.prompt
+        if each < request.n or (each > request.n and request.stream):
+            raise Refusal("best_of must be at least n, and above it the choices cannot be streamed.", "best_of")
+        texts: Any = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+        scores_prompt = request.echo and request.logprobs is not None
+        prompts = [service.prompts.of_text(text, may_reread=not scores_prompt) for text in texts[: MAX_CHOICES + 1]]
+        top = 0 if request.logprobs is None and each > request.n else request.logprobs
+        limit = "max_tokens", request.max_tokens
+        self.answer = service.answer(request, prompts, limit, each, top=top, scores_prompt=scores_prompt)
+        self._offsets: dict[int, int] = {}
+
+    def best(self, choices: list[Delta]) -> list[Delta]:
+        """Of each prompt's, those with the highest log-probability for a token."""
+        if (each := self.answer.each) > self.request.n:
+            groups = (choices[start : start + each] for start in range(0, len(choices), each))
+            ranked = (sorted(x, key=lambda y: -fmean([z.logprob or 0 for z in y.tokens] or [0])) for x in groups)
+            choices = [choice for group in ranked for choice in group[: self.request.n]]
+            for index, choice in enumerate(choices):
+                choice.choice = index
+        return choices
+
+    def choice(self, delta: Delta, is_whole: bool) -> Object:
+        prompt, is_first = self.answer.prompts[delta.choice // self.request.n].text, delta.choice not in self._offsets
+        self._offsets.setdefault(delta.choice, len(prompt))
+        text = prompt * (is_first and self.request.echo) + delta.text
+        logprobs = None if self.request.logprobs is None else self._logprobs(delta, prompt)
+        return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def _logprobs(self, delta: Delta, prompt: str) -> Object:
+        spelling, offsets = self.service.spelling, self._offsets_in(prompt, delta.prompt)
+        for scored in delta.tokens:
+            offsets.append(self._offsets[delta.choice])
+            self._offsets[delta.choice] += characters_in(spelling.bytes_of(scored.token))
+        tokens = delta.prompt + delta.tokens
+        top = [
+            None if x.logprob is None else {spelling.text_of(token): value for token, value in (*x.top, x[:2])}
+            for x in tokens
+        ]
+        names, values = [spelling.text_of(x.token) for x in tokens], [x.logprob for x in tokens]
+        return {"tokens": names, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets}
+
+    def _offsets_in(self, text: str, tokens: list[Scored]) -> list[int]:
+        """A tokenizer may have added BOS or a space, which the text lacks."""
+        data, at, offsets = text.encode() if tokens else b"", 0, [0]
+        for piece in (self.service.spelling.bytes_of(scored.token) for scored in tokens):
+            piece = next((form for form in (piece, piece.lstrip()) if data.startswith(form, at)), b"")
+            at += len(piece)
+            offsets.append(offsets[-1] + characters_in(piece))
+        return offsets[:-1]

@@ -1,0 +1,152 @@
+"""What all endpoints do: turn a request's prompts into jobs, and the jobs' events into each choice's deltas."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from ..cpu.threads import release_cpu_threads
+from ..data.tokenizing import special_tokens
+from .engine import Engine, Event, Job
+from .prompts import Prompt, Prompts
+from .refusals import Refusal
+from .replies import Delta, Reply, Style
+from .requests import MAX_CHOICES, ChoicesRequest, Generation, Request, ToolsRequest
+from .sampling import Penalties, Sampler, resolve
+from .spelling import Spelling
+
+Result = TypeVar("Result")
+
+_DEFAULT_MAX_TOKENS = 1024
+
+# A long text takes seconds to tokenize, so it has a thread of its own, and holds up no short one.
+_LONG_BYTES = 100_000
+
+
+@dataclass
+class Answer:
+    """A request's choices: so many `each` for every prompt."""
+
+    prompts: list[Prompt]
+    replies: list[Reply]
+    each: int
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """The tokens of the prompts, those of them that were cached, and those of the replies."""
+        cached = sum(reply.job.cached_tokens for reply in self.replies[:: self.each])
+        return sum(len(prompt.given) for prompt in self.prompts), cached, sum(reply.count for reply in self.replies)
+
+    def start(self, engine: Engine, exits: ExitStack) -> None:
+        """The jobs end when `exits` is closed."""
+        self._events, loop = asyncio.Queue[tuple[Reply, Event]](), asyncio.get_running_loop()
+
+        def deliver(reply: Reply, event: Event) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._events.put_nowait, (reply, event))
+
+        for reply in self.replies:
+            reply.job.deliver = partial(deliver, reply)
+            exits.callback(setattr, reply.job, "is_over", True)
+            engine.submit(reply.job)
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        left = len(self.replies)
+        while left:
+            reply, event = await self._events.get()
+            if not reply.is_finished:  # The engine may have gone on past a stop string.
+                yield reply.take(event)
+                left -= reply.is_finished
+
+    async def whole(self) -> list[Delta]:
+        choices = [Delta(index) for index in range(len(self.replies))]
+        async for delta in self.deltas():
+            choices[delta.choice].add(delta)
+        return choices
+
+
+class Service:
+    def __init__(
+        self, name: str, model: Any, tokenizer: Any, prompts: Prompts, engine: Engine, max_tokens: int
+    ) -> None:
+        self.name, self.tokenizer, self.prompts, self.engine = name, tokenizer, prompts, engine
+        self.spelling, self._model, self._max_tokens = Spelling(tokenizer), model, max_tokens
+        self._threads = {is_long: ThreadPoolExecutor(1) for is_long in (False, True)}
+
+    async def in_thread(self, work: Callable[[bytes], Result], body: bytes) -> Result:
+        def run() -> Result:
+            try:
+                return work(body)
+            finally:
+                release_cpu_threads()
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads[len(body) > _LONG_BYTES], run)
+
+    def check_name(self, name: str | None, status: int = 400) -> None:
+        if name is not None and name != self.name:
+            raise Refusal(f"This server is pinned to the model {self.name!r}; got {name[:200]!r}.", "model", status)
+
+    def tools_of(self, request: ToolsRequest) -> list[Any]:
+        """As templates take them."""
+        tools = [
+            x if "function" in x else {"type": x.get("type"), "function": {k: v for k, v in x.items() if k != "type"}}
+            for x in request.tools
+        ]
+        for tool in tools:
+            if (
+                tool.get("type") != "function"
+                or not isinstance(tool["function"], dict)
+                or tool["function"].get("strict")
+            ):
+                raise Refusal("The field tools takes only functions, and cannot make them strict.", "tools")
+        return tools if request.tool_choice == "auto" else []
+
+    def answer(
+        self, request: Request, prompts: list[Prompt], limit: tuple[str, int | None], each: int = 1, **job: Any
+    ) -> Answer:
+        """`limit` is the field for a reply's length, with its value. `job` has `top` and `scores_prompt`."""
+        if not 0 < len(prompts) * each <= MAX_CHOICES:
+            raise Refusal(f"A request's prompt and n must make from 1 to {MAX_CHOICES:,} choices.", "n")
+        own, choices = (
+            request.generation_config or Generation(),
+            request if isinstance(request, ChoicesRequest) else ChoicesRequest(),
+        )
+        if any(not 0 <= token < self._model.config.vocab_size for token in choices.logit_bias):
+            raise Refusal(f"logit_bias takes token ids from 0 to {self._model.config.vocab_size - 1}.", "logit_bias")
+        config, max_tokens = self._settings(request, own, *limit)
+        stops = _listed(choices.stop if choices.stop is not None else own.stop_strings or config.stop_strings)
+        # The text leaves special tokens out, so a stop string that is one has to be found by its id.
+        special = self.tokenizer.convert_tokens_to_ids([x for x in special_tokens(self.tokenizer) if x in stops])
+        job = {"top": None, "scores_prompt": False, "eos": {*_listed(config.eos_token_id), *special}} | job
+        scope, seed = (request.user, request.safety_identifier, request.prompt_cache_key), request.seed
+        seed = own.seed if seed is None else seed
+        penalties, style = (
+            Penalties(choices.logit_bias, choices.frequency_penalty, choices.presence_penalty),
+            Style(False, stops),
+        )
+        if isinstance(request, ToolsRequest):
+            style = Style(True, stops, self.tools_of(request), not request.parallel_tool_calls)
+        replies: list[Reply] = []
+        for prompt in prompts:
+            for index in range(each):
+                sampler = Sampler(self._model, config, prompt.tokens, penalties, None if seed is None else seed + index)
+                one = Job(prompt.tokens, prompt.sinks, scope, sampler, max_tokens, **job)
+                replies.append(Reply(len(replies), one, prompt.given, self.tokenizer, style))
+        return Answer(prompts, replies, each)
+
+    def _settings(self, request: Request, own: Generation, field: str, max_tokens: int | None) -> tuple[Any, int]:
+        if (max_tokens or 0) > self._max_tokens:
+            raise Refusal(f"{field} may be at most {self._max_tokens:,}.", field)
+        default = own.max_new_tokens or max(self._model.generation_config.max_new_tokens or 0, _DEFAULT_MAX_TOKENS)
+        max_tokens = min(default, self._max_tokens) if max_tokens is None else max_tokens
+        # In OpenAI's API these mean sampling, whatever the model's own settings.
+        given = request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
+        settings = own.model_dump(exclude_none=True) | given | ({"do_sample": True} if given else {})
+        return resolve(self._model, settings | {"max_new_tokens": max(max_tokens, 1)}), max_tokens
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
