@@ -49,6 +49,7 @@ PRIVATE_NAMES = {
         "transformers.trainer": "_get_train_sampler _issue_warnings_after_load _maybe_log_save_evaluate "
         "_prepare_inputs _run_epoch _save _save_checkpoint _train_batch_size"
     },
+    "vllm/pages.py": {"vllm.v1.core.single_type_kv_cache_manager": "_remove_blocks_in_range"},
     "serve/sampling.py": {GENERATION: "_get_logits_processor _prepare_generation_config _prepare_special_tokens"},
 }
 USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names in by.items() for name in names.split()]
@@ -56,6 +57,8 @@ USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names i
 
 @pytest.mark.parametrize(("file", "module", "name"), USES)
 def test_it_has_not_moved(file, module, name):
+    if module.startswith("vllm."):
+        pytest.skip("Only one minor version of vLLM is allowed, and `.ci/vllm` tests with it.")
     assert re.search(rf"\b{name}\b", inspect.getsource(importlib.import_module(module)))
     assert not name.endswith("_hooks") or hasattr(torch.nn.modules.module, f"_global{name}")
 

@@ -13,7 +13,7 @@ import torch
 from xpos_hf.support.terminal import console, print_table
 
 from ..measuring import describe_machine
-from . import chat, data, real, small, training
+from . import chat, data, real, serving, small, training
 from .racing import Bench
 
 SECTIONS = {
@@ -21,7 +21,7 @@ SECTIONS = {
     for section in (
         *(real.real_prompts, real.real_long_prompt, real.real_decoding),
         *(small.million, small.prompts, small.decoding, small.steady),
-        *(chat.conversation, chat.remembering, chat.users),
+        *(chat.conversation, chat.remembering, chat.users, serving.serving),
         *(small.training, training.head, training.optimizers, small.length, small.retention),
         *(data.preparing, data.resuming),
     )

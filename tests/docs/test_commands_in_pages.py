@@ -31,6 +31,7 @@ RUN_ELSEWHERE = (
     "pip install",
     "pytest",
     "XPOS_TEST",
+    ".ci/vllm",
     "hf auth",
     "lm_eval",
     "python -m scripts",

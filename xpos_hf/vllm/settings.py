@@ -1,0 +1,54 @@
+"""The default length of a request, and what the plugin refuses at loading."""
+
+from typing import Any
+
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
+
+# The model has no limit, but vLLM keeps a table of so many tokens for each request that could run at once.
+DEFAULT_MAX_MODEL_LEN = 131_072
+
+SMALLEST_PAGE = 16
+
+
+class Settings(VerifyAndUpdateConfig):
+    @staticmethod
+    def verify_and_update_model_config(model_config: Any) -> None:
+        config = model_config.hf_config
+        config.check_values()  # `hf_overrides` come after the config's own check.
+        config.check_decay_fits(model_config.dtype)
+        features = {
+            "look-back": (config.lookback_keys, '{"lookback_keys": 0}'),
+            "rereading": (config.reread_tokens, '{"reread_tokens": 0}'),
+            "full attention": (not config.blockwise, '{"blockwise": true}'),
+            "retention": (config.retention_layers, None),
+            "ALiBi": (config.position_embedding_type == "alibi", None),
+        }
+        for name, (is_on, override) in features.items():
+            if is_on:
+                other_way = f", or turn it off with --hf-overrides '{override}'" if override else ""
+                raise ValueError(f"vLLM cannot run an xPos model with {name}. Use `xpos-hf serve`{other_way}.")
+        if model_config.original_max_model_len in (None, -1):
+            model_config.max_model_len = min(model_config.max_model_len, DEFAULT_MAX_MODEL_LEN)
+
+    @staticmethod
+    def verify_and_update_config(vllm_config: Any) -> None:
+        cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
+        options = {
+            "speculative decoding": vllm_config.speculative_config,
+            "a quantized KV cache": cache.cache_dtype != "auto",
+            "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+            "KV transfer": vllm_config.kv_transfer_config,
+        }
+        for name, is_on in options.items():
+            if is_on:
+                raise ValueError(f"vLLM cannot run an xPos model with {name}. Leave that option out.")
+        check_page(vllm_config.model_config.hf_config, cache.block_size if cache.user_specified_block_size else None)
+
+
+def check_page(config: Any, page: int | None) -> None:
+    """No page may lie across the border of a block."""
+    if config.attention_block_size % (page := page or SMALLEST_PAGE):
+        raise ValueError(
+            f"The model's attention_block_size ({config.attention_block_size}) must be a multiple of vLLM's page, "
+            f"which is --block-size ({page}) and at least {SMALLEST_PAGE}."
+        )
