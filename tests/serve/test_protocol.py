@@ -93,7 +93,7 @@ OF_RESPONSES = {
     "truncation": "auto",
     "metadata": {"a": "b"},
     "parallel_tool_calls": False,
-}
+} | dict.fromkeys(("user", "prompt_cache_key", "safety_identifier"), "b")  # The chats have filled the cache of "a".
 ENDPOINTS = {
     "/completions": (
         completion_create_params.CompletionCreateParamsStreaming,

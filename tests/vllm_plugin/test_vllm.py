@@ -211,7 +211,7 @@ def test_vllm_serve_behind_the_openai_client(tokenizer, tmp_path):
                 break
             assert server.poll() is None
             time.sleep(1)
-        messages = [{"role": "user", "content": sentences(1, words=80)[0]}]
+        messages = [{"role": "user", "content": sentences(1, words=90)[0]}]
         options = {"max_tokens": 4, "temperature": 0, "logprobs": True}
         [choice] = client.chat.completions.create(model="model", messages=messages, **options).choices
     finally:
