@@ -7,6 +7,7 @@ import random
 import datasets
 import pandas
 import pytest
+import torch
 from helpers import sentences, write
 from transformers import AutoTokenizer
 
@@ -42,7 +43,8 @@ def templated(tokenizer):
 
 def texts_and_targets(rows, tokenizer, length=400):
     """Of each document, with a bar after each run of targets."""
-    batch, found = collate_rows(list(pack_documents(rows, tokenizer, length))), []
+    packed, found = pack_documents(rows, tokenizer, length), []
+    batch = collate_rows(list(packed)) | {"position_ids": torch.tensor(packed[:]["position_ids"])}  # 0 in all filler.
     for token, position, label in zip(*(batch[name].flatten().tolist() for name in batch), strict=True):
         found += [([], [])] * (position == 0)
         found[-1][0].append(token)
@@ -117,7 +119,7 @@ def test_chats_that_fit_stay_whole_and_longer_ones_are_counted(templated, caplog
     tokenizer, rows = templated(), [{"messages": chat} for chat in chats]
     expected = [tokenizer.apply_chat_template(chat, tokenize=False).rstrip() for chat in chats]
     assert sorted(text for text, _ in texts_and_targets(rows, tokenizer, 128)) == sorted(expected)
-    assert (collate_rows(list(pack_documents(rows, tokenizer, 128)))["position_ids"] > 0).float().mean() > 0.85
+    assert (torch.tensor(pack_documents(rows, tokenizer, 128)[:]["position_ids"]) > 0).float().mean() > 0.85
     assert "longer than a row" not in caplog.text
     assert all(targets for _, targets in texts_and_targets(rows, tokenizer, 16))
     assert "116 of 116 chats are longer than a row" in caplog.text

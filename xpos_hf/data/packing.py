@@ -102,5 +102,8 @@ def collate_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         return pad_sequence([torch.as_tensor(column, dtype=torch.long) for column in columns], batch_first=True)
 
     batch = {name: padded(name) for name in ("input_ids", "position_ids", "labels")}
-    # Filler has position 0 too, so each of its tokens is a document that nothing sees.
-    return batch | {"labels": batch["labels"].masked_fill(batch["position_ids"] == 0, IGNORED)}
+    positions = batch["position_ids"]
+    # Filler comes with position 0 too. It is made one document, since FlashAttention needs memory for each.
+    is_filler = positions.flip(1).cumsum(1).flip(1) == 0
+    renumbered = torch.where(is_filler, is_filler.cumsum(1) - 1, positions)
+    return batch | {"position_ids": renumbered, "labels": batch["labels"].masked_fill(positions == 0, IGNORED)}

@@ -25,7 +25,7 @@ def marked_row(row: dict[str, Any], tokenizer: Any) -> Text:
     ids, positions, labels = (batch[name][0].tolist() for name in ("input_ids", "position_ids", "labels"))
     examples = []
     for start, stop in pairwise([*(at for at, position in enumerate(positions) if position == 0), len(ids)]):
-        if stop - start > 1:
+        if any(label != IGNORED for label in labels[start:stop]):
             examples.append(text := Text())
             shown = ""
             for is_learnt, run in groupby(range(start, stop), lambda at: labels[at] != IGNORED):
