@@ -57,10 +57,11 @@ def llama_twin(model):
 
 
 class KernelLog(TorchDispatchMode):
-    """`largest` and `total` count the elements of new tensors, and not of views."""
+    """`largest` and `total` count the elements of results that are no views; `largest_new` of those not in place."""
 
     def __init__(self):
         super().__init__()
+        self.largest_new = 0
         self.largest, self.total, self.names, self.dtypes = 0, 0, set(), set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -68,6 +69,7 @@ class KernelLog(TorchDispatchMode):
         outputs = [x for x in (result if isinstance(result, tuple | list) else [result]) if isinstance(x, torch.Tensor)]
         sizes = [] if function.is_view else [output.numel() for output in outputs]
         self.largest, self.total = max([self.largest, *sizes]), self.total + sum(sizes)
+        self.largest_new = max([self.largest_new, *sizes * (not function._schema.is_mutable)])
         self.dtypes |= {output.dtype for output in outputs}
         self.names.add(str(function))
         return result
@@ -100,7 +102,11 @@ def _varlen_attn(query, key, value, query_bounds, key_bounds, max_q, max_k, *, s
 @contextmanager
 def varlen_stand_in():
     """Yields the mock that records the calls."""
-    with mock.patch.object(layouts, "varlen_kernel") as kernel, mock.patch("xpos_hf.training.arguments.varlen_kernel"):
+    with (
+        mock.patch.object(layouts, "varlen_kernel") as kernel,
+        mock.patch("xpos_hf.training.arguments.varlen_kernel"),
+        mock.patch("xpos_hf.model.modeling_xpos.check_varlen"),
+    ):
         kernel.return_value.side_effect = _varlen_attn
         yield kernel.return_value
 

@@ -8,20 +8,65 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .compat import is_exporting
+
 # Older versions have no switch for grouped keys.
 _VARLEN_ASKS_ABOUT_GROUPS = torch.__version__ >= "2.12"
+
+# On MPS, older versions let a causal query in 16 bits see up to three later keys (pytorch/pytorch#195910).
+_CAUSAL_MAY_LEAK = torch.__version__ < "2.13"
+
+# FlashAttention and bf16 kernels came with the cards of this generation.
+_AMPERE, _LARGEST_FLASH_HEAD = 8, 256
+_16_BITS = (torch.bfloat16, torch.float16)
+
+
+@torch.compiler.assume_constant_result
+def nvidia_generation(device: torch.device) -> int:
+    """The major compute capability, or 0 for any other make."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float, dropout: float) -> Tensor:
     """Without a bias it is plainly causal."""
+    dtype = query.dtype
+    if not query.is_cpu:
+        query, key, value, bias = _for_a_fused_kernel(query, key, value, bias)
     bias = None if bias is None else bias.to(query)  # cuDNN misreads boolean masks, and masks of another dtype.
-    if query.device.type != "cpu" and (bias is not None or query.dtype == torch.float32):
-        # Only the flash kernel takes grouped keys, and it takes neither masks nor fp32.
+    options: dict[str, Any] = {
+        "dropout_p": dropout,
+        "scale": scaling,
+        "enable_gqa": bool(key.shape[1] != query.shape[1]),
+    }
+    with without_autocast(query) if query.dtype != dtype else nullcontext():
+        output = nn.functional.scaled_dot_product_attention(query, key, value, bias, is_causal=bias is None, **options)
+    return output.to(dtype) if query.dtype != dtype else output
+
+
+def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+    """The same attention, in a form that an accelerator has a fused kernel for, and without their known faults."""
+    generation = nvidia_generation(query.device)
+    if query.dtype == torch.bfloat16 and 0 < generation < _AMPERE:
+        query, key, value = query.float(), key.float(), value.float()
+    if bias is None and _CAUSAL_MAY_LEAK and query.dtype in _16_BITS and not query.is_cuda:
+        bias = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu(1)
+    if bias is not None and generation and not is_exporting() and key.shape[2] % 128 == 64:
+        # With a mask of that width, cuDNN's gradients can be NaN (pytorch/pytorch#196678).
+        key, value = (nn.functional.pad(states, (0, 0, 0, 64)) for states in (key, value))
+        bias = nn.functional.pad(bias, (0, 64), value=-torch.inf)
+    suits_flash = generation >= _AMPERE and bias is None and query.dtype in _16_BITS
+    if not suits_flash or query.shape[3] > _LARGEST_FLASH_HEAD:  # No other fused kernel takes grouped keys.
         key, value = repeat_kv(key, query), repeat_kv(value, query)
-    grouped = bool(key.shape[1] != query.shape[1])
-    return nn.functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=bias, dropout_p=dropout, is_causal=bias is None, scale=scaling, enable_gqa=grouped
-    )
+    return query, key, value, bias
+
+
+def precise_scores(query: Tensor, key: Tensor, bias: Tensor, scaling: float) -> Tensor:
+    """Of `[groups, seq, head_dim]`, in at least fp32. Scores of 200, as Qwen2 has, are a whole unit apart in bf16."""
+    least_generation = _AMPERE if key.dtype == torch.bfloat16 else 1
+    is_narrow = query.dtype == key.dtype and key.dtype in _16_BITS and not torch.is_grad_enabled()
+    if is_narrow and nvidia_generation(key.device) >= least_generation:  # Elsewhere, all keys have to be copied.
+        return torch.add(bias, torch.bmm(query, key.mT, out_dtype=torch.float32), alpha=scaling)
+    return torch.baddbmm(bias, query.to(bias.dtype), key.to(bias.dtype).mT, alpha=scaling)
 
 
 def sdpa_in_strips(
@@ -47,8 +92,16 @@ def log_denominator(scores: Tensor, weights: Tensor) -> Tensor:
     return scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
 
 
+def check_varlen(head_dim: int, device: torch.device) -> None:
+    if head_dim % 8 or head_dim > _LARGEST_FLASH_HEAD:
+        raise ValueError(f"attn_implementation='xpos_varlen' needs a head_dim of 8, 16, ... or 256; got {head_dim}.")
+    if 0 < nvidia_generation(device) < _AMPERE:
+        raise ValueError("attn_implementation='xpos_varlen' needs an Ampere GPU or a later one. Leave it out.")
+
+
 def varlen_kernel(query: Tensor) -> Callable[..., Tensor]:
-    if not query.is_cuda or query.dtype not in (torch.bfloat16, torch.float16):
+    check_varlen(query.shape[-1], query.device)
+    if not query.is_cuda or query.dtype not in _16_BITS:
         raise ValueError(
             f"attn_implementation='xpos_varlen' needs CUDA and bf16 or fp16; got {query.device.type} and {query.dtype}."
         )
@@ -65,4 +118,9 @@ def repeat_kv(states: Tensor, query: Tensor) -> Tensor:
 
 def without_autocast(states: Tensor) -> AbstractContextManager[Any]:
     device = states.device.type
-    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+    return torch.autocast(device, enabled=False) if autocast_dtype(states) else nullcontext()
+
+
+def autocast_dtype(states: Tensor) -> torch.dtype | None:
+    device = states.device.type
+    return torch.get_autocast_dtype(device) if not states.is_meta and torch.is_autocast_enabled(device) else None

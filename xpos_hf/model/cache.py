@@ -35,6 +35,7 @@ class XPosCache(Cache):
     # Of the model that filled the cache. One from an earlier release has only a sample of its weights.
     _fingerprint: Fingerprint | None = None
     _weights: Tensor | None = None
+    _has_no_drafts = False  # Since it began to record, or was last cropped.
 
     def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
         super().__init__(layers=[])
@@ -91,6 +92,7 @@ class XPosCache(Cache):
         if self._static:
             raise ValueError("A static cache cannot take draft tokens back. Use the default cache for this decoding.")
         self._recording = self._recording or ("drafts" if self._generating else "all")
+        self._has_no_drafts = True
 
     def deactivate_past_recording(self) -> None:
         self._recording = None
@@ -112,6 +114,7 @@ class XPosCache(Cache):
             history, kept = history.evict()
             layers = [RingStorage(_gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
         self._commit(history, layers)
+        self._has_no_drafts = True
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._map_rows(lambda tensor: tensor.index_select(0, beam_idx.to(tensor.device)))
@@ -194,7 +197,12 @@ class XPosCache(Cache):
         if self.batch_size not in (-1, inputs.shape[0]):
             raise ValueError(f"The cache holds {self.batch_size} rows, but the input has {len(inputs)}.")
         history = self.history or History.empty(self._rule, inputs.shape[0], inputs.device)
-        return history.replace(static=self._static, recording=self._recording)
+        recording = self._recording
+        if recording == "drafts":
+            # One token can always be taken back. So the loop that crops at every step, as on MPS, writes in place.
+            recording = None if self._has_no_drafts and inputs.shape[1] == 1 else recording
+            self._has_no_drafts = False
+        return history.replace(static=self._static, recording=recording)
 
     def check_sinks(self, config: XPosConfig, count: int) -> None:
         if BlockRule.from_config(config, count).sinks != self._rule.sinks:
@@ -419,9 +427,9 @@ def _gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
 
 
 def _is_writable(stored: Tensor, new: Tensor) -> bool:
-    """Not so if autocast or inference mode was switched since the tensor was stored."""
+    """Not so if autocast or inference mode was switched since the tensor was stored, or it was loaded elsewhere."""
     frozen = not torch.compiler.is_compiling() and stored.is_inference() and not torch.is_inference_mode_enabled()
-    return stored.dtype == new.dtype and not frozen
+    return (stored.dtype, stored.device) == (new.dtype, new.device) and not frozen
 
 
 def _concat(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .attention_kernels import (
     attention_scores,
     log_denominator,
+    precise_scores,
     repeat_kv,
     sdpa,
     sdpa_in_strips,
@@ -127,9 +128,8 @@ class SingleQuery(Layout):
         key, value = key.flatten(0, 1), value.flatten(0, 1)
         groups, _, head_dim = key.shape  # Query heads that share keys become rows of one matmul.
         bias, query = self._mask.to(query.device).view(groups, -1, slots), query.reshape(groups, -1, head_dim)
-        with without_autocast(query):  # Scores of 200, as Qwen2 has, are a whole unit apart in bf16.
-            scores = torch.baddbmm(bias, query.to(bias.dtype), key.to(bias.dtype).mT, alpha=self.encoding.scaling)
-            scores = scores.view(batch, 1, heads, rotations * slots)
+        with without_autocast(query):
+            scores = precise_scores(query, key, bias, self.encoding.scaling).view(batch, 1, heads, rotations * slots)
             weights = scores.softmax(dim=-1)
         dropped = (nn.functional.dropout(weights, dropout) if dropout else weights).to(value.dtype)
         output = torch.bmm(dropped.view(groups, -1, slots), value).view(batch, 1, heads, rotations, head_dim).sum(dim=3)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .planning import Plan, true_without_sync
+from .planning import Plan, is_free_to_read, true_without_sync
 from .rotation import QUERY, PositionEncoding, rotate
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
@@ -46,7 +46,9 @@ class LookBack:
     def __init__(self, plan: Plan, encoding: PositionEncoding, count: int) -> None:
         assert plan.looks_back is not None and plan.after.archive is not None
         tokens, rule, self._encoding, self._count = plan.tokens, plan.before.rule, encoding, count
-        self._skipped = int(plan.looks_back.any(dim=0).int().argmax()) if tokens.width > 1 else 0
+        # The first queries have nothing to fetch. In training, leaving them out is not worth a sync.
+        may_ask = tokens.width > 1 and (is_free_to_read(plan.looks_back) or not torch.is_grad_enabled())
+        self._skipped = int(plan.looks_back.any(dim=0).int().argmax()) if may_ask else 0
         self._cos_sin = encoding.cos_sin(tokens.position.new_full((1, 1), 2 * rule.size - 1), QUERY)
         self._key_position = plan.after.archive[:, None, None, None, :]
         # Each query's dropped keys are those from the start of its document to the start of its window.

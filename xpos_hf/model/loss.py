@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .attention_kernels import autocast_dtype
 from .compat import is_plain_linear
 
 # Fewer tokens would spend their time on reading the head's weights.
@@ -42,9 +43,7 @@ def token_losses(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
 def _total_loss(head: Any, states: Tensor, targets: Tensor) -> Tensor:
     if not (torch.is_grad_enabled() and is_plain_linear(head)):
         return token_losses(head, states, targets).sum()  # An adapter, a quantizer or a hook has to be called.
-    device = states.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype
-    return _LossWithGradients.apply(states, head.weight, targets, dtype)
+    return _LossWithGradients.apply(states, head.weight, targets, autocast_dtype(states) or states.dtype)
 
 
 class _LossWithGradients(torch.autograd.Function):

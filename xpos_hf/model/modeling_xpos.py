@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .attention_kernels import without_autocast
+from .attention_kernels import autocast_dtype, check_varlen, without_autocast
 from .cache import XPosCache
 from .compat import (
     ACT2FN,
@@ -168,6 +168,8 @@ class XPosPreTrainedModel(ModelWithCode):
         models = {auto_class: f"modeling_xpos.{model.__name__}" for auto_class, model in AUTO_CLASSES.items()}
         config.auto_map = {"AutoConfig": "configuration_xpos.XPosConfig", **models}
         super().__init__(config)
+        if self.attention_implementation() == "xpos_varlen":
+            check_varlen(config.head_dim, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
     def _decode(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
         """For a head: the last hidden states, and the other outputs. Hooks expect the inputs by name."""
@@ -210,6 +212,12 @@ class XPosModel(XPosPreTrainedModel):
         """
         config, sinks = self.config, kwargs.get("num_sink_tokens")
         inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, vars(config) | kwargs)
+        if is_meta := inputs.is_meta:  # It has no values to plan by. A plan for plain rows has the same shapes.
+            inputs, attention_mask, position_ids = (
+                torch.zeros(inputs.shape[:2], dtype=torch.long, device="cpu"),
+                None,
+                None,
+            )
         if self._settings != config.attention_settings():
             self._read_config()
         checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
@@ -236,7 +244,10 @@ class XPosModel(XPosPreTrainedModel):
         with nullcontext() if active is None else active.transaction():
             history = BlockRule.from_config(config, sinks) if active is None else active.history_for(self, inputs)
             for plan in plan_passes(config, inputs, attention_mask, position_ids, history, outputs, wanted, chunk_size):
-                hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
+                if is_meta:
+                    hidden_states = self.embed_tokens(plan.inputs.to("meta"))
+                else:
+                    hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
                 states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)
 
         last = self.norm(states[-1])
@@ -279,19 +290,30 @@ class XPosModel(XPosPreTrainedModel):
         self._encodings: dict[Any, PositionEncoding] = {}
 
     def _encoding_for(self, hidden_states: Tensor) -> PositionEncoding:
-        device, dtype, first_head, share = hidden_states.device, hidden_states.dtype, 0, self.config.num_attention_heads
-        if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(device.type)
+        device, dtype = torch.device("cpu") if hidden_states.is_meta else hidden_states.device, hidden_states.dtype
+        dtype = dtype if dtype == torch.float64 else autocast_dtype(hidden_states) or dtype
+        first_head, share = 0, self.config.num_attention_heads
         mesh = getattr(next(self.layers[0].parameters(), None), "device_mesh", None)
         if mesh is not None and "tp" in (mesh.mesh_dim_names or ()):  # Tensor parallelism shares out the heads.
             share //= mesh["tp"].size()
             first_head = share * mesh.get_local_rank("tp")
-        if (encoding := self._encodings.get((device, dtype, share))) is None:
-            self.config.check_decay_fits(dtype)
-            encoding = self._encoding.to(device, dtype, slice(first_head, first_head + share))
-            if not torch.compiler.is_compiling():
-                self._encodings[device, dtype, share] = encoding
-        return encoding
+        if is_exporting():  # Its tensors are not real, and so must not be kept.
+            return self._moved_encoding(device, dtype, first_head, share)
+        self._keep_encoding(device, dtype, first_head, share)
+        return self._encodings[device, dtype, share]
+
+    @torch.compiler.assume_constant_result
+    def _keep_encoding(self, device: torch.device, dtype: torch.dtype, first_head: int, share: int) -> bool:
+        """The compiler runs this while it traces. A graph would copy the constants from the host at every step."""
+        if (device, dtype, share) not in self._encodings:
+            self._encodings[device, dtype, share] = self._moved_encoding(device, dtype, first_head, share)
+        return True
+
+    def _moved_encoding(
+        self, device: torch.device, dtype: torch.dtype, first_head: int, share: int
+    ) -> PositionEncoding:
+        self.config.check_decay_fits(dtype)
+        return self._encoding.to(device, dtype, slice(first_head, first_head + share))
 
 
 def _checked_inputs(

@@ -88,7 +88,7 @@ def retain(
     query, key = rotate(query, decay.cos_sin), rotate(key, decay.cos_sin)
     key, value = repeat_kv(key, query), repeat_kv(value, query)  # Each head has its own decay.
     batch, heads, length, head_dim = query.shape
-    state = query.new_zeros(batch, heads, head_dim, head_dim) if state is None else state
+    state = query.new_zeros(batch, heads, head_dim, head_dim) if state is None else state.to(query.device)
     with without_autocast(query):
         output, state = (retain_recurrent if length == 1 else retain_chunkwise)(query, key, value, state, decay)
         # Scaling the scores and then normalising is the same as scaling epsilon.

@@ -70,7 +70,7 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
         settle_engine(settings, device)
         if recipe.model.get("attn_implementation") == "xpos_varlen":  # It would refuse only in the first step.
             dtype = torch.bfloat16 if settings.get("bf16") or settings.get("fp16") else torch.float32
-            varlen_kernel(torch.empty(0, device=device, dtype=dtype))
+            varlen_kernel(torch.empty(0, 8, device=device, dtype=dtype))
         return TrainingArguments(output_dir=str(output), **settings)
     except InputError:
         raise
