@@ -339,6 +339,18 @@ def convert(
     console.print(printable(f"Saved the model in {output}.\n{describe_memory(config)}"))
 
 
+@_command("check")
+def check(
+    model: Annotated[str | None, Argument(help="A folder or a Hub name, whose kind of attention is checked.")] = None,
+    device: Device = None,
+) -> None:
+    """Compare this machine's kernels with float64, time them beside Llama, and print a report."""
+    from xpos_hf.check.report import check
+
+    if not check(model, device, print):
+        raise typer.Exit(1)
+
+
 @_command("push")
 def push(
     folder: Annotated[Path, Argument(help="A saved model.")],

@@ -1,14 +1,13 @@
 """What training costs, worked out from the model's shape, and the hardware that it runs on."""
 
 import os
-import platform
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
 
-from ..cpu.linear import cpu_name
 from ..model.loss import CHUNK_TOKENS
+from ..support.devices import device_name
 from .engines import shards_of
 
 
@@ -63,12 +62,7 @@ def device_bytes(device: torch.device) -> int | None:
 
 
 def hardware(args: TrainingArguments) -> str:
-    if args.device.type == "cpu":
-        name = cpu_name() or platform.machine()
-        device = f"{name} CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
-    else:
-        module = torch.get_device_module(args.device)
-        device = module.get_device_name(args.device) if hasattr(module, "get_device_name") else args.device.type
+    device = device_name(args.device)
     return f"{args.world_size} × {device}" if args.world_size > 1 else device
 
 
