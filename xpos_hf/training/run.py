@@ -9,17 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import set_seed
 
 from ..errors import InputError, first_line
 from ..hub import cards
 from ..support.folders import locked
-from ..support.loading import StrPath, load_model
+from ..support.loading import StrPath, load_model, parse_dtype
 from ..support.manifest import scratch_of, staged
 from ..support.model_files import copy_legal_files
 from ..support.plots import plot_training
 from ..support.signals import StopRequest, stop
 from ..support.terminal import console, printable
+from . import costs
 from .agreement import require_same_files, require_same_recipe
 from .arguments import SETUP_ERRORS, data_seed, fit_batch, training_arguments, use_one_device
 from .changes import Continuation
@@ -35,6 +37,7 @@ from .muon import MuonFactory
 from .nodes import Nodes
 from .outcome import describe_outcome
 from .plan import RunPlan
+from .preflight import compare_with_cpu
 from .preview import print_first_rows
 from .processes import on_each, on_main, rank
 from .progress import Report, duration
@@ -159,6 +162,9 @@ class _Run:
             model = build_model(self.recipe, self.config, self.texts.tokenizer)
             if self.texts.teach_chats:
                 stop_at_end_of_turn(model, self.texts.tokenizer)
+            dtype = parse_dtype(costs.precision(self.args)) or torch.float32
+            row = mixture.validation_rows[0]["input_ids"]
+            on_each(lambda: compare_with_cpu(model, row, self.args.device, dtype))
             self.config, self.parameters = model.config, model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
             self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon)

@@ -1,0 +1,305 @@
+"""Where tensors lie, what would make the host wait for a GPU, and what its attention kernels would be given."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from helpers import KernelLog, assert_close, left_padded, random_ids, tiny_model, varlen_stand_in
+from pretend import pretending, traffic_of
+
+from xpos_hf import XPosCache
+from xpos_hf.errors import InputError
+from xpos_hf.model import attention_kernels, layouts, loss, planning
+from xpos_hf.serve.rows import CacheRows
+from xpos_hf.training.preflight import compare_with_cpu
+
+GPU, SECOND = torch.device("gpu:0"), torch.device("gpu:1")
+KINDS = [
+    {"num_sink_tokens": 2, "tie_word_embeddings": True},
+    {"position_embedding_type": "alibi"},
+    {"lookback_keys": 2},
+    {"retention_layers": [1]},
+    {"blockwise": False},
+]
+
+
+@pytest.fixture(autouse=True)
+def devices(monkeypatch):
+    monkeypatch.setattr(loss, "is_plain_linear", lambda _: True)  # It would take a pretend weight for a quantized one.
+    with pretending():
+        yield
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Chooses the generation of NVIDIA card that the pretend ones pass for. With 0 they are of another make."""
+    return lambda number: monkeypatch.setattr(
+        attention_kernels, "nvidia_generation", lambda x: number * (x.type == "gpu")
+    )
+
+
+def spread(model, count):
+    """As `device_map` does: the second layer and what follows it go to the second device."""
+    model.to(GPU)
+    for module in (model.model.layers[1], model.model.norm, model.lm_head) if count == 2 else ():
+        add_hook_to_module(module.to(SECOND), AlignDevicesHook(SECOND, skip_keys=model._skip_keys_device_placement))
+    if count == 2:
+        add_hook_to_module(model, AlignDevicesHook(io_same_device=True, skip_keys=model._skip_keys_device_placement))
+    return model
+
+
+def pair(count, **fields):
+    fields |= {"tie_word_embeddings": False} if count == 2 else {}
+    return tiny_model(**fields), spread(tiny_model(**fields), count)
+
+
+def moved(inputs):
+    return {name: x.to(GPU) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+
+
+def test_the_devices_refuse_each_others_tensors_and_note_every_kind_of_traffic():
+    x = torch.ones(3, device=GPU)
+    for other in (torch.ones(3), x.to(SECOND)):
+        with pytest.raises(RuntimeError, match="same device"):
+            x + other
+    reads = lambda: (bool(x[0]), x.tolist(), x.nonzero(), x[x > 0], x.unique(), x.equal(x), x + 1)  # noqa: E731
+    assert traffic_of(reads) == ["read"] * 6
+    assert traffic_of(lambda: (x.new_tensor([1]), torch.ones(1).to(GPU), x[torch.tensor([0])])) == ["upload"] * 3
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        *((fields, {}) for fields in KINDS),
+        ({}, {"num_beams": 2}),
+        ({}, {"cache_implementation": "static"}),
+        ({"reread_tokens": 3, "num_sink_tokens": 1}, {}),
+    ],
+)
+def test_generation_gives_the_cpus_tokens(count, fields, options):
+    (on_cpu, model), (ids, mask) = pair(count, **fields), left_padded([random_ids(9).repeat(5), random_ids(6)])
+    inputs = {"input_ids": ids, "attention_mask": mask, "max_new_tokens": 7, "pad_token_id": 0} | options
+    assert torch.equal(model.generate(**moved(inputs)).cpu(), on_cpu.generate(**inputs))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("fields", KINDS)
+def test_training_gives_the_cpus_gradients(count, fields):
+    (on_cpu, model), ids = pair(count, **fields), random_ids(2, 21)
+    inputs = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(21)[None] % 13, "chunked_loss": True}
+    on_cpu.train()(**inputs).loss.backward()
+    model.train()(**moved(inputs)).loss.backward()
+    for ours, theirs in zip(model.parameters(), on_cpu.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("length", [3, 21])
+@pytest.mark.parametrize("fields", KINDS)
+@torch.no_grad()
+def test_a_saved_cache_goes_on(count, length, fields, tmp_path):
+    (on_cpu, model), ids = pair(count, **fields), random_ids(1, length + 4)
+    model(ids[:, :length].to(GPU), logits_to_keep=1).cache.save(tmp_path / "cache")
+    cache, expected = (
+        XPosCache.load(tmp_path / "cache", model.config, GPU),
+        on_cpu(ids[:, :length], logits_to_keep=1).cache,
+    )
+    for new in ids[:, length:].split([1, 1, 2], dim=1):
+        assert_close(model(new.to(GPU), cache=cache).logits, on_cpu(new, cache=expected).logits)
+
+
+@torch.no_grad()
+def test_the_servers_rows_take_a_step_without_traffic():
+    on_cpu, model = pair(1, num_sink_tokens=1)
+    rows = [random_ids(1, length) for length in (4, 22)]
+    caches, last = [model(row[:, :-1].to(GPU)).cache for row in rows], torch.cat([row[:, -1:] for row in rows]).to(GPU)
+    logits = []
+    assert traffic_of(lambda: logits.append(model(last, cache=CacheRows(caches), logits_to_keep=1).logits)) == []
+    assert_close(logits[0], torch.cat([on_cpu(row).logits[:, -1:] for row in rows]))
+
+
+@pytest.mark.parametrize("fields", [{"num_sink_tokens": 2}, {"lookback_keys": 2}, {"retention_layers": [0]}])
+@pytest.mark.parametrize("prompt", [3, 21])
+@pytest.mark.parametrize("given", ["nothing", "a mask", "positions", "a static cache"])
+@torch.no_grad()
+def test_a_step_has_no_traffic(fields, prompt, given):
+    model = tiny_model(**fields).to(GPU)
+    ids, mask = (x.to(GPU) for x in left_padded([random_ids(prompt + 1), random_ids(2)]))
+    cache = XPosCache(model.config, static=given == "a static cache" and "lookback_keys" not in fields)
+    model(ids[:, :-1], attention_mask=mask[:, :-1], cache=cache)
+    inputs = {
+        "a mask": {"attention_mask": mask},
+        "positions": {"position_ids": mask[:, 1:].sum(1, keepdim=True)},
+        "a static cache": {"attention_mask": mask[:, -1:]},
+    }
+    assert traffic_of(lambda: model(ids[:, -1:], cache=cache, logits_to_keep=1, **inputs.get(given, {}))) == []
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"attn_implementation": "xpos_varlen"}, {"retention_layers": [0]}, {"lookback_keys": 2}]
+)
+@pytest.mark.parametrize("width", [8, 21])
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed", "padded, packed and far"])
+def test_a_training_pass_has_at_most_one_read(fields, width, kind):
+    model, ids = tiny_model(num_hidden_layers=4, num_sink_tokens=1, **fields).train().to(GPU), random_ids(2, width)
+    inputs = {"attention_mask": ids > 9} if "padded" in kind else {}
+    inputs |= {"position_ids": torch.arange(width)[None] % 7 + 99 * ("far" in kind)} if "packed" in kind else {}
+    inputs = moved(inputs | {"input_ids": ids, "labels": ids, "chunked_loss": True, "use_cache": False})
+    with varlen_stand_in() as kernel, torch.autocast("gpu", torch.bfloat16):
+        kernel.side_effect = lambda query, key, value, *_, **__: query * (key * value).mean()
+        model(**inputs)  # The constants go to the device once.
+        assert traffic_of(lambda: model(**inputs).loss.backward()) in ([], ["read"])
+
+
+@pytest.mark.parametrize(("width", "most"), [(3, 2), (8, 2), (999, 30 + 3 * 4)])
+@torch.no_grad()
+def test_a_prompt_has_two_reads_or_about_one_for_each_layer(width, most, monkeypatch):
+    monkeypatch.setitem(planning.CHUNK_TOKENS, "accelerator", 32)  # The 31 blocks that are read make 4 chunks.
+    model, (ids, mask) = tiny_model(num_hidden_layers=30).to(GPU), left_padded([random_ids(width), random_ids(2)])
+    assert traffic_of(lambda: model(ids.to(GPU), mask.to(GPU), logits_to_keep=1)).count("read") <= most
+
+
+@pytest.mark.parametrize("fields", [{}, {"retention_layers": [0, 1]}])
+@pytest.mark.parametrize("width", [4, 21])
+def test_wrong_input_is_still_refused(fields, width):
+    model, ids = tiny_model(**fields).to(GPU), random_ids(1, width).to(GPU)
+    cache = XPosCache(model.config)
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        model(ids, attention_mask=ids, cache=cache)
+    with pytest.raises(ValueError, match="negative"):
+        model(ids, position_ids=torch.arange(width, device=GPU) - 1, cache=cache, logits_to_keep=1)
+    assert cache.get_seq_length() == 0
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What reaches `scaled_dot_product_attention` on a device."""
+    kernel, noted = torch.nn.functional.scaled_dot_product_attention, []
+
+    def attention(query, key, value, attn_mask, **options):
+        noted.extend([{"query": query, "key": key, "value": value, "mask": attn_mask} | options] * (not query.is_cpu))
+        return kernel(query, key, value, attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    return noted
+
+
+def fused_kernels(generation, query, key, value, mask, is_causal, enable_gqa, **_):
+    """Those that torch would allow, by the conditions in its `sdp_utils.cpp`."""
+    tensors, head_dim = [query, key, value], query.shape[3]
+    if len({x.dtype for x in tensors}) > 1 or any(x.ndim != 4 or x.stride(3) != 1 for x in tensors):
+        return set()
+    is_16_bits, has_dtype = query.dtype != torch.float32, query.dtype != torch.bfloat16 or generation >= 8
+    is_square = not is_causal or query.shape[2] == key.shape[2]
+    fits_mask = mask is None or (mask.dtype == query.dtype and mask.stride(-1) == 1 and not mask.requires_grad)
+    allowed = {
+        "flash": generation >= 8 and is_16_bits and mask is None and head_dim <= 256 and is_square,
+        "efficient": has_dtype and not enable_gqa and fits_mask and head_dim % (8 if is_16_bits else 4) == 0,
+    }
+    return {name for name, is_allowed in allowed.items() if is_allowed}
+
+
+@pytest.mark.parametrize("generation", [7, 9])
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_every_call_suits_a_fused_kernel_and_none_has_the_mask_that_cudnn_gets_wrong(
+    card, calls, generation, mixed, dtype
+):
+    """Blocks of 32, whose masks would be 64 wide."""
+    card(generation)
+    on_cpu, model = pair(1, training_length=64)
+    model, mixed = model if mixed else model.to(dtype), mixed and dtype != torch.float32
+    for width, kind in [(64, "plain"), (64, "padded"), (64, "packed"), (100, "plain"), (100, "packed")]:
+        inputs = {"input_ids": (ids := random_ids(2, width))}
+        inputs |= {
+            "padded": {"attention_mask": ids > 9},
+            "packed": {"position_ids": torch.arange(width)[None] % 45},
+        }.get(kind, {})
+        with torch.autocast("gpu", dtype) if mixed else nullcontext():
+            logits = model(**moved(inputs)).logits.cpu()
+        expected = on_cpu(**inputs).logits
+        assert (logits - expected)[ids > 9].norm() < 16 * torch.finfo(dtype).eps * expected.norm()
+    assert all(fused_kernels(generation, **call) for call in calls)
+    assert ("flash" in fused_kernels(generation, **calls[0])) == (generation == 9 and dtype != torch.float32)
+    assert {call["mask"].shape[-1] for call in calls if call["mask"] is not None} == {128}
+
+
+@torch.no_grad()
+def test_on_mps_an_older_torch_is_given_a_mask_in_16_bits(calls, monkeypatch):
+    monkeypatch.setattr(attention_kernels, "_CAUSAL_MAY_LEAK", True)
+    (on_cpu, model), ids = pair(1), random_ids(2, 8)
+    model(ids.to(GPU))
+    assert_close(model.half()(ids.to(GPU)).logits, on_cpu(ids).logits, 0.01)
+    assert [call["is_causal"] for call in calls] == [True, True, False, False]
+
+
+def test_the_kernels_shapes_in_a_long_prompt_do_not_grow_with_the_layers(calls, monkeypatch):
+    monkeypatch.setitem(planning.CHUNK_TOKENS, "accelerator", 32)  # Eight blocks, as with blocks of 1,024.
+    shapes = []
+    for layers in (24, 48):
+        calls.clear()
+        tiny_model(num_hidden_layers=layers, num_sink_tokens=1).to(GPU).generate(
+            random_ids(1, 999).to(GPU), max_new_tokens=1
+        )
+        shapes.append({(call["query"].shape, call["key"].shape) for call in calls})
+        assert all(call["mask"].shape[-1] % 8 == 0 for call in calls)
+    assert shapes[0] == shapes[1]
+    assert len(shapes[1]) <= 12
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_a_step_in_16_bits_has_fp32_scores_and_copies_no_keys(card, dtype):
+    model, ids = tiny_model(training_length=256, head_dim=128).to(GPU, dtype), random_ids(1, 300).to(GPU)
+    results = []
+    for generation in (0, 9):
+        card(generation)
+        cache = model(ids[:, :-1]).cache
+        with KernelLog() as log:
+            logits = model(ids[:, -1:], cache=cache).logits
+        results.append((logits, log.largest_new / cache.layers[0].keys.numel()))
+    (copying, whole), (direct, part) = results
+    assert (whole, part < 0.1) == (1, True)
+    assert_close(direct, copying, 2 * torch.finfo(dtype).eps)
+
+
+def test_varlen_is_refused_at_loading_on_an_old_card_or_for_an_odd_head(monkeypatch):
+    with pytest.raises(ValueError, match=r"head_dim of .* got 12"):
+        tiny_model(attn_implementation="xpos_varlen", head_dim=12)
+    monkeypatch.setattr(attention_kernels, "nvidia_generation", lambda _: 7)
+    with pytest.raises(ValueError, match="Ampere"):
+        tiny_model(attn_implementation="xpos_varlen")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fault", ["none", "leak", "gradient"])
+def test_a_wrong_kernel_stops_a_run_before_it_starts(monkeypatch, dtype, fault):
+    """With fresh weights, whose loss barely depends on attention."""
+    torch.manual_seed(0)
+    model, stock = type(model := tiny_model(training_length=64, retention_layers=[0]))(model.config), layouts.sdpa
+
+    def sdpa(query, key, value, bias, *options):
+        if fault == "leak" and not query.is_cpu and bias is None:
+            bias = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu(2)
+        if fault == "gradient" and not query.is_cpu and bias is not None:
+            query.register_hook(lambda gradient: gradient * torch.nan)
+        return stock(query, key, value, bias, *options)
+
+    monkeypatch.setattr(layouts, "sdpa", sdpa)
+    before, row = torch.get_rng_state(), random_ids(64).tolist()
+    with nullcontext() if fault == "none" else pytest.raises(InputError, match="a kernel is at fault"):
+        compare_with_cpu(model, row, GPU, dtype)
+    assert torch.equal(torch.get_rng_state(), before)
+    monkeypatch.setenv("XPOS_SKIP_DEVICE_CHECK", "1")
+    compare_with_cpu(model, row, GPU, dtype)
+
+
+def test_check_passes_on_a_device(command, card, monkeypatch):
+    card(9)
+    monkeypatch.setattr("xpos_hf.check.report.parse_device", torch.device)
+    monkeypatch.setattr("xpos_hf.check.report.timed_config", lambda *_: tiny_model().config)
+    code, report, _ = command("check", "--device", "gpu:1")
+    assert code == 0, report
+    assert "Decoding " in report.partition("Tokens a second in")[2]
