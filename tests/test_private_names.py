@@ -8,6 +8,7 @@ import ast
 import importlib
 import inspect
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,7 @@ PRIVATE_NAMES = {
         f"{BATCHING}.continuous_api": "_attn_implementation _cached_continuous_batching_manager",
         f"{BATCHING}.cache_allocators.sliding_attention": "_kv_token_views",
     },
+    "check/accuracy.py": {"torch.utils.flop_counter": "_python_dispatch"},
     "cpu/linear.py": {"torch._inductor.fx_passes.mkldnn_fusion": "_linear_pointwise"},
     "data/caching.py": {"datasets.arrow_dataset": "_fingerprint"},
     "hub/pushing.py": {"huggingface_hub.hf_api": "_validate_yaml"},
@@ -63,13 +65,19 @@ def test_it_has_not_moved(file, module, name):
     assert not name.endswith("_hooks") or hasattr(torch.nn.modules.module, f"_global{name}")
 
 
+def test_each_of_those_libraries_has_an_upper_bound():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    required = [*project["dependencies"], *project["optional-dependencies"]["vllm"]]
+    assert {module.split(".")[0] for _, module, _ in USES} <= {x.partition(">")[0] for x in required if ",<" in x}
+
+
 def private_names_in(source):
     """Those that it uses and does not define, defines and never uses, or passes on to `super()`."""
     nodes = list(ast.walk(ast.parse(source)))
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     used = {node.attr for node in attributes}
     members = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
-    declared = {x.name for x in members if isinstance(x, ast.FunctionDef)}
+    declared = {x.name for x in members if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef)}
     declared |= {ast.unparse(x.targets[0]) for x in members if isinstance(x, ast.Assign)}
     declared |= {ast.unparse(x.target) for x in members if isinstance(x, ast.AnnAssign)}
     stored = {x.attr for x in attributes if isinstance(x.ctx, ast.Store) and ast.unparse(x.value) == "self"}
