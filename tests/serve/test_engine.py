@@ -86,6 +86,7 @@ def test_the_caches_stay_within_their_memory_and_the_least_used_goes():
 
 def test_a_long_prompt_lets_others_by_and_ends_within_a_chunk_of_its_clients_going(monkeypatch):
     monkeypatch.setattr(engine, "_CHUNK_TOKENS", 4)
+    monkeypatch.setattr(engine, "_SHORT_TOKENS", 4)
     model, chunks = tiny_model(num_hidden_layers=12), []
     long, short = job_for(model, random_ids(99)), job_for(model, random_ids(3), count=3)
 
@@ -104,6 +105,24 @@ def test_a_long_prompt_lets_others_by_and_ends_within_a_chunk_of_its_clients_goi
     assert chunks[:6] == [4, 3, 1, 4, 1, 4]
     assert sum(count > 2 for count in chunks) <= 6  # Its whole prompt would have been 13.
     assert short.generated == model.generate(short.prompt[None], max_new_tokens=3)[0, -3:].tolist()
+
+
+def test_a_burst_of_short_prompts_starts_in_its_order_and_within_the_places():
+    model, rows, started = tiny_model(), [], []
+    model.model.layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    jobs, running = [job_for(model, random_ids(60), 30, at) for at in range(12)], Engine(model, 4, 10**6)
+    for at, job in enumerate(jobs[:-1]):
+        job.deliver = lambda _, at=at: started.append(at)
+        running.submit(job)
+    with running:
+        finished(running, jobs[-1])
+    assert (list(dict.fromkeys(started)), max(rows)) == (list(range(11)), 4)
+
+
+def test_a_least_length_needs_no_end_token():
+    model, settings = tiny_model(), {"eos_token_id": [], "min_new_tokens": 2, "max_new_tokens": 3}
+    sampler = Sampler(model, resolve(model, settings), random_ids(3), Penalties({}, 0, 0), None)
+    assert sampler.choose([], torch.arange(float(model.config.vocab_size))) == model.config.vocab_size - 1
 
 
 def test_a_job_that_fails_takes_no_other_with_it():

@@ -24,6 +24,9 @@ logger = logging.getLogger(__name__)
 # Between two chunks of a prompt, the replies take a step. On a CPU, longer chunks would be no faster.
 _CHUNK_TOKENS, _ACCELERATOR_CHUNK_TOKENS = 1024, 8192
 
+# A prompt with no more new tokens than this may be read between two chunks of a longer one.
+_SHORT_TOKENS = 256
+
 # A chunk whose tokens are all scored holds all their logits.
 _SCORED_AT_ONCE = 256
 
@@ -109,19 +112,18 @@ class Engine:
         if job.is_over or self._is_closed:
             raise _HungUpError
         self._reading = None
-        if chunks and len(self._decoding) + 1 < self._places:
-            for short in [other for other in list(islice(self._waiting.copy(), self._places)) if self._is_short(other)][
-                :1
-            ]:
-                self._waiting.remove(short)
-                self._start(short)
+        is_long = len(job.prompt) - job.cached_tokens > _SHORT_TOKENS  # So no short one lets yet another by.
+        has_room = chunks and is_long and len(self._decoding) + 1 < self._places
+        if has_room and (short := next(filter(self._is_short, islice(self._waiting.copy(), self._places)), None)):
+            self._waiting.remove(short)
+            self._start(short)
         if chunks:
             self._step()
         self._reading, self._chunks_read = job, chunks + 1
 
     def _is_short(self, job: Job) -> bool:
         found = None if job.scores_prompt else self._prefixes.longest((job.scope, job.sinks), job.prompt)
-        return len(job.prompt) - (len(found.tokens) if found else 0) <= min(self._chunk, _SCORED_AT_ONCE)
+        return len(job.prompt) - (len(found.tokens) if found else 0) <= _SHORT_TOKENS
 
     def _start(self, job: Job) -> None:
         if job.is_over:

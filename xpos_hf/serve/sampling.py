@@ -45,6 +45,8 @@ def resolve(model: Any, settings: dict[str, Any]) -> Any:
         settings = {name: value for name, value in settings.items() if name not in unused} | {"do_sample": False}
     elif model.generation_config.top_k is None:  # Transformers would make it 50.
         settings = {"top_k": 0} | settings
+    if settings.get("eos_token_id") == []:  # Transformers fails on that, and takes this for no token.
+        settings = settings | {"eos_token_id": -1}
     try:
         config, _ = model._prepare_generation_config(None, **settings | {"num_beams": 1})  # noqa: SLF001
         model._prepare_special_tokens(config, True, model.device)  # noqa: SLF001
