@@ -47,6 +47,7 @@ def save(path, documents, flat):
         "saved": lambda: table.save_to_disk(path),
         "ended.jsonl": lambda: path.write_text(lines({"Input_IDs": [*ids, int(flat[-1])]} for ids in documents)),
         "list.json": lambda: path.write_text(json.dumps([{"input_ids": x, "labels": x} for x in documents], indent=1)),
+        "points.jsonl": lambda: path.write_text(lines({"input_ids": list(map(float, ids))} for ids in documents)),
         "padded.jsonl": lambda: path.write_text(lines(padded)),
         "packed.jsonl": lambda: path.write_text(
             lines({"input_ids": flat[at : at + 50].tolist()} for at in range(0, len(flat), 50))
@@ -57,7 +58,8 @@ def save(path, documents, flat):
 @pytest.mark.parametrize("separate", [True, False])
 @pytest.mark.parametrize(
     "name",
-    ["16.bin", "32.BIN", "llm.c.bin", "a.parquet", "saved", "list.json", "ended.jsonl", "padded.jsonl", "packed.jsonl"],
+    ["16.bin", "32.BIN", "llm.c.bin", "a.parquet", "saved", "list.json"]
+    + ["ended.jsonl", "points.jsonl", "padded.jsonl", "packed.jsonl"],
 )
 def test_every_form_gives_the_rows_of_its_text(tokenizer, documents, flat, tmp_path, name, separate):
     save(tmp_path / name, documents, flat)

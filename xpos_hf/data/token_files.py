@@ -151,7 +151,7 @@ def _documents(corpus: Corpus, file: str, tokenizer: Any) -> Iterator[np.ndarray
 def _real_ids(row: Mapping[str, Any], place: str, tokenizer: Any) -> np.ndarray:
     try:
         cells = {name: np.asarray(row[name]) for name in (_IDS, _MASK, *_LOSS_MASKS) if row.get(name) is not None}
-        cells = {name: cell.astype(np.int64, casting="unsafe") for name, cell in cells.items() if cell.ndim == 1}
+        cells = {name: _whole_numbers(cell) for name, cell in cells.items() if cell.ndim == 1}
         ids = cells[_IDS] if row and row[_IDS] is not None else np.zeros(0, np.int64)
         is_real = cells.get(_MASK, np.ones_like(ids)) != 0
         ids = ids[is_real]
@@ -162,6 +162,14 @@ def _real_ids(row: Mapping[str, Any], place: str, tokenizer: Any) -> np.ndarray:
             raise InputError(f"{place}: its {name} leave tokens out, but all would be learnt. Give chats as messages.")
     _require_known(ids, len(tokenizer), place)
     return ids
+
+
+def _whole_numbers(cell: np.ndarray) -> np.ndarray:
+    """A table that has been through pandas may spell them as 17.0."""
+    numbers = cell if cell.dtype.kind in "iub" else cell.astype(np.float64)
+    if numbers.dtype.kind == "f" and not (np.isfinite(numbers).all() and (numbers == numbers.round()).all()):
+        raise ValueError
+    return numbers.astype(np.int64)
 
 
 def _rows_of(corpus: Corpus, file: str) -> Iterator[dict[str, Any]]:
