@@ -34,10 +34,12 @@ def wrong_in(text):
         {"lookback_keys": 2},
         {"retention_layers": [1]},
         {"retention_layers": [0, 1], "attention_bias": True},
+        {"retention_layers": [0, 1], "head_dim": 64, "training_length": 320},
+        {"hidden_size": 896, "num_attention_heads": 14},
     ],
 )
 def test_every_kind_of_model_passes_with_a_report(command, tmp_path, fields):
-    tiny_model(training_length=32, **fields).save_pretrained(tmp_path / "mine")
+    tiny_model(**{"training_length": 32} | fields).save_pretrained(tmp_path / "mine")
     code, text, _ = command("check", tmp_path / "mine", "--device", "cpu")
     assert (code, text.splitlines()[-1]) == (0, "All results are right."), text
     assert len(re.findall(r"\d\.\d\d×", text)) == 3
@@ -80,6 +82,13 @@ def test_a_broken_kernel_fails_it_in_the_right_place(command, small, monkeypatch
     code, text, _ = command("check", small)
     assert (code, wrong_in(text)) == (1, expected)
     assert ("No kernel image" in text) == (kernel is crashes)
+
+
+def test_a_device_that_runs_nothing_fails_it(command, small, monkeypatch):
+    monkeypatch.setattr(report, "parse_device", lambda _: torch.device("vulkan"))
+    monkeypatch.setattr(report, "device_name", str)
+    code, text, _ = command("check", small)
+    assert (code, list(wrong_in(text))) == (1, [("xpos_blockwise", "float32")])
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ def devices(monkeypatch):
 @pytest.fixture
 def card(monkeypatch):
     """Chooses the generation of NVIDIA card that the pretend ones pass for. With 0 they are of another make."""
+    monkeypatch.setattr(attention_kernels, "has_flash_attention", lambda: True)
     return lambda number: monkeypatch.setattr(
         attention_kernels, "nvidia_generation", lambda x: number * (x.type == "gpu")
     )
@@ -271,6 +272,10 @@ def test_varlen_is_refused_at_loading_on_an_old_card_or_for_an_odd_head(monkeypa
     monkeypatch.setattr(attention_kernels, "nvidia_generation", lambda _: 7)
     with pytest.raises(ValueError, match="Ampere"):
         tiny_model(attn_implementation="xpos_varlen")
+    monkeypatch.setattr(attention_kernels, "nvidia_generation", lambda _: 9)
+    monkeypatch.setattr(attention_kernels, "has_flash_attention", lambda: False)
+    with pytest.raises(ValueError, match="a build of torch with FlashAttention"):
+        attention_kernels.check_varlen(64, torch.device("cuda"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

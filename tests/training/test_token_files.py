@@ -58,8 +58,10 @@ def save(path, documents, flat):
 @pytest.mark.parametrize("separate", [True, False])
 @pytest.mark.parametrize(
     "name",
-    ["16.bin", "32.BIN", "llm.c.bin", "a.parquet", "saved", "list.json"]
-    + ["ended.jsonl", "points.jsonl", "padded.jsonl", "packed.jsonl"],
+    [
+        *("16.bin", "32.BIN", "llm.c.bin", "a.parquet", "saved", "list.json"),
+        *("ended.jsonl", "points.jsonl", "padded.jsonl", "packed.jsonl"),
+    ],
 )
 def test_every_form_gives_the_rows_of_its_text(tokenizer, documents, flat, tmp_path, name, separate):
     save(tmp_path / name, documents, flat)

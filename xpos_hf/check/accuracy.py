@@ -47,6 +47,9 @@ def compare(config: Any, device: torch.device, left_out: list[str]) -> Iterator[
                 if implementation == "xpos_varlen":
                     varlen_kernel(states)
             except (ValueError, TypeError, RuntimeError) as error:
+                if dtype == torch.float32 and not isinstance(error, ValueError):  # So the device runs nothing.
+                    yield Result(implementation, dtype, dict.fromkeys(CASES, first_line(error)), [])
+                    return
                 left_out.append(first_line(error).partition("; got")[0].rstrip(".") + ".")
             else:
                 yield _run(model, implementation, device, dtype, expected)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.attention_kernels import without_autocast
 from .probe import VOCABULARY
 
 _STEPS = 6
@@ -48,8 +49,9 @@ def gradients(model: Any) -> list[Tensor]:
     for ids, positions in [(_ids(model, 2, 2 * model.config.attention_block_size), None), *_packed_rows(model)]:
         with torch.enable_grad():
             loss = model(ids, position_ids=positions, labels=ids, use_cache=False, chunked_loss=True).loss
-            matrices = [weight for weight in model.parameters() if weight.ndim == 2]
-            vectors += [x.flatten().cpu() for x in torch.autograd.grad(loss * 256, matrices)]  # Scaled, as for fp16.
+            scaled, matrices = loss * 256, [weight for weight in model.parameters() if weight.ndim == 2]
+        with without_autocast(loss):  # As Trainer does it, with a loss that is scaled for fp16.
+            vectors += [x.flatten().cpu() for x in torch.autograd.grad(scaled, matrices)]
     return vectors
 
 

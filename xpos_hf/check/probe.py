@@ -27,6 +27,7 @@ def probe_config(given: Any = None) -> XPosConfig:
     config.num_attention_heads = config.num_key_value_heads * groups
     if config.retention_layers:
         config.retention_layers = [0, 1] if len(set(config.retention_layers)) == config.num_hidden_layers else [0]
+        config.rms_norm_eps = 0.25  # A head's norm would blow up the rounding of an output that is nearly 0.
     if config.lookback_keys:
         config.lookback_keys = 4 * size  # All of them, since rounding could change which few are the best.
 

@@ -29,6 +29,7 @@ def timed_config(given: Any, device: torch.device) -> XPosConfig:
     limits = {"num_hidden_layers": 2 if is_cpu else 12, "hidden_size": 576 if is_cpu else 1024}
     limits |= {"intermediate_size": 1536 if is_cpu else 2816, "vocab_size": 2048, "attention_block_size": 512}
     config.update({name: min(getattr(config, name), limit) for name, limit in limits.items()})
+    config.hidden_size -= config.hidden_size % config.num_attention_heads  # As Llama demands.
     retention = [index for index in config.retention_layers or () if index < config.num_hidden_layers]
     config.update({"retention_layers": retention or None, "num_sink_tokens": min(config.num_sink_tokens, 4)})
     config.update(

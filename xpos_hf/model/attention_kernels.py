@@ -27,6 +27,12 @@ def nvidia_generation(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
+@torch.compiler.assume_constant_result
+def has_flash_attention() -> bool:
+    """Some builds of torch lack it, such as those for Windows."""
+    return torch.backends.cuda.is_flash_attention_available()
+
+
 def sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float, dropout: float) -> Tensor:
     """Without a bias it is plainly causal."""
     dtype = query.dtype
@@ -54,7 +60,7 @@ def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor 
         # With a mask of that width, cuDNN's gradients can be NaN (pytorch/pytorch#196678).
         key, value = (nn.functional.pad(states, (0, 0, 0, 64)) for states in (key, value))
         bias = nn.functional.pad(bias, (0, 64), value=-torch.inf)
-    suits_flash = generation >= _AMPERE and bias is None and query.dtype in _16_BITS
+    suits_flash = generation >= _AMPERE and has_flash_attention() and bias is None and query.dtype in _16_BITS
     if not suits_flash or query.shape[3] > _LARGEST_FLASH_HEAD:  # No other fused kernel takes grouped keys.
         key, value = repeat_kv(key, query), repeat_kv(value, query)
     return query, key, value, bias
@@ -97,6 +103,8 @@ def check_varlen(head_dim: int, device: torch.device) -> None:
         raise ValueError(f"attn_implementation='xpos_varlen' needs a head_dim of 8, 16, ... or 256; got {head_dim}.")
     if 0 < nvidia_generation(device) < _AMPERE:
         raise ValueError("attn_implementation='xpos_varlen' needs an Ampere GPU or a later one. Leave it out.")
+    if device.type == "cuda" and not has_flash_attention():
+        raise ValueError("attn_implementation='xpos_varlen' needs a build of torch with FlashAttention. Leave it out.")
 
 
 def varlen_kernel(query: Tensor) -> Callable[..., Tensor]:

@@ -1,6 +1,7 @@
 """One small batch on the accelerator and on the CPU, since a wrong kernel would spoil a run without a sign."""
 
 import copy
+import logging
 import math
 import os
 from contextlib import nullcontext
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..model.modeling_xpos import XPosForCausalLM
+
+logger = logging.getLogger(__name__)
 
 # The relative error of the loss, and of each matrix's gradient. In fp32, a GPU may multiply in TF32.
 _TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.05, torch.float16: 0.01}
@@ -29,8 +32,9 @@ def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: to
     exact = _results(part, ids, "sdpa", cpu, torch.float32)
     errors = _errors(_results(part, ids, implementation, device, dtype), exact)
     if wrong := [name for name, error in errors.items() if not error <= _TOLERANCES[dtype]]:
-        # Some trained weights are that sensitive to rounding, on any device.
-        usual = _errors(_results(part, ids, "sdpa", cpu, dtype), exact)
+        # Some weights are that sensitive to rounding, on any device. TF32 rounds as fp16 does.
+        logger.info("%s differs from the CPU. Finding out whether rounding explains that.", device)
+        usual = _errors(_results(part, ids, "sdpa", cpu, torch.float16 if dtype == torch.float32 else dtype), exact)
         wrong = [name for name in wrong if math.isfinite(usual[name]) and not errors[name] <= 3 * usual[name]]
     if wrong:
         raise InputError(
