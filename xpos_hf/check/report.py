@@ -24,7 +24,7 @@ def check(name: str | None, wanted_device: str | None, say: Callable[[str], None
     if given is not None and given.model_type != "xpos":
         raise InputError(f"{name} is a {given.model_type} model. `xpos-hf convert` it first.")
     config, left_out = probe_config(given), list[str]()
-    versions = ", ".join(f"{package} {version(package)}" for package in ("xpos-hf", "torch", "transformers"))
+    versions = f"xpos-hf {version('xpos-hf')}, torch {torch.__version__}, transformers {version('transformers')}"
     say(f"{printable(device_name(device))}, {platform.platform(terse=True)}, Python {platform.python_version()}")
     say(versions + (f", cuDNN {torch.backends.cudnn.version()}" if device.type == "cuda" else ""))
     like = "" if name is None else f", with the attention of {printable(public_name(name))}"
