@@ -195,3 +195,16 @@ def test_recipe(books, tmp_path):
     for (name, steps), mean in zip(kinds, means, strict=True):
         printed, _, ratio, *_ = numbers_after(f"{name}, {steps} steps", output)
         assert (printed, ratio) == (pytest.approx(mean, abs=0.06), pytest.approx(mean / means[0], abs=0.006))
+
+
+def test_exercises(books, tmp_path, monkeypatch):
+    options = ["--rows", 4, "--trials", 4, *as_options(QUICK)]
+    output = run("experiments.exercises", "--data", books, "--output", tmp_path / "out", *options).stdout
+    ours, control = (results_in(tmp_path / "out")[f"{kind}-seed0"]["perplexity"] for kind in ("with", "without"))
+    assert ours != control
+    assert numbers_after("| With, seed 0", output)[:3] == pytest.approx(list(ours.values()), abs=0.006)
+    assert numbers_after("The ratio", output) == [pytest.approx(ours["All text"] / control["All text"], abs=6e-4)]
+
+    monkeypatch.syspath_prepend(ROOT)
+    repeats_a_pair = importlib.import_module("scripts.experiments.exercises").repeats_a_pair
+    assert repeats_a_pair(torch.tensor([[1, 2, 3, 1, 2, 1, 3, 1]])).int().tolist() == [[0, 0, 0, 1, 0, 0, 1]]

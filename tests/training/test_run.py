@@ -165,9 +165,10 @@ cli.main()
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.slow
 def test_two_processes_equal_one(corpus, tmp_path, streaming):
-    train(quick(data__streaming=streaming), corpus, tmp_path / "one")
+    settings = QUICK | {"data.streaming": streaming, "data.copying": 0.5, "data.copying_drill_steps": 5}
+    train(load_recipe("tiny", settings), corpus, tmp_path / "one")
     (tmp_path / "record.py").write_text(RECORD_ROWS)
-    options = as_options(QUICK | {"training.per_device_train_batch_size": 2, "data.streaming": streaming})
+    options = as_options(settings | {"training.per_device_train_batch_size": 2})
     arguments = ["train", "tiny", "--data", corpus, "--output", "two", *options]
     python(*TORCHRUN, "record.py", *arguments, cwd=tmp_path, env={"HF_DATASETS_CACHE": str(tmp_path / "cache")})
 

@@ -48,6 +48,7 @@ def write_training_card(
     sources: Sequence[str],
     outcome: Outcome | None,
     changes: Sequence[Sequence[str]] = (),
+    exercises: str | None = None,
 ) -> None:
     given, base = recipe["card"], recipe["start_from"]
     metadata = inherited_metadata(base) if base else {}
@@ -67,6 +68,7 @@ def write_training_card(
         parameters=parameters,
         tuned_from=base and as_text(public_name(base)),
         data=as_text(given["data_name"] or ", ".join(sources)),
+        exercises=exercises,
         notes=given["notes"] and as_text(given["notes"]),
         recipe=_fenced("yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)),
         changes=changes and markdown_table(("After step", "Date", "Change"), changes),

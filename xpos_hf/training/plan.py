@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from . import costs
+from .copying import Exercises
 from .mixing import Batch, Mixture
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class RunPlan:
     trained_parameters: int
     flops_per_token: float
     memory: float
+    exercises: Exercises | None = None
 
     @classmethod
     def of(cls, model: Any, args: TrainingArguments, mixture: Mixture, batch: Batch, uses_muon: bool) -> "RunPlan":
@@ -67,6 +69,7 @@ class RunPlan:
         for source, share, epochs in zip(mixture.sources, mixture.shares, self.epochs, strict=True):
             size = f"{about}{_rounded(epochs)} of {source.name}, which has {about}{source.size * length:,} tokens"
             lines.append(("Epochs", size + f" and is {_rounded(100 * share)}% of the mix" * (share < 1)))
+        lines += [("Exercises", f"in copying: {self.exercises.describe()}")] if self.exercises else []
         lines += [
             ("Device", f"{costs.hardware(args)}, taking {passes} a step"),
             ("Precision", costs.precision(args) + ", with weights in fp32" * (args.bf16 or args.fp16)),
@@ -75,6 +78,8 @@ class RunPlan:
         return "\n".join(f"{name:<12}{text}" for name, text in lines)
 
     def warn(self) -> None:
+        if self.exercises and self.exercises.drill_steps > self.steps / 2:
+            logger.warning("Most steps are copying drills, which teach no language. See data.copying_drill_steps.")
         for source, epochs in zip(self.mixture.sources, self.epochs, strict=True):
             if epochs > _MANY_EPOCHS:
                 remedy = "Add text, or train for fewer steps" + ", or lower its weight" * bool(self.mixture.weights)

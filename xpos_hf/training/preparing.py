@@ -35,7 +35,7 @@ from .texts import Text, Texts
 logger = logging.getLogger(__name__)
 
 # These act when the rows are read.
-_NOT_OF_THE_ROWS = ("sources", "streaming", "validation_tokens", "separate_documents")
+_NOT_OF_THE_ROWS = ("sources", "streaming", "validation_tokens", "separate_documents", "copying", "copying_drill_steps")
 _SECONDS_BETWEEN_LINES = 30
 
 

@@ -1,5 +1,6 @@
 """A packed row as text, so that a user can see what the model will learn."""
 
+from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -8,20 +9,24 @@ from rich.text import Text
 from ..data import collate_rows
 from ..data.rows import IGNORED
 from ..support.terminal import console, printable
-from .mixing import Mixture
+from .plan import RunPlan
 
 
-def print_first_rows(mixture: Mixture, tokenizer: Any) -> None:
-    for source in mixture.sources:
-        title = f"A row of {source.name}. What is learnt is in ⟦brackets⟧, and no example sees across a ┄┄┄."
+def print_first_rows(plan: RunPlan, tokenizer: Any) -> None:
+    batches = {f"A row of {x.name}": collate_rows([next(iter(x.training))]) for x in plan.mixture.sources}
+    if (exercises := plan.exercises) is not None:
+        first, always = next(iter(batches.values())), replace(exercises, share=1)
+        batches |= {"A copying drill": always.put_into(first, 0)} if exercises.drill_steps else {}
+        batches["A copying exercise"] = always.put_into(first, exercises.drill_steps)
+    for name, batch in batches.items():
+        title = f"{name}. What is learnt is in ⟦brackets⟧, and no example sees across a ┄┄┄."
         console.print(printable(f"\n{title}"), style="bold")
-        console.print(marked_row(next(iter(source.training)), tokenizer), soft_wrap=True)
+        console.print(marked_row(batch, tokenizer), soft_wrap=True)
     console.print()
 
 
-def marked_row(row: dict[str, Any], tokenizer: Any) -> Text:
-    """By the labels that the model is given. Filler is left out."""
-    batch = collate_rows([row])
+def marked_row(batch: dict[str, Any], tokenizer: Any) -> Text:
+    """The batch's first, by the labels that the model is given. Filler is left out."""
     ids, positions, labels = (batch[name][0].tolist() for name in ("input_ids", "position_ids", "labels"))
     examples = []
     for start, stop in pairwise([*(at for at, position in enumerate(positions) if position == 0), len(ids)]):

@@ -59,6 +59,8 @@ class DataSettings:
     validation_tokens: int = 262_144
     keep_special_tokens: bool = False
     sources: list[Any] = field(default_factory=list)
+    copying: float = 0.0
+    copying_drill_steps: int | None = None
 
 
 @dataclass
@@ -140,6 +142,10 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
     for name in ("tokenizer_characters", "row_length", "validation_tokens"):
         if (value := getattr(result.data, name)) is not None and value < 2:
             raise InputError(f"data.{name} must be at least 2; got {value}.")
+    if not 0 <= result.data.copying <= 1:
+        raise InputError(f"data.copying is a share of the rows, from 0 to 1, such as 0.05; got {result.data.copying}.")
+    if (result.data.copying_drill_steps or 0) < 0:
+        raise InputError(f"data.copying_drill_steps must be at least 0; got {result.data.copying_drill_steps}.")
     return result
 
 

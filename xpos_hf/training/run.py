@@ -26,6 +26,7 @@ from .agreement import require_same_files, require_same_recipe
 from .arguments import SETUP_ERRORS, data_seed, fit_batch, training_arguments, use_one_device
 from .changes import Continuation
 from .checkpoints import last_whole_checkpoint, step_of
+from .copying import Exercises
 from .dry_run import Stopwatch
 from .engines import fit_deepspeed, require_same_engine, whole_weights
 from .folder import RunFolder
@@ -131,7 +132,7 @@ class _Run:
         checkpoint = self._set_up(overwrite, writes=False)
         figures = {"parameters": self.plan.parameters, "tokens": self.plan.tokens, "bytes": self.plan.memory}
         if self.args.process_index == 0:
-            print_first_rows(self.plan.mixture, self.texts.tokenizer)
+            print_first_rows(self.plan, self.texts.tokenizer)
         stopwatch = Stopwatch(self.plan, step_of(checkpoint) if checkpoint else 0)
         with tempfile.TemporaryDirectory() as scratch, self._blaming_the_recipe():
             stopwatch.silence(self.args, scratch)
@@ -167,7 +168,9 @@ class _Run:
             on_each(lambda: compare_with_cpu(model, row, self.args.device, dtype))
             self.config, self.parameters = model.config, model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
-            self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon)
+            plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon)
+        exercises = Exercises.of(self.recipe, self.config, self.texts.tokenizer, data_seed(self.args))
+        self.plan = dataclasses.replace(plan, exercises=exercises)
         if checkpoint is not None and step_of(checkpoint) > self.plan.steps:
             raise InputError(f"{checkpoint} is past the run's {self.plan.steps:,} steps. Raise training.max_steps.")
         if self.args.process_index == 0:
@@ -289,7 +292,8 @@ class _Run:
         name, recipe = self.args.hub_model_id or self.output.resolve().name, dataclasses.asdict(self.recipe)
         sources = [source.name for source in self.plan.mixture.sources]
         changes = [(f"{change.step:,}", change.date, change.describe()) for change in self.folder.changes]
-        cards.write_training_card(folder, name, self.config, self.parameters, recipe, sources, outcome, changes)
+        facts = outcome, changes, self.plan.exercises.describe() if self.plan.exercises else None
+        cards.write_training_card(folder, name, self.config, self.parameters, recipe, sources, *facts)
 
     def _report_stop(self) -> None:
         if self.args.process_index == 0 and (self.started or self.folder.resumes):

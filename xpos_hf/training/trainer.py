@@ -104,11 +104,14 @@ class RecipeTrainer(Trainer):
         shift = self._skipped * (batch.rows + batch.filler)
         return Shifted(order, shift, lambda: self._epoch)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Filler rows are no tokens seen."""
-        if self.args.include_num_input_tokens_seen == "all":
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if exercises := self._plan.exercises:
+            epoch_iterator = (exercises.put_into(batch, self.state.global_step) for batch in epoch_iterator)
+            if self.state.global_step <= exercises.drill_steps:  # The loss leaps when they end, and that is no spike.
+                self._guard.spikes = Spikes()
+        if self.args.include_num_input_tokens_seen == "all":  # Filler rows are no tokens seen.
             self.state.num_input_tokens_seen -= self._plan.batch.filler * self._plan.mixture.row_length
-        return super().get_batch_samples(*args, **kwargs)
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         return super().compute_loss(model, {**inputs, **_ONLY_THE_LOSS}, *args, **kwargs)
