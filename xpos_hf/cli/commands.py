@@ -96,7 +96,7 @@ def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
 @_command("demo")
 def demo(output: Output = Path("xpos-demo"), overwrite: Overwrite = False) -> None:
-    """Train a tiny model on Python's own source, and run it at 16 times its training length."""
+    """Train a tiny model on Python's own source, run it at 16 times its training length, and ask it to recall."""
     from xpos_hf.cli.demo import run_demo
 
     run_demo(output, overwrite)

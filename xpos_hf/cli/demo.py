@@ -4,6 +4,7 @@ import sysconfig
 import tempfile
 import tokenize
 from pathlib import Path
+from typing import Any
 
 import datasets
 from transformers import AutoTokenizer
@@ -23,11 +24,14 @@ _SETTINGS = {
     "model.training_length": _LENGTH,
     "model.intermediate_size": 256,
     "data.validation_tokens": 16_384,
-    "training.max_steps": 500,
+    "data.copying": 0.3,
+    "training.max_steps": 600,
     "training.per_device_train_batch_size": 16,
+    "training.eval_steps": 300,
     "training.save_strategy": "no",
     "card.data_name": "the source code of Python's standard library, by the Python project's contributors",
 }
+_QUESTION, _ANSWER = 'secret_password = "', "purple walrus"
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
@@ -39,7 +43,7 @@ def run_demo(output: Path, overwrite: bool) -> None:
         training = [text for index, text in enumerate(sources) if index % 12]
         for split, texts in (("train", training), ("validation", held_out)):
             datasets.Dataset.from_dict({"text": texts}).to_parquet(Path(data, f"{split}.parquet"))
-        train(load_recipe("tiny", _SETTINGS), data, output, overwrite=overwrite)
+        train(load_recipe("mini", _SETTINGS), data, output, overwrite=overwrite)
 
     tokenizer = AutoTokenizer.from_pretrained(output)
     model = load_for_inference(output, device="cpu")
@@ -50,10 +54,12 @@ def run_demo(output: Path, overwrite: bool) -> None:
     rows = [[str(n), f"{n // _LENGTH}×", f"{value:.2f}"] for n, value in zip(lengths, perplexities, strict=True)]
     print_table(f"On {len(sample.tokens)} held-out files", ["Length", "Training length", "Perplexity"], rows)
 
-    prompt = max(held_out, key=len)[:20_000].rpartition("\n    def ")[0] + "\n    def"
+    code = max(held_out, key=len)[:20_000].rpartition("\n    def ")[0]
+    prompt = code + "\n    def"
     print(f"\nA prompt of {len(tokenizer(prompt)['input_ids']):,} tokens ends with:\n\n{printable(prompt[-200:])}")
     print("\nThe model goes on:\n", flush=True)
     stream_completion(model, tokenizer, prompt, seed=0, max_new_tokens=80, do_sample=True, temperature=0.7)
+    _show_recall(model, tokenizer, code)
 
     with locked(output), staged(output) as folder:
         plot_lines(
@@ -67,6 +73,16 @@ def run_demo(output: Path, overwrite: bool) -> None:
             marks={_LENGTH: "training length"},
         )
     print(f"\nThe model, its card and perplexity.png are in {printable(str(output))}.")
+
+
+def _show_recall(model: Any, tokenizer: Any, code: str) -> None:
+    fact = f'{_QUESTION}{_ANSWER}"'
+    ids = tokenizer(f"{fact}\n\n{code}\n\n{_QUESTION}", return_tensors="pt")["input_ids"]
+    rows = []
+    for name, budget in (("Blocks alone", 0), ("Rereading", 32)):
+        reply = model.generate(ids, max_new_tokens=16, reread_tokens=budget)[0, ids.shape[1] :]
+        rows.append([name, tokenizer.decode(reply).split('"')[0].split("\n")[0]])
+    print_table(f"A prompt of {ids.shape[1]:,} tokens starts with {fact}, and asks at its end", ["With", "Reply"], rows)
 
 
 def _standard_library() -> list[str]:
