@@ -107,6 +107,22 @@ def test_conversion(books, llama, tokenizer, tmp_path):
     assert changes[0] > 1e-3 > changes[1]  # Two layers reach three blocks.
 
 
+@torch.no_grad()
+def test_decay(books, llama, tokenizer, tmp_path):
+    write_documents(books / "validation.jsonl", sentences(3, words=12_500, seed=1))
+    options = ["--block-size", 32, "--untuned", 16, 2**30, "--tuned", 16, "--set", "training.max_steps=4"]
+    output = run("experiments.decay", "--data", books, "--output", tmp_path / "out", "--model", llama, *options).stdout
+    results = results_in(tmp_path / "out")
+    assert len({str(result["loss"]) for name, result in results.items() if str(2**30) not in name}) == 4
+    assert results[f"llama-{2**30}"]["recall"] == pytest.approx(results["llama-0"]["recall"], abs=1e-4)
+    for title, suffix in (("Untuned", ""), ("Tuned", "-tuned")):
+        ours, control = results[f"llama-16{suffix}"], results[f"llama-0{suffix}"]
+        perplexities = [math.exp(fmean(result["loss"])) for result in (ours, control)]
+        _, ratio, _, _, _, recall, _, _, keys = numbers_after(f"| {title}, scale base 16 ", output)
+        assert ratio == pytest.approx(perplexities[0] / perplexities[1], abs=6e-4)
+        assert (recall, keys) == (pytest.approx(sum(ours["recall"]) / sum(control["recall"]), abs=6e-4), 12)
+
+
 def test_lookback(llama, tmp_path):
     config = LlamaConfig.from_pretrained(llama, max_position_embeddings=768)
     config.save_pretrained(llama)

@@ -1,0 +1,18 @@
+# How decay.py tunes a converted model and its control. Needs PEFT.
+lora:  # The decay acts on queries and keys alone.
+  rank: 64
+  alpha: 128
+  target_modules: [q_proj, k_proj]
+data:
+  validation_tokens: 8192
+  copying: 0.5  # Text alone seldom asks for what the decay has faded.
+training:
+  max_steps: 120
+  per_device_train_batch_size: 1
+  per_device_eval_batch_size: 1
+  learning_rate: 1e-3
+  lr_scheduler_type: linear
+  warmup_steps: 0.05
+  logging_steps: 5
+  eval_steps: 120
+  save_steps: 20
