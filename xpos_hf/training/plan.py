@@ -26,13 +26,21 @@ class RunPlan:
     trained_parameters: int
     flops_per_token: float
     memory: float
-    exercises: Exercises | None = None
+    exercises: Exercises | None
 
     @classmethod
-    def of(cls, model: Any, args: TrainingArguments, mixture: Mixture, batch: Batch, uses_muon: bool) -> "RunPlan":
+    def of(
+        cls,
+        model: Any,
+        args: TrainingArguments,
+        mixture: Mixture,
+        batch: Batch,
+        uses_muon: bool,
+        exercises: Exercises | None,
+    ) -> "RunPlan":
         counts = model.num_parameters(), model.num_parameters(only_trainable=True)
         memory = costs.expected_bytes(model, args, mixture.row_length, uses_muon)
-        return cls(args, mixture, batch, *counts, costs.flops_per_token(model, mixture.row_length), memory)
+        return cls(args, mixture, batch, *counts, costs.flops_per_token(model, mixture.row_length), memory, exercises)
 
     @property
     def steps_per_epoch(self) -> int:

@@ -168,9 +168,8 @@ class _Run:
             on_each(lambda: compare_with_cpu(model, row, self.args.device, dtype))
             self.config, self.parameters = model.config, model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
-            plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon)
-        exercises = Exercises.of(self.recipe, self.config, self.texts.tokenizer, data_seed(self.args))
-        self.plan = dataclasses.replace(plan, exercises=exercises)
+            exercises = Exercises.of(self.recipe, self.config, self.texts.tokenizer, data_seed(self.args))
+            self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon, exercises)
         if checkpoint is not None and step_of(checkpoint) > self.plan.steps:
             raise InputError(f"{checkpoint} is past the run's {self.plan.steps:,} steps. Raise training.max_steps.")
         if self.args.process_index == 0:
