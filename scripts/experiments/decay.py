@@ -23,12 +23,12 @@ from xpos_hf.evaluation.retrieval import SHORTEST, mean_and_error
 from xpos_hf.hub.cards import markdown_table
 from xpos_hf.support.loading import load_for_inference, load_tokenizer
 from xpos_hf.support.statistics import mean_loss
-from xpos_hf.training import load_recipe, train
-from xpos_hf.training.folder import is_finished
+from xpos_hf.training import load_recipe
 from xpos_hf.training.recipe import parse_settings
 
 from ..measuring import measured_once, workers
 from .conversion import Texts, near
+from .runs import parser_for_runs, train_once
 
 CONTROL = 0
 
@@ -43,9 +43,8 @@ def converted(args: argparse.Namespace, base: int) -> Path:
 def tuned(args: argparse.Namespace, base: int) -> Path:
     start = converted(args, base)
     settings = parse_settings(args.set) | {"start_from": str(start)}
-    recipe = load_recipe(Path(__file__).with_suffix(".yaml"), settings)
-    if not is_finished(folder := start.with_name(f"{start.name}-tuned"), recipe):
-        train(recipe, args.data, folder)
+    folder = start.with_name(f"{start.name}-tuned")
+    train_once(load_recipe(Path(__file__).with_suffix(".yaml"), settings), args.data, folder)
     return folder
 
 
@@ -82,16 +81,13 @@ def name_of(is_tuned: bool, base: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for_runs(__doc__)
     parser.add_argument("--data", required=True, help="it needs a validation split of two long documents or more")
-    parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--block-size", type=int, default=1024)
     parser.add_argument("--untuned", type=int, nargs="*", default=[1024, 4096, 16384], metavar="BASE")
     parser.add_argument("--tuned", type=int, nargs="*", default=[1024], metavar="BASE")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--trials", type=int, default=4, help="of recall, in each document")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     args = parser.parse_args()
 
     groups = {False: args.untuned, True: args.tuned}

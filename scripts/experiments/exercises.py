@@ -22,11 +22,11 @@ from xpos_hf.evaluation.perplexity import cut_pieces
 from xpos_hf.evaluation.scoring import token_losses
 from xpos_hf.hub.cards import markdown_table
 from xpos_hf.support.loading import load_for_inference, load_tokenizer
-from xpos_hf.training import load_recipe, train
-from xpos_hf.training.folder import is_finished
+from xpos_hf.training import load_recipe
 from xpos_hf.training.recipe import parse_settings
 
 from ..measuring import measured_once, workers
+from .runs import parser_for_runs, train_once
 
 
 def repeats_a_pair(rows: Tensor) -> Tensor:
@@ -55,21 +55,17 @@ def run_one(args: argparse.Namespace, job: tuple[str, int]) -> Any:
     kind, seed = job
     settings = parse_settings(args.set) | {"training.seed": seed} | ({"data.copying": 0} if kind == "without" else {})
     recipe, folder = load_recipe(args.recipe, settings), args.output / f"{kind}-seed{seed}"
-    if not is_finished(folder, recipe):
-        train(recipe, args.data, folder)
+    train_once(recipe, args.data, folder)
     return measured_once(folder.with_suffix(".json"), partial(measure, args, folder))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for_runs(__doc__)
     parser.add_argument("--data", required=True, help="it needs a validation split of long documents")
-    parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("--recipe", default="mini")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--rows", type=int, default=64, help="scored in each document")
     parser.add_argument("--trials", type=int, default=256, help="of recall")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     args = parser.parse_args()
 
     jobs = [(kind, seed) for seed in range(args.seeds) for kind in ("without", "with")]

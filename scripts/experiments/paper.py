@@ -19,12 +19,12 @@ from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
 from xpos_hf.hub import cards
 from xpos_hf.support.plots import Line, plot_lines
-from xpos_hf.training import load_recipe, train
-from xpos_hf.training.folder import is_finished
+from xpos_hf.training import load_recipe
 from xpos_hf.training.recipe import parse_settings
 
 from ..measuring import measured_once, workers
 from . import copying
+from .runs import parser_for_runs, train_once
 
 NAMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi", "retention": "Retention", "mixed": "Mixed"}
 SCHEMES = list(NAMES)[:3]
@@ -45,8 +45,7 @@ def run_one(args: argparse.Namespace, job: tuple[str, int]) -> dict[str, Any]:
     shape = load_recipe(args.recipe, given).model
     recipe = load_recipe(args.recipe, given | settings_of(kind, shape["num_hidden_layers"]) | {"training.seed": seed})
     folder, length = args.output / f"{kind}-seed{seed}", shape["training_length"]
-    if not is_finished(folder, recipe):
-        train(recipe, args.data, folder)
+    train_once(recipe, args.data, folder)
 
     def measured(name: str, **options: Any) -> list[dict[str, Any]]:
         if not (folder / name / "results.json").exists():
@@ -164,14 +163,11 @@ PARTS = {"books": books_part, "copying": copying_part}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for_runs(__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="books or copying; by default both")
     parser.add_argument("--data", help="as for `xpos-hf train`; it needs a validation or test split")
-    parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("--recipe", default="tiny")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--copying-steps", type=int, default=6000)
     args = parser.parse_args()
     parts = args.parts or list(PARTS)

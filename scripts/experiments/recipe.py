@@ -9,7 +9,6 @@ The same command goes on where it was stopped.
 import argparse
 import json
 from functools import partial
-from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -19,6 +18,7 @@ from xpos_hf.training.checkpoints import checkpoints_in
 from xpos_hf.training.recipe import parse_settings
 
 from ..measuring import measured_once, workers
+from .runs import parser_for_runs
 
 OPTIMIZERS = {"AdamW": "adamw_torch_fused", "Muon": "muon"}
 
@@ -37,14 +37,11 @@ def run_one(args: argparse.Namespace, job: tuple[str, int, int]) -> dict[str, An
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for_runs(__doc__)
     parser.add_argument("--data", required=True, help="as for `xpos-hf train`")
-    parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("--recipe", default="tiny")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     args = parser.parse_args()
     if min(args.seeds, args.steps) < 2 or args.jobs < 1:
         parser.error("it takes at least 2 seeds, 2 steps and 1 job")
