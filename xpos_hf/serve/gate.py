@@ -31,8 +31,12 @@ class Gate:
             sent[:] = [message]
             await send({**message, "headers": [*message["headers"], own_id]} if "headers" in message else message)
 
+        async def send_until_cancelled(message: Message) -> None:
+            if not work.cancelling():  # A stream may get one more turn before it learns of that.
+                await tracked_send(message)
+
         with ExitStack() as exits:
-            work = asyncio.ensure_future(self._answer(scope, receive, tracked_send, exits))
+            work = asyncio.ensure_future(self._answer(scope, receive, send_until_cancelled, exits))
             stop = asyncio.ensure_future(self.stopping.wait())
             await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
             error = work.exception() if work.done() else Refusal("The server is stopping.", status=503)
