@@ -15,7 +15,7 @@ class FakeHub(ThreadingHTTPServer):
         self.repos = {}  # Each a list of commits, and each of those a dictionary of all files.
         self.private = set()
         self.branches = {}  # By repository and name, each like a repository.
-        self.refuses_commits = self.read_only = False
+        self.refuses_commits = self.refuses_listings = self.read_only = False
         self.outages = 0  # How many requests for a data file fail first.
         self.busy = []  # The status and headers with which commits fail first.
         self.requests = []
@@ -88,6 +88,8 @@ class Handler(BaseHTTPRequestHandler):
         if action in (None, "revision"):
             siblings = [{"rfilename": file} for file in files]
             return self.reply({"id": name, "sha": commit, "private": name in self.server.private, "siblings": siblings})
+        if action == "tree" and self.server.refuses_listings:
+            return self.reply({"error": "No listing"}, 404)
         if action == "tree" and not file:
             return self.reply(entries(files))
         if action == "resolve" and file.endswith(".jsonl") and self.server.outages:

@@ -188,6 +188,26 @@ def test_memory_stays_under_one_and_a_half_checkpoints(tmp_path):
     assert float(python("-c", PEAK_MIB + MEASURE, cwd=tmp_path).stdout) < 1.5 * size
 
 
+@pytest.mark.slow
+def test_only_what_is_needed_is_downloaded_and_a_failed_listing_is_named(hub, tmp_path):
+    source(tmp_path / "source", shard="20KB")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()} | {"LICENSE": b"Terms"}
+    hub.repos["user/model"] = [files | dict.fromkeys(("pytorch_model.bin", "onnx/config.json"), b"unused")]
+
+    def converted(output, **env):
+        words = ["-m", "xpos_hf", "convert", "user/model", "--output", output]
+        return python(*words, cwd=tmp_path, env=hub.env | env, check=False).stderr
+
+    hub.refuses_listings = True
+    assert "Error: Cannot download user/model: " in converted("refused")
+    hub.refuses_listings = False
+    converted("online")
+    assert {request.split("/", 5)[5] for request in hub.requests if re.match("GET .*/resolve/", request)} == set(files)
+    assert "Using only the cached files" in converted("offline", HF_HUB_OFFLINE="1")
+    for name in files.keys() - {"config.json"}:
+        assert (tmp_path / "offline" / name).read_bytes() == (tmp_path / "online" / name).read_bytes()
+
+
 @pytest.mark.download
 def test_a_converted_chat_model_answers_from_beyond_its_blocks(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from huggingface_hub import constants, snapshot_download
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
@@ -16,10 +15,11 @@ from ..hub import cards
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 from ..model.saving import save_code
-from ..support.folders import RUN_RECORD, locked, require_unused, writing_to
+from ..support.folders import RUN_RECORD, locked, require_unused
 from ..support.loading import UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype, recommended_reread
 from ..support.manifest import adopt, own_files, staged
-from ..support.model_files import LEGAL_FILES, copy_legal_files
+from ..support.model_files import copy_legal_files
+from .download import download
 from .weights import copy_weights
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def convert(
         replaces = _check_output(output, overwrite)
         original = load_config(source)
         config = _converted_config(source, original, block_size, num_sink_tokens, **choices)
-        files = _fetch(source)
+        files = Path(source) if Path(source).is_dir() else download(source)
         with torch.device("meta"):
             model = XPosForCausalLM(config)
         if replaces:
@@ -153,19 +153,6 @@ def _converted_config(
     except ValueError as error:
         raise InputError(f"Cannot convert {source}: {error}") from None
     return config
-
-
-def _fetch(source: str) -> Path:
-    if Path(source).is_dir():
-        return Path(source)
-    logger.info("Downloading %s.", source)
-    try:
-        with writing_to(Path(constants.HF_HUB_CACHE), "Make room, or set HF_HOME to a folder on another disk."):
-            return Path(snapshot_download(source, allow_patterns=["model*.safetensors", "*.json", *LEGAL_FILES]))
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot download {source}: {first_line(error)}") from error
 
 
 def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig, original: Any) -> None:
