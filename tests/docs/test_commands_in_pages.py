@@ -37,6 +37,7 @@ RUN_ELSEWHERE = (
     "python -m scripts",
     "xpos-hf serve",
     "curl",
+    "xpos-hf demo",
 )
 BRIEF = {"training.max_steps": 2, "data.row_length": 64, "data.validation_tokens": 256}
 LAUNCHERS = {"torchrun --nproc-per-node 8": TORCHRUN, "accelerate launch": ["-m", "accelerate.commands.launch"]}
@@ -89,7 +90,8 @@ def test_a_documented_command_runs(line, command, hub, trained, tokenizer, tmp_p
         train(first, "my-texts", "longer")
     if "train" in words or "prepare" in words:
         shape = {} if "--from" in words else QUICK | {"model.num_attention_heads": 4}
-        words += as_options(shape | BRIEF)
+        batch = {"training.tokens_per_step": 1024} if {"small", "medium"} & set(words) else {}
+        words += as_options(shape | batch | BRIEF)
     if launcher:
         assert "Saved the model" in python(*LAUNCHERS[launcher], *words, env={"HF_HOME": str(tmp_path)}).stderr
         if "training.fsdp=true" in words:  # Here Accelerate starts only one process.
