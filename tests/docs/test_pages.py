@@ -10,7 +10,7 @@ import reference
 import torch
 from helpers import CHAT_TEMPLATE, assert_close, error, random_ids, sentences
 
-from xpos_hf import XPosForCausalLM
+from xpos_hf import XPosConfig, XPosForCausalLM
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -36,6 +36,10 @@ def run_examples(trained, tmp_path, monkeypatch):
         Path(f"my-texts/{index}.txt").write_text(text, encoding="utf-8")
 
     def run(page):
+        if "load_in_4bit" in page.read_text(encoding="utf-8"):  # On some CPUs, widths must be multiples of 64.
+            config = XPosConfig.from_pretrained(trained, hidden_size=64, intermediate_size=64, head_dim=16)
+            torch.manual_seed(0)
+            XPosForCausalLM(config).save_pretrained("my-model")
         scope = {}
         for code in examples(page):
             exec(re.sub("|".join(SMALLER), lambda match: SMALLER[match[0]], code), scope)
