@@ -1,6 +1,6 @@
 """The experiment's copying task: tiny models learn to repeat random spans, and are then asked to from much further.
 
-Models of the books never learn to copy in so few steps, so their recall says nothing about a position scheme.
+Random tokens can be predicted only by copying, so the task measures a position scheme and nothing else.
 """
 
 from pathlib import Path

@@ -1,10 +1,10 @@
-"""The paper's comparison of xPos, RoPE and ALiBi at small scale, with retention beside them.
+"""The paper's comparison of xPos, RoPE and ALiBi at small scale.
 
     python -m scripts.experiments.paper --data SOURCE --output DIR [--jobs 2] [--set KEY=VALUE ...] [PART ...]
 
 The part `books` trains on the text of --data, and the part `copying` on a task of its own. Every kind of model gets
-the same recipe, and for each seed the same rows in the same order. The same command goes on where it was stopped. The
-tables are written to DIR/summary.md, and the plots beside it.
+the same recipe but for the learning rate, and for each seed the same rows in the same order. The same command goes on
+where it was stopped. The tables are written to DIR/summary.md, and the plots beside it.
 """
 
 import argparse
@@ -15,57 +15,53 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from xpos_hf.data import Corpus
 from xpos_hf.errors import InputError
-from xpos_hf.evaluation import evaluate
+from xpos_hf.evaluation import evaluate, leading_tokens, recall_by_distance
 from xpos_hf.hub import cards
+from xpos_hf.support.loading import load_for_inference, load_tokenizer
 from xpos_hf.support.plots import Line, plot_lines
-from xpos_hf.training import load_recipe
-from xpos_hf.training.recipe import parse_settings
 
 from ..measuring import measured_once, workers
 from . import copying
+from .kinds import ATTENTION, NAMES, recipe_of
+from .rates import tune
 from .runs import parser_for_runs, train_once
-
-NAMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi", "retention": "Retention", "mixed": "Mixed"}
-SCHEMES = list(NAMES)[:3]
 
 # For each kind and mask, one result of `evaluate` per seed.
 Runs = dict[tuple[str, str], list[dict[str, Any]]]
 
 
-def settings_of(kind: str, layers: int) -> dict[str, Any]:
-    if kind in SCHEMES:
-        return {} if kind == "xpos" else {"model.position_embedding_type": kind}
-    return {"model.retention_layers": list(range(0, layers, 1 if kind == "retention" else 2))}
+def recall_of(args: argparse.Namespace, folder: Path, mask: str) -> dict[int, Any]:
+    """Over more trials than `evaluate` makes, which are too few to rank models that all copy."""
+    model = load_for_inference(folder, blockwise=mask == "blockwise")
+    sample = leading_tokens(Corpus.open(args.data, split="validation"), load_tokenizer(folder), args.targets)
+    distances = [model.config.training_length * sixteenths // 16 for sixteenths in (1, 4, 8, 11, 16, 32)]
+    return {at: vars(x) for at, x in recall_by_distance(model, sample, distances, trials=args.trials).items()}
 
 
-def run_one(args: argparse.Namespace, job: tuple[str, int]) -> dict[str, Any]:
+def run_one(args: argparse.Namespace, rates: dict[str, float], job: tuple[str, int]) -> dict[str, Any]:
     kind, seed = job
-    given = parse_settings(args.set)
-    shape = load_recipe(args.recipe, given).model
-    recipe = load_recipe(args.recipe, given | settings_of(kind, shape["num_hidden_layers"]) | {"training.seed": seed})
-    folder, length = args.output / f"{kind}-seed{seed}", shape["training_length"]
+    recipe = recipe_of(args, kind, {"training.learning_rate": rates[kind], "training.seed": seed})
+    folder, length = args.output / f"{kind}-seed{seed}", recipe.model["training_length"]
     train_once(recipe, args.data, folder)
+    masks = ["blockwise", "full"] if kind in ATTENTION else ["blockwise"]
 
     def measured(name: str, **options: Any) -> list[dict[str, Any]]:
         if not (folder / name / "results.json").exists():
-            masks = ["blockwise", "full"] if kind in SCHEMES else None
-            evaluate(folder, args.data, folder / name, masks=masks, progress=False, **options)
+            own_masks = masks if kind in ATTENTION else None
+            evaluate(folder, args.data, folder / name, masks=own_masks, progress=False, **options)
         return json.loads((folder / name / "results.json").read_text(encoding="utf-8"))["models"]
 
     lengths = [length * quarters // 4 for quarters in (1, 2, 4, 8, 16, 32, 64)]
-    distances = [length * sixteenths // 16 for sixteenths in (0, 1, 4, 8, 16, 32)]
-    by_length = measured(
-        "by-length", lengths=lengths, distances=distances, measures=["perplexity", "recall"], update_card=True
-    )
+    by_length = measured("by-length", lengths=lengths, targets=args.targets, measures=["perplexity"], update_card=True)
     resolution = measured("resolution", lengths=[length, 2 * length], measures=["resolution"])
-    return {
-        mask: first | second for mask, first, second in zip(("blockwise", "full"), by_length, resolution, strict=False)
-    }
+    recall = measured_once(folder.with_suffix(".json"), lambda: [recall_of(args, folder, mask) for mask in masks])
+    return {mask: by_length[at] | resolution[at] | {"recall": recall[at]} for at, mask in enumerate(masks)}
 
 
 def label(kind: str, mask: str) -> str:
-    return f"{NAMES[kind]}, {mask}" if kind in SCHEMES else NAMES[kind]
+    return f"{NAMES[kind]}, {mask}" if kind in ATTENTION else NAMES[kind]
 
 
 def statistics(results: list[dict[str, Any]], measure: str, value: str) -> dict[int, tuple[float, float]]:
@@ -90,41 +86,47 @@ def lines(runs: Runs, measure: str, value: str) -> list[Line]:
 
 
 def report(runs: Runs, output: Path) -> str:
-    first = runs["xpos", "blockwise"][0]
+    by_seed = next(iter(runs.values()))
+    first = by_seed[0]
     marks = {first["config"]["training_length"]: "training length"}
-    attention = {key: results for key, results in runs.items() if key[0] in SCHEMES}
-    blockwise = {key: results for key, results in runs.items() if key[1] == "blockwise"}
-    seeds, documents = len(runs["xpos", "blockwise"]), first["documents_used"]
-    note = f"Mean ± standard deviation of {seeds} seeds, on {documents} held-out documents"
-    labels: dict[str, Any] = {"title": "Perplexity by length", "x_label": "Length (tokens)", "y_label": "Perplexity"}
-    perplexity: Any = partial(plot_lines, log_x=True, log_y=True, marks=marks, note=note, **labels)
-    perplexity(output / "perplexity.png", lines(attention, "perplexity", "perplexity"))
-    perplexity(output / "retention.png", lines(blockwise, "perplexity", "perplexity"))
+    note = f"Mean ± standard deviation of {len(by_seed)} seeds, on {first['documents_used']} held-out documents"
+    plot_lines(
+        output / "perplexity.png",
+        lines(runs, "perplexity", "perplexity"),
+        title="Perplexity by length",
+        note=note,
+        x_label="Length (tokens)",
+        y_label="Perplexity",
+        log_x=True,
+        log_y=True,
+        marks=marks,
+    )
     plot_lines(
         output / "recall.png",
-        lines(blockwise, "recall", "gain"),
+        lines(runs, "recall", "gain"),
         title="Recall by distance",
         note=note,
         x_label="Tokens between the two copies",
         y_label="Fall in loss (nats per token)",
         log_x=True,
-        marks=marks | {first["reach"]: "reach"},
+        marks=marks,
     )
     tables = {
         "Perplexity by length": table(runs, "perplexity", "perplexity", 1),
         "Attention resolution by length": table(runs, "resolution", "mean", 4),
-        "Recall by distance": table(runs, "recall", "gain", 3),
+        "Recall by distance": table(runs, "recall", "gain", 2),
     }
     return "\n".join(f"## {name}\n\n{text}\n" for name, text in tables.items())
 
 
 def books_part(args: argparse.Namespace, pool: ProcessPoolExecutor) -> str:
-    jobs = [(kind, seed) for seed in range(args.seeds) for kind in NAMES]
+    rates, trials = tune(args, pool)
+    jobs = [(kind, seed) for seed in range(args.seeds) for kind in args.kinds]
     runs: Runs = {}
-    for (kind, _), by_mask in zip(jobs, pool.map(partial(run_one, args), jobs), strict=True):
+    for (kind, _), by_mask in zip(jobs, pool.map(partial(run_one, args, rates), jobs), strict=True):
         for mask, result in by_mask.items():
             runs.setdefault((kind, mask), []).append(result)
-    return report(runs, args.output)
+    return trials + report(runs, args.output)
 
 
 def copy_one(args: argparse.Namespace, job: tuple[str, int]) -> dict[str, Any]:
@@ -165,9 +167,14 @@ PARTS = {"books": books_part, "copying": copying_part}
 def main() -> None:
     parser = parser_for_runs(__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="books or copying; by default both")
-    parser.add_argument("--data", help="as for `xpos-hf train`; it needs a validation or test split")
-    parser.add_argument("--recipe", default="tiny")
+    parser.add_argument("--data", help="as for `xpos-hf train`; it needs a validation split of long documents")
+    parser.add_argument("--recipe", default="mini")
+    parser.add_argument("--kinds", nargs="+", choices=NAMES, default=ATTENTION)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-3, 1e-2, 2e-2, 4e-2], help="to choose from")
+    parser.add_argument("--trial-steps", type=int, default=1000, help="with each rate")
+    parser.add_argument("--targets", type=int, default=16_384, help="scored in each document")
+    parser.add_argument("--trials", type=int, default=256, help="of recall")
     parser.add_argument("--copying-steps", type=int, default=6000)
     args = parser.parse_args()
     parts = args.parts or list(PARTS)

@@ -15,6 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from xpos_hf.data import Corpus
 from xpos_hf.evaluation import leading_tokens
+from xpos_hf.training import load_recipe
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
@@ -190,16 +191,25 @@ def test_ruler(llama, tmp_path):
 
 def test_paper(books, tmp_path):
     options, out = [*as_options(QUICK | {"training.max_steps": 2}), "--copying-steps", 2], tmp_path / "out"
-    run("experiments.paper", "--data", books, "--output", out, "--seeds", 2, *options)
-    summary = (out / "summary.md").read_text()
-    for title, kind, mask in (("xPos, blockwise", "xpos", 0), ("RoPE, full", "rope", 1), ("ALiBi, full", "alibi", 1)):
+    options += ["--rates", 1e-6, 1e-2, "--trial-steps", 3, "--targets", 1024, "--trials", 4, "--seeds", 2]
+    options += ["--kinds", "xpos-quarter", "rope", "alibi", "mixed"]
+    run("experiments.paper", "--data", books, "--output", out, *options)
+    summary, trials = (out / "summary.md").read_text(), results_in(out / "rates")
+    _, rates, perplexity, _, recall, _ = summary.split("## ")
+    assert numbers_after("xPos", rates) == pytest.approx([trials["xpos-1e-06"], trials["xpos-0.01"], 0.01], abs=0.006)
+    assert load_recipe(out / "xpos-quarter-seed0/recipe.yaml").training["learning_rate"] == 0.01
+    kinds = {"÷ 4, blockwise": ("xpos-quarter", 0), "RoPE, full": ("rope", 1), "ALiBi, full": ("alibi", 1)}
+    for title, (kind, mask) in kinds.items():
         models = [results_in(out / f"{kind}-seed{seed}/by-length")["results"]["models"][mask] for seed in range(2)]
-        assert {(x["config"]["position_embedding_type"], x["config"]["blockwise"]) for x in models} == {
-            (kind, not mask)
-        }
+        config = models[0]["config"]
+        assert (config["position_embedding_type"], config["blockwise"]) == (kind.partition("-")[0], not mask)
+        assert config["xpos_scale_base"] == config["training_length"] / (8 if "quarter" in kind else 2)
         means = [fmean(x["perplexity"][length]["perplexity"] for x in models) for length in models[0]["perplexity"]]
-        assert numbers_after(title, summary)[::2] == pytest.approx(means, abs=0.06)
-    assert {file.stem for file in out.glob("*.png")} == {"perplexity", "recall", "retention", "copying"}
+        assert numbers_after(title, perplexity)[::2] == pytest.approx(means, abs=0.06)
+        blockwise, full = results_in(out)[f"{kind}-seed0"]
+        assert blockwise != full
+    assert "| Mixed |" in recall
+    assert {file.stem for file in out.glob("*.png")} == {"perplexity", "recall", "copying"}
 
 
 def test_recipe(books, tmp_path):
