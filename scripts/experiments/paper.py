@@ -32,12 +32,13 @@ from .runs import parser_for_runs, train_once
 Runs = dict[tuple[str, str], list[dict[str, Any]]]
 
 
-def recall_of(args: argparse.Namespace, folder: Path, mask: str) -> dict[int, Any]:
+def recall_by_mask(args: argparse.Namespace, folder: Path, masks: list[str], length: int) -> list[dict[int, Any]]:
     """Over more trials than `evaluate` makes, which are too few to rank models that all copy."""
-    model = load_for_inference(folder, blockwise=mask == "blockwise")
     sample = leading_tokens(Corpus.open(args.data, split="validation"), load_tokenizer(folder), args.targets)
-    distances = [model.config.training_length * sixteenths // 16 for sixteenths in (1, 4, 8, 11, 16, 32)]
-    return {at: vars(x) for at, x in recall_by_distance(model, sample, distances, trials=args.trials).items()}
+    distances = [length * sixteenths // 16 for sixteenths in (1, 4, 8, 11, 16, 32)]
+    models = (load_for_inference(folder, blockwise=mask == "blockwise") for mask in masks)
+    recalls = (recall_by_distance(model, sample, distances, trials=args.trials) for model in models)
+    return [{distance: vars(result) for distance, result in recall.items()} for recall in recalls]
 
 
 def run_one(args: argparse.Namespace, rates: dict[str, float], job: tuple[str, int]) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def run_one(args: argparse.Namespace, rates: dict[str, float], job: tuple[str, i
     lengths = [length * quarters // 4 for quarters in (1, 2, 4, 8, 16, 32, 64)]
     by_length = measured("by-length", lengths=lengths, targets=args.targets, measures=["perplexity"], update_card=True)
     resolution = measured("resolution", lengths=[length, 2 * length], measures=["resolution"])
-    recall = measured_once(folder.with_suffix(".json"), lambda: [recall_of(args, folder, mask) for mask in masks])
+    recall = measured_once(folder.with_suffix(".json"), partial(recall_by_mask, args, folder, masks, length))
     return {mask: by_length[at] | resolution[at] | {"recall": recall[at]} for at, mask in enumerate(masks)}
 
 
