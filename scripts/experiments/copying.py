@@ -1,6 +1,6 @@
 """The experiment's copying task: tiny models learn to repeat random spans, and are then asked to from much further.
 
-Random tokens can be predicted only by copying, so the task measures a position scheme and nothing else.
+Random tokens can be predicted only by copying, so a model's knowledge of a language plays no part.
 """
 
 from pathlib import Path
