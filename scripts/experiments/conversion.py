@@ -83,10 +83,10 @@ def skipping(model: Any, texts: Texts) -> dict[str, Any]:
 
 
 PARTS: dict[str, tuple[Callable[..., dict[str, Any]], tuple[str, ...]]] = {
-    "near": (near, ("original", "xpos", "no-decay")),
+    "near": (near, ("original", "no-decay")),
     "far": (far, ("original", "xpos", "no-decay")),
     "skipping": (skipping, ("no-decay",)),
-    "recall": (recall, ("original", "xpos", "no-decay")),
+    "recall": (recall, ("original", "no-decay")),
 }
 
 
