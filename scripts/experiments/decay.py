@@ -44,7 +44,7 @@ def tuned(args: argparse.Namespace, base: int) -> Path:
     start = converted(args, base)
     settings = parse_settings(args.set) | {"start_from": str(start)}
     folder = start.with_name(f"{start.name}-tuned")
-    train_once(load_recipe(Path(__file__).with_suffix(".yaml"), settings), args.data, folder)
+    train_once(load_recipe("tune-decay", settings), args.data, folder)
     return folder
 
 

@@ -124,14 +124,14 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(corp
     assert weights_in(last_whole_checkpoint(tmp_path)).isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["tune", "tune-lora"])
-def test_tuning_from_a_checkpoint(trained, corpus, tmp_path, name):
+@pytest.mark.parametrize(("name", "count"), [("tune", 5), ("tune-lora", 4), ("tune-decay", 2)])
+def test_tuning_from_a_checkpoint(trained, corpus, tmp_path, name, count):
     settings = {"start_from": str(trained), "data.row_length": 64, "training.max_steps": 3}
     train(load_recipe(name, settings), corpus, tmp_path)
     before, after = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (trained, tmp_path))
     changed = {key.split(".")[-2] for key in before if not torch.equal(before[key], after[key])}
-    assert changed >= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    assert ("up_proj" in changed) == (name == "tune")
+    projections = ["q_proj", "k_proj", "v_proj", "o_proj", "up_proj"]
+    assert changed.intersection(projections) == set(projections[:count])
     assert 0 < (weights_in(tmp_path) - weights_in(trained)).abs().max() < 0.01
 
 

@@ -109,7 +109,7 @@ def describe_memory(config: XPosConfig) -> str:
         lines.append("Its memory is constant, and it will not recall earlier text, such as the start of a long chat.")
         lines.append(f"For that, use --reread {recommended_reread(config)}, here or later; or a larger --block-size.")
     if config.position_embedding_type == "xpos":
-        lines.append("The decay weakens its recall within those tokens too, until you tune it.")
+        lines.append("The decay weakens its recall within those tokens too, until you tune it: see `train tune-decay`.")
     return "\n".join(lines)
 
 

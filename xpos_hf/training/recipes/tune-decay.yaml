@@ -1,4 +1,4 @@
-# How decay.py tunes a converted model and its control. Needs PEFT.
+# Wins back the recall that `convert --decay` costs, with a LoRA adapter that is merged at the end. Needs PEFT.
 lora:  # The decay acts on queries and keys alone.
   rank: 64
   alpha: 128
