@@ -84,3 +84,22 @@ def test_a_users_own_metadata_stays_as_written(tmp_path):
         ("a: b\n---", 3),
     ]
     assert "# Why\ntags: [x]\n" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("HuggingFaceFW/fineweb-edu", "HuggingFaceFW/fineweb-edu"),
+        ("corpus.jsonl", "corpus.jsonl"),
+        ("Novels (example.org/a/b)", "Novels-example-org-a-b"),
+        ("example.org/novels", "example-org-novels"),
+        ("Bücher", "B-cher"),
+        ("小説", "custom"),
+        ("1 2 3 4 5 6 7 8 9", "1-2-3-4-5-6-7-8"),
+    ],
+)
+def test_any_data_gets_an_id_that_the_hub_accepts(tmp_path, name, expected):
+    (tmp_path / "README.md").write_text("---\ntags: [x]\n---\n")
+    add_results(tmp_path, "", scores=[Scores(name, None, [Metric("perplexity", "P", 1)])])
+    (result,) = ModelCard.load(tmp_path / "README.md").data.eval_results
+    assert (result.dataset_type, result.dataset_name) == (expected, name)

@@ -38,9 +38,16 @@ def with_scores(card: str, model: str, task: str, scores: Iterable[Scores]) -> s
 
 
 def _result(task: str, scores: Scores) -> dict[str, Any]:
-    dataset = {"type": re.sub(r"[^\w./-]+", "-", scores.data), "name": scores.data}
+    dataset = {"type": _dataset_id(scores.data), "name": scores.data}
     return {
         "task": {"type": "text-generation", "name": task},
         "dataset": dataset | ({"split": scores.split} if scores.split else {}),
         "metrics": [metric._replace(value=round(metric.value, 4))._asdict() for metric in scores.metrics],
     }
+
+
+def _dataset_id(name: str) -> str:
+    """The Hub refuses a card with an ID of any other form, so other names are cut down to their first words."""
+    if re.fullmatch(r"([\w-]+/)?[\w.-]+", name, re.ASCII):
+        return name
+    return "-".join(re.findall(r"\w+", name, re.ASCII)[:8]) or "custom"
