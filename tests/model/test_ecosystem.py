@@ -119,6 +119,7 @@ TENSOR_PARALLEL = """
 import sys, torch, xpos_hf
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
+from xpos_hf.training.processes import pause_at_exit
 
 for folder in sys.argv[1:]:
     model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
@@ -132,6 +133,7 @@ for folder in sys.argv[1:]:
     model.save_pretrained(f"{folder}-saved")
     if torch.distributed.get_rank() == 1:
         torch.save(results, f"{folder}.pt")
+pause_at_exit()
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """

@@ -224,6 +224,39 @@ def test_the_timeout_holds_on_a_cpu(tmp_path):
     assert "Timed out waiting 20000ms" in result.stderr
 
 
+# After a run, one of Gloo's threads in rank 1 is still freeing a tensor when the program ends.
+FREES_LATE = """
+import threading, time, weakref, torch, torch.distributed as dist
+from xpos_hf import cli
+
+def free_slowly():
+    print("Freed by the main thread:", threading.current_thread() is threading.main_thread(), flush=True)
+    freeing.set()
+    time.sleep(0.05)
+
+try:
+    cli.main()
+finally:
+    dist.barrier()
+    tensor, freeing = torch.ones(1), threading.Event()
+    if dist.get_rank() == 0:
+        time.sleep(1)  # Until rank 1 has let go of its tensor.
+        dist.all_reduce(tensor)
+    else:
+        weakref.finalize(tensor, free_slowly)
+        dist.all_reduce(tensor, async_op=True)
+        del tensor
+        freeing.wait(60)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_does_not_abort_as_it_exits(corpus, tmp_path):
+    write(tmp_path, {"late.py": FREES_LATE})
+    result = python(*TORCHRUN, "late.py", *arguments({"training.max_steps": 1}, corpus)[1:], cwd=tmp_path)
+    assert "Freed by the main thread: False" in result.stdout
+
+
 def test_the_plan_counts_what_each_stage_of_zero_shards(tmp_path):
     model, sizes = tiny_model(), []
     fields = vars(training_arguments(quick(training__gradient_accumulation_steps=2), tmp_path))

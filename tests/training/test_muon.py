@@ -98,6 +98,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.fsdp import fully_shard
 from transformers import TrainingArguments
 from xpos_hf.training import muon
+from xpos_hf.training.processes import pause_at_exit
 
 done, stock = [], muon._orthogonalize_sharded
 def counted(stack, whole=muon.orthogonalize):
@@ -123,6 +124,7 @@ for ids in torch.load("ids.pt"):  # Each step resumes from the one before.
     print(f"{sum(done)} matrices", flush=True)
     state = get_state_dict(model, optimizer, options=whole)
 model.save_pretrained("after", state_dict=state[0], is_main_process=rank == 0)
+pause_at_exit()
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """

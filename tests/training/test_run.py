@@ -184,6 +184,7 @@ SHARDED_STEP = """
 import torch, xpos_hf
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
+from xpos_hf.training.processes import pause_at_exit
 
 torch.distributed.init_process_group("gloo")
 rank, mesh = torch.distributed.get_rank(), torch.distributed.init_device_mesh("cpu", (2,))
@@ -197,6 +198,7 @@ model(ids, labels=ids).loss.backward()
 torch.optim.SGD(model.parameters(), lr=0.1).step()
 weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 model.save_pretrained("after", state_dict=weights, is_main_process=rank == 0)
+pause_at_exit()
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """

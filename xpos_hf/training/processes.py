@@ -1,5 +1,7 @@
 """Work that the processes of a run do together. With one process, each of these is a plain call."""
 
+import atexit
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -49,6 +51,16 @@ def on_each(work: Callable[[], Result]) -> Result:
         if error is not None:
             raise InputError(f"Rank {index}: {error}") if index else error
     return outcome
+
+
+def pause_at_exit() -> None:
+    """Leave Gloo's threads time to free the tensors of the last collective.
+
+    One that does so while Python shuts down aborts its process, and the launcher then ends the first process, which
+    may still be saving. Nothing waits for those threads: they outlive even `destroy_process_group`.
+    """
+    if world_size() > 1:
+        atexit.register(time.sleep, 1)
 
 
 def _outcome_of(work: Callable[[], Any]) -> Any:

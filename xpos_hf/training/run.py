@@ -40,7 +40,7 @@ from .outcome import describe_outcome
 from .plan import RunPlan
 from .preflight import compare_with_cpu
 from .preview import print_first_rows
-from .processes import on_each, on_main, rank
+from .processes import on_each, on_main, pause_at_exit, rank
 from .progress import Report, duration
 from .recipe import Recipe
 from .sampling import sample_prompt, sample_text
@@ -91,6 +91,7 @@ def train(
     recipe = dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, sources=recorded))
     with ExitStack() as exits:
         run = _Run(recipe, sources, Path(output), asked, exits)
+        pause_at_exit()
         return run.rehearse(overwrite) if dry_run else run.run(overwrite)
 
 
