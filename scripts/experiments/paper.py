@@ -25,7 +25,7 @@ from xpos_hf.support.plots import Line, plot_lines
 from ..measuring import measured_once, workers
 from . import copying
 from .kinds import ATTENTION, NAMES, recipe_of
-from .rates import tune
+from .rates import RATES, tune
 from .runs import parser_for_runs, train_once
 
 # For each kind and mask, one result of `evaluate` per seed.
@@ -172,7 +172,7 @@ def main() -> None:
     parser.add_argument("--recipe", default="mini")
     parser.add_argument("--kinds", nargs="+", choices=NAMES, default=ATTENTION)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", default=[5e-3, 1e-2, 2e-2, 4e-2], help="to choose from")
+    parser.add_argument("--rates", type=float, nargs="+", default=RATES, help="to choose from")
     parser.add_argument("--trial-steps", type=int, default=1000, help="with each rate")
     parser.add_argument("--targets", type=int, default=16_384, help="scored in each document")
     parser.add_argument("--trials", type=int, default=256, help="of recall")

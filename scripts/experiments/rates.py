@@ -10,6 +10,7 @@ from xpos_hf.training import train
 from ..measuring import measured_once
 from .kinds import NAMES, recipe_of
 
+RATES = [0.0025, 0.005, 0.01, 0.02, 0.04]
 SEED = 100  # Not one of the comparison's own.
 
 
