@@ -58,7 +58,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, list[float]]:
     keys = retrieval_by_length(model, texts.tokenizer, sample, [length])[length].pass_key_right
     losses = [math.log(perplexity) for perplexity in near(model, texts)["by document"]]
     gains = [recall[block].gain for recall in recalls]
-    return {"loss": losses, "recall": gains, "keys": [key for depth in keys for key in depth]}
+    return {"loss": losses, "recall": gains, "keys": [key for text in keys for key in text]}
 
 
 def run_one(args: argparse.Namespace, job: tuple[bool, int]) -> Any:
