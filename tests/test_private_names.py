@@ -21,10 +21,14 @@ BATCHING = "transformers.generation.continuous_batching"
 
 PRIVATE_NAMES = {
     "model/modeling_xpos.py": {  # What every model of Transformers declares.
-        MODELS: "_can_compile_fullgraph _no_split_modules _skip_keys_device_placement _supports_sdpa",
+        MODELS: "_can_compile_fullgraph _keys_to_ignore_on_load_unexpected _no_split_modules "
+        "_skip_keys_device_placement _supports_sdpa",
         "transformers.models.llama.modeling_llama": "_tied_weights_keys _tp_plan",
     },
-    "model/configuration_xpos.py": {"transformers.modeling_rope_utils": "_validate_yarn_rope_parameters"},
+    "model/configuration_xpos.py": {
+        "transformers.modeling_rope_utils": "_validate_yarn_rope_parameters",
+        "transformers.configuration_utils": "_get_files_timestamps",
+    },
     "model/compat.py": {
         MODELS: "_attn_implementation _check_and_adjust_attn_implementation _get_files_timestamps",
         "transformers.models.auto.auto_factory": "_model_mapping",

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -79,6 +80,9 @@ def test_a_decay_too_steep_for_fp16_is_refused_there_only():
         ({"attention_blocksize": 2}, "attention_block_size"),
         ({"sliding_window": 8}, "attention_block_size"),
         ({"layer_types": ["full_attention"] * 12}, "retention_layers"),
+        ({"n_ctx": 128}, "training_length"),
+        ({"block_size": 128}, "training_length, or attention_block_size"),
+        ({"depth": 2}, "num_hidden_layers"),
         ({"num_sinks": 2}, "num_sink_tokens"),
         ({"rope_parameters": {"theta": 5.0}}, "rope_theta"),
     ],
@@ -95,3 +99,64 @@ def test_settings_that_any_model_takes_get_no_warning(tmp_path):
         tmp_path
     )
     assert AutoModelForCausalLM.from_pretrained(tmp_path).config.num_labels == 3
+
+
+@pytest.mark.parametrize("route", ["string", "attribute", "override", "edited file", "replace"])
+@pytest.mark.parametrize("chosen", [{}, {"attention_block_size": 512}, {"xpos_scale_base": 512}], ids=str)
+def test_what_nobody_chose_follows_the_training_length(tmp_path, route, chosen):
+    XPosConfig(**chosen).save_pretrained(tmp_path)
+    file = tmp_path / "config.json"
+    if route == "edited file":
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"training_length": 128}))
+    config = AutoConfig.from_pretrained(tmp_path, **{"training_length": 128} if route == "override" else {})
+    if route == "string":
+        config.update_from_string("training_length=128")
+    elif route == "attribute":
+        config.training_length = 128
+    elif route == "replace":
+        config = dataclasses.replace(config, training_length=128)
+    expected = {"attention_block_size": 64, "xpos_scale_base": 64} | chosen
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
+def test_a_block_size_that_is_set_or_edited_counts_as_chosen(tmp_path):
+    config = XPosConfig()
+    config.update_from_string("attention_block_size=512,training_length=128")
+    assert config.attention_block_size == 512
+    assert XPosConfig.from_dict(XPosConfig().to_dict() | {"attention_block_size": 100}).attention_block_size == 100
+
+
+@pytest.mark.parametrize(("stored", "expected"), [(4, 32), (3, 3)])
+def test_a_checkpoints_blocks_follow_and_its_decay_stays(tmp_path, stored, expected):
+    """With or without the record, which earlier checkpoints lack."""
+    tiny_model(attention_block_size=None if stored == 4 else stored).save_pretrained(tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    for saved in (fields, {name: value for name, value in fields.items() if name != "derived_settings"}):
+        config = XPosConfig.from_dict(saved, training_length=64)
+        assert (config.attention_block_size, config.xpos_scale_base) == (expected, 4)
+
+
+def test_the_heads_follow_the_width_until_there_are_weights():
+    config = XPosConfig(num_hidden_layers=1, vocab_size=8)
+    config.update_from_string("hidden_size=64,num_attention_heads=4")
+    assert (config.head_dim, config.num_key_value_heads) == (16, 4)
+    built = AutoModelForCausalLM.from_config(config).config
+    built.hidden_size = 32
+    assert built.head_dim == 16
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [({}, 512), ({"attention_block_size": 64}, 32), ({"lookback_keys": 4}, 0), ({"blockwise": False}, 0)],
+)
+def test_the_usual_rereading_gives_way_to_other_settings(override, expected):
+    config = XPosConfig.from_dict(XPosConfig(training_length=8192, reread_tokens=None).to_dict(), **override)
+    config.check_values()
+    assert config.reread_tokens == expected
+
+
+def test_no_field_is_suggested_for_a_name_that_is_like_none():
+    with pytest.warns(UserWarning, match=r"ignores the setting zzz\.$"):
+        XPosConfig(zzz=1)
+    with pytest.raises(ValueError, match=r"no setting n_embd\. The nearest known one is hidden_size"):
+        XPosConfig().update_from_string("n_embd=64")

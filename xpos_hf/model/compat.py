@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from .configuration_xpos import TRANSFORMERS_IS_NEWER, VERSION_ADVICE, check_choice
-from .saving import read_code, save_code, save_code_beside
+from .saving import save_code, save_code_beside, without_code
 
 try:
     from transformers import (  # noqa: F401
@@ -77,9 +77,7 @@ class ModelWithCode(PreTrainedModel):
         return name
 
     def _get_files_timestamps(self, working_dir: Any) -> dict[str, float]:
-        """Files that are missing here count as new, and are pushed."""
-        code = {f"{module}.py" for module in read_code(Path(working_dir))}
-        return {name: time for name, time in super()._get_files_timestamps(working_dir).items() if name not in code}
+        return without_code(super()._get_files_timestamps(working_dir), Path(working_dir))
 
 
 def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:

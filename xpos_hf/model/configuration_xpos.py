@@ -1,11 +1,13 @@
 """The model's configuration. Transformers saves this file by itself, so it imports no other of ours."""
 
 import difflib
+import importlib
 import math
 import re
 import sys
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +39,37 @@ _GENERAL_KEYS = re.compile(
     r"|finetuning_task|(classifier|hidden)_dropout|token_classification_bias|tie_last_hidden_states|loss_type"
 )
 _ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_SYNONYMS = {"sliding_window": "attention_block_size", "layer_types": "retention_layers"}
+_OTHER_NAMES = {
+    "training_length": "n_ctx n_positions seq_len seq_length sequence_len max_seq_len context_length context_size",
+    "training_length, or attention_block_size for the width of a block": "block_size",
+    "attention_block_size": "sliding_window window_size",
+    "retention_layers": "layer_types",
+    "num_hidden_layers": "depth layers n_layer n_layers num_layers",
+    "hidden_size": "width dim d_model n_embd embed_dim",
+    "intermediate_size": "d_ff n_inner ffn_dim",
+    "num_attention_heads": "heads n_head n_heads num_heads",
+    "num_key_value_heads": "n_kv_head n_kv_heads num_kv_heads",
+    "attention_dropout": "dropout attn_pdrop",
+    "hidden_act": "activation activation_function",
+    "rms_norm_eps": "norm_eps layer_norm_eps layer_norm_epsilon",
+}
+SYNONYMS = {other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()}
+
+AUTO_MAP = {
+    "AutoConfig": "configuration_xpos.XPosConfig",
+    "AutoModel": "modeling_xpos.XPosModel",
+    **{
+        f"AutoModelFor{head}": f"modeling_xpos.XPosFor{head}"
+        for head in ("CausalLM", "SequenceClassification", "TokenClassification", "QuestionAnswering")
+    },
+}
+
+# Unless they are chosen, the first follow the second.
+_DERIVED = ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "reread_tokens")
+_SOURCES = ("hidden_size", "num_attention_heads", "training_length", "blockwise", "lookback_keys", "prompt_blocks")
+
+# docs/rereading.md has the measurements.
+_USUAL_REREAD_TOKENS = 512
 
 _ATTENTION_SETTINGS = (
     *("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "xpos_gamma", "xpos_scale_base"),
@@ -53,7 +85,8 @@ class XPosConfig(transformers.PreTrainedConfig):
     Args:
         training_length: The span that attention is trained on.
         attention_block_size: Width of a block; a token sees its own block and the one before. Defaults to half of
-            `training_length`, so that no offset exceeds those seen in training.
+            `training_length`, so that no offset exceeds those seen in training. A new model that is trained on shorter
+            rows lowers both.
         blockwise: `False` gives full causal attention, for comparisons.
         position_embedding_type: `"xpos"`, or the baselines `"rope"` and `"alibi"`.
         xpos_gamma: Sets the decay of the fastest-rotating pair of dimensions.
@@ -63,11 +96,15 @@ class XPosConfig(transformers.PreTrainedConfig):
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         lookback_keys: How many of the keys that the blocks have dropped a query may fetch, per head. Above 0, the
             cache keeps all keys.
-        reread_tokens: How many tokens of far passages `generate()` may read again; at most one block. 0 is off.
+        reread_tokens: How many tokens of far passages `generate()` may read again; at most one block. 0 is off,
+            and `None` is the usual number for these blocks.
+        prompt_format: Which tokens end lines, and which the chat template adds, so that rereading finds the question.
         prompt_blocks: Prefill only this many of a prompt's last blocks, and the sinks. It is faster and not exact. By
             default it is all that can matter: one more than there are layers.
         chunked_loss: In training mode, compute the loss of `labels` without holding all logits, and return none.
         max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
+        derived_settings: Kept by the config: the fields that nobody chose, with their values. They follow the fields
+            that they derive from, until they are given another value.
     """
 
     model_type = "xpos"
@@ -107,26 +144,24 @@ class XPosConfig(transformers.PreTrainedConfig):
     prompt_blocks: int | None = None
     chunked_loss: bool = False
     reread_tokens: int = 0
+    prompt_format: dict[str, str] | None = None
+    derived_settings: dict[str, Any] | None = None  # Last, so that `__setattr__` lets the others be until it is set.
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_integers(1, "hidden_size", "num_attention_heads", "training_length")
-        derived = {
-            "num_key_value_heads": self.num_attention_heads,
-            "head_dim": self.hidden_size // self.num_attention_heads,
-            "attention_block_size": self.training_length // 2,
-            "xpos_scale_base": self.training_length // 2,
-        }
-        if self.head_dim is None and self.hidden_size % self.num_attention_heads:
-            raise _refusal("hidden_size", self.hidden_size, "a multiple of num_attention_heads, or head_dim be given")
-        for name, default in derived.items():
-            if getattr(self, name) is None:
-                setattr(self, name, default)
+        self._derive(self._unchosen_fields())
         if isinstance(self.retention_layers, tuple | range):
             self.retention_layers = list(self.retention_layers)
         self._complete_rope_parameters(kwargs.pop("rope_scaling", None), kwargs.pop("rope_theta", None))
         self.check_values()
         super().__post_init__(**kwargs)
         self.check_values()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in (*_DERIVED, *_SOURCES) and "derived_settings" in vars(self):
+            unchosen = {name} if value is None and name in _DERIVED else set()
+            self._derive((self.derived_settings or {}).keys() - {name} | unchosen)
 
     @property
     def base_model_tp_plan(self) -> dict[str, str]:
@@ -141,6 +176,34 @@ class XPosConfig(transformers.PreTrainedConfig):
     def prefill_blocks(self) -> int:
         """How many of a long prompt's blocks go through the model, up to that of the first output."""
         return min(self.prompt_blocks or sys.maxsize, self.num_hidden_layers + 1)
+
+    @property
+    def usual_reread_tokens(self) -> int:
+        """0 for a model that keeps every key, and so forgets nothing."""
+        if self.lookback_keys or not (self.blockwise or self._is_all_retention()):
+            return 0
+        return min(_USUAL_REREAD_TOKENS, -(-self.attention_block_size // 2))
+
+    def is_derived(self, name: str) -> bool:
+        return name in (self.derived_settings or ())
+
+    def settle(self, *names: str) -> None:
+        """Keep these fields as they are, since weights depend on them."""
+        derived = self.derived_settings or {}
+        self.derived_settings = {name: value for name, value in derived.items() if name not in names}
+
+    def update_from_string(self, update_str: str) -> None:
+        for name, _, _ in (pair.partition("=") for pair in update_str.split(",")):
+            if not hasattr(self, name):
+                raise ValueError(f"XPosConfig has no setting {name}.{_hint(name, self.__dataclass_fields__)}")
+        super().update_from_string(update_str)
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        """With the model's code, so that a new model can be built from the folder."""
+        if (saving := _saving_module()) and not Path(save_directory).is_file():
+            saving.save_code(Path(save_directory))
+        self.auto_map = AUTO_MAP | getattr(self, "auto_map", {})
+        super().save_pretrained(save_directory, *args, **kwargs)
 
     def attention_settings(self) -> dict[str, Any]:
         """All that a layer's cached keys and the position encoding depend on."""
@@ -164,6 +227,8 @@ class XPosConfig(transformers.PreTrainedConfig):
         self._check_integers(1, "num_attention_heads", "num_key_value_heads", "training_length", "attention_block_size")
         self._check_integers(0, "num_sink_tokens", "lookback_keys")
         self.reread_budget()
+        if self.is_derived("head_dim") and self.hidden_size % self.num_attention_heads:
+            raise _refusal("hidden_size", self.hidden_size, "a multiple of num_attention_heads, or head_dim be given")
         if self.prompt_blocks is not None:
             self._check_integers(2, "prompt_blocks")
             if self.lookback_keys or self.retention_layers or not self.blockwise:
@@ -216,6 +281,37 @@ class XPosConfig(transformers.PreTrainedConfig):
             allowed = f"at least {smallest:.4g} for blocks of {self.attention_block_size} in {dtype}, or keys overflow"
             raise _refusal("xpos_scale_base", self.xpos_scale_base, allowed)
 
+    def _get_files_timestamps(self, working_dir: Any) -> dict[str, float]:
+        times, saving = super()._get_files_timestamps(working_dir), _saving_module()
+        return saving.without_code(times, Path(working_dir)) if saving else times
+
+    def _is_all_retention(self) -> bool:
+        return len(set(self.retention_layers or ())) == self.num_hidden_layers
+
+    def _unchosen_fields(self) -> set[str]:
+        recorded = self.derived_settings
+        if recorded is None:
+            recorded = {"reread_tokens": 0}
+            if self.transformers_version:  # A file without the record says only by its value that nobody chose it.
+                recorded["attention_block_size"] = self.training_length // 2
+        return {name for name in _DERIVED if getattr(self, name) in (None, recorded.get(name))}
+
+    def _derive(self, names: Collection[str]) -> None:
+        """Values that cannot work are left for `check_values`."""
+        fields = vars(self)
+        sizes = self.hidden_size, self.num_attention_heads, self.training_length
+        if all(type(size) is int and size > 0 for size in sizes):
+            defaults = {
+                "num_key_value_heads": self.num_attention_heads,
+                "head_dim": self.hidden_size // self.num_attention_heads,
+                "attention_block_size": self.training_length // 2,
+                "xpos_scale_base": self.training_length // 2,
+            }
+            fields.update({name: default for name, default in defaults.items() if name in names})
+        if "reread_tokens" in names and self.reread_tokens != 0 and type(self.attention_block_size) is int:
+            fields["reread_tokens"] = 0 if self.prompt_blocks else self.usual_reread_tokens
+        fields["derived_settings"] = {name: fields[name] for name in _DERIVED if name in names}
+
     def _check_integers(self, minimum: int, *names: str) -> None:
         for name in names:
             if type(value := getattr(self, name)) is not int or value < minimum:
@@ -232,10 +328,19 @@ class XPosConfig(transformers.PreTrainedConfig):
         """The stock check warns unless `factor` follows from `max_position_embeddings`, which is only a hint here."""
 
 
+def _saving_module() -> Any:
+    """A config that was loaded as remote code, and never built a model, has none beside it."""
+    return importlib.import_module(".saving", __package__) if Path(__file__).with_name("saving.py").exists() else None
+
+
 def _warn_of_unknown(names: Collection[str], known: Collection[str]) -> None:
     for name in (name for name in names if name not in known):
-        nearest = _SYNONYMS.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        warnings.warn(f"XPosConfig ignores the setting {name}. The nearest known one is {nearest}.", stacklevel=1)
+        warnings.warn(f"XPosConfig ignores the setting {name}.{_hint(name, known)}", stacklevel=1)
+
+
+def _hint(name: str, known: Collection[str]) -> str:
+    nearest = [SYNONYMS[name]] if name in SYNONYMS else difflib.get_close_matches(name, known, n=1)
+    return "".join(f" The nearest known one is {field}." for field in nearest)
 
 
 def _check_positive(name: str, value: Any) -> None:

@@ -26,6 +26,7 @@ class XPosGenerationMixin(GenerationMixin):
         if not hasattr(GenerationMixin, "_prepare_cache_for_generation"):
             raise RuntimeError(_HOOK_HAS_MOVED)
         _check_cache_implementation(kwargs.get("cache_implementation"))
+        self.base_model.trained_span.apply(self.config)
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         backup = checked_cache(cache).backup() if cache is not None else None
         if budget := self._reread_budget(args[1] if len(args) > 1 else kwargs.get("generation_config"), kwargs):

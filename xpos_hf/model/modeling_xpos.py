@@ -4,7 +4,9 @@ This file, and those that it imports, are saved with every checkpoint. They impo
 does not need, and subclass none of Llama's layers, so that a checkpoint outlives changes to Llama's internals.
 """
 
+import copy
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ from .compat import (
     slice_logits_to_keep,
     version_advice,
 )
-from .configuration_xpos import XPosConfig, check_choice
+from .configuration_xpos import AUTO_MAP, XPosConfig, check_choice
 from .generation import XPosGenerationMixin
 from .layouts import Attended, Layout, choose_layout
 from .lookback import LookBack
@@ -34,6 +36,8 @@ from .planning import Plan, default_chunk_size, plan_passes
 from .positions import BlockRule, KeptColumns
 from .retention import Decay, retain
 from .rotation import PositionEncoding, rotate
+from .saving import is_trainer_checkpoint
+from .trained_span import STATE_KEY, TrainedSpan
 
 
 class XPosRMSNorm(nn.Module):
@@ -158,6 +162,7 @@ class XPosPreTrainedModel(ModelWithCode):
     supports_gradient_checkpointing = True
     _no_split_modules = ["XPosDecoderLayer"]
     _skip_keys_device_placement = ["cache", "past_key_values", "layout"]
+    _keys_to_ignore_on_load_unexpected = [STATE_KEY]
     _supports_sdpa = True
     _can_compile_fullgraph = True
 
@@ -165,11 +170,32 @@ class XPosPreTrainedModel(ModelWithCode):
     def __init__(self, config: XPosConfig) -> None:
         config.check_values()
         # Saving would name only the saved class, and the other auto classes would then need the package.
-        models = {auto_class: f"modeling_xpos.{model.__name__}" for auto_class, model in AUTO_CLASSES.items()}
-        config.auto_map = {"AutoConfig": "configuration_xpos.XPosConfig", **models}
+        config.auto_map = dict(AUTO_MAP)
+        config.settle("head_dim", "num_key_value_heads")
         super().__init__(config)
         if self.attention_implementation() == "xpos_varlen":
             check_varlen(config.head_dim, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(*args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.base_model.trained_span.close(model.config)
+        return loaded
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        span = self.base_model.trained_span
+        span.apply(self.config)
+        self.config.settle("xpos_scale_base")
+        if "state_dict" in kwargs and is_trainer_checkpoint(Path(save_directory)) and (state := span.state_dict()):
+            kwargs["state_dict"] = {**(kwargs["state_dict"] or self.state_dict()), **state}
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if STATE_KEY in state_dict:
+            state_dict = copy.copy(state_dict)
+            self.base_model.trained_span.resume(self.config, state_dict.pop(STATE_KEY))
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def _decode(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
         """For a head: the last hidden states, and the other outputs. Hooks expect the inputs by name."""
@@ -187,8 +213,17 @@ class XPosModel(XPosPreTrainedModel):
         self.layers = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.norm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gradient_checkpointing = False
+        self.trained_span = TrainedSpan()
         self._read_config()
         self.post_init()
+
+    def train(self, mode: bool = True) -> "XPosModel":
+        self.trained_span.apply(self.config, for_training=mode)
+        return super().train(mode)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model that was pickled without a span counts as loaded."""
+        super().__setstate__({"trained_span": TrainedSpan(is_open=False)} | state)
 
     @model_forward
     def forward(
@@ -218,9 +253,11 @@ class XPosModel(XPosPreTrainedModel):
                 None,
                 None,
             )
+        is_learning = self.training and torch.is_grad_enabled()
+        self.trained_span.apply(config, for_training=is_learning)
         if self._settings != config.attention_settings():
             self._read_config()
-        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        checkpointing = self.gradient_checkpointing and is_learning
         if checkpointing and cache is not None:
             raise ValueError("A cache cannot be used while training with activation checkpointing.")
         if sinks is not None and cache is not None:
@@ -251,6 +288,8 @@ class XPosModel(XPosPreTrainedModel):
                 states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)
 
         last = self.norm(states[-1])
+        if is_learning:
+            self.trained_span.note(config, plan, last)
         if kwargs.get("tie_last_hidden_states", vars(config).get("tie_last_hidden_states")) is not False:
             states[-1] = last
         kept = tuple(state if index in selected else None for index, state in enumerate(states)) if selected else None

@@ -55,9 +55,13 @@ def save_code(folder: Path) -> None:
 def save_code_beside(checkpoint: Path) -> None:
     """During training, Trainer pushes the folder around its checkpoints, and copies no code there."""
     entry_points = [_read(checkpoint.parent, module) or _HEADER for module in _ENTRY_POINTS]
-    if re.fullmatch(r"checkpoint-\d+", checkpoint.name) and all(text.startswith(_HEADER) for text in entry_points):
+    if is_trainer_checkpoint(checkpoint) and all(text.startswith(_HEADER) for text in entry_points):
         with suppress(OSError, ValueError):  # The checkpoint itself is whole.
             save_code(checkpoint.parent)
+
+
+def is_trainer_checkpoint(folder: Path) -> bool:
+    return bool(re.fullmatch(r"checkpoint-\d+", folder.name))
 
 
 def read_code(folder: Path) -> dict[str, str]:
@@ -68,6 +72,12 @@ def read_code(folder: Path) -> dict[str, str]:
             sources[module] = source
             waiting += _RELATIVE_IMPORT.findall(source)
     return sources
+
+
+def without_code(timestamps: dict[str, float], folder: Path) -> dict[str, float]:
+    """Transformers pushes the files that are missing from these, and so the code that we saved before it looked."""
+    code = {f"{module}.py" for module in read_code(folder)}
+    return {name: time for name, time in timestamps.items() if name not in code}
 
 
 def _read(folder: Path, module: str) -> str | None:

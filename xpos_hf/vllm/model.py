@@ -30,6 +30,7 @@ from vllm.model_executor.models.utils import (
 from vllm.sequence import IntermediateTensors
 
 from ..model.rotation import KEY, QUERY, PositionEncoding, rotate
+from ..model.trained_span import STATE_KEY
 from .attention import BlockAttention
 
 # vLLM multiplies by these at once.
@@ -165,4 +166,5 @@ class XPosForCausalLM(nn.Module, SupportsPP):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         shards = ((f".{name}", (f".{fused}", at)) for fused, parts in _FUSED.items() for name, at in parts.items())
+        weights = ((name, weight) for name, weight in weights if name != STATE_KEY)
         return AutoWeightsLoader(self).load_weights(weights, mapper=WeightsMapper(orig_to_new_stacked=dict(shards)))
