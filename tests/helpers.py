@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
-from xpos_hf.model import layouts
+from xpos_hf.model import cache, layouts, planning
 from xpos_hf.training import load_recipe, train
 
 VOCAB = 50
@@ -109,6 +109,18 @@ def varlen_stand_in():
     ):
         kernel.return_value.side_effect = _varlen_attn
         yield kernel.return_value
+
+
+@contextmanager
+def as_if_wide():
+    """Blocks of a few tokens take the paths of those of thousands."""
+    with (
+        mock.patch.object(planning, "WIDEST_MASKED_BLOCK", 0),
+        mock.patch.object(planning, "WIDE_CHUNK_TOKENS", dict.fromkeys(planning.WIDE_CHUNK_TOKENS, 3)),
+        mock.patch.multiple(layouts, QUERIES_IN_A_WIDE_STRIP=2, _KEYS_FOR_A_MASK=0),
+        mock.patch.object(cache, "_STATIC_SLOTS_STEP", 2),
+    ):
+        yield
 
 
 def random_ids(*shape, seed=0):

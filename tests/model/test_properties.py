@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import reference
 import torch
-from helpers import error, random_ids, tiny_model, varlen_stand_in
+from helpers import as_if_wide, error, random_ids, tiny_model, varlen_stand_in
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -66,6 +66,20 @@ def expected_logits(model, ids, mask, positions, looks_back=None):
 def test_any_way_of_feeding_a_batch_matches_the_reference(model, batch, data):
     with mock.patch.object(planning, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))):  # Or a GPU.
         feed_and_compare(model, batch, data)
+
+
+@given(models(), batches(), st.data())
+def test_the_same_on_the_paths_of_wide_blocks(model, batch, data):
+    ids, mask, given_positions, positions = batch
+    with (
+        as_if_wide(),
+        mock.patch.object(planning, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))),
+    ):
+        feed_and_compare(model, batch, data)
+        logits = model(ids, attention_mask=mask, position_ids=given_positions, use_cache=False).logits
+    assert logits.isfinite().all()
+    if mask.any():
+        assert_close(logits[mask], expected_logits(model, ids, mask, positions)[mask])
 
 
 @torch.no_grad()

@@ -52,6 +52,8 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling
 def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
     """The same attention, in a form that an accelerator has a fused kernel for, and without their known faults."""
     generation = nvidia_generation(query.device)
+    if bias is not None and bias.stride(2) == 1:  # Only a CPU's kernel reads rows that overlap.
+        bias = bias.contiguous()
     if query.dtype == torch.bfloat16 and 0 < generation < _AMPERE:
         query, key, value = query.float(), key.float(), value.float()
     if bias is None and _CAUSAL_MAY_LEAK and query.dtype in _16_BITS and not query.is_cuda:
@@ -80,7 +82,14 @@ def sdpa_in_strips(
 ) -> Tensor:
     """A CPU scores masked keys too. So each strip of queries is given only the leading keys that it may see."""
     outputs = [sdpa(query[:, :, i], key[:, :, j], value[:, :, j], bias[:, :, i, j], *options) for i, j in strips]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
+    return outputs[0] if len(outputs) == 1 else torch.cat([x.transpose(1, 2) for x in outputs], dim=1).transpose(1, 2)
+
+
+def reversed_causal_bias(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`[1, 1, queries, keys]`, where query i sees all keys but the last i. Its rows are views of one vector."""
+    line = torch.zeros(keys + queries - 1, dtype=dtype, device=device)
+    line[keys:] = -torch.inf
+    return line.unfold(0, keys, 1)[None, None]
 
 
 def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None, scaling: float) -> Tensor:

@@ -16,11 +16,13 @@ from torch import Tensor
 from .compat import Cache, mark_static_address
 from .configuration_xpos import XPosConfig
 from .fingerprint import Fingerprint, are_alike, fingerprint_of, first_sample_of
-from .planning import Plan
+from .planning import Plan, is_wide
 from .positions import BlockRule, History, KeptColumns, Positions, Recording, Write
 from .saving import FileContents, read_file, write_file
 
 Contents = tuple[History | None, list["Storage"]]
+
+_STATIC_SLOTS_STEP = 256
 
 
 class XPosCache(Cache):
@@ -28,13 +30,15 @@ class XPosCache(Cache):
 
     Args:
         config: The model's config.
-        static: Keep every tensor's shape and address after the first call, for `torch.compile`.
+        static: Keep every tensor's shape and address after the first call, for `torch.compile`. With blocks wider than
+            1,024, each `generate()` sizes them to its own length.
         num_sink_tokens: How many leading tokens stay visible, such as a system prompt's. By default the config's.
     """
 
     # Of the model that filled the cache. One from an earlier release has only a sample of its weights.
     _fingerprint: Fingerprint | None = None
     _weights: Tensor | None = None
+    _most_columns: int | None = None  # That it can have at the end of the `generate()` call under way.
     _has_no_drafts = False  # Since it began to record, or was last cropped.
 
     def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
@@ -172,7 +176,7 @@ class XPosCache(Cache):
                 Positions(*tensors["last"]),
                 Positions(*tensors["slots"]),
             )
-            history = History(cache._rule, False, None, fields["length"], *rows, tensors.get("archive"))
+            history = History(cache._rule, 0, None, fields["length"], *rows, tensors.get("archive"))
             cache._commit(history, cache.layers)
         return cache
 
@@ -202,7 +206,7 @@ class XPosCache(Cache):
             # One token can always be taken back. So the loop that crops at every step, as on MPS, writes in place.
             recording = None if self._has_no_drafts and inputs.shape[1] == 1 else recording
             self._has_no_drafts = False
-        return history.replace(static=self._static, recording=recording)
+        return history.replace(static_slots=self._static_slots(), recording=recording)
 
     def check_sinks(self, config: XPosConfig, count: int) -> None:
         if BlockRule.from_config(config, count).sinks != self._rule.sinks:
@@ -244,6 +248,7 @@ class XPosCache(Cache):
                 layer: KeyStorage = AppendStorage(last.tensors, getattr(last, "buffers", ()), self._rule.max_keys)
             else:
                 layer = RingStorage(last.tensors, plan.write, shared=isinstance(last, AppendStorage))
+            layer.earlier = last if isinstance(last, AppendStorage) else None
             if plan.columns is not None:
                 layer.columns, layer.width = plan.columns[index], plan.tokens.width
             if plan.after.archive is not None:
@@ -262,19 +267,27 @@ class XPosCache(Cache):
     def restore(self, backup: Contents) -> None:
         self._commit(*backup)
 
-    def begin_generation(self, is_assistant: bool) -> None:
-        self._generating = True
+    def begin_generation(self, is_assistant: bool, most_columns: int | None = None) -> None:
+        self._generating, self._most_columns = True, most_columns
         if is_assistant:
             self.crop(0)
             self.activate_past_recording()
             self._recording = "assistant"
 
     def end_generation(self, backup: Contents | None = None) -> None:
-        self._generating = False
+        self._generating, self._most_columns = False, None
         if backup is not None:
             self.restore(backup)
         if self._recording == "drafts":  # Transformers leaves it on, and a reused cache would grow without bound.
             self.deactivate_past_recording()
+
+    def _static_slots(self) -> int:
+        """Wide blocks get no more than the text can fill. That is rounded up, so that few shapes are compiled."""
+        if not self._static:
+            return 0
+        if self._most_columns is None or not is_wide(self._rule.size):
+            return self._rule.max_keys
+        return min(-(-self._most_columns // _STATIC_SLOTS_STEP) * _STATIC_SLOTS_STEP, self._rule.max_keys)
 
     def _check_consistent(self) -> None:
         if not self._is_consistent:
@@ -338,12 +351,14 @@ class RetentionState(Storage):
 class KeyStorage(Storage):
     columns: KeptColumns | None = None  # Those that enter this layer, of the `width` in the pass; None if all.
     width = 0
+    earlier: "AppendStorage | None" = None  # The one that this was made from, until `update`.
 
     def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
         if self.columns is not None:  # All layers share one history. No wanted output sees these zeros.
             key, value = self.columns.spread(key, self.width), self.columns.spread(value, self.width)
-        return self._store([key, value])
+        visible, self.earlier = self._store([key, value]), None
+        return visible
 
     def _store(self, new: list[Tensor]) -> list[Tensor]:
         raise NotImplementedError
@@ -352,12 +367,21 @@ class KeyStorage(Storage):
 class AppendStorage(KeyStorage):
     """Keeps every key. Its tensors are the start of larger `buffers`, so that a step copies nothing."""
 
+    _is_backed_up = False
+
     def __init__(self, tensors: Sequence[Tensor] = (), buffers: Sequence[Tensor] = (), likely_length: int = 0) -> None:
         super().__init__(tensors)
         self.buffers, self._likely_length = list(buffers or tensors), likely_length
 
     def backup(self) -> Storage:
+        self._is_backed_up = True
         return self
+
+    def move_to(self, copies: list[Tensor], will_be_overwritten: bool = False) -> None:
+        """Let go of tensors that a later storage has copied. Until a call's end, the cache would hold both."""
+        same_kind = self.tensors and (self.keys.dtype, self.keys.device) == (copies[0].dtype, copies[0].device)
+        if same_kind and not (will_be_overwritten and self._is_backed_up):
+            self.buffers, self.tensors = copies, [part[:, :, : self.keys.shape[2]] for part in copies]
 
     def _store(self, new: list[Tensor]) -> list[Tensor]:
         start = self.tensors[0].shape[2] if self.tensors else 0
@@ -369,6 +393,8 @@ class AppendStorage(KeyStorage):
             self.buffers = [part.new_empty(*part.shape[:2], room, part.shape[3]) for part in new]
             for buffer, part in zip(self.buffers, self.tensors, strict=False):
                 buffer[:, :, :start] = part
+            if self.earlier:
+                self.earlier.move_to(self.buffers)
         for buffer, part in zip(self.buffers, new, strict=True):
             buffer[:, :, start:stop] = part
         self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
@@ -377,7 +403,7 @@ class AppendStorage(KeyStorage):
     def _room(self, length: int) -> int:
         """The size of any new buffers. A first call gets none, since it may be the last."""
         limit = self._likely_length if length <= self._likely_length else 2 * length
-        return min(length + length // 8 + 64, limit) if self.tensors else 0
+        return min(length + length // 32 + 64, limit) if self.tensors else 0
 
 
 class Archive(AppendStorage):
@@ -412,6 +438,8 @@ class RingStorage(KeyStorage):
         assert self._write.slot is not None
         if self._shared or not _is_writable(self.tensors[0], new[0]):
             self.tensors = [part.to(new[0], copy=True, memory_format=torch.contiguous_format) for part in self.tensors]
+            if self.earlier:
+                self.earlier.move_to(self.tensors, will_be_overwritten=True)
         index = self._write.slot.to(new[0].device).view(-1, 1, 1, 1).expand_as(new[0])
         for tensor, part in zip(self.tensors, new, strict=True):
             self._overwritten.append((tensor, index, tensor.gather(2, index)))

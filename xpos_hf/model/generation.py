@@ -78,9 +78,9 @@ class XPosGenerationMixin(GenerationMixin):
         return results
 
     def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **_: Any
+        self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, length: int, **_: Any
     ) -> None:
-        """The stock hook can make only stock caches."""
+        """The stock hook can make only stock caches. The loop feeds the model at most `length` columns."""
         implementation, cache = generation_config.cache_implementation, model_kwargs.get("cache")
         _check_cache_implementation(implementation)
         is_given, mask = cache is not None, model_kwargs.get("attention_mask")
@@ -124,7 +124,8 @@ class XPosGenerationMixin(GenerationMixin):
             if self.config.lookback_keys:
                 model_kwargs["prompt_length"] = generation_config._mask_length if mask is None else mask.shape[1]
         if cache is not None:
-            cache.begin_generation(generation_config.is_assistant)
+            # The input may leave out the tokens that are cached.
+            cache.begin_generation(generation_config.is_assistant, cache.get_seq_length() + length)
             # Reading all weights takes as long as a step, which is worth it for a cache that the caller keeps.
             is_kept = is_given or generation_config.return_dict_in_generate
             cache.check_model(self.get_decoder(), afresh=is_kept and not generation_config.is_assistant)

@@ -15,6 +15,7 @@ from .attention_kernels import (
     log_denominator,
     precise_scores,
     repeat_kv,
+    reversed_causal_bias,
     sdpa,
     sdpa_in_strips,
     varlen_kernel,
@@ -22,14 +23,21 @@ from .attention_kernels import (
 )
 from .compat import is_exporting
 from .lookback import Fetched
-from .planning import Plan, Visibility, true_without_sync
+from .planning import Plan, Visibility, is_free_to_read, is_wide, true_without_sync
 from .positions import Positions
 from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate, split_cos_sin
+from .sequences import Sequence, Sequences, sorted_by_position, true_indices
 
 # Full attention builds its masks for this many tiles at a time, and look-back holds this many scores.
 _TILES_AT_ONCE, _SCORES_AT_ONCE = 4, 2**22
 
 QUERIES_IN_A_STRIP = 256
+
+# Up to so many keys, an accelerator is better served by one call with a mask than by a call for each document.
+_KEYS_FOR_A_MASK = 4096
+
+# Under wide blocks, where most keys are earlier ones, a strip can be longer at little waste.
+QUERIES_IN_A_WIDE_STRIP = 1024
 
 # A GPU's kernel copies a mask whose width is no multiple of this.
 _MASK_ALIGNMENT = 8
@@ -67,6 +75,11 @@ def choose_layout(plan: Plan, layer: int, encoding: PositionEncoding, implementa
     is_short = not is_exporting() and not plan.before.slots.width and view.queries.width == tokens.width <= 2 * size
     if is_short and plan.starts_at_0 and (not plan.padded or compiling):
         return WholeRows(view, encoding, plan, kernel, causal=not plan.padded, alike=not plan.padded)
+    is_fused = kernel.startswith("sdpa") and encoding.rotates and not compiling
+    if is_fused and is_wide(size) and (tokens.position.is_cpu or view.keys.width > _KEYS_FOR_A_MASK):
+        found = Sequences.of(view, joins_first_blocks=False)
+        if count := plan.sync.to_host(found.is_last.sum())[0]:
+            return BlockByBlock(view, encoding, plan, found, count)
     tiling = Tiling.of(view)
     if not is_short or compiling:
         return Tiled(view, encoding, plan, kernel, tiling, *plan.sync.to_host(tiling.is_first.sum()))
@@ -234,7 +247,7 @@ class Tiling(NamedTuple):
         So a block that continues a document starts a tile, while the first blocks of documents share tiles, and short
         documents cost no more than long ones.
         """
-        (queries, order, _), size = _sorted_by_position(view.queries), view.rule.size
+        (queries, order, _), size = sorted_by_position(view.queries), view.rule.size
         block = queries.row_position // size
         previous_block = block.roll(1, dims=1)
         needs_own_tile = queries.document_start == queries.document_start.roll(1, dims=1)
@@ -258,7 +271,7 @@ class Tiled(TileLayout):
         self.key_cos_sin = encoding.cos_sin(view.new_keys.position % rule.size, KEY)
         self._padding = None if true_without_sync(queries.is_real.all()) else ~queries.is_real[..., None, None]
         self._queries, self._query_order, rank, is_first = tiling
-        self._keys, self._key_order, key_position = _sorted_by_position(self.keys)
+        self._keys, self._key_order, key_position = sorted_by_position(self.keys)
 
         self._tile = is_first.flatten().cumsum(0).view_as(is_first) - 1
         self._width = _at_most(rule.size, queries.width)
@@ -267,7 +280,7 @@ class Tiled(TileLayout):
 
         self._first_key = torch.searchsorted(key_position, rule.window_start(self._queries).contiguous())
         self._first_sink = torch.searchsorted(key_position, self._queries.document_start.contiguous())
-        starts = _true_indices(is_first, count)
+        starts = true_indices(is_first, count)
         self._starts = torch.stack([starts // queries.width, starts % queries.width], dim=1)
         if _NEEDS_TWO_TILES and torch.compiler.is_compiling():
             self._starts = torch.cat([self._starts, self._starts[:1]])
@@ -322,38 +335,81 @@ class Tiled(TileLayout):
         return Tiles(queries, keys, bias, cos_sin, query_index, key_index, strips)
 
 
+class BlockByBlock(TileLayout):
+    """For wide blocks, whose masks would take gigabytes: each of the `Sequences` is a tile, and a call of its own.
+
+    A tile with as many queries as keys is plainly causal. In any other they stand in reverse, for `reversed_causal_bias`.
+    """
+
+    def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan, found: Sequences, count: int) -> None:
+        """`count` is the number of sequences."""
+        super().__init__(view, encoding, plan, "sdpa")
+        self.query_cos_sin = encoding.cos_sin(self.queries.position % self.rule.size, QUERY)
+        self.key_cos_sin = encoding.cos_sin(view.new_keys.position % self.rule.size, KEY)
+        is_real = self.queries.is_real
+        self._padding = None if true_without_sync(is_real.all()) else ~is_real[..., None, None]
+        self._sequences = found.listed(count)
+        self._key_order = found.key_order
+        # An accelerator needs whole masks, and autograd would keep them all. Filler queries cost less.
+        fills_up = torch.is_grad_enabled() and not is_free_to_read(is_real) and not plan.before.slots.width
+        self._output_index, self._query_indices, done = torch.zeros_like(found.query_order), [], 0
+        for sequence in self._sequences:
+            index = found.query_order[sequence.row, sequence.queries] + sequence.row * self.queries.width
+            filler = sequence.earlier_keys * fills_up
+            index = index.flip(0) if sequence.earlier_keys > filler else index
+            self._query_indices.append(torch.cat([index[:1].expand(filler), index])[None])
+            done += filler + len(index)
+            self._output_index.put_(index, torch.arange(done - len(index), done, device=index.device))
+        if self.rule.blockwise:
+            self._groups = list(self.tiles())
+
+    def tiles(self) -> Iterator[Tiles]:
+        """Those of full attention are built as they are needed, to keep memory linear in length."""
+        yield from self._groups or map(self._build, self._sequences, self._query_indices)
+
+    def _merge(self, results: list[Tensor]) -> Tensor:
+        parts = [result.transpose(1, 2) for result in results]
+        merged = _pick(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), self._output_index)
+        return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
+
+    def _build(self, sequence: Sequence, query_index: Tensor) -> Tiles:
+        rule, encoding, order = self.rule, self.encoding, self._key_order[sequence.row]
+        key_index = torch.cat([order[sequence.sinks], order[sequence.keys]])[None] + sequence.row * self.keys.width
+        queries = self.queries.map(lambda field: field.take(query_index))
+        keys = self.keys.map(lambda field: field.take(key_index))
+        cos_sin = None
+        if furthest := min(sequence.block, 1) if rule.blockwise else sequence.block:
+            rotations = encoding.compute(-rule.size * torch.arange(furthest + 1, device=order.device), KEY)
+            cos_sin = split_cos_sin(rotations[rule.blocks_back(queries.slice(0, 1), keys)])
+        is_whole = len(self._key_order) == 1 and true_without_sync((key_index.diff() == 1).all())
+        stored = None if is_whole and keys.width == self.keys.width else key_index  # Mostly nothing is copied.
+        if queries.width == keys.width:
+            return Tiles(queries, keys, None, cos_sin, query_index, stored)
+        bias = reversed_causal_bias(queries.width, keys.width, encoding.dtype, order.device)
+        starts = range(0, queries.width, QUERIES_IN_A_WIDE_STRIP)
+        strips = tuple((slice(at, at + QUERIES_IN_A_WIDE_STRIP), slice(keys.width - at)) for at in starts)
+        return Tiles(queries, keys, bias, cos_sin, query_index, stored, strips)
+
+
 class Varlen(Layout):
     """For `torch.nn.attention.varlen`, which needs no mask: all rows' real queries end to end, beside their keys.
 
-    A block of queries is one sequence, whose keys are its sinks, the block before and its own. The kernel's causal rule
-    is aligned to a sequence's end, so it hides exactly the later keys. A document's first two blocks are one sequence.
+    The kernel's causal rule is aligned to a sequence's end, so it hides exactly the later keys.
     """
 
     def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan) -> None:
         super().__init__(view, encoding)
-        rule, size = self.rule, self.rule.size
-        queries, query_order, query_position = _sorted_by_position(self.queries)
-        keys, key_order, key_position = _sorted_by_position(self.keys)
-
-        def index_of(position: Tensor) -> Tensor:
-            return torch.searchsorted(key_position, position.contiguous())
-
-        # For each query: where its keys lie among the sorted ones, and whether it is the last of its sequence.
-        origin = (queries.position // size).clamp(min=1) * size
-        own_key, first_key = index_of(query_position), index_of(rule.window_start(queries))
-        first_sink = index_of(queries.document_start)
-        sinks = torch.minimum(index_of(queries.document_start + rule.sinks), first_key) - first_sink
-        block, is_real = queries.document_start + origin, queries.is_real
-        goes_on = (block[:, 1:] == block[:, :-1]) & (own_key[:, 1:] == own_key[:, :-1] + 1) & is_real[:, 1:]
-        is_last = is_real & ~nn.functional.pad(goes_on, (0, 1))
+        size, sequences = self.rule.size, Sequences.of(view, joins_first_blocks=True)
+        queries, query_order, keys, key_order, block, first_sink, first_key, own_key, sinks, is_last = sequences
+        origin, is_real = block * size, queries.is_real
         key_counts = (sinks + own_key + 1 - first_key) * is_last
         count, query_count, key_count = plan.sync.to_host(is_last.sum(), is_real.sum(), key_counts.sum())
 
-        last = _true_indices(is_last, count)
+        last = true_indices(is_last, count)
         ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))
         self._query_bounds, self._key_bounds = (nn.functional.pad(each, (1, 0)).int() for each in ends)
         index = torch.arange(len(is_real), device=last.device)[:, None] * queries.width + query_order
-        self._query_index: Tensor | None = index.flatten()[_true_indices(is_real, query_count)]
+        self._query_index: Tensor | None = index.flatten()[true_indices(is_real, query_count)]
 
         # For each key of each sequence: its sequence's last query, and its own place among the sorted keys.
         numbers = torch.arange(key_count, device=last.device)
@@ -406,20 +462,9 @@ def _at_most(limit: int, width: int) -> int:
     return limit if is_exporting() else min(limit, width)
 
 
-def _sorted_by_position(tokens: Positions) -> tuple[Positions, Tensor, Tensor]:
-    """Sort each row by position, with padding last. Also returns the order, and the positions sorted by."""
-    position, order = tokens.row_position.masked_fill(~tokens.is_real, 2**63 - 1).sort(dim=1, stable=True)
-    return tokens.gather(order), order, position.contiguous()
-
-
 def _pick(states: Tensor, index: Tensor | None) -> Tensor:
     """`states.flatten(0, 1)[index]`, in the form with the fastest backward pass."""
     if index is None:
         return states
     picked = states.flatten(0, 1).index_select(0, index.flatten().to(states.device))
     return picked.view(*index.shape, *states.shape[2:])
-
-
-def _true_indices(flags: Tensor, count: int) -> Tensor:
-    """`flags.flatten().nonzero()`, without a sync, where they are known to number `count`."""
-    return torch.searchsorted(flags.flatten().cumsum(0), torch.arange(1, count + 1, device=flags.device))

@@ -18,6 +18,10 @@ from .positions import BlockRule, History, KeptColumns, Positions, Write, locate
 # A long prompt goes through the layers in chunks of about so many tokens, which bounds its memory.
 CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 2048, "accelerator": 8192}
 
+# Wider blocks take no whole mask, and a chunk is only a part of one.
+WIDEST_MASKED_BLOCK = 1024
+WIDE_CHUNK_TOKENS = {"look-back": 256, "cpu": 512, "accelerator": 4096}
+
 # Where the host gets a tensor's value without waiting.
 SYNC_FREE_DEVICES = ("cpu",)
 
@@ -133,7 +137,7 @@ def plan_passes(
     padding = history.padding + (~tokens.is_real).count_nonzero(dim=1)[:, None] if padded else history.padding
     history = history.replace(length=history.length + width, padding=padding)
     # Writing in place would spoil tensors that autograd has saved.
-    in_place = stores_keys and width == 1 and (history.static or not torch.is_grad_enabled())
+    in_place = stores_keys and width == 1 and (history.static_slots > 0 or not torch.is_grad_enabled())
 
     may_skip = rule.blockwise and not retention_layers and history.recording != "all"
     looks_back = columns = None
@@ -150,13 +154,15 @@ def plan_passes(
         starts_at_0 = False
         if columns is not None:  # Counted back from the block of the first output, chunks are whole blocks, and alike.
             own_block = tokens.width - columns[-2].last + rule.size
-            borders = sorted({0, *range(own_block, rule.sinks, -chunk_size), tokens.width})
+            later = range(own_block, tokens.width - wanted + 1, chunk_size)
+            borders = sorted({0, *range(own_block, rule.sinks, -chunk_size), *later, tokens.width})
         else:  # Look-back cannot use the fused kernel, so a new chunk starts where it does.
             extra = 0 if looks_back is None else max((tokens.width - wanted) // rule.size - 1, 0) * rule.size
             borders = sorted({*range(0, tokens.width - wanted + 1, chunk_size), extra, tokens.width})
 
     is_whole = len(borders) == 2
-    if is_whole and may_skip and wanted and columns is None and _last_layer_may_skip(config, width - wanted):
+    may_narrow = may_skip and columns is None and (is_whole or is_wide(rule.size))
+    if may_narrow and wanted and _last_layer_may_skip(config, width - wanted):
         columns = [KeptColumns(0, width)] * config.num_hidden_layers + [KeptColumns(0, wanted)]
     for start, stop in pairwise(borders):
         chunk = (inputs, tokens) if is_whole else (inputs[:, start:stop], tokens.slice(start, stop))
@@ -178,23 +184,33 @@ def prefill_widths(config: XPosConfig, own_block: int) -> list[int]:
     return [own_block + depth * config.attention_block_size for depth in depths]
 
 
+def is_wide(block_size: int) -> bool:
+    return block_size > WIDEST_MASKED_BLOCK
+
+
 def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -> int | None:
-    size = config.attention_block_size
-    if config.lookback_keys:
-        return max(CHUNK_TOKENS["look-back"] // size, 1) * size  # Whole blocks fill tiles.
+    size, device = config.attention_block_size, "cpu" if inputs.is_cpu else "accelerator"
+    if config.lookback_keys:  # Whole blocks fill tiles.
+        return WIDE_CHUNK_TOKENS["look-back"] if is_wide(size) else max(CHUNK_TOKENS["look-back"] // size, 1) * size
     if config.retention_layers:
         return CHUNK_TOKENS["retention"]
-    # Autograd and a recording cache would keep every chunk, and a graph would repeat the model for each.
-    if not config.blockwise or is_recording or torch.is_grad_enabled() or torch.compiler.is_compiling():
+    # Autograd would keep every chunk, and a graph would repeat the model for each.
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return None
-    tokens = max(CHUNK_TOKENS["cpu" if inputs.is_cpu else "accelerator"] // size, 2) * size
+    if is_wide(size):
+        tokens = WIDE_CHUNK_TOKENS[device]
+    elif config.blockwise and not is_recording:  # Otherwise the cache keeps every chunk.
+        tokens = max(CHUNK_TOKENS[device] // size, 2) * size
+    else:
+        return None
     return tokens if inputs.shape[1] > tokens else None
 
 
 def _last_layer_may_skip(config: XPosConfig, unwanted: int) -> bool:
     """It then needs a layout of its own, which costs a sync and does not pay for a few tokens."""
+    size = min(config.attention_block_size, WIDEST_MASKED_BLOCK)
     is_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return is_inference and not config.lookback_keys and unwanted >= max(config.attention_block_size // 4, 2)
+    return is_inference and not config.lookback_keys and unwanted >= max(size // 4, 2)
 
 
 def _within(columns: list[KeptColumns], start: int, stop: int, width: int) -> list[KeptColumns]:

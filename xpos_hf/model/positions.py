@@ -173,7 +173,7 @@ class History(NamedTuple):
     """What a cache has seen, for all layers. No method changes a tensor: each returns a new history."""
 
     rule: BlockRule
-    static: bool
+    static_slots: int  # How many a static cache has; 0 for any other.
     recording: Recording | None
     length: int | Tensor  # All columns so far, with padding and those no longer stored.
     padding: Tensor  # How many of each row's columns were padding.
@@ -185,7 +185,11 @@ class History(NamedTuple):
     @classmethod
     def empty(cls, rule: BlockRule, batch_size: int, device: torch.device) -> "History":
         start = Positions.before_start(batch_size, device)
-        return cls(rule, False, None, 0, start.document_start, start.document_start, start, start.slice(0, 0))
+        return cls(rule, 0, None, 0, start.document_start, start.document_start, start, start.slice(0, 0))
+
+    @property
+    def capacity(self) -> int:
+        return self.static_slots or self.rule.max_keys
 
     def replace(self, **changes: Any) -> "History":
         """As `_replace`, which torch 2.11 cannot compile."""
@@ -216,13 +220,13 @@ class History(NamedTuple):
     def store(self, tokens: Positions, needed: KeptColumns | None, in_place: bool) -> tuple["History", Write]:
         """Find room for the keys of `tokens`, of which `self.last` is the last. Later calls see only the `needed`."""
         evicts, width = self.rule.blockwise and self.recording is None, self.slots.width
-        if evicts and in_place and width == self.rule.max_keys:
+        if evicts and in_place and width == self.capacity:
             slot = self._priority().argmin(dim=1, keepdim=True)
             slots = Positions(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
             # Padding takes a slot too: the one that the next real token would have taken.
             return self.dropping_keys_before(tokens.shifted(~tokens.is_real)).replace(slots=slots), Write(slot=slot)
         history, kept = self.replace(slots=self.slots.concat(tokens)), None
-        if evicts and (self.static or history.slots.width > self.rule.max_keys):
+        if evicts and (self.static_slots or history.slots.width > self.rule.max_keys):
             history, kept = history.evict()
         elif needed is not None and sum(needed) < tokens.width:
             index = torch.arange(width + tokens.width, device=tokens.column.device).expand(len(tokens.column), -1)
@@ -231,8 +235,8 @@ class History(NamedTuple):
         return history, Write(kept=kept)
 
     def evict(self) -> tuple["History", Tensor]:
-        """Keep exactly `max_keys` slots. Also returns where each one was."""
-        count, width = self.rule.max_keys, self.slots.width
+        """Keep exactly `capacity` slots. Also returns where each one was."""
+        count, width = self.capacity, self.slots.width
         priority, kept = torch.nn.functional.pad(self._priority(), (0, max(count - width, 0)), value=-1).topk(count)
         kept = kept.clamp(max=width - 1)
         history = self.replace(slots=self.slots.gather(kept).masked(priority >= 0))

@@ -161,9 +161,9 @@ class RereadCache(XPosCache):
         self._refuse_reuse()
         return super().file_contents()
 
-    def begin_generation(self, is_assistant: bool) -> None:
+    def begin_generation(self, is_assistant: bool, most_columns: int | None = None) -> None:
         self._refuse_reuse()
-        super().begin_generation(is_assistant)
+        super().begin_generation(is_assistant, most_columns and most_columns - self._width + self._columns.shape[1])
 
     def end_generation(self, backup: Contents | None = None) -> None:
         super().end_generation(backup)
