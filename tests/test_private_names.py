@@ -88,7 +88,7 @@ def private_names_in(source):
     inherited = {x.attr for x in attributes if ast.unparse(x.value) == "super()"}
     by_string = set(re.findall(r'(?:get|has)attr\(.*?, "(\w+)"', source) + re.findall(r'"(\w+_hooks)"', source))
     names = (used - declared - stored) | (declared - used) | inherited | by_string
-    return {name for name in names if re.fullmatch(r"_[a-z]\w*", name)} - {"_asdict", "_replace", "_merge"}
+    return {name for name in names if re.fullmatch(r"_[a-z]\w*", name)} - {"_asdict", "_fields", "_replace", "_merge"}
 
 
 def test_no_other_is_used_and_nothing_walks_the_call_stack():

@@ -19,7 +19,7 @@ from .racing import Bench
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(real.real_prompts, real.real_long_prompt, real.real_decoding),
+        *(real.real_prompts, real.real_long_prompt, real.real_decoding, real.wide_blocks),
         *(small.million, small.prompts, small.decoding, small.steady),
         *(chat.conversation, chat.remembering, chat.users, serving.serving),
         *(small.training, training.head, training.optimizers, small.length, small.retention),

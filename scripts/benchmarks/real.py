@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from transformers import DynamicCache, StaticCache
 
 from xpos_hf.cpu import optimize
 
-from ..measuring import first_token, seconds, step_seconds, take_turns
+from ..measuring import each_in_turn, first_token, peak_mib, seconds, step_seconds, take_turns
 from .limits import prompt_flops, step_bytes
-from .racing import Bench, Rows
+from .racing import Bench, Rows, speed
 
 SHAPE = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49_152}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
@@ -43,6 +44,30 @@ def real_prompts(bench: Bench) -> Rows:
 def real_long_prompt(bench: Bench) -> Rows:
     """The same after 32,768 tokens, also with look-back, and with only the last 8 blocks"""
     yield from first_tokens(bench, {32_768: 1}, {"look-back": {"lookback_keys": 4}, "8 blocks": {"prompt_blocks": 8}})
+
+
+def wide_blocks(bench: Bench) -> Rows:
+    """Wide blocks without rereading, against Llama's fastest prefill_chunk_size and its leanest"""
+    narrow = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 256}
+    narrow |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+    shapes = {"SmolLM2-135M": (SHAPE, 4096, (2048, 8192)), "Width 64": (narrow, 16_384, (3000, 20_000, 40_000))}
+    for title, (shape, block_size, lengths) in shapes.items():
+        sized = replace(bench, shape=shape if bench.shrink == 1 else bench.shape, length=2 * block_size // bench.shrink)
+        ours, llama = sized.for_inference("converted"), sized.for_inference("llama")
+        for length in lengths:
+            ids = sized.long_ids(1, length)
+            works = {chunk: first_token(llama, ids, prefill_chunk_size=chunk) for chunk in (256, 1024, None)}
+            works[0] = first_token(ours, ids)
+            peaks = {name: peak_mib(work, bench.device) for name, work in works.items()}
+            rounds = 1 if shape is SHAPE and length > LONGEST_TRIAL else 3
+            times = each_in_turn({name: partial(seconds, work) for name, work in works.items()}, rounds, False)
+            own_time, own_peak = times.pop(0), peaks.pop(0)
+            fastest, leanest = min(times, key=lambda x: median(times[x])), min(peaks, key=peaks.__getitem__)
+            cells = (f"{median(x) * 1000:,.0f} ms" for x in (own_time, times[fastest]))
+            name = f"{title}, {length:,} tokens"
+            yield f"{name}: time (chunks of {fastest})", next(cells), next(cells), speed(own_time, times[fastest])
+            ratio = f"{own_peak / peaks[leanest]:.2f}× memory"
+            yield f"{name}: peak (chunks of {leanest})", f"{own_peak:,.1f} MiB", f"{peaks[leanest]:,.1f} MiB", ratio
 
 
 def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[str, Any]]) -> Rows:

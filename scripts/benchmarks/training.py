@@ -17,7 +17,9 @@ from .racing import Bench, Rows
 def shaped_like(bench: Bench, recipe: str) -> Bench:
     if bench.shrink > 1:
         return bench
-    shape = {name: value for name, value in load_recipe(recipe).model.items() if name != "qk_norm"}
+    shape = {
+        name: value for name, value in load_recipe(recipe).model.items() if name not in ("qk_norm", "xpos_scale_base")
+    }
     length = shape.pop("training_length")
     return replace(bench, shape=shape, length=length)
 

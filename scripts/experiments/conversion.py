@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 
 from xpos_hf.convert import convert
+from xpos_hf.convert.conversion import span_of
 from xpos_hf.data import Corpus
 from xpos_hf.evaluation import leading_tokens, recall_by_distance
 from xpos_hf.evaluation.perplexity import Sample
 from xpos_hf.evaluation.scoring import cross_entropy, token_losses
-from xpos_hf.support.loading import best_device, load_for_inference, load_tokenizer
+from xpos_hf.support.loading import best_device, load_config, load_for_inference, load_tokenizer
 
 from ..measuring import describe_machine, measured_once
 
@@ -108,7 +109,8 @@ def main() -> None:
             return args.model
         folder = args.output / f"{Path(args.model).name}-{variant}"
         if not folder.exists():
-            convert(args.model, folder, decay=variant == "xpos")
+            size = min(1024, span_of(load_config(args.model)) // 2)
+            convert(args.model, folder, block_size=size, decay=variant == "xpos", reread_tokens=0)
         return folder
 
     def run(measure: Callable[..., dict[str, Any]], variant: str) -> dict[str, Any]:

@@ -36,7 +36,7 @@ CONTROL = 0
 def converted(args: argparse.Namespace, base: int) -> Path:
     folder = args.output / f"{Path(args.model).name}-{base}"
     if not folder.exists():
-        convert(args.model, folder, block_size=args.block_size, scale_base=base or None)
+        convert(args.model, folder, block_size=args.block_size, scale_base=base or None, reread_tokens=0)
     return folder
 
 

@@ -26,6 +26,7 @@ from xpos_hf.training import load_recipe
 from xpos_hf.training.recipe import parse_settings
 
 from ..measuring import measured_once, workers
+from .kinds import PAPERS_BASE
 from .runs import parser_for_runs, train_once
 
 
@@ -53,7 +54,12 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
 def run_one(args: argparse.Namespace, job: tuple[str, int]) -> Any:
     kind, seed = job
-    settings = parse_settings(args.set) | {"training.seed": seed} | ({"data.copying": 0} if kind == "without" else {})
+    settings = (
+        PAPERS_BASE
+        | parse_settings(args.set)
+        | {"training.seed": seed}
+        | ({"data.copying": 0} if kind == "without" else {})
+    )
     recipe, folder = load_recipe(args.recipe, settings), args.output / f"{kind}-seed{seed}"
     train_once(recipe, args.data, folder)
     return measured_once(folder.with_suffix(".json"), partial(measure, args, folder))

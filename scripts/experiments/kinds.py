@@ -18,9 +18,12 @@ NAMES = {
 }
 ATTENTION = list(NAMES)[:5]
 
+# The experiments start from the config's default, and not from the shipped recipes' larger scale base.
+PAPERS_BASE: dict[str, Any] = {"model.xpos_scale_base": None}
+
 
 def recipe_of(args: argparse.Namespace, kind: str, settings: dict[str, Any]) -> Recipe:
-    given = parse_settings(args.set) | settings
+    given = PAPERS_BASE | parse_settings(args.set) | settings
     config = XPosConfig(**load_recipe(args.recipe, given).model)
     own: dict[str, Any] = {
         "xpos": {},

@@ -41,7 +41,7 @@ class LookbackStudy(Study):
         source = source or self.args.model
         folder = self.args.output / f"{Path(source).name}-{block_size}"
         if not folder.exists():
-            convert(source, folder, block_size=block_size, decay=False)
+            convert(source, folder, block_size=block_size, decay=False, reread_tokens=0)
         return load_for_inference(folder, lookback_keys=lookback)
 
     def stretched(self, length: int = 0) -> Any:

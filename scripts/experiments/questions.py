@@ -3,7 +3,8 @@
     python -m scripts.experiments.questions --data BOOKS --output DIR [PART ...]
 
 `wording` compares ways to introduce the passages, on the questions for the training split. `answers` uses those for
-the validation split. The books need a `title` column.
+the validation split, and so does `places`, which pastes the book into the message and moves the question about.
+The books need a `title` column.
 """
 
 import json
@@ -15,12 +16,15 @@ from typing import Any
 from unittest import mock
 
 import datasets
+import torch
+from transformers import pipeline
 
 from xpos_hf.chat import Conversation, memory
 from xpos_hf.hub.cards import markdown_table
+from xpos_hf.serve.prompts import Prompts
 
 from ..measuring import now
-from .study import Study, parser_for, run_parts
+from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
 
 Question = dict[str, Any]
 
@@ -43,6 +47,13 @@ WORDINGS = {
         '{speaker}"{text}"\n\n',
     ),
     "The text says": ("{quotations}According to the text: ", '{speaker}The text says: "{text}"\n\n'),
+}
+
+# The parts of one message.
+PLACES = {
+    "After the book": ("{book}", "{question}"),
+    "Before the book": ("{question}", "{book}"),
+    "Before an instruction": ("{book}", "{question}", "Answer in one short sentence."),
 }
 
 
@@ -93,6 +104,46 @@ def ask_with(study: Study, has_passage: bool, kind: str) -> list[dict[str, Any]]
     return results
 
 
+def by_pipeline(study: Study, parts: list[str]) -> tuple[str, str]:
+    """Each route returns what the model read of the message, and its reply."""
+    model, read = study.rereading, []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0])):
+        chat = [{"role": "user", "content": "\n\n".join(parts)}]
+        [result] = pipeline("text-generation", model, tokenizer=study.tokenizer)(chat, **REPLY)
+    prompt = [token for chunk in read if len(chunk) > 1 for token in chunk.tolist()]
+    return study.tokenizer.decode(prompt), result["generated_text"][-1]["content"]
+
+
+def by_conversation(study: Study, parts: list[str]) -> tuple[str, str]:
+    chat = Conversation(study.rereading, study.tokenizer, **REPLY)
+    reply = chat.send("\n\n".join(parts))
+    return "\n".join(passage.text for passage in chat.passages), reply
+
+
+def by_server(study: Study, parts: list[str]) -> tuple[str, str]:
+    """The server's own prompt for a message of several parts, without the HTTP around it."""
+    model, content = study.rereading, [{"type": "text", "text": part} for part in parts]
+    prompts = Prompts(model.config, study.tokenizer, 2**20, 1, None)
+    prompt = prompts.of_chat([{"role": "user", "content": content}], [], {}, "messages", None)
+    ids = prompt.tokens[None].to(model.device)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), num_sink_tokens=prompt.sinks, **REPLY)
+    return study.tokenizer.decode(prompt.tokens), study.tokenizer.decode(output[0, ids.shape[1] :])
+
+
+ROUTES = {"pipeline": by_pipeline, "Conversation": by_conversation, "server": by_server}
+
+
+def ask_in_place(study: Study, route: str, place: str) -> list[dict[str, Any]]:
+    results = []
+    for book, questions in books_with_questions(study, "validation"):
+        for question in questions:
+            parts = [part.format(book=book, question=question["plain"]) for part in PLACES[place]]
+            read, reply = ROUTES[route](study, parts)
+            is_found = bool(evidence_in(read.replace(question["plain"], ""), question))
+            results.append({"found": is_found, "right": is_right(reply, question), "reply": reply})
+    return results
+
+
 def count(results: list[dict[str, Any]], field: str) -> str:
     return f"{sum(result[field] for result in results)} of {len(results)}"
 
@@ -122,9 +173,17 @@ def answers(study: Study) -> str:
     return markdown_table(["", *(f"{field.capitalize()}, {kind}" for field, kind in columns)], rows)
 
 
+def places(study: Study) -> str:
+    columns, rows = [(field, route) for field in ("found", "right") for route in ROUTES], []
+    for at, place in enumerate(PLACES):
+        results = {x: study.once(f"place-{at}-{x}", partial(ask_in_place, study, x, place)) for x in ROUTES}
+        rows.append([place, *(count(results[route], field) for field, route in columns)])
+    return markdown_table(["The question", *(f"{field.capitalize()}, {route}" for field, route in columns)], rows)
+
+
 if __name__ == "__main__":
-    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", DEFAULT_BLOCK_SIZE)
     parser.add_argument("--data", required=True, help="books, with train and validation splits")
     parser.add_argument("--embeddings", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--questions", type=Path, default=Path(__file__).with_suffix(".json"))
-    run_parts(parser, {"wording": wording, "answers": answers})
+    run_parts(parser, {"wording": wording, "answers": answers, "places": places})

@@ -18,6 +18,7 @@ from xpos_hf.training.checkpoints import checkpoints_in
 from xpos_hf.training.recipe import parse_settings
 
 from ..measuring import measured_once, workers
+from .kinds import PAPERS_BASE
 from .runs import parser_for_runs
 
 OPTIMIZERS = {"AdamW": "adamw_torch_fused", "Muon": "muon"}
@@ -29,7 +30,7 @@ def run_one(args: argparse.Namespace, job: tuple[str, int, int]) -> dict[str, An
     folder = args.output / f"{name.lower()}-{steps}-seed{seed}"
 
     def measure() -> dict[str, float]:
-        metrics = train(load_recipe(args.recipe, parse_settings(args.set) | settings), args.data, folder)
+        metrics = train(load_recipe(args.recipe, PAPERS_BASE | parse_settings(args.set) | settings), args.data, folder)
         log = json.loads((checkpoints_in(folder)[-1] / "trainer_state.json").read_bytes())["log_history"]
         return {"perplexity": metrics["eval_perplexity"], "seconds": max(x.get("train_seconds", 0) for x in log)}
 

@@ -3,7 +3,8 @@
     python -m scripts.experiments.rereading --data SOURCE --output DIR [PART ...]
 
 `tune` compares constants on the validation split. All other parts use the training split, which is large enough for
-texts of a million tokens. Run `speed` on an idle machine.
+texts of a million tokens. Run `speed` on an idle machine, and `long_replies` with `--block-size 1024`, which its
+replies outgrow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,10 +28,10 @@ from xpos_hf.hub.cards import markdown_table
 from xpos_hf.model import rereading
 
 from ..measuring import first_token, peak_mib, seconds, step_seconds, take_turns
-from .study import Study, parser_for, run_parts
+from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
 
-# The recent text as a share of a block, that share after a quotation, and the threshold.
-SETTINGS = [(1, 1 / 4, 0.8), (1, 1, 0.8), (1 / 4, 1 / 4, 0.8), (1 / 16, 1 / 16, 0.8), (1, 1 / 4, 0.5)]
+# The recent text, and that after a quotation, each in the study's units; and the threshold.
+SETTINGS = [(1, 1 / 4, 0.8), (1 / 4, 1 / 4, 0.8), (2, 1, 0.8), (4, 4, 0.8), (1, 1 / 4, 0.5)]
 
 
 def texts_of(study: Study, split: str, length: int, count: int) -> Tensor:
@@ -72,8 +73,8 @@ def forced_losses(model: Any, prompt: Tensor, reply: Tensor) -> Tensor:
 
 
 def text_losses(study: Study, name: str, split: str, texts: Tensor, count: int) -> list[tuple[float, float]]:
-    """With blocks alone and with rereading, on `count` quarter blocks of each text. They start all over a block."""
-    size = study.args.block_size
+    """With blocks alone and with rereading, on `count` quarters of a unit of each text. They start all over a unit."""
+    size = study.unit
     pairs: list[tuple[float, float]] = []
     starts = [texts.shape[1] - size // 4 - index * (size + size // count) for index in range(count)]
 
@@ -91,21 +92,22 @@ def text_losses(study: Study, name: str, split: str, texts: Tensor, count: int) 
 
 
 def tune(study: Study) -> str:
-    length, rows = max(12 * study.args.block_size, SHORTEST), []
+    length, rows = max(12 * study.unit, SHORTEST), []
     texts = texts_of(study, "validation", length, max(study.args.texts * 2 // 3, 2))
     for recent, quoting, threshold in SETTINGS:
         name = f"recent{recent}-{quoting}-threshold{threshold}"
-        with mock.patch.multiple(rereading, RECENT=recent, RECENT_IF_QUOTING=quoting, THRESHOLD=threshold):
+        constants: dict[str, Any] = {"RECENT_TOKENS": int(recent * study.unit), "SHARE_IF_QUOTING": quoting / recent}
+        with mock.patch.multiple(rereading, **constants, THRESHOLD=threshold):
             cells = retrieve(study, f"tune-{name}", study.rereading, texts, length)
             changes = [ours - alone for alone, ours in text_losses(study, name, "validation", texts[:4], 4)]
-        sizes = [f"{share * study.args.block_size:.0f}" for share in (recent, quoting)]
+        sizes = [f"{share * study.unit:.0f}" for share in (recent, quoting)]
         rows.append([*sizes, str(threshold), *cells, with_error(changes, "+.3f")])
     header = ["Recent tokens", "After a quotation", "Threshold", "Pass keys", "Loss on passages", "Added loss on text"]
     return markdown_table(header, rows)
 
 
 def retrieval(study: Study) -> str:
-    size = study.args.block_size
+    size = study.unit
     texts, short = texts_of(study, "train", 1024 * size, study.args.texts), max(2 * size, SHORTEST)
     rows = [[f"The original, at {short:,}", *retrieve(study, "original", study.original, texts, short)]]
     for length in (max(32 * size, SHORTEST), 128 * size, 1024 * size):
@@ -114,7 +116,7 @@ def retrieval(study: Study) -> str:
 
 
 def text(study: Study) -> str:
-    texts = texts_of(study, "train", 32 * study.args.block_size, max(study.args.texts // 3, 2))
+    texts = texts_of(study, "train", 32 * study.unit, max(study.args.texts // 3, 2))
     alone, ours = zip(*(pairs := text_losses(study, "rereading", "train", texts, 12)), strict=True)
     row = [f"{len(pairs)} stretches", f"{fmean(alone):.3f}", f"{fmean(ours):.3f}"]
     change = with_error([after - before for before, after in pairs], "+.3f")
@@ -123,7 +125,7 @@ def text(study: Study) -> str:
 
 def long_replies(study: Study) -> str:
     """The model is made to write a long reply: a copy of a far passage, or other text and only then that passage."""
-    size, model = study.args.block_size, study.rereading
+    size, model = study.unit, study.rereading
     texts, given, step = texts_of(study, "train", 35 * size, max(study.args.texts // 3, 2)), 16, max(size // 16, 1)
 
     def measure(index: int) -> dict[str, float]:
@@ -134,7 +136,7 @@ def long_replies(study: Study) -> str:
         losses = {"Copying, found once": forced_losses(model, prompt, rest), "Copying, found again": torch.cat(again)}
 
         short, reply = rereading.shorten(prompt, model.config, size // 2), own[32 * size :][: 5 * size // 2]
-        ids = torch.cat([prompt[short.columns], reply, passage[: given + step // 2]])[None].to(model.device)
+        ids = torch.cat([short.ids, reply, passage[: given + step // 2]])[None].to(model.device)
         for name, sinks in (("pinned", short.pinned), ("not pinned", model.config.num_sink_tokens)):
             logits = model(ids[:, :-1], num_sink_tokens=sinks, use_cache=False, logits_to_keep=size // 2).logits
             last = cross_entropy(logits, ids[:, -(size // 2) :])[0]
@@ -147,13 +149,18 @@ def long_replies(study: Study) -> str:
 
 
 def speed(study: Study) -> str:
-    size = study.args.block_size
+    size = study.unit
     ids = cache(lambda: texts_of(study, "train", 1024 * size, 1)[:, :-1].to(study.blocks.device))
 
     def measure() -> dict[str, list[float]]:
-        runs = {"Blocks alone": (study.blocks, ids()[:, -4 * size :]), "Rereading": (study.rereading, ids())}
-        times = take_turns({name: partial(seconds, first_token(*run)) for name, run in runs.items()}, 5)
-        steps = take_turns({name: partial(step_seconds, *run, 16, min_new_tokens=18) for name, run in runs.items()}, 3)
+        runs = {
+            "The original": (study.original, ids()[:, -2 * study.args.block_size :]),
+            "Rereading": (study.rereading, ids()),
+        }
+        times = take_turns({name: partial(seconds, first_token(*run)) for name, run in runs.items()}, 3)
+        steps = take_turns(
+            {name: partial(step_seconds, *run, 16, min_new_tokens=18) for name, run in runs.items()}, 1, False
+        )
         peaks = {name: peak_mib(first_token(*run), ids().device) for name, run in runs.items()}
         finding = min(
             seconds(partial(rereading.shorten, ids()[0].cpu(), study.blocks.config, size // 2)) for _ in "abc"
@@ -170,7 +177,7 @@ def speed(study: Study) -> str:
 
 
 if __name__ == "__main__":
-    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M")
+    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M", DEFAULT_BLOCK_SIZE)
     parser.add_argument("--data", required=True, help="books, with train and validation splits")
     parser.add_argument("--texts", type=int, default=12, help="each has four pass keys; some parts use fewer")
     run_parts(parser, {part.__name__: part for part in (tune, retrieval, text, long_replies, speed)})

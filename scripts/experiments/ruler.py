@@ -19,7 +19,7 @@ from transformers import set_seed
 
 from xpos_hf.hub.cards import markdown_table
 
-from .study import Study, parser_for, run_parts
+from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
 
 
 def needles(haystack: str, key: str, value: str, **sizes: Any) -> list[dict[str, Any]]:
@@ -75,7 +75,7 @@ def scores(task: str, study: Study) -> str:
 
 
 if __name__ == "__main__":
-    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M")
+    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M", DEFAULT_BLOCK_SIZE)
     parser.add_argument("--samples", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=10)
     parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 32_768, 131_072])

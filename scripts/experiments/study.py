@@ -14,10 +14,18 @@ from xpos_hf.support.loading import best_device, load_for_inference, load_tokeni
 
 from ..measuring import describe_machine, measured_once
 
+# Half of SmolLM2's context, as `convert` gives it.
+DEFAULT_BLOCK_SIZE = 4096
+
 
 @dataclass
 class Study:
     args: argparse.Namespace
+
+    @property
+    def unit(self) -> int:
+        """Lengths are multiples of this, so that they are small under small blocks."""
+        return min(self.args.block_size, 1024)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -37,22 +45,21 @@ class Study:
 
     @cached_property
     def blocks(self) -> Any:
-        return load_for_inference(self.folder)
+        return load_for_inference(self.folder, reread_tokens=0)
 
     @cached_property
     def rereading(self) -> Any:
-        """Half a block is reread."""
-        return load_for_inference(self.folder, reread_tokens=self.args.block_size // 2)
+        return load_for_inference(self.folder)
 
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
         return measured_once(self.args.output / f"{name}.json", measure)
 
 
-def parser_for(description: str | None, model: str) -> argparse.ArgumentParser:
+def parser_for(description: str | None, model: str, block_size: int = 1024) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", required=True, type=Path, help="each result is kept here, so that a run resumes")
     parser.add_argument("--model", default=model)
-    parser.add_argument("--block-size", type=int, default=1024)
+    parser.add_argument("--block-size", type=int, default=block_size)
     return parser
 
 

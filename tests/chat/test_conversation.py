@@ -1,13 +1,14 @@
-"""A conversation replies as `generate()` does on the whole history, and reads only what is new."""
+"""Without rereading, a conversation replies as `generate()` does on the whole history, and reads only what is new."""
 
 import copy
 import logging
 import threading
 import time
 
+import helpers
 import pytest
 import torch
-from helpers import CHAT_TEMPLATE, chat_pair, llama_twin, python, sentences, spaced_tokenizer, stored_bytes, tiny_model
+from helpers import CHAT_TEMPLATE, llama_twin, python, sentences, spaced_tokenizer, stored_bytes, tiny_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,6 +30,12 @@ TEMPLATES = {
     "{% endfor %}",
     "counts the turns at the top": "{{ messages | length }}" + CHAT_TEMPLATE,
 }
+
+
+def chat_pair(*args, **fields):
+    model, tokenizer = helpers.chat_pair(*args, **fields)
+    model.config.reread_tokens = 0
+    return model, tokenizer
 
 
 def expected_reply(model, tokenizer, chat, **options):
@@ -112,8 +119,8 @@ def test_the_system_prompt_is_pinned_and_a_long_one_gets_a_warning(tokenizer, ca
     assert Conversation(model, tokenizer, template_options=with_default).num_sink_tokens >= pinned
     assert not caplog.records
     with caplog.at_level(logging.WARNING):
-        assert Conversation(model, tokenizer, "the cat sat " * 20).num_sink_tokens == 32
-    assert "--block-size" in caplog.text
+        assert Conversation(model, tokenizer, "the cat sat " * 20, reread_tokens=8).num_sink_tokens == 32
+    assert "the rest is searched" in caplog.text
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -218,7 +225,11 @@ def test_a_real_model_keeps_its_system_prompt_in_blocks_of_64(tmp_path):
     answers = []
     for sinks in (None, 4):
         chat = Conversation(
-            model, tokenizer, "You are a helpful assistant. Your name is Bartholomew.", num_sink_tokens=sinks
+            model,
+            tokenizer,
+            "You are a helpful assistant. Your name is Bartholomew.",
+            num_sink_tokens=sinks,
+            reread_tokens=0,
         )
         for topic in ("rivers", "bread", "the moon", "chess", "bees", "trains", "rain", "music"):
             chat.send(f"Tell me something about {topic}.", max_new_tokens=24)
@@ -253,7 +264,8 @@ def test_a_second_interrupt_leaves_no_step_running_into_the_next_turn(tokenizer,
     assert steps[:5] == ["stream"] * 4 + ["send"]
 
 
-def test_a_copy_goes_on_alike(tokenizer):
-    chat = Conversation(*chat_pair(tokenizer))
+@pytest.mark.parametrize("budget", [0, 16])
+def test_a_copy_goes_on_alike(tokenizer, budget):
+    chat = Conversation(*chat_pair(tokenizer), reread_tokens=budget)
     list(chat.stream(MESSAGES[0]))
     assert copy.deepcopy(chat).send(MESSAGES[1]) == chat.send(MESSAGES[1])

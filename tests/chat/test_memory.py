@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xpos_hf.chat import Conversation, Passage, embeddings, index, memory
+from xpos_hf.chat.queries import queries_of
 from xpos_hf.chat.sentences import chunks_of
 from xpos_hf.errors import InputError
 
@@ -92,10 +93,10 @@ def test_questions_can_be_independent_and_read_nothing_again(pair, indexed):
 @pytest.mark.parametrize("fields", [{}, {"lookback_keys": 2}, {"retention_layers": [0]}])
 def test_without_rereading_a_document_is_prefilled_once(tokenizer, fields, caplog):
     model, tokenizer = chat_pair(tokenizer, **fields)
-    chat, counts = Conversation(model, tokenizer), []
+    chat, counts = Conversation(model, tokenizer, reread_tokens=0), []
     with caplog.at_level(logging.WARNING):
         chat.read(BOOK[:2000])
-    assert ("--reread 16" in caplog.text) == ("lookback_keys" not in fields)
+    assert ("recall little" in caplog.text) == ("lookback_keys" not in fields)
     first = chat.send(QUESTION)
     assert chat.messages[0]["content"] == f"{BOOK[:2000]}\n\n{QUESTION}"
     model.model.register_forward_pre_hook(lambda *x: counts.append(x[2]["input_ids"].shape[1]), with_kwargs=True)
@@ -177,7 +178,7 @@ def test_an_index_that_grew_finds_what_a_fresh_one_does(tokenizer):
     grown, texts = index.Index(tokenizer, 128), [" ".join(FILLER[a:b]) for a, b in pairwise(range(0, 400, 13))]
     for text in (BOOK, *texts):
         grown.add(text)
-    for query in FILLER[::40]:
+    for query in map(queries_of, FILLER[::40]):
         assert grown.search(query, texts[::2], {}) == index.Index(tokenizer, 128).search(query, texts[::2], {}) != []
 
 
@@ -219,8 +220,8 @@ def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(toke
     finder, scores = index.Index(tokenizer, 96, embeddings.embedder_for(tmp_path / "meaning", 96)), []
     quince, pear = "quince quince quince\n\n", "pear pear pear pear\n\n"
     monkeypatch.setattr(index, "best_windows", lambda values, _: scores.append(values.tolist()) or [])
-    finder.search("quince", [pear + quince + pear + pear + quince, pear + pear + quince], {})
-    assert scores[1] == pytest.approx([0.25, 1, 0.25, 0.25, 1, 0, 0.25, 1])
+    finder.search(queries_of("quince"), [pear + quince + pear + pear + quince, pear + pear + quince], {})
+    assert scores[0] == pytest.approx([0.25, 1, 0.25, 0.25, 1, 0, 0.25, 1])
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,6 @@ def test_slash_commands(pair, chat, tmp_path):
         ("/load model/config.json", "no saved cache"),
         ("/load ~nobody-at-all.chat", "no file"),
         ("/read missing.txt", "No such file"),
-        ("/sources", "Start the chat with --reread"),
         (b"caf\xe9", "UTF-8"),
     ],
 )
@@ -84,7 +83,7 @@ def test_a_file_goes_with_one_message_even_if_the_reply_is_stopped(pair, tmp_pat
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
     monkeypatch.setattr(chatting, "print_text", print_text)
     monkeypatch.setattr("xpos_hf.chat.conversation.MAX_MESSAGE_CHARACTERS", 94)
-    chatting.Chat(*pair, None, {}).run()
+    chatting.Chat(*pair, None, {"reread_tokens": 0}).run()
     assert [message["content"] for message in Conversation.load("chat", *pair).messages[::2]] == ["notes\n\none", "two"]
     assert "long may hold 94 characters" in capsys.readouterr().err
 

@@ -112,3 +112,17 @@ def test_a_bar_follows_a_long_prefill_and_ends_before_the_reply(fields, is_long,
         model.generate(torch.ones(1, 9000, dtype=torch.long), max_new_tokens=3)
         assert not model.get_input_embeddings()._forward_pre_hooks
     assert 4500 < sum(steps) < 9000 and 1 not in steps if is_long else not steps
+
+
+def test_chat_rereads_with_no_option_and_smaller_blocks_can_be_asked_for(tokenizer, chat, command):
+    model, tokenizer = chat_pair(tokenizer, training_length=512, reread_tokens=200)
+    model.save_pretrained("model")
+    assert FACT in " ".join(chat("Who hid my quince?\n/sources", "--file", "book.txt", "--block-size", 128)[2].split())
+    model.config.update({"attention_block_size": 8, "reread_tokens": 4})
+    ids = tokenizer(FACT * 3, return_tensors="pt").input_ids
+    output = command("generate", "model", "--prompt", FACT * 3, "--max-new-tokens", 12, "--block-size", 8)[1]
+    assert output == tokenizer.decode(model.generate(ids)[0, -12:]) + "\n"
+
+    chat_pair(tokenizer, training_length=512)[0].save_pretrained("model")
+    assert FACT in " ".join(chat("Who hid my quince?\n/sources", "--file", "book.txt")[2].split())
+    assert "Only rereading has sources" in chat("/sources", "--reread", 0)[2]

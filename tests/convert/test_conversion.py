@@ -60,14 +60,19 @@ def test_biases_ties_shards_and_an_implied_factor(tmp_path, fields):
 
 @pytest.mark.parametrize(
     ("fields", "block"),
-    [({}, 32), ({"max_position_embeddings": 8192}, 1024), ({"family": "mistral", "sliding_window": 20}, 10)],
+    [
+        ({}, 32),
+        ({"max_position_embeddings": 131_072}, 65_536),
+        ({"family": "mistral", "sliding_window": 20}, 10),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}, 128),
+    ],
 )
 def test_defaults(tmp_path, fields, block):
     source(tmp_path / "source", **fields)
     config = convert(tmp_path / "source", tmp_path / "out")
     assert (config.attention_block_size, config.xpos_scale_base, config.training_length) == (block, block, 2 * block)
     assert (config.position_embedding_type, config.num_sink_tokens) == ("rope", 4)
-    assert config.lookback_keys == 0
+    assert (config.lookback_keys, config.reread_tokens) == (0, min(block // 2, 512))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
@@ -83,10 +88,11 @@ def test_by_default_the_first_two_blocks_have_the_sources_logits(tmp_path, famil
 @pytest.mark.parametrize(
     ("options", "fields", "said"),
     [
-        ([], ("rope", 32, 0), "will not recall earlier text.*\nFor that, use --reread 16"),
+        ([], ("rope", 32, 0), "is the original on the first 64,.*rereads up to 16.*--block-size 8.*only 16 of the 64"),
+        (["--block-size", 16, "--reread", 0], ("rope", 16, 0), "over 64.*first 32,.*--reread 8.*size 32.*all 64"),
         (["--decay"], ("xpos", 32, 0), "until you tune it"),
         (["--scale-base", 50], ("xpos", 50, 0), "until you tune it"),
-        (["--no-decay", "--scale-base", 50], ("rope", 50, 0), "last 32 to 64 tokens and the first 4"),
+        (["--no-decay", "--scale-base", 50], ("rope", 50, 0), "is the original on"),
         (["--lookback", 5], ("rope", 32, 5), "fetches its 5 best keys.*\n.*--lookback 0"),
         (["--reread", 9], ("rope", 32, 0), "rereads up to 9 tokens"),
     ],
@@ -97,8 +103,8 @@ def test_the_command_says_what_the_model_will_remember(command, tmp_path, option
     config = AutoConfig.from_pretrained(tmp_path / "out")
     assert (code, config.position_embedding_type, config.xpos_scale_base, config.lookback_keys) == (0, *fields)
     assert re.search(f"(?s)Writing weights file 1 of 1.*Saved the model.*{said}", errors)
-    assert config.reread_tokens == 9 * ("--reread" in options)
-    advice = "lookback_keys=0" if config.lookback_keys else f"reread_tokens={0 if config.reread_tokens else 16}`"
+    assert config.reread_tokens == (options[-1] if "--reread" in options else 16 * (not config.lookback_keys))
+    advice = "lookback_keys=0" if config.lookback_keys else f"reread_tokens={0 if config.reread_tokens else 8}`"
     assert advice in (tmp_path / "out/README.md").read_text()
 
 
@@ -144,7 +150,7 @@ def test_the_dtype_tokenizer_settings_and_licence_are_kept(tmp_path, tokenizer):
     for text in ("a", "a cat " * 100):
         assert converted(text, padding="max_length", truncation=True).input_ids == tokenizer(text).input_ids
     assert (card.data.license, card.data.license_name) == ("other", "mine")
-    assert "This is base with other attention" in card.text
+    assert "This is a local model with other attention" in card.text
     assert (tmp_path / "out/LICENSE").read_text() == "Terms"
 
 

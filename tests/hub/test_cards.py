@@ -20,7 +20,7 @@ def test_a_runs_card_is_complete(trained):
         "text-generation",
         None,
     )
-    for fact in ("corpus.jsonl", "max_steps: 20", "Validation perplexity", "more than 48 tokens back"):
+    for fact in ("on: local text", "max_steps: 20", "Validation perplexity", "more than 48 tokens back"):
         assert fact in card.text
     assert not re.search(r"\{\{|\{%|More Information|None|had not finished", card.text)
     assert str(trained.parent) not in card.content

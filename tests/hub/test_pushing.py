@@ -20,6 +20,7 @@ cli.app(["train", "tiny", "--data", corpus, "--output", "recipe", *options], sta
 
 model = AutoModelForCausalLM.from_pretrained(folder)
 model.push_to_hub("user/method")
+model.config.save_pretrained("config", push_to_hub=True, repo_id="user/config")
 model.save_pretrained("saved")
 model.save_pretrained("saved", push_to_hub=True, repo_id="user/saved")
 pathlib.Path("stock").mkdir()
@@ -31,6 +32,9 @@ Trainer(model, args, train_dataset=rows).train()
 
 LOAD_ALL = """
 import torch
+from transformers import AutoConfig
+config = AutoConfig.from_pretrained("user/config", trust_remote_code=True)
+assert AutoModelForCausalLM.from_config(config, trust_remote_code=True).num_parameters() == model.num_parameters()
 ids = torch.arange(50)[None]
 for name in ("method", "saved", "stock", "halfway", "recipe"):
     other = AutoModelForCausalLM.from_pretrained(f"user/{name}", trust_remote_code=True)
@@ -43,7 +47,7 @@ def test_every_way_of_pushing_gives_a_repository_that_loads_without_the_package(
     python("-c", PUSH_THREE_WAYS, trained, corpus, *options, env=hub.env, cwd=tmp_path)
     pushed, hub.repos["user/recipe"] = hub.repos["user/command"][-1], hub.branches["user/recipe", "dev"]
     assert (tmp_path / "stock/attention.py").read_text() == "mine = True"
-    assert hub.private == {"user/command"}
+    assert hub.private == {"user/command", "user/recipe"}
     assert not [name for name in pushed if re.search(r"checkpoint|optimizer|\.bin$|\.pt$|^_", name)]
     assert b"Validation perplexity" in hub.repos["user/recipe"][-1]["README.md"]
 

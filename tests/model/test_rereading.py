@@ -16,7 +16,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, pipeline
 
 from xpos_hf import XPosCache, XPosForCausalLM
 from xpos_hf.model import rereading
-from xpos_hf.model.rereading import find_passages, shorten
+from xpos_hf.model.rereading import Outline, find_passages, shorten
 
 VARIANTS = {
     "xpos": {},
@@ -87,7 +87,9 @@ def test_the_finder_against_a_slow_twin(seed, vocabulary, length, budget):
     start, recent = seed % 5, 1 + seed % 47
     ids = torch.randint(vocabulary, (start + length + recent,), generator=torch.Generator().manual_seed(seed))
     with mock.patch.object(rereading, "best_windows", wraps=rereading.best_windows) as ranking:
-        passages = find_passages(ids, (start, start + length), budget)
+        stop = start + length
+        ending = ids[stop:][-rereading.QUERY_TOKENS :]
+        passages = find_passages(ids, Outline([(0, start)], [(stop, len(ids))], stop, ending, [], []), budget)
     stride = min(max(budget // (rereading.BEFORE + 2 + rereading.AFTER), 1), rereading.STRIDE)
     scores = ranking.call_args.args[0].tolist()  # Rounding may order equal scores either way, so the twin ranks these.
     assert scores == pytest.approx(slow_scores(ids.tolist(), start, start + length, stride))

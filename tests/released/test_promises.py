@@ -121,7 +121,11 @@ def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch
     assert_close(weights_in(stored / "run"), load_file(stored / "unbroken.safetensors")["weights"])
 
 
-@pytest.mark.parametrize(("number", "name"), [(1, "stream"), (1, "small"), *product((2, 3), ("stream", "mixture"))])
+RUNS = [(1, "stream"), (1, "small"), *product((2, 3), ("stream", "mixture"))]
+RUNS += [("3-blocks", "short-rows"), ("3-blocks", "longer"), (4, "short-rows")]
+
+
+@pytest.mark.parametrize(("number", "name"), RUNS)
 def test_the_same_command_resumes_with_the_runs_own_settings_and_order(tmp_path, monkeypatch, number, name):
     """Twice, since the first time writes the record anew."""
     shutil.unpack_archive(HERE / f"runs-format-{number}.tar.xz", tmp_path, filter="data")

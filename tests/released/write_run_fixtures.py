@@ -38,6 +38,11 @@ RUNS = {
         "stream": ("tiny", MIXED, {"data.streaming": True, "training.tokens_per_step": 32 * 40}),
         "mixture": ("tiny", "prepared", {"training.tokens_per_step": 160}),
     },
+    "3-blocks": {
+        "short-rows": ("mini", "texts", {"data.row_length": 16, "data.copying": 1.0, "data.copying_drill_steps": 0}),
+        "longer": ("tiny", "texts", {"start_from": "base", "model.training_length": 64}),
+    },
+    "4": {"short-rows": ("mini", "texts", {"data.row_length": 16, "data.copying_drill_steps": 0})},
 }
 
 
@@ -45,11 +50,13 @@ def write_run(name, recipe, source, settings):
     recipe_of_run = load_recipe(recipe, SETTINGS | settings)
     if source == "prepared":
         training.prepare(recipe_of_run, MIXED, source)
+    if "start_from" in settings:
+        train(load_recipe(recipe, SETTINGS | {"training.save_strategy": "no"}), source, settings["start_from"])
     train(recipe_of_run, source, "unbroken")
     save_file({"weights": weights_in(Path("unbroken"))}, f"{name}.safetensors")
     shutil.rmtree("unbroken")
     stop_at(3, recipe_of_run, source, name)
-    for code in Path(name).rglob("*.py"):  # A resume does not read it, and it is most of the size.
+    for code in Path().rglob("*.py"):  # A resume does not read it, and it is most of the size.
         code.write_text(" " * code.stat().st_size)
     Path(f"{name}.json").write_text(json.dumps([recipe, source, SETTINGS | settings]))
 

@@ -159,7 +159,7 @@ def test_rereading(llama, tmp_path):
     assert numbers_after("24 stretches", output)[:3] == pytest.approx([*means, means[1] - means[0]], abs=6e-4)
     assert len({str(losses) for name, losses in results.items() if re.match("text-validation-re.*-0$", name)}) > 1
     assert len(set(results["long-reply-0"].values())) == 6
-    assert [figures[0] for figures in results["speed"].values()] == [256, 65_536, 65_536]
+    assert [figures[0] for figures in results["speed"].values()] == [128, 65_536, 65_536]
 
 
 def test_questions(llama, tmp_path):
@@ -178,6 +178,8 @@ def test_questions(llama, tmp_path):
     assert numbers_after("No text", output)[::2] == [0, 0, 0, 1, 1, 1]
     assert numbers_after("| Rereading", output)[::2] == [2, 2, 0, 1, 1, 1]
     assert numbers_after("With embeddings", output)[::2] == [2, 2, 2, 1, 1, 1]
+    for place in ("After the book", "Before the book", "Before an instruction"):
+        assert numbers_after(place, output)[::2] == [2, 2, 2, 1, 1, 1]
 
 
 def test_ruler(llama, tmp_path):

@@ -133,3 +133,21 @@ def test_a_job_that_fails_takes_no_other_with_it():
         running.submit(bad)
         assert len(finished(running, good)) == 5
     assert isinstance([bad.events.get() for _ in range(3)][-1], ZeroDivisionError)
+
+
+def test_large_caches_share_their_room_and_step_apart_from_small_ones(monkeypatch):
+    monkeypatch.setattr(engine, "_PLACE_TOKENS", 16)
+    model, batches = tiny_model(training_length=128), []
+    first, second, *small = jobs = [job_for(model, random_ids(length), 6) for length in (40, 41, 3, 4)]
+    running, step = Engine(model, 4, 0), Engine._step_together
+    monkeypatch.setattr(Engine, "_step_together", lambda self, jobs: batches.append(jobs) or step(self, jobs))
+    for job in jobs:
+        running.submit(job)
+    with running:
+        for job in jobs:
+            list(iter(lambda job=job: job.events.get(timeout=60), "length"))
+    for job in jobs:
+        assert job.generated == model.generate(job.prompt[None], max_new_tokens=6)[0, -6:].tolist()
+    assert {tuple(batch) for batch in batches if first in batch or second in batch} == {(first,), (second,)}
+    assert batches.index(small) < batches.index([second])
+    assert [first] not in batches[batches.index([second]) :]

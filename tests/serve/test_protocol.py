@@ -305,11 +305,12 @@ def test_a_failure_in_the_model_reaches_the_client(client, monkeypatch):
         reply(client, "a", stream=True)
 
 
-def test_usage_reports_the_cached_tokens_of_a_second_turn(client, pair):
-    first = ask(client, TEXT, "a mat", user="two turns")
-    messages = [{"role": "system", "content": "a mat"}, {"role": "user", "content": TEXT}]
-    messages += [first.choices[0].message.to_dict(), {"role": "user", "content": "a dog"}]
-    second, afresh = (ask(client, None, messages=messages, user=user) for user in ("two turns", "another"))
+def test_usage_reports_the_cached_tokens_of_a_second_turn(tokenizer):
+    with serving(*chat_pair(tokenizer, training_length=512)) as client:
+        first = ask(client, TEXT, "a mat", user="two turns")
+        messages = [{"role": "system", "content": "a mat"}, {"role": "user", "content": TEXT}]
+        messages += [first.choices[0].message.to_dict(), {"role": "user", "content": "a dog"}]
+        second, afresh = (ask(client, None, messages=messages, user=user) for user in ("two turns", "another"))
     cached = [answer.usage.prompt_tokens_details.cached_tokens for answer in (first, second, afresh)]
     assert cached[0] == cached[2] == 0
     assert first.usage.prompt_tokens - 16 <= cached[1] < first.usage.total_tokens

@@ -136,7 +136,7 @@ def test_a_full_disk_is_not_blamed_on_the_source(llama, tmp_path):
 
 
 def test_sigterm_leaves_no_scratch_folder(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(conversion, "save_code", lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr(conversion.cards, "write_conversion_card", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         convert(llama, tmp_path / "out")
     assert os.listdir(tmp_path) == ["llama"]

@@ -98,10 +98,10 @@ def test_two_sources_are_mixed_and_validated_apart(
 
     results = ModelCard.load(tmp_path / "run/README.md").data.eval_results
     losses = {result.dataset_name: result.metric_value for result in results if result.metric_type == "loss"}
-    for file, column in ((shouts, "body"), (corpus, None)):
+    for file, column, name in ((shouts, "body", "local text 1"), (corpus, None, "local text 2")):
         rows = pack_documents(hold_out(Corpus.open(file, text_column=column))[1], tokenizer, 32, keep_remainder=True)
-        assert losses[file.name] == pytest.approx(model(**collate_rows(list(rows))).loss.item(), abs=1e-4)
-        assert f"{file.name}: validation loss {losses[file.name]:.4f} ±" in log
+        assert losses[name] == pytest.approx(model(**collate_rows(list(rows))).loss.item(), abs=1e-4)
+        assert f"{file.name}: validation loss {losses[name]:.4f} ±" in log
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -124,7 +124,7 @@ def test_a_recipes_mixture_resumes_with_another_batch_size(corpus, shouts, chats
     published = files_to_publish(tmp_path / "broken", "a/b")
     assert "| 8 | 1,280 |" in published["README.md"].decode()
     assert str(tmp_path) not in (published["README.md"] + published["recipe.yaml"]).decode()
-    assert yaml.safe_load(published["recipe.yaml"])["data"]["sources"][1] == {"path": "chats.jsonl", "weight": 0.5}
+    assert yaml.safe_load(published["recipe.yaml"])["data"]["sources"][1] == {"path": "local", "weight": 0.5}
 
 
 @pytest.mark.slow
@@ -147,10 +147,11 @@ def test_a_run_resumes_on_another_number_of_devices(corpus, shouts, tmp_path, st
 
 
 def test_a_model_trained_on_chats_answers_and_stops(chats, tmp_path):
-    metrics = train(quick(data__row_length=64, training__max_steps=40), chats, tmp_path / "run")
+    metrics = train(quick(data__row_length=64, training__max_steps=40, card__prompt="Hello!"), chats, tmp_path / "run")
     assert metrics["eval_loss"] < 0.5  # The prompts are random, and would cost far more.
     model, tokenizer = (auto.from_pretrained(tmp_path / "run") for auto in (AutoModelForCausalLM, AutoTokenizer))
     assert Conversation(model, tokenizer).send("7: the do") == "the cat ran"
+    assert tokenizer.decode(list(map(int, model.config.prompt_format["after_user"].split()))).endswith("Assistant:")
     assert "User:\nHello!\n\nAssistant:\n" in (tmp_path / "run/README.md").read_text()
 
 

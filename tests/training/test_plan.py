@@ -30,7 +30,7 @@ def history(folder):
 def test_the_plan_comes_first_and_comes_true(command, corpus, tmp_path, more):
     log = command("train", "tiny", "--data", corpus, "-o", tmp_path, *as_options(QUICK | more))[2]
     plan = dict(re.findall(r"(?m)^([A-Z]\w+)  +(.+)", log[: log.index("\nstep ")]))
-    assert list(plan) == ["Parameters", "Tokens", "Epochs", "Device", "Precision", "Memory"]
+    assert list(plan) == ["Parameters", "Blocks", "Tokens", "Epochs", "Device", "Precision", "Memory"]
     assert plan["Parameters"] == f"{AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters():,}"
     assert plan["Tokens"].startswith(f"{history(tmp_path)[-1]['num_input_tokens_seen']:,}, in")
     assert "repeats teach less" not in log
@@ -87,7 +87,7 @@ def test_the_log_has_the_recent_speed_and_the_card_the_time_of_all_tries(corpus,
     monkeypatch.setattr(Trainer, "evaluate", lambda *x, **options: clock.append(60) or evaluate(*x, **options))
     stop_at(15, quick(), corpus, tmp_path)
     clock.append(9999)
-    train(quick(), corpus, tmp_path)
+    train(quick(card__prompt="the"), corpus, tmp_path)
     log = capsys.readouterr().err
     assert re.findall(r"lr \d\.\d\de-\d\d  (\d+) tokens/s  \S+ GFLOP/s", log) == ["32", "128", "128", "128"]
     card = (tmp_path / "README.md").read_text()

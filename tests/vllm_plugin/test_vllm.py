@@ -169,7 +169,7 @@ def test_a_converted_model(tmp_path):
     ("fields", "options", "message"),
     [
         ({"lookback_keys": 2}, {}, "with look-back.*--hf-overrides"),
-        ({"reread_tokens": 8}, {}, "with rereading"),
+        ({"reread_tokens": 8}, {"max_model_len": 65}, "Past 64 tokens this model rereads"),
         ({"retention_layers": [0]}, {}, "with retention"),
         ({"position_embedding_type": "alibi"}, {}, "with ALiBi"),
         ({}, {"hf_overrides": {"blockwise": False}}, "with full attention"),
@@ -183,6 +183,14 @@ def test_what_it_cannot_run_is_refused_at_loading(tmp_path, fields, options, mes
     saved(tmp_path, **fields)
     with pytest.raises(ValueError, match=message):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def test_a_model_that_rereads_is_served_within_two_blocks(tmp_path):
+    model, [prompt] = saved(tmp_path, reread_tokens=8), prompts_of(65)
+    with running(tmp_path, max_model_len=None) as llm:
+        assert compare(llm, model, [prompt[:60]])[0] < 1e-4
+        with pytest.raises(Exception, match=r"maximum (model|context) length (of|is) 64"):
+            compare(llm, model, [prompt])
 
 
 def test_the_remedy_for_rereading_works_and_a_longer_limit_holds(tmp_path):

@@ -21,13 +21,13 @@ from ..model.cache import XPosCache
 from ..model.positions import BlockRule
 from ..model.saving import read_file, write_file
 from ..support.folders import writing_to
-from ..support.loading import StrPath, recommended_reread
+from ..support.loading import StrPath
 from ..support.streaming import TextStreamer
 from .documents import Document, no_later_than, with_documents
 from .embeddings import embedder_for
-from .memory import Memory, Passage, ShortChat
+from .memory import Memory, Passage, ShortChat, fits
 from .prefix_cache import PrefixCache
-from .prompts import Message, Prompts, sinks_to_pin
+from .prompts import Message, Prompts, reread_budget, sinks_to_pin
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +50,9 @@ class Conversation:
         system: The system prompt. By default the template's own, if it has one.
         template_options: For `apply_chat_template`, such as `enable_thinking`.
         embeddings: A sentence-transformers model's folder or Hub name, with which rereading also finds by meaning.
-        **options: For `generate()`, such as `temperature`. Each reply may override them, except `reread_tokens`. With
-            that, here or in the model's config, each reply is given the far passages that match its message.
+        **options: For `generate()`, such as `temperature`. Each reply may override them, except `reread_tokens`: how
+            many tokens of the far passages that match its message a reply is given. A model that would forget them
+            rereads by default, and 0 turns that off.
     """
 
     def __init__(
@@ -72,10 +73,13 @@ class Conversation:
         self._documents: list[Document] = []
         self._passages: list[Passage] = []
         config, asked = model.config, options.pop("reread_tokens", None)
-        budget = config.reread_budget(vars(model.generation_config).get("reread_tokens") if asked is None else asked)
+        model.get_decoder().trained_span.apply(config)
+        asked = vars(model.generation_config).get("reread_tokens") if asked is None else asked
+        budget = self._budget = reread_budget(config, asked)
         self._embedder = embedder_for(embeddings, budget)
         self._memory = Memory(config, tokenizer, budget, self._embedder, self._prompts.is_plain) if budget else None
-        if (sinks := options.pop("num_sink_tokens", None)) is None:
+        self._chosen_sinks = options.pop("num_sink_tokens", None)
+        if (sinks := self._chosen_sinks) is None:
             sinks = sinks_to_pin(config, self._prompts.system_prompt_length(self._messages), bool(budget))
         self._prefix = PrefixCache.empty(model, sinks)
         self._sinks = self._prefix.cache.num_sink_tokens
@@ -104,6 +108,11 @@ class Conversation:
     def passages(self) -> list[Passage]:
         """What the last reply reread, best first. It is empty if nothing matched, or nothing is far back yet."""
         return list(self._passages)
+
+    @property
+    def reread_tokens(self) -> int:
+        """How many tokens of far passages a reply may be given; 0 if the conversation does not reread."""
+        return self._budget
 
     @property
     def num_sink_tokens(self) -> int:
@@ -162,6 +171,7 @@ class Conversation:
         if not cache.is_consistent:
             cache.clear()
         saved = {"messages": self._messages, "template_options": self._template_options, "sinks": self._sinks}
+        saved |= {"reread_tokens": self._budget, "num_sink_tokens": self._chosen_sinks}
         saved |= {"documents": self._documents, "passages": [vars(passage) for passage in self._passages]}
         try:
             transcript = json.dumps(saved | {"embedder": self._embedder and self._embedder.name})
@@ -176,13 +186,17 @@ class Conversation:
 
     @classmethod
     def load(cls, path: StrPath, model: Any, tokenizer: Any, **options: Any) -> "Conversation":
-        """A saved conversation. Another model cannot use its cache, and prefills the transcript afresh."""
+        """A saved conversation, which rereads as it did unless `options` say otherwise.
+
+        Another model cannot use its cache, and prefills the transcript afresh.
+        """
         tensors, fields = read_file(path)
         if "transcript" not in tensors:
             raise InputError(f"{path} holds only a cache. Open it with XPosCache.load.")
         saved, tokens = json.loads(tensors.pop("transcript").numpy().tobytes()), tensors.pop("tokens")
         system = system_prompt_of(saved["messages"])
-        conversation = cls(model, tokenizer, system, template_options=saved["template_options"], **options)
+        settings = _saved_settings(saved, fields["sinks"], model.config, options)
+        conversation = cls(model, tokenizer, system, template_options=saved["template_options"], **settings)
         conversation._messages = saved["messages"]
         conversation._documents = [Document(*fields) for fields in saved.get("documents", ())]
         conversation._passages = [Passage(**fields) for fields in saved.get("passages", ())]
@@ -265,16 +279,18 @@ class Conversation:
     def _prefill(self, messages: list[Message], documents: list[Document]) -> tuple[torch.Tensor, list[Passage]]:
         """Bring the cache to the prompt for a reply. Returns that prompt, and the passages in it."""
         prompts, model, sinks = self._prompts, self._prefix.model, self._sinks
-        if self._memory:
-            chat = self._memory.shorten(messages, documents, lambda whole: len(prompts.tokens_of(whole)))
+        is_whole = not self._memory or fits(model.config, messages, documents, lambda x: len(prompts.tokens_of(x)))
+        if self._memory and not is_whole:
+            chat = self._memory.shorten(messages, documents)
         else:
-            chat = ShortChat(with_documents(messages, documents), [], "")
+            sources = [Passage(document.text, document.name, 0) for document in documents if self._memory]
+            chat = ShortChat(with_documents(messages, documents), sources, "")
         if chat.quotations:
             sinks = min(prompts.system_prompt_length(chat.messages, chat.quotations), model.config.attention_block_size)
         is_current = self._prefix.suits_model()
         if BlockRule.from_config(model.config, sinks).sinks != self._prefix.cache.num_sink_tokens or not is_current:
             self._prefix = PrefixCache.empty(model, sinks)
-        if not self._memory and any(document.before == len(messages) - 1 for document in documents):
+        if is_whole and any(document.before == len(messages) - 1 for document in documents):
             # This leaves a copy of the cache at the documents' end, from which another question can start.
             self._prefix.prefill(prompts.tokens_of(with_documents([*messages[:-1], _message("user", "")], documents)))
         if not len(prompt := prompts.tokens_of(chat.messages)):
@@ -289,9 +305,8 @@ class Conversation:
         window = 2 * config.attention_block_size
         if len(encode(self._tokenizer, [document.text[: 16 * window]])[0]) > window:
             logger.warning(
-                "The model will recall little but the last %s tokens of %s. Turn on rereading: --reread %d, or "
-                "reread_tokens in Python.",
-                *(f"{window:,}", document.name, recommended_reread(config)),
+                "Without rereading, the model will recall little but the last %s tokens of %s.",
+                *(f"{window:,}", document.name),
             )
 
     def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -310,6 +325,27 @@ class Conversation:
         if stream := self._open_stream():
             stream.close()
         self._wait_for_thread()  # A second Ctrl-C may have left a stream's thread in its last step.
+
+
+def _saved_settings(saved: dict[str, Any], sinks: int, config: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, and the saved settings that they leave open, as far as this model can have them."""
+    size, settings = config.attention_block_size, dict(options)
+    if "reread_tokens" not in saved:  # Then its passages tell whether it reread, and its sinks may have been chosen.
+        has_reread = bool(saved.get("passages") or saved.get("embedder"))
+        saved = saved | {"reread_tokens": config.reread_tokens or config.usual_reread_tokens * has_reread}
+        saved["num_sink_tokens"] = saved.get("sinks", sinks)
+    if options.get("reread_tokens") is None and not config.lookback_keys:
+        budget = saved["reread_tokens"]
+        settings["reread_tokens"] = budget if budget <= size else config.usual_reread_tokens
+    if saved["num_sink_tokens"] is not None:
+        settings.setdefault("num_sink_tokens", min(saved["num_sink_tokens"], size))
+    if settings.get("reread_tokens") and "embeddings" not in options:
+        try:
+            embedder_for(saved.get("embedder"), settings["reread_tokens"])
+            settings["embeddings"] = saved.get("embedder")
+        except InputError as error:
+            logger.warning("The conversation goes on with a search by words alone. %s", error)
+    return settings
 
 
 def _last_turn(messages: list[Message]) -> int:

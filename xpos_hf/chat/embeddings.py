@@ -26,6 +26,10 @@ class Embedder:
         self._vectors: dict[int, Tensor] = {}
         self._lock = threading.Lock()  # A server's requests share it.
 
+    def __deepcopy__(self, _: Any) -> "Embedder":
+        """Copies of a conversation share it too."""
+        return self
+
     def embed_query(self, text: str) -> Tensor:
         with self._lock:
             return self._run(self._model.encode_query, [text])[0]

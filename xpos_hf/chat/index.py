@@ -1,24 +1,23 @@
 """A search index over chunks of sentences. It only grows, and each search names the texts that count."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.tokenizing import encode
-from ..model.rereading import Span, best_windows, bm25, merged, terms_of
+from ..model.questions import Ranking, Span, in_turns
+from ..model.rereading import QUESTION_THRESHOLD, best_windows, bm25, merged, ranking_of, terms_of
 from ..support.terminal import long_task
 from .embeddings import Embedder, key_of
+from .queries import Queries
 from .sentences import chunks_of, search_tokens
 
 # A chunk has at least so many tokens, and a passage grows around it up to about so many.
 CHUNK_TOKENS, PASSAGE_TOKENS = 16, 96
-
-# A chunk counts if it has this share of the best score. A question matches more loosely than a text's end does.
-THRESHOLD = 0.5
 
 # A sentence's meaning often rests on those beside it, so their similarity to the query counts a little too.
 NEIGHBOUR_WEIGHT = 0.25
@@ -73,25 +72,23 @@ class Index:
         keys = [key_of(self._texts[number][start:stop]) for number, start, stop, _ in self._chunks.tolist()]
         return {"embedded": torch.tensor(keys), "embeddings": self._vectors[: len(keys)]}
 
-    def search(self, query: str, texts: Iterable[str], left_out: Mapping[str, Span]) -> list[tuple[str, Span]]:
-        """The best passages first, each as its text and its span. `left_out` has a span of some of the `texts`."""
+    def search(
+        self, queries: Queries, texts: Iterable[str], left_out: Mapping[str, Sequence[Span]]
+    ) -> list[tuple[str, Span]]:
+        """The best passages first, each as its text and its span. `left_out` has spans of some of the `texts`."""
         numbers = torch.tensor([self.add(text) for text in texts], dtype=torch.long)
         is_searched = torch.zeros(len(self._texts), dtype=torch.bool).index_fill(0, numbers, True)[self._chunks[:, 0]]
-        for text, (start, stop) in left_out.items():
-            owner, first, last, _ = self._chunks.T
-            is_searched &= (owner != self._numbers[text]) | (last <= start) | (first >= stop)
+        owner, first, last, _ = self._chunks.T
+        for text, spans in left_out.items():
+            for start, stop in spans:
+                is_searched &= (owner != self._numbers[text]) | (last <= start) | (first >= stop)
         chunks = self._chunks[is_searched]
         if not len(chunks):
             return []
         follows = torch.zeros(len(chunks) + 1, dtype=torch.bool)  # Whether a chunk goes on from the one before.
         follows[1:-1] = (chunks[1:, 0] == chunks[:-1, 0]) & (chunks[1:, 1] == chunks[:-1, 2])
 
-        rankings = [best_windows(self._token_scores(query, is_searched, follows), THRESHOLD)]
-        if self._embedder and query.strip():
-            similarity = (self._vectors[: len(is_searched)] @ self._embedder.embed_query(query))[is_searched]
-            neighbours = similarity.roll(1) * follows[:-1] + similarity.roll(-1) * follows[1:]
-            rankings.append(best_windows(similarity + NEIGHBOUR_WEIGHT * neighbours, THRESHOLD))
-        ranked = [chunk for equals in zip_longest(*rankings) for chunk in equals if chunk is not None]
+        ranked = in_turns(*([self._ranking(query, is_searched, follows) for query in kind] for kind in queries))
 
         # Spans of all texts lie on one line, with room between them.
         room = max(len(self._texts[int(chunks[chunk, 0])]) for chunk in ranked) + 1 if ranked else 0
@@ -110,9 +107,19 @@ class Index:
 
         return [located(span) for span in merged(map(passage, ranked), size_of, self._budget)]
 
-    def _token_scores(self, query: str, is_searched: Tensor, follows: Tensor) -> Tensor:
-        """BM25 of each chunk alone, plus that of it with its two neighbours."""
+    def _ranking(self, query: str, is_searched: Tensor, follows: Tensor) -> Ranking:
+        """The best chunks by words and by meaning, in turns."""
         [tokens] = search_tokens(self._tokenizer, [query])
+        by_words = ranking_of(self._token_scores(tokens, is_searched, follows), len(tokens))
+        if self._embedder:
+            similarity = (self._vectors[: len(is_searched)] @ self._embedder.embed_query(query))[is_searched]
+            neighbours = similarity.roll(1) * follows[:-1] + similarity.roll(-1) * follows[1:]
+            by_meaning = Ranking(best_windows(similarity + NEIGHBOUR_WEIGHT * neighbours, QUESTION_THRESHOLD))
+            return Ranking(in_turns([by_words, by_meaning]), by_words.strength or by_meaning.strength)
+        return by_words
+
+    def _token_scores(self, tokens: list[int], is_searched: Tensor, follows: Tensor) -> Tensor:
+        """BM25 of each chunk alone, plus that of it with its two neighbours."""
         terms = torch.cat(terms_of(torch.tensor(tokens, dtype=torch.long))).unique()
         term, chunk = self._postings.hits(terms)
         term, chunk = term[is_searched[chunk]], is_searched.cumsum(0)[chunk[is_searched[chunk]]] - 1

@@ -1,19 +1,20 @@
 """Rereading in a chat: a long transcript becomes its system prompt, quotations of far text, and the recent turns."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..data.tokenizing import encode
-from ..model.rereading import Span
+from ..model.questions import Span
+from ..model.rereading import end_tokens, recent_tokens
+from ..support.prompt_format import INTRODUCTION
 from .documents import Document, with_documents
 from .embeddings import Embedder
 from .index import Index
 from .prompts import Message, count_system_messages
+from .queries import Queries, queries_of
 
-# The wording was chosen by measuring: see docs/rereading.md.
-QUOTATION, QUOTATIONS = '{speaker}"{text}"\n\n', "Here are some quotations from the text:\n\n{quotations}"
+QUOTATION, QUOTATIONS = '{speaker}"{text}"\n\n', INTRODUCTION + "{quotations}"
 _SPEAKERS = {"user": "I wrote earlier: ", "assistant": "You wrote earlier: "}
 
 # No text is tokenized to learn that it is too long: hardly any has more characters than this for each token.
@@ -21,9 +22,6 @@ _CHARACTERS_IN_A_TOKEN = 12
 
 # About what a template adds to each message.
 _TEMPLATE_TOKENS = 6
-
-# Of a message that is cut, the query is its last lines: at least and at most so many characters.
-_SHORTEST_QUERY, _LONGEST_QUERY = 24, 400
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Passage:
 class ShortChat(NamedTuple):
     messages: list[Message]
     passages: list[Passage]
-    quotations: str  # With these the first message of the user begins. They are to be pinned.
+    quotations: str  # With these, and the ends of any pasted text, the user's first message begins. They are pinned.
 
 
 class Memory:
@@ -47,36 +45,29 @@ class Memory:
     def __init__(self, config: Any, tokenizer: Any, budget: int, embedder: Embedder | None, is_plain: bool) -> None:
         """A model without a chat template, `is_plain`, gets the passages as they are."""
         self._tokenizer, self._size, self._budget = tokenizer, config.attention_block_size, budget
-        self.index, self._is_plain, self._lock = Index(tokenizer, budget, embedder), is_plain, threading.Lock()
+        self.index, self._is_plain = Index(tokenizer, budget, embedder), is_plain
 
-    def shorten(
-        self, messages: list[Message], documents: Sequence[Document], length_of: Callable[[list[Message]], int]
-    ) -> ShortChat:
-        """A chat within two blocks is left as it is. `length_of` counts the tokens of a prompt."""
-        characters = sum(len(x["content"]) for x in messages) + sum(len(document.text) for document in documents)
-        is_small = characters <= 2 * self._size * _CHARACTERS_IN_A_TOKEN and len(messages) <= 2 * self._size
-        if is_small and length_of(whole := with_documents(messages, documents)) <= 2 * self._size:
-            return ShortChat(whole, [Passage(document.text, document.name, 0) for document in documents], "")
-        with self._lock:
-            return self._shorten(messages, documents)
-
-    def _shorten(self, messages: list[Message], documents: Sequence[Document]) -> ShortChat:
-        system = count_system_messages(messages)
+    def shorten(self, messages: list[Message], documents: Sequence[Document]) -> ShortChat:
+        messages = _as_one_turn(messages)
+        system, recent = count_system_messages(messages), recent_tokens(self._size)
         asked = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "user"), system)
         cut = {
-            at: self._opening(messages[at]["content"]) for at in range(system) if self._cost(messages[at]) > self._size
+            at: [self._opening(messages[at]["content"], recent // 2)]
+            for at in range(system)
+            if self._cost(messages[at]) > self._size
         }
         room = 2 * self._size - self._budget - sum(self._cost(_part(messages[at], cut.get(at))) for at in range(system))
         for at in range(asked, len(messages)):
             if self._cost(messages[at]) > max(room, self._size // 2):
-                cut[at] = self._ending(messages[at]["content"])
-        first = asked if asked in cut else self._first_recent(messages, system, asked, min(room, self._size))
+                cut[at] = self._ends(messages[at]["content"])
+        first = asked if asked in cut else self._first_recent(messages, system, asked, min(room, recent))
 
         far = [*range(system, first), *cut]
         sources: dict[str, int | Document] = {messages[at]["content"]: at for at in far}
         sources |= {document.text: document for document in documents}
-        query = self._query(messages[: asked + 1], asked in cut)
-        found = self.index.search(query, sources, {messages[at]["content"]: span for at, span in cut.items()})
+        query = next((x["content"] for x in reversed(messages[: asked + 1]) if x["content"].strip()), "")
+        queries = queries_of(query, asked in cut)
+        found = self.index.search(queries, sources, {messages[at]["content"]: spans for at, spans in cut.items()})
 
         passages, quoted = [], []
         for text, (start, stop) in found:
@@ -92,7 +83,12 @@ class Memory:
         quotations = quote(quoted[::-1], self._is_plain)
         kept = [_part(messages[at], cut.get(at)) for at in (*range(system), *range(first, len(messages)))]
         if quotations and len(kept) > system:
-            kept[system] = kept[system] | {"content": quotations + kept[system]["content"]}
+            content = kept[system]["content"]
+            if asked in cut:
+                opening, ending = (messages[asked]["content"][slice(*span)] for span in cut[asked])
+                before, content = ("", ending) if self._is_plain else _question_last(ending, queries)
+                quotations = _paragraphs(opening, before) + quotations
+            kept[system] = kept[system] | {"content": quotations + content}
         return ShortChat(kept, passages, quotations)
 
     def _first_recent(self, messages: list[Message], system: int, asked: int, room: int) -> int:
@@ -104,22 +100,16 @@ class Memory:
             first = at if messages[at]["role"] == "user" and at < first else first
         return first
 
-    def _query(self, messages: list[Message], is_cut: bool) -> str:
-        """The last message. If it holds a long text, the question is taken to be at its end."""
-        text = next((x["content"].rstrip() for x in reversed(messages) if x["content"].strip()), "")
-        if is_cut or not messages[-1]["content"].strip():
-            ending = text[-_LONGEST_QUERY:]
-            return ending[ending.rfind("\n", 0, max(len(ending) - _SHORTEST_QUERY, 0)) + 1 :]
-        return text
+    def _opening(self, text: str, count: int) -> Span:
+        """The whole chunks within a text's first `count` tokens."""
+        return 0, max(at for at, tokens in self.index.borders(text) if tokens <= count)
 
-    def _opening(self, text: str) -> Span:
-        """Half a block of a system prompt."""
-        return 0, max(at for at, tokens in self.index.borders(text) if tokens <= self._size // 2)
-
-    def _ending(self, text: str) -> Span:
-        """An eighth of a block of a message, and at least its last chunk."""
-        *starts, (_, total) = self.index.borders(text)
-        return next((at for at, tokens in starts if total - tokens <= self._size // 8), starts[-1][0]), len(text)
+    def _ends(self, text: str) -> list[Span]:
+        """Those of a long message, where its question may stand: at least a chunk of each."""
+        borders, count = self.index.borders(text), end_tokens(self._size)
+        *starts, (_, total) = borders
+        ending = next((at for at, tokens in starts if total - tokens <= count), starts[-1][0])
+        return [(0, min(max(self._opening(text, count)[1], borders[1][0]), ending)), (ending, len(text))]
 
     def _cost(self, message: Message) -> int:
         """In tokens. It is exact enough up to two blocks."""
@@ -127,6 +117,16 @@ class Memory:
         if len(text) > 2 * self._size * _CHARACTERS_IN_A_TOKEN:
             return len(text)
         return len(encode(self._tokenizer, [text])[0]) + _TEMPLATE_TOKENS
+
+
+def fits(
+    config: Any, messages: list[Message], documents: Sequence[Document], length_of: Callable[[list[Message]], int]
+) -> bool:
+    """Whether a chat lies within two blocks, and so is left as it is. `length_of` counts a prompt's tokens."""
+    window = 2 * config.attention_block_size
+    characters = sum(len(x["content"]) for x in messages) + sum(len(document.text) for document in documents)
+    is_small = characters <= window * _CHARACTERS_IN_A_TOKEN and len(messages) <= window
+    return is_small and length_of(with_documents(messages, documents)) <= window
 
 
 def quote(passages: list[tuple[str, str]], is_plain: bool = False) -> str:
@@ -137,5 +137,28 @@ def quote(passages: list[tuple[str, str]], is_plain: bool = False) -> str:
     return QUOTATIONS.format(quotations=quotations)
 
 
-def _part(message: Message, span: Span | None) -> Message:
-    return message if span is None else message | {"content": message["content"][slice(*span)]}
+def _as_one_turn(messages: list[Message]) -> list[Message]:
+    """A document, a question and an instruction may come as messages of their own."""
+    first = next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] != "user"), 0)
+    if len(messages) - first < 2:
+        return messages
+    return [*messages[:first], messages[first] | {"content": "\n\n".join(x["content"] for x in messages[first:])}]
+
+
+def _question_last(ending: str, queries: Queries) -> tuple[str, str]:
+    """What of a long message's end goes before the passages, and what after. A small model heeds what it read last."""
+    starts = [ending.rindex(line) for line in queries.questions or queries.other_lines[:1] if line in ending]
+    if starts:
+        return ending[: min(starts)], ending[min(starts) :]
+    return (ending, queries.questions[0]) if queries.questions else ("", ending)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "".join(f"{text.rstrip()}\n\n" for text in texts if text.strip())
+
+
+def _part(message: Message, spans: list[Span] | None) -> Message:
+    if spans is None:
+        return message
+    *others, last = (message["content"][slice(*span)] for span in spans)
+    return message | {"content": _paragraphs(*others) + last}

@@ -29,17 +29,22 @@ def system_prompt_length(
     return common_length(one, other)
 
 
+def reread_budget(config: Any, asked: int | None = None) -> int:
+    """In a chat, a model that would forget rereads, unless somebody has turned that off."""
+    if asked is None and config.is_derived("reread_tokens"):
+        return config.usual_reread_tokens
+    return config.reread_budget(asked)
+
+
 def sinks_to_pin(config: Any, length: int, rereads: bool = False) -> int:
     """The number of sinks that keeps a system prompt of `length` tokens visible."""
     size = config.attention_block_size
     if length > size and rereads:
         logger.warning("The system prompt is longer than a block. Its start stays visible, and the rest is searched.")
-    elif length > size and config.blockwise and not config.lookback_keys:
-        logger.warning(
-            "The system prompt has %d tokens, but only the first %d, one block, stay visible in a long conversation. "
-            "Shorten it, turn on rereading, or convert the model with a larger --block-size.",
-            length,
-            size,
+    elif length > size and config.usual_reread_tokens:
+        raise InputError(
+            f"The system prompt has {length:,} tokens, but without rereading only one block of {size:,} can stay "
+            "visible. Shorten it, leave rereading on, or use a larger --block-size."
         )
     return min(max(length, config.num_sink_tokens), size)
 

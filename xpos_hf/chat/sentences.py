@@ -33,11 +33,14 @@ def search_tokens(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return [[token for token in row if token not in space] for row in rows]  # A bare space is no match.
 
 
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    return list(pairwise(sorted({0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)})))
+
+
 def chunks_of(text: str, tokenizer: Any, shortest: int, longest: int) -> Iterator[Chunk]:
     """Sentences are joined until they have `shortest` tokens. Only one with more than `longest` is cut."""
-    borders = sorted({0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)})
     chunk = Chunk(0, 0, [])
-    for sentence in _tokenized(text, list(pairwise(borders)), tokenizer, longest):
+    for sentence in _tokenized(text, sentence_spans(text), tokenizer, longest):
         chunk = Chunk(chunk.start, sentence.stop, chunk.tokens + sentence.tokens)
         if _size(chunk) >= shortest or chunk.stop == len(text):
             yield chunk

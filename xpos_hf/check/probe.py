@@ -18,6 +18,7 @@ _WIDTH, _LARGEST_BLOCK = 128, 160
 def probe_config(given: Any = None) -> XPosConfig:
     """Fewer heads and layers, and smaller blocks with the same decay over each."""
     config = XPosConfig(**_DEFAULT, num_sink_tokens=4, qk_norm=True) if given is None else copy.deepcopy(given)
+    config.settle("head_dim", "num_key_value_heads")
     size = min(config.attention_block_size, _LARGEST_BLOCK)
     config.xpos_scale_base *= size / config.attention_block_size
     config.attention_block_size, config.num_sink_tokens = size, min(config.num_sink_tokens, size)

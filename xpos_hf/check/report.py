@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError, first_line
-from ..hub.privacy import public_name
+from ..hub.privacy import short_name
 from ..support.devices import device_name
 from ..support.loading import load_config, parse_device
 from ..support.terminal import printable
@@ -27,7 +27,7 @@ def check(name: str | None, wanted_device: str | None, say: Callable[[str], None
     versions = f"xpos-hf {version('xpos-hf')}, torch {torch.__version__}, transformers {version('transformers')}"
     say(f"{printable(device_name(device))}, {platform.platform(terse=True)}, Python {platform.python_version()}")
     say(versions + (f", cuDNN {torch.backends.cudnn.version()}" if device.type == "cuda" else ""))
-    like = "" if name is None else f", with the attention of {printable(public_name(name))}"
+    like = "" if name is None else f", with the attention of {printable(short_name(name))}"
     say(f"\nThe worst relative error against float64 on the CPU, for random weights{like}: {_shape(config)}.\n")
 
     results = list(compare(config, device, left_out))

@@ -108,7 +108,7 @@ class Chat:
                 conversation.read(read_prompt(path, self._encoding), str(path))
                 console.print(printable(f"Added {path}."))
             case "/sources":
-                if not self._model.config.reread_tokens:
+                if not conversation.reread_tokens:
                     raise InputError("Only rereading has sources. Start the chat with --reread.")
                 print_passages(conversation.passages, "No passage was reread: nothing far back matched.")
             case "/save":
@@ -128,5 +128,5 @@ class Chat:
                     print_text(piece)
         finally:
             print_text("\n")
-        if self._model.config.reread_tokens and self._conversation.documents and not self._conversation.passages:
+        if self._conversation.reread_tokens and self._conversation.documents and not self._conversation.passages:
             console.print("Nothing in the documents matched, so this reply is not based on them.", style="yellow")

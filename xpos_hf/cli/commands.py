@@ -49,10 +49,14 @@ Lookback = Annotated[
 ]
 Reread = Annotated[
     int | None,
-    Option(min=0, metavar="N", help="Find the far passages that match, and read N tokens of them. Try 512; 0 is off."),
+    Option(min=0, metavar="N", help="Read N tokens of the far passages that match. Usually 512; 0 is off."),
+]
+BlockSize = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Two blocks are read in full. Smaller ones than the model's own are faster."),
 ]
 Embeddings = Annotated[
-    str | None, Option(metavar="MODEL", help="A sentence-transformers model, so that --reread also finds by meaning.")
+    str | None, Option(metavar="MODEL", help="A sentence-transformers model, so that rereading also finds by meaning.")
 ]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
 Model = Annotated[str, Argument(help="A folder or a Hub name.")]
@@ -178,7 +182,9 @@ def evaluate(
     models: Annotated[list[str], Argument(help="Folders or Hub names of causal language models.")],
     data: Annotated[list[str], Option("--data", help=_SOURCE, show_default=False)],
     output: Output,
-    lengths: Annotated[str | None, Option(help="Such as 256,512. By default ¼ to 4 training lengths.")] = None,
+    lengths: Annotated[
+        str | None, Option(help="Such as 256,512. By default ¼ to 4 training lengths, up to 8,192.")
+    ] = None,
     distances: Annotated[str | None, Option(help="For recall. By default powers of two.")] = None,
     masks: Annotated[str | None, Option("--mask", help="blockwise, full or a block size; or several.")] = None,
     lookback: Annotated[str | None, Option(metavar="K", help="Look-back keys, such as 4; or several: 0,4.")] = None,
@@ -238,6 +244,7 @@ def generate(
     prompt_blocks: Annotated[
         int | None, Option(min=2, metavar="N", help="Use only the prompt's last N blocks: faster, not exact. Try 8.")
     ] = None,
+    block_size: BlockSize = None,
     lookback: Lookback = None,
     reread: Reread = None,
     device: Device = None,
@@ -249,7 +256,7 @@ def generate(
 
     text = choose_prompt(prompt, prompt_file, encoding)
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
-    overrides = _given(lookback_keys=lookback, reread_tokens=reread, prompt_blocks=prompt_blocks)
+    overrides = _recall(block_size, lookback, reread) | _given(prompt_blocks=prompt_blocks)
     loaded = load_for_inference(model, device=device, dtype=dtype, **overrides)
     stream_completion(loaded, load_tokenizer(model), text, seed, **options)
 
@@ -267,6 +274,7 @@ def chat(
     top_p: TopP = None,
     repetition_penalty: Penalty = None,
     seed: Seed = None,
+    block_size: BlockSize = None,
     lookback: Lookback = None,
     reread: Reread = None,
     device: Device = None,
@@ -281,11 +289,11 @@ def chat(
 
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
     documents = [(read_prompt(file, encoding), str(file)) for file in files or ()]
-    overrides = _given(lookback_keys=lookback, reread_tokens=reread)
-    loaded = load_for_inference(model, device=device, dtype=dtype, **overrides)
+    loaded = load_for_inference(model, device=device, dtype=dtype, **_recall(block_size, lookback, reread))
+    options |= _given(embeddings=embeddings, reread_tokens=reread)
     if seed is not None:
         set_seed(seed)
-    Chat(loaded, load_tokenizer(model), system, options | _given(embeddings=embeddings), documents, encoding).run()
+    Chat(loaded, load_tokenizer(model), system, options, documents, encoding).run()
 
 
 @_command("serve")
@@ -300,6 +308,7 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="XPOS_API_KEY", help="The key that clients must send.")] = None,
     cache_mib: Annotated[int, Option(min=0, help="Memory for the caches of earlier requests; 0 keeps none.")] = 1024,
     embeddings: Embeddings = None,
+    block_size: BlockSize = None,
     lookback: Lookback = None,
     reread: Reread = None,
     device: Device = None,
@@ -308,7 +317,7 @@ def serve(
     """Serve the model by OpenAI's protocol, with each request's system prompt pinned."""
     from xpos_hf.serve.server import serve
 
-    overrides = _given(lookback_keys=lookback, reread_tokens=reread)
+    overrides = _recall(block_size, lookback, reread)
     serve(model, host, port, max_tokens, users, embeddings, api_key, cache_mib, device=device, dtype=dtype, **overrides)
 
 
@@ -316,7 +325,7 @@ def serve(
 def convert(
     model: Annotated[str, Argument(help="A Llama, Mistral, Qwen2, Qwen3 or Phi-3: a folder or a Hub name.")],
     output: Output,
-    block_size: Annotated[int | None, Option(help="By default 1024, or half the model's context if less.")] = None,
+    block_size: Annotated[int | None, Option(help="By default half the model's context. Less is faster.")] = None,
     sinks: Annotated[int | None, Option(help="Leading tokens that stay visible. By default 4.")] = None,
     scale_base: Annotated[float | None, Option(help="Apply the decay at this scale; larger is slower.")] = None,
     decay: Annotated[bool | None, Option(help="Apply xPos's decay, if you will tune the model.")] = None,
@@ -329,7 +338,8 @@ def convert(
     from huggingface_hub.utils import enable_progress_bars
 
     from xpos_hf.convert import convert
-    from xpos_hf.convert.conversion import describe_memory
+    from xpos_hf.convert.conversion import describe_trade, span_of
+    from xpos_hf.support.loading import load_config
     from xpos_hf.support.terminal import console, printable
 
     if console.is_terminal and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
@@ -337,7 +347,7 @@ def convert(
     options = _given(block_size=block_size, num_sink_tokens=sinks, scale_base=scale_base)
     options |= _given(lookback_keys=lookback, reread_tokens=reread)
     config = convert(model, output, decay=decay, dtype=dtype, overwrite=overwrite, **options)
-    console.print(printable(f"Saved the model in {output}.\n{describe_memory(config)}"))
+    console.print(printable(f"Saved the model in {output}.\n{describe_trade(config, span_of(load_config(model)))}"))
 
 
 @_command("check")
@@ -356,13 +366,17 @@ def check(
 def push(
     folder: Annotated[Path, Argument(help="A saved model.")],
     repo_id: Annotated[str, Argument(help="Such as your-name/your-model.")],
-    private: Annotated[bool, Option("--private", help="Make the repository private.")] = False,
+    private: Annotated[bool, Option("--private", help="Refuse a repository that is public already.")] = False,
+    public: Annotated[bool, Option("--public", help="Make a new repository public. By default it is private.")] = False,
     revision: Annotated[str | None, Option(help="A branch, which is made if it is missing.")] = None,
 ) -> None:
     """Upload a model's weights, code, tokenizer and card to the Hub."""
+    from xpos_hf.errors import InputError
     from xpos_hf.hub import push
 
-    print(push(folder, repo_id, private=private or None, revision=revision))
+    if private and public:
+        raise InputError("Give only one of --private and --public.")
+    print(push(folder, repo_id, private=False if public else private or None, revision=revision))
 
 
 def main() -> None:
@@ -378,6 +392,10 @@ def main() -> None:
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _recall(block_size: int | None, lookback: int | None, reread: int | None) -> dict[str, Any]:
+    return _given(attention_block_size=block_size, lookback_keys=lookback, reread_tokens=reread)
 
 
 def _sampling(

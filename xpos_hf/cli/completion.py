@@ -13,7 +13,7 @@ from ..chat import Passage
 from ..data.cells import has_surrogates
 from ..data.tokenizing import tokenize
 from ..errors import InputError, first_line
-from ..support.loading import longest_input, reach, recommended_reread
+from ..support.loading import longest_input, reach
 from ..support.prefill_progress import prefill_progress
 from ..support.streaming import TextStreamer
 from ..support.terminal import console, print_text, printable
@@ -86,7 +86,7 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
             Passage(tokenizer.decode(ids[start:stop]), "the prompt", _characters_in(ids[:start], tokenizer))
             for start, stop in output.passages[0]
         ]
-        print_passages(passages, "No passage was reread: nothing far back matches the end of the prompt.")
+        print_passages(passages, "No passage was reread: nothing far back matches the prompt's question or its end.")
 
 
 def print_passages(passages: Sequence[Passage], if_none: str) -> None:
@@ -111,5 +111,5 @@ def _warn_if_out_of_reach(config: Any, length: int) -> None:
         fact = f"at most the last {limit:,}{sinks} can count"
     else:
         fact = f"the model recalls little before the last {2 * config.attention_block_size:,}"
-    remedy = f"With --reread {recommended_reread(config)} it finds the passages that bear on the prompt's end."
+    remedy = f"With --reread {config.usual_reread_tokens} it finds the passages that bear on the prompt's end."
     logger.warning("The start of the prompt is out of reach: of its %s tokens, %s. %s", f"{length:,}", fact, remedy)

@@ -14,11 +14,11 @@ from ..errors import InputError, first_line
 from ..hub import cards
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
-from ..model.saving import save_code
 from ..support.folders import RUN_RECORD, locked, require_unused
-from ..support.loading import UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype, recommended_reread
+from ..support.loading import UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype
 from ..support.manifest import adopt, own_files, staged
 from ..support.model_files import copy_legal_files
+from ..support.prompt_format import prompt_format_of
 from .download import download
 from .weights import copy_weights
 
@@ -30,6 +30,7 @@ _SHARED_FIELDS = (
     *("num_key_value_heads", "head_dim", "hidden_act", "initializer_range", "rms_norm_eps", "attention_bias"),
     *("attention_dropout", "mlp_bias", "tie_word_embeddings", "dtype"),
 )
+_SMALL_BLOCK = 1024  # What the docs' figures of speed are for.
 _TOKEN_FIELDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 
 
@@ -42,7 +43,7 @@ def convert(
     scale_base: float | None = None,
     decay: bool | None = None,
     lookback_keys: int = 0,
-    reread_tokens: int = 0,
+    reread_tokens: int | None = None,
     dtype: str | torch.dtype | None = None,
     overwrite: bool = False,
 ) -> XPosConfig:
@@ -50,12 +51,13 @@ def convert(
 
     Args:
         source: A folder or a Hub name.
-        block_size: By default 1024, or half the source's context or window if that is less.
+        block_size: By default half the source's context or window, so that it reads all that the source could.
         num_sink_tokens: By default 4. Pretrained models park attention on their first tokens, and fail without them.
         scale_base: That of xPos's decay. By default the block size.
         decay: Apply xPos's decay, which costs recall until the model is tuned. By default only if `scale_base` is
             given; without it, the logits within the first two blocks are the source's.
-        lookback_keys, reread_tokens: As in `XPosConfig`.
+        lookback_keys: As in `XPosConfig`.
+        reread_tokens: The same. By default the model rereads, unless it looks back; 0 turns that off.
         dtype: That of the saved weights. By default the source's.
         overwrite: Replace an earlier conversion in `output`. The user's own files there stay.
     """
@@ -78,8 +80,8 @@ def convert(
                 copy_weights(files, folder, model, zero_biases=original.model_type == "qwen2", dtype=dtype)
                 _copy_settings(source, files, folder, config, original)
                 config.architectures = [type(model).__name__]
+                config.settle("xpos_scale_base")
                 config.save_pretrained(folder)
-                save_code(folder)
                 cards.write_conversion_card(folder, output.resolve().name, config, source, model.num_parameters())
         except (SafetensorError, FileNotFoundError, json.JSONDecodeError, UnicodeError) as error:
             raise InputError(f"The files in {source} are damaged or incomplete: {first_line(error)}") from error
@@ -96,21 +98,44 @@ def _check_output(output: Path, overwrite: bool) -> bool:
     return is_ours
 
 
-def describe_memory(config: XPosConfig) -> str:
-    """What a converted model will and will not remember, and how to change that."""
-    size, sinks = config.attention_block_size, config.num_sink_tokens
-    lines = [f"It sees the last {size:,} to {2 * size:,} tokens{f' and the first {sinks}' * bool(sinks)} in full."]
+def span_of(original: Any) -> int:
+    """How many tokens a source's attention spans: its context, or its window if that is less."""
+    context, rope = original.max_position_embeddings, original.rope_parameters
+    if rope["rope_type"] == "yarn" and rope.get("factor"):  # Qwen's cards add the scaling, and leave the context.
+        context = max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
+    return min(context, getattr(original, "sliding_window", None) or context)
+
+
+def describe_trade(config: XPosConfig, span: int) -> str:
+    """What a converted model reads in full, what that costs, and how to change it. `span` is the source's."""
+    size, is_exact = config.attention_block_size, config.position_embedding_type == "rope"
+    reads = "is the original on" if is_exact else "sees in full"
+    lines = [
+        f"The original attends over {span:,} tokens. With blocks of {size:,}, this model {reads} the first "
+        f"{min(2 * size, span):,}, and two blocks take {_cache_size(config, size)} as a cache."
+    ]
     if config.lookback_keys:
         lines.append(f"From all earlier text, each head fetches its {config.lookback_keys} best keys.")
-        lines.append("So its cache grows with the text. For constant memory without recall, use --lookback 0.")
+        lines.append("So its cache grows with the text. For constant memory, use --lookback 0.")
     elif config.reread_tokens:
-        lines.append(f"From all earlier text, it rereads up to {config.reread_tokens} tokens of passages that match.")
+        lines.append(f"Of a longer prompt, it rereads up to {config.reread_tokens} tokens of passages that match.")
     else:
         lines.append("Its memory is constant, and it will not recall earlier text, such as the start of a long chat.")
-        lines.append(f"For that, use --reread {recommended_reread(config)}, here or later; or a larger --block-size.")
-    if config.position_embedding_type == "xpos":
+        lines.append(f"For that, use --reread {config.usual_reread_tokens}, here or later.")
+    if 2 * size < span - 1:
+        other, gain = span // 2, f"reads all {span:,} tokens in full, but is slower on long prompts and takes"
+    else:
+        other = max(min(size // 4, _SMALL_BLOCK), 1)
+        gain = f"is faster on long prompts, but reads only {2 * other:,} of the {span:,} tokens in full. It takes"
+    lines.append(f"--block-size {other}, here or later, {gain} {_cache_size(config, other)}.")
+    if not is_exact:
         lines.append("The decay weakens its recall within those tokens too, until you tune it: see `train tune-decay`.")
     return "\n".join(lines)
+
+
+def _cache_size(config: XPosConfig, block_size: int) -> str:
+    numbers = 2 * block_size * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return f"{numbers * 4 / 2**20:,.0f} MiB in fp32"
 
 
 def _converted_config(
@@ -124,8 +149,8 @@ def _converted_config(
     if getattr(original, "quantization_config", None):
         raise InputError(f"{source} is quantized. Convert the model that it was made from.")
 
-    span = min(original.max_position_embeddings, getattr(original, "sliding_window", None) or 2**31)
-    block_size = min(1024, span // 2) if block_size is None else block_size
+    span = span_of(original)
+    block_size = span // 2 if block_size is None else block_size
     if 2 * block_size > span:
         logger.warning("Blocks of %d reach past the %d tokens that %s was trained to see.", block_size, span, source)
     if sinks == 0:
@@ -150,6 +175,8 @@ def _converted_config(
             num_sink_tokens=min(4, block_size) if sinks is None else sinks,
         )
         config.check_decay_fits(config.dtype or torch.float32)
+        if choices["reread_tokens"] is not None:  # A choice of 0 holds in a chat too.
+            config.settle("reread_tokens")
     except ValueError as error:
         raise InputError(f"Cannot convert {source}: {error}") from None
     return config
@@ -174,6 +201,7 @@ def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig, o
     tokenizer.model_max_length = UNLIMITED_LENGTH
     tokenizer.response_template = _response_template(tokenizer, original)
     tokenizer.save_pretrained(folder)
+    config.prompt_format = prompt_format_of(tokenizer)
 
 
 def _response_template(tokenizer: Any, original: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..hub import cards
 from ..hub.evaluation_section import add_results
 from ..hub.model_index import Metric, Scores
+from ..hub.privacy import USUAL_SPLITS, public_sources
 from ..support.plots import Grid, Line, plot_grids, plot_lines
 from .recall import TRIALS
 from .resolution import attention_resolution, design_curve
@@ -58,7 +59,9 @@ def _cell(point: dict[str, Any] | None, value: str, style: str) -> str:
 
 def add_to_card(results: Results, folder: Path) -> None:
     settings, used = results["settings"], results["models"][0]["documents_used"]
-    data = cards.as_text(settings["data"]) + (f" ({cards.as_text(settings['split'])})" if settings["split"] else "")
+    [name] = public_sources([settings["data"]])
+    split = settings["split"] if name == settings["data"] or settings["split"] in USUAL_SPLITS else None
+    data = cards.as_text(name) + (f" ({cards.as_text(split)})" if split else "")
     scored = f"the replies in {used} chat(s)"
     if settings["targets"]:
         scored = f"the first {settings['targets']:,} tokens of {used} document(s)"
@@ -78,7 +81,7 @@ def add_to_card(results: Results, folder: Path) -> None:
         draw_plots(results, Path(scratch))
         plots = {name: Path(scratch, f"{name}.png") for name in _CARD_PLOTS}
         figures = {name: plot.read_bytes() for name, plot in plots.items() if plot.exists()}
-    add_results(folder, "\n\n".join(parts), figures, [Scores(settings["data"], settings["split"], metrics)])
+    add_results(folder, "\n\n".join(parts), figures, [Scores(name, split, metrics)])
 
 
 def draw_plots(results: Results, folder: Path) -> None:

@@ -10,9 +10,13 @@ from ..errors import InputError
 from ..model.attention_kernels import attention_scores
 from ..model.cache import XPosCache
 from ..model.configuration_xpos import XPosConfig
+from ..model.planning import is_wide
 from ..model.rotation import frequencies, log_decay_per_token
 from .perplexity import Sample, cut_pieces
 from .scoring import batches, in_pieces, inference, tracked
+
+# All scores of a piece are held at once, and under wide blocks each of its tokens has many.
+_WIDE_PIECE = 256
 
 
 def attention_resolution(scores: Tensor | Sequence[float]) -> float:
@@ -86,7 +90,9 @@ def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
         with inference(model):
             for batch in batches(rows, "", False) if layers else ():
                 cache = XPosCache(model.config)
-                for piece in in_pieces(batch.to(model.device)):
+                for piece in in_pieces(
+                    batch.to(model.device), _WIDE_PIECE if is_wide(model.config.attention_block_size) else None
+                ):
                     model.get_decoder()(piece, cache=cache)
     finally:
         for hook in hooks:

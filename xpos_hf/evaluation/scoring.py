@@ -37,9 +37,9 @@ def tracked(parts: Sequence[Tensor], description: str, progress: bool) -> Iterat
         yield from bar.track(parts, description=description)
 
 
-def in_pieces(ids: Tensor) -> tuple[Tensor, ...]:
+def in_pieces(ids: Tensor, tokens: int | None = None) -> tuple[Tensor, ...]:
     """Of about equal width, so that none is a single token."""
-    return ids.tensor_split(-(-ids.shape[1] // TOKENS_AT_ONCE), dim=1)
+    return ids.tensor_split(-(-ids.shape[1] // (tokens or TOKENS_AT_ONCE)), dim=1)
 
 
 def last_logits(model: Any, ids: Tensor, count: int) -> Tensor:
@@ -53,7 +53,7 @@ def rereads(model: Any) -> bool:
 def reread_logits(model: Any, prompt: Tensor, answer: Tensor) -> Tensor:
     """`[1, answer, vocab]`: those that `generate()` would have with rereading, if it were made to write `answer`."""
     short = shorten(prompt, model.config, model.config.reread_tokens)
-    ids = torch.cat([prompt[short.columns], answer[:-1]])[None].to(model.device)
+    ids = torch.cat([short.ids, answer[:-1]])[None].to(model.device)
     return model(ids, use_cache=False, logits_to_keep=len(answer), num_sink_tokens=short.pinned).logits
 
 

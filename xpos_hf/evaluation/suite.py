@@ -15,7 +15,7 @@ from ..data import Corpus
 from ..data.corpus import Splits
 from ..data.parts import holds_chats
 from ..errors import InputError
-from ..hub.privacy import public_name
+from ..hub.privacy import short_name
 from ..support.folders import locked, require_unused
 from ..support.loading import (
     StrPath,
@@ -39,6 +39,9 @@ from .variants import variants_of
 logger = logging.getLogger(__name__)
 
 MEASURES = ("perplexity", "resolution", "recall", "documents", "retrieval")
+
+# A converted model's training length can be 131,072, and few documents are four times as long.
+_LONGEST_BASE = 2048
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def evaluate(
     Args:
         models: Folders or Hub names of any causal language models.
         source: As for `load_documents`. Of chats, the replies are scored, and nothing else is measured.
-        lengths: By default from a quarter of the first model's training length to four times it.
+        lengths: By default from a quarter of the first model's training length to four times it, and to 8,192 at most.
         distances: For recall. By default the powers of two that fit the documents.
         masks: For xPos models: "blockwise", "full" or a block size, each. By default the model's own.
         lookback: For xPos models under a blockwise mask: one or several `lookback_keys`. By default the model's own.
@@ -93,7 +96,7 @@ def evaluate(
     placement: dict[str, Any] = {"device": parse_device(device), "dtype": parse_dtype(dtype)}
     configs = [load_config(name) for name in names]
     if lengths is None:
-        base = getattr(configs[0], "training_length", 1024)
+        base = min(getattr(configs[0], "training_length", 1024), _LONGEST_BASE)
         lengths = [min(max(2, base * quarters // 4), targets or 2**62) for quarters in (1, 2, 4, 8, 16)]
     plan = _Plan(sorted(set(lengths)), distances, measures, max_documents, progress)
     _check(plan, names, update_card)
@@ -118,7 +121,7 @@ def evaluate(
         samples = [leading_tokens(corpus, tokenizer, targets, max_documents=max_documents) for tokenizer in tokenizers]
         for sample in samples if "retrieval" in measures else ():
             check_sample(sample, plan.lengths[-1:])
-    settings = {"data": public_name(str(source)), **reading, **asdict(plan), "targets": targets}
+    settings = {"data": short_name(str(source)), **reading, **asdict(plan), "targets": targets}
     del settings["progress"]
     versions = {package: version(package) for package in ("xpos-hf", "torch", "transformers")}
     results: dict[str, Any] = {"format": 1, "settings": settings, "versions": versions, "models": []}
@@ -147,7 +150,7 @@ def evaluate(
         report.draw_plots(results, folder)
     for name, label in zip(names, _labels(names), strict=True) if update_card else ():
         own = [entry for entry in results["models"] if entry["model"] == name]
-        own = [entry | {"label": public_name(name) + entry["label"].removeprefix(label)} for entry in own]
+        own = [entry | {"label": "model" + entry["label"].removeprefix(label)} for entry in own]
         report.add_to_card(results | {"models": own}, Path(name))
     return results
 
@@ -184,7 +187,7 @@ def _enough_targets(plan: _Plan, configs: list[Any], targets: int | None) -> int
 
 
 def _labels(names: list[str]) -> list[str]:
-    short = [public_name(name) for name in names]
+    short = [short_name(name) for name in names]
     return short if len(set(short)) == len(short) else names
 
 

@@ -1,7 +1,9 @@
 """Model cards, from one template."""
 
+import ast
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,17 +13,17 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from ..errors import InputError
 from ..support.folders import write_atomically
-from ..support.loading import load_config, reach, recommended_reread
+from ..support.loading import load_config, reach
 from ..support.terminal import printable
-from .model_index import Scores, with_scores
-from .privacy import public_name, without_paths
+from .model_index import TRAINING_TASK, Scores, renamed, with_scores
+from .privacy import LOCAL_MODEL, is_on_hub, public_recipe, public_sources
 
 _SCHEMES = {"xpos": "xPos", "rope": "RoPE", "alibi": "ALiBi"}
 _INHERITED = ("license", "license_name", "license_link", "language")
 
 
 class Outcome(NamedTuple):
-    """Of a finished run. `tables` is Markdown."""
+    """Of a finished run. `tables` is Markdown. There is a `sample` only if the recipe gives its prompt."""
 
     tables: str
     scores: Sequence[Scores]
@@ -58,7 +60,7 @@ def write_training_card(
         metadata = {key: value for key, value in metadata.items() if not key.startswith("license")}
     metadata |= {key: _one_line(given[key]) for key in ("license", "language") if given[key]}
 
-    shown = without_paths({key: recipe[key] for key in ("model", "training", "data", "lora")})
+    shown = public_recipe({key: recipe[key] for key in ("model", "training", "data", "lora")})
     shown["data"] = {key: value for key, value in shown["data"].items() if value not in (None, [])}
     shown = {key: value for key, value in shown.items() if value and (key != "lora" or value["rank"])}
     text = _render(
@@ -66,25 +68,25 @@ def write_training_card(
         config,
         metadata,
         parameters=parameters,
-        tuned_from=base and as_text(public_name(base)),
-        data=as_text(given["data_name"] or ", ".join(sources)),
+        tuned_from=base and _model_name(base),
+        data=as_text(given["data_name"] or ", ".join(public_sources(sources))),
         exercises=exercises,
         notes=given["notes"] and as_text(given["notes"]),
-        recipe=_fenced("yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)),
+        recipe=fenced("yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)),
         changes=changes and markdown_table(("After step", "Date", "Change"), changes),
         results=outcome and outcome.tables,
-        sample=outcome and _fenced("text", f"{printable(outcome.sample).strip()}\n"),
+        sample=outcome and outcome.sample and fenced("text", f"{printable(outcome.sample).strip()}\n"),
     )
     scores = outcome.scores if outcome else []
     if given["data_name"] and len(scores) == 1:
         scores = [scores[0]._replace(data=_one_line(given["data_name"]))]
-    text = with_scores(text, name, "Validation during training", scores)
+    text = with_scores(text, name, TRAINING_TASK, scores)
     write_atomically(folder / "README.md", text)
 
 
 def write_conversion_card(folder: Path, name: str, config: Any, source: str, parameters: int) -> None:
     metadata = inherited_metadata(source) | ({} if Path(source).exists() else {"base_model": source})
-    text = _render(name, config, metadata, parameters=parameters, converted_from=as_text(public_name(source)))
+    text = _render(name, config, metadata, parameters=parameters, converted_from=_model_name(source))
     write_atomically(folder / "README.md", text)
 
 
@@ -93,8 +95,15 @@ def is_conversion_card(card: Path) -> bool:
 
 
 def card_for_repo(folder: Path, repo_id: str) -> str:
-    """The folder's card, with the repository's name in the loading example."""
-    return re.sub(r"(?m)^model_name = .*$", lambda _: f"model_name = {repo_id!r}", card_text(folder, repo_id), count=1)
+    """The folder's card, with the repository's name wherever we wrote the folder's."""
+    card = card_text(folder, repo_id)
+    if line := re.search(r"(?m)^model_name = (.*)$", card):
+        card = card.replace(line[0], f"model_name = {repo_id!r}", 1)
+        with suppress(ValueError, SyntaxError):  # The user has written something else there.
+            name = str(ast.literal_eval(line[1]))
+            card = re.sub(rf"(?m)^\| {re.escape(as_text(name))}(?=[ ,].*\d \|$)", "| model", card)
+            card = renamed(card.replace(f"\n# {as_text(name)}\n", f"\n# {as_text(repo_id)}\n", 1), {}, {name: repo_id})
+    return card
 
 
 def inherited_metadata(source: str) -> dict[str, Any]:
@@ -135,16 +144,19 @@ def _render(name: str, config: Any, metadata: dict[str, Any], **facts: Any) -> s
         scheme=_SCHEMES[config.position_embedding_type],
         retention=retention,
         reach=reach(config),
-        recommended_reread=recommended_reread(config),
         **facts,
     )
     return re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n"
+
+
+def _model_name(name: str) -> str:
+    return as_text(name) if is_on_hub(name) else LOCAL_MODEL
 
 
 def _one_line(text: object) -> str:
     return printable(" ".join(str(text).split()))
 
 
-def _fenced(language: str, code: str) -> str:
+def fenced(language: str, code: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}{language}\n{code}{fence}"

@@ -7,11 +7,10 @@ from pathlib import Path
 from ..support.folders import write_atomically
 from ..support.manifest import amend, own_files, read_manifest, remove_files, set_aside, sizes_of, write_manifest
 from .cards import card_text
-from .model_index import Scores, with_scores
+from .model_index import EVALUATION_TASK, Scores, with_scores
 
 _START, _END = "<!-- evaluation -->", "<!-- end of evaluation -->"
 _SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
-_TASK = "Evaluation by xpos-hf"
 
 
 def add_results(
@@ -33,7 +32,11 @@ def add_results(
     images = (f"![{title.capitalize()}]({file})" for file, title in files.items())
     section = f"{_START}\n## Evaluation\n\n" + "\n\n".join([markdown, *images]) + f"\n{_END}"
     card, found = _SECTION.subn(lambda _: section, card, count=1)
-    amend(folder, "README.md", with_scores(card if found else f"{card.rstrip()}\n\n{section}\n", name, _TASK, scores))
+    amend(
+        folder,
+        "README.md",
+        with_scores(card if found else f"{card.rstrip()}\n\n{section}\n", name, EVALUATION_TASK, scores),
+    )
 
 
 def plots_in(card: str) -> list[str]:

@@ -1,10 +1,14 @@
 """A card's `model-index`: the results in its metadata, which the Hub shows and searches."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import yaml
+
+from .privacy import USUAL_SPLITS
+
+TRAINING_TASK, EVALUATION_TASK = "Validation during training", "Evaluation by xpos-hf"
 
 _METADATA = re.compile(r"\s*---\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _INDEX = re.compile(r"^model-index:.*\n(?:(?:[ \t-].*)?\r?\n)*", re.MULTILINE)
@@ -23,15 +27,52 @@ class Scores(NamedTuple):
 
 
 def with_scores(card: str, model: str, task: str, scores: Iterable[Scores]) -> str:
-    """In the place of any earlier results of that `task`. All else stays as written, and so does broken metadata."""
+    """In the place of any earlier results of that `task`."""
+
+    def edit(index: list[Any]) -> None:
+        index[:] = index or [{"name": model}]
+        kept = [result for result in index[0].get("results") or () if result["task"].get("name") != task]
+        index[0]["results"] = kept + [_result(task, each) for each in scores if each.metrics]
+
+    return _edited(card, edit)
+
+
+def data_names(card: str) -> list[str]:
+    """Those in the results that we wrote."""
+    names: list[str] = []
+    _edited(card, lambda index: names.extend(str(result["dataset"]["name"]) for result in _our_results(index)))
+    return names
+
+
+def renamed(card: str, data: Mapping[str, str], model: Mapping[str, str] | None = None) -> str:
+    """With other names for some data of our results, or for the model."""
+
+    def edit(index: list[Any]) -> None:
+        for old, new in (model or {}).items():
+            index[0]["name"] = new if index[0]["name"] == old else index[0]["name"]
+            for metric in (metric for result in _our_results(index) for metric in result["metrics"]):
+                metric["name"] = re.sub(rf"\({re.escape(old)}(?=[,)])", "(model", metric["name"])
+        for dataset in (result["dataset"] for result in _our_results(index)):
+            if name := data.get(dataset["name"]):
+                dataset.update(type=_dataset_id(name), name=name)
+                if dataset.get("split") not in (None, *USUAL_SPLITS):
+                    del dataset["split"]
+
+    return _edited(card, edit) if data or model else card
+
+
+def _our_results(index: list[Any]) -> list[Any]:
+    return [result for result in index[0]["results"] if result["task"].get("name") in (TRAINING_TASK, EVALUATION_TASK)]
+
+
+def _edited(card: str, edit: Callable[[list[Any]], None]) -> str:
+    """All but the index stays as written, and so does broken metadata."""
     if (found := _METADATA.match(card)) is None:
         return card
     try:
-        index = (yaml.safe_load(found[1]) or {}).get("model-index") or [{"name": model}]
-        kept = [result for result in index[0].get("results") or () if result["task"].get("name") != task]
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        edit(index := (yaml.safe_load(found[1]) or {}).get("model-index") or [])
+    except (yaml.YAMLError, AttributeError, LookupError, TypeError):
         return card
-    index[0]["results"] = kept + [_result(task, each) for each in scores if each.metrics]
     block = yaml.safe_dump({"model-index": index}, sort_keys=False, allow_unicode=True)
     metadata = _INDEX.sub("", found[1]) + block * bool(index[0]["results"] or index[1:])
     return card[: found.start(1)] + metadata + card[found.end(1) :]

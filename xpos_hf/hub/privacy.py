@@ -1,7 +1,8 @@
-"""Keeping the paths of the author's machine out of what is published."""
+"""Keeping the names of the author's files, and the text in them, out of what is published."""
 
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,43 +10,55 @@ import yaml
 
 from ..errors import InputError
 
+LOCAL_TEXT, LOCAL_MODEL, LOCAL_PATH = "local text", "a local model", "local"
 
-def public_name(name: str) -> str:
+# Any other split is named after a file.
+USUAL_SPLITS = ("train", "validation", "test")
+
+_OWN_WORDS = re.compile(r"separator|text_column|run_name|project|logging_dir|metric_for_best_model|trackio_.*")
+_PATH = re.compile(r"[/\\~]|\.\.?[/\\]|\w:[/\\]|([\w.-]+[/\\]){2}|.*\.(json|ya?ml)$")
+
+
+def short_name(name: str) -> str:
     """A Hub name as it is; of a path, only the last part."""
     on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.exists(name)
     return name if on_hub else Path(os.path.abspath(name)).name
 
 
-def without_paths(recipe: dict[str, Any]) -> dict[str, Any]:
-    """A recipe whose files and folders go by their names. Free text, such as a separator or notes, stays."""
+def is_on_hub(name: str) -> bool:
+    return "/" in short_name(name)
 
-    def shortened(value: Any) -> Any:
+
+def public_sources(names: Sequence[str]) -> list[str]:
+    """Of their short names, in which only one on the Hub has a slash."""
+    numbers = [""] if len(names) == 1 else [f" {number}" for number in range(1, len(names) + 1)]
+    return [name if "/" in name else LOCAL_TEXT + number for name, number in zip(names, numbers, strict=True)]
+
+
+def public_recipe(recipe: dict[str, Any], is_public: Callable[[str], bool] = is_on_hub) -> dict[str, Any]:
+    """Without local names, and without settings that quote the data. The card's section is meant to be read."""
+
+    def named(name: Any) -> Any:
+        return name if not isinstance(name, str) or is_public(name) else LOCAL_PATH
+
+    def cleaned(key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: shortened(item) for key, item in value.items()}
+            return {name: cleaned(str(name).lower(), item) for name, item in value.items() if is_shown(name, item)}
         if isinstance(value, list):
-            return [shortened(item) for item in value]
-        is_path = isinstance(value, str) and re.match(r"[/\\~]|\.\.?[/\\]|\w:[/\\]|([\w.-]+[/\\]){2}", value)
-        return public_name(value) if is_path or (isinstance(value, str) and os.path.isfile(value)) else value
+            return [cleaned(key, item) for item in value]
+        if key in ("start_from", "tokenizer", "sources", "path"):
+            return named(value)
+        return LOCAL_PATH if isinstance(value, str) and (_PATH.match(value) or os.path.isfile(value)) else value
 
-    public = {key: shortened(value) if key in ("model", "training") else value for key, value in recipe.items()}
-    if isinstance(base := recipe.get("start_from"), str):
-        public["start_from"] = public_name(base)
-    if isinstance(data := recipe.get("data"), dict):
-        public["data"] = data | {key: _named(data[key]) for key in ("tokenizer", "sources") if key in data}
-    return public
+    def is_shown(key: Any, value: Any) -> bool:
+        key = str(key).lower()
+        return value is None or not (_OWN_WORDS.fullmatch(key) or (key.endswith("split") and value not in USUAL_SPLITS))
 
-
-def _named(source: Any) -> Any:
-    if isinstance(source, list):
-        return [_named(each) for each in source]
-    if isinstance(source, dict):
-        return {key: _named(value) if str(key).lower() == "path" else value for key, value in source.items()}
-    return public_name(source) if isinstance(source, str) else source
+    return {key: value if key == "card" else cleaned(key, value) for key, value in recipe.items()}
 
 
-def recipe_without_paths(file: Path) -> str:
+def read_recipe(file: Path) -> dict[str, Any]:
     try:
-        recipe = dict(yaml.safe_load(file.read_bytes()))
+        return dict(yaml.safe_load(file.read_bytes()))
     except (yaml.YAMLError, TypeError, ValueError):
         raise InputError(f"{file} is no recipe that can be published. Mend it, or move it away.") from None
-    return yaml.safe_dump(without_paths(recipe), sort_keys=False, allow_unicode=True)

@@ -6,16 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
 from ..errors import InputError
 from ..support.loading import StrPath, load_config
-from ..support.manifest import read_manifest
+from ..support.manifest import own_files, read_manifest
 from ..support.model_files import LEGAL_FILES, TOKENIZER_FILES, existing, model_files, weight_files
 from . import cards
 from .evaluation_section import plots_in
-from .privacy import recipe_without_paths
+from .privacy import is_on_hub, public_recipe, read_recipe
 from .retrying import ask_hub
+from .stored_cards import without_local_names
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision
     """Upload the weights, code, tokenizer and card in one commit, and return the repository's address.
 
     Args:
-        private: Make a new repository private, and refuse an existing public one.
+        private: A new repository is private unless this is `False`. `True` also refuses an existing public one.
         revision: A branch, which is made if it is missing.
     """
     folder = Path(folder)
@@ -45,6 +47,7 @@ def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision
     visible = {file.name for file in folder.glob("[!._]*") if file.is_file()}
     if others := sorted(visible - {*files, *(read_manifest(folder) or ())}):
         logger.info("Left out, as no part of the model: %s.", ", ".join(others[:10]) + ", ..." * (len(others) > 10))
+    repository.say_how_to_open()
     return repository.url
 
 
@@ -52,10 +55,20 @@ def files_to_publish(folder: Path, repo_id: str, checkpoint: Path | None = None)
     """The one list behind every push: the model in `folder` or `checkpoint`, and what we wrote to describe it."""
     model, recorded = checkpoint or folder, read_manifest(folder)
     files: Upload = {name: model / name for name in model_files(model)}
-    card = cards.card_for_repo(folder, repo_id)
-    for name in existing(folder, (*LEGAL_FILES, "recipe.yaml", "loss.png", *plots_in(card))):
-        if recorded is None or name in recorded:
-            files[name] = recipe_without_paths(folder / name).encode() if name == "recipe.yaml" else folder / name
+    names = existing(folder, (*LEGAL_FILES, "recipe.yaml", "loss.png"))
+    ours = {name for name in names if recorded is None or name in recorded}
+    recipe = read_recipe(folder / "recipe.yaml") if "recipe.yaml" in ours else {}
+    asked = recipe["card"] if isinstance(recipe.get("card"), dict) else {}
+    is_edited = recorded is not None and "README.md" not in own_files(folder)
+    stored = cards.card_for_repo(folder, repo_id)
+    card = without_local_names(stored, asked, is_edited)
+    ours |= {name for name in existing(folder, plots_in(card)) if recorded is None or name in recorded}
+    ours -= {"loss.png"} if "(loss.png)" in stored and "(loss.png)" not in card else set()
+    files |= {name: folder / name for name in ours}
+    if recipe:
+        # From another folder, a relative path looks like a Hub name. The card was written where the run was.
+        public = public_recipe(recipe, lambda name: is_on_hub(name) and name in card)
+        files["recipe.yaml"] = yaml.safe_dump(public, sort_keys=False, allow_unicode=True).encode()
     return files | {"README.md": card.encode()}
 
 
@@ -64,6 +77,7 @@ class Repository:
     name: str
     url: str
     revision: str | None
+    is_private: bool
 
     @classmethod
     def open(cls, repo_id: str, *, private: bool | None, revision: str | None) -> "Repository":
@@ -73,16 +87,21 @@ class Repository:
         api = HfApi()
 
         def create() -> "Repository":
-            url = api.create_repo(repo_id, private=private, exist_ok=True)
-            if private and api.model_info(url.repo_id).private is False:
+            url = api.create_repo(repo_id, private=private is not False, exist_ok=True)
+            is_private = api.model_info(url.repo_id).private is not False
+            if private and not is_private:
                 raise ValueError("it already exists and is public. Make it private, or choose another name")
             if not (revision or "").startswith("refs/pr/"):  # Anyone may add to a pull request of their own.
                 api.auth_check(url.repo_id, write=True)
                 if revision is not None:
                     api.create_branch(url.repo_id, branch=revision, exist_ok=True)
-            return cls(url.repo_id, str(url), revision)
+            return cls(url.repo_id, str(url), revision, is_private)
 
         return ask_hub(repo_id, create)
+
+    def say_how_to_open(self) -> None:
+        if self.is_private:
+            logger.info("The repository is private. To open it to all: hf repos settings %s --no-private", self.name)
 
     def check_card(self, text: str) -> None:
         # The public ModelCard.validate ignores HF_ENDPOINT in older versions.

@@ -18,8 +18,8 @@ from .planning import Plan, prefill_widths
 from .positions import BlockRule, History, Positions
 from .rereading import shorten
 
-# Unless told otherwise, the pages are sized for this many requests at once. Others wait their turn.
-REQUESTS_AT_ONCE = 16
+# Unless told otherwise, the pages are sized for at most so many requests and tokens. Others wait their turn.
+REQUESTS_AT_ONCE, _TOKENS_AT_ONCE = 16, 65_536
 
 # A CPU gains nothing from longer chunks of a prompt, and each one holds up the other requests' next token.
 _CPU_BATCH_TOKENS = 1024
@@ -57,11 +57,11 @@ def start_batching(model: Any, generation_config: Any, options: Any, hints: Any)
     if options.max_batch_tokens is None and model.device.type == "cpu":
         options.max_batch_tokens = _CPU_BATCH_TOKENS
     if options.num_blocks is None and getattr(options, "num_sectors", None) is None:
-        requests = options.max_requests_per_batch or min(
-            getattr(hints, "num_requests", 0) or math.inf, REQUESTS_AT_ONCE
-        )
         longest = hints.max_prompt_length + hints.max_generated_length if hints and hints.max_generated_length else None
-        pages = math.ceil(min(longest or math.inf, _window(model.config)) / options.page_size)
+        tokens = min(longest or math.inf, _window(model.config))
+        at_once = min(REQUESTS_AT_ONCE, max(_TOKENS_AT_ONCE // tokens, 1))
+        requests = options.max_requests_per_batch or min(getattr(hints, "num_requests", 0) or math.inf, at_once)
+        pages = math.ceil(tokens / options.page_size)
         options.num_blocks, options.max_requests_per_batch = requests * pages, requests
         options.safety_margin = options.safety_margin or 0.0  # Every request has room.
     return Manager(model, settings, options, hints)
@@ -89,8 +89,8 @@ class Manager(ContinuousBatchingManager):
             check_prompt(config, input_ids)
             BlockRule.from_config(config, settings.get("num_sink_tokens"))
             if budget := config.reread_budget(settings.get("reread_tokens")):
-                short = shorten(ids := torch.tensor(input_ids), config, budget, settings.get("num_sink_tokens"))
-                input_ids, kwargs["num_sink_tokens"] = ids[short.columns].tolist(), short.pinned
+                short = shorten(torch.tensor(input_ids), config, budget, settings.get("num_sink_tokens"))
+                input_ids, kwargs["num_sink_tokens"] = short.ids.tolist(), short.pinned
         except ValueError as error:
             kwargs["refusal"] = str(error)
         return super().add_request(input_ids, *args, **kwargs)

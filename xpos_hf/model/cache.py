@@ -38,7 +38,7 @@ class XPosCache(Cache):
     # Of the model that filled the cache. One from an earlier release has only a sample of its weights.
     _fingerprint: Fingerprint | None = None
     _weights: Tensor | None = None
-    _most_columns: int | None = None  # That it can have at the end of the `generate()` call under way.
+    _slots_needed: int | None = None  # By the `generate()` call under way, if that is fewer than two wide blocks.
     _has_no_drafts = False  # Since it began to record, or was last cropped.
 
     def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
@@ -206,7 +206,8 @@ class XPosCache(Cache):
             # One token can always be taken back. So the loop that crops at every step, as on MPS, writes in place.
             recording = None if self._has_no_drafts and inputs.shape[1] == 1 else recording
             self._has_no_drafts = False
-        return history.replace(static_slots=self._static_slots(), recording=recording)
+        slots = (self._slots_needed or self._rule.max_keys) if self._static else 0
+        return history.replace(static_slots=slots, recording=recording)
 
     def check_sinks(self, config: XPosConfig, count: int) -> None:
         if BlockRule.from_config(config, count).sinks != self._rule.sinks:
@@ -268,26 +269,20 @@ class XPosCache(Cache):
         self._commit(*backup)
 
     def begin_generation(self, is_assistant: bool, most_columns: int | None = None) -> None:
-        self._generating, self._most_columns = True, most_columns
+        self._generating = True
+        if most_columns and is_wide(self._rule.size):  # Rounded up, so that few shapes are compiled.
+            self._slots_needed = min(most_columns + -most_columns % _STATIC_SLOTS_STEP, self._rule.max_keys)
         if is_assistant:
             self.crop(0)
             self.activate_past_recording()
             self._recording = "assistant"
 
     def end_generation(self, backup: Contents | None = None) -> None:
-        self._generating, self._most_columns = False, None
+        self._generating, self._slots_needed = False, None
         if backup is not None:
             self.restore(backup)
         if self._recording == "drafts":  # Transformers leaves it on, and a reused cache would grow without bound.
             self.deactivate_past_recording()
-
-    def _static_slots(self) -> int:
-        """Wide blocks get no more than the text can fill. That is rounded up, so that few shapes are compiled."""
-        if not self._static:
-            return 0
-        if self._most_columns is None or not is_wide(self._rule.size):
-            return self._rule.max_keys
-        return min(-(-self._most_columns // _STATIC_SLOTS_STEP) * _STATIC_SLOTS_STEP, self._rule.max_keys)
 
     def _check_consistent(self) -> None:
         if not self._is_consistent:

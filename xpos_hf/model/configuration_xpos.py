@@ -298,7 +298,7 @@ class XPosConfig(transformers.PreTrainedConfig):
 
     def _derive(self, names: Collection[str]) -> None:
         """Values that cannot work are left for `check_values`."""
-        fields = vars(self)
+        fields = self.__dict__
         sizes = self.hidden_size, self.num_attention_heads, self.training_length
         if all(type(size) is int and size > 0 for size in sizes):
             defaults = {

@@ -338,7 +338,7 @@ class Tiled(TileLayout):
 class BlockByBlock(TileLayout):
     """For wide blocks, whose masks would take gigabytes: each of the `Sequences` is a tile, and a call of its own.
 
-    A tile with as many queries as keys is plainly causal. In any other they stand in reverse, for `reversed_causal_bias`.
+    A square tile is plainly causal. In any other, the queries stand in reverse, for `reversed_causal_bias`.
     """
 
     def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan, found: Sequences, count: int) -> None:

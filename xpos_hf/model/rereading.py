@@ -1,10 +1,12 @@
-"""Rereading: the far passages that match a long prompt's end are read again beside it, as a short prompt.
+"""Rereading: the far passages that match a long prompt's question are read again beside it, as a short prompt.
 
 This is In-Context RALM (Ram et al., 2023, arXiv 2302.00083), with the prompt as the corpus and BM25 over token ids as
 the retriever. docs/rereading.md has the measurements behind the constants.
 """
 
+import math
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,32 +15,57 @@ from torch import Tensor
 from .cache import Contents, XPosCache
 from .configuration_xpos import XPosConfig
 from .positions import BlockRule, History
+from .questions import Line, PromptFormat, Ranking, Span, in_turns, likely_questions
 from .saving import FileContents
 
-Span = tuple[int, int]
-
-# The query is the prompt's last tokens, and their weight halves with each so many that follow.
+# A text that is to be continued is searched for by its last tokens, whose weight halves with each so many that follow.
 QUERY_TOKENS, HALF_LIFE = 32, 10
 
-# A window of two strides is scored. Its passage has these many more strides before it and after it.
-STRIDE, BEFORE, AFTER = 16, 1, 4
+# A window of two strides is scored. Its passage has so many more strides before it, and after it for a text's end or
+# for a question.
+STRIDE, BEFORE, AFTER, AFTER_AN_ANSWER = 16, 1, 4, 2
 
 # A window counts if it has this share of the best score. A small model confuses passages that are much alike.
 THRESHOLD = 0.8
 
-# So much of a block of recent text follows the passages. A model copies better from nearby, so less is kept if the
-# prompt ends in a quotation: so many tokens that stand just once before, and far back.
-RECENT, RECENT_IF_QUOTING, QUOTED_TOKENS = 1.0, 0.25, 6
+# The same for a question, which matches more loosely than a text's end does.
+QUESTION_THRESHOLD = 0.5
+
+# So many tokens of recent text follow the passages, or else a block. A model copies better from nearby, so only a share
+# of them is kept if the prompt ends in a quotation: so many tokens that stand just once before, and far back.
+RECENT_TOKENS, SHARE_IF_QUOTING, QUOTED_TOKENS = 1024, 0.25, 6
+
+# So many tokens are kept of each end of a long message, or else a quarter of a block.
+END_TOKENS = 128
 
 _BM25_K1 = 1.2
+
+# Columns of the prompt, or ids that are added.
+Part = Span | Tensor
 
 
 class ShortPrompt(NamedTuple):
     """What the model reads in place of a prompt."""
 
-    columns: Tensor  # Those of the sinks, the passages with the best last, and the recent text.
-    pinned: int  # How many of them are sinks.
+    ids: Tensor  # The opening, the passages with the best last, and the recent text.
+    columns: Tensor  # Where each stood in the prompt; -1 if it was added.
+    pinned: int  # How many of them are sinks: all but the recent text.
     passages: list[Span]  # Best first.
+
+
+class Outline(NamedTuple):
+    """What is kept of a long prompt before its passages and after them, and what is searched for."""
+
+    opening: list[Span]
+    recent: list[Span]
+    far_end: int
+    ending: Tensor | None  # Of a text that is to be continued.
+    questions: list[Span]
+    other_lines: list[Span]
+
+    @property
+    def is_chat(self) -> bool:
+        return self.ending is None
 
 
 def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = None) -> ShortPrompt:
@@ -46,41 +73,157 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
     size, sinks = config.attention_block_size, config.num_sink_tokens if sinks is None else sinks
     BlockRule.from_config(config, sinks)
     if not budget or len(ids) <= 2 * size:
-        return ShortPrompt(torch.arange(len(ids)), sinks, [])
+        return ShortPrompt(ids, torch.arange(len(ids)), sinks, [])
     if sinks == size:
         raise ValueError(f"Rereading pins its passages beside the sinks, but the {sinks} sinks fill a whole block.")
-    share = RECENT_IF_QUOTING if _ends_in_a_quotation(ids, size) else RECENT
-    far = sinks, len(ids) - min(max(int(share * size), QUERY_TOKENS), size)
-    passages = find_passages(ids, far, min(budget, size - sinks))
-    parts = [torch.arange(*span) for span in ((0, sinks), *reversed(passages), (far[1], len(ids)))]
-    return ShortPrompt(torch.cat(parts), sum(map(len, parts[:-1])), passages)
+    known = PromptFormat.parse(config.prompt_format) if config.prompt_format else None
+    outline = _chat_outline(ids, known, size, sinks, budget) if known else None
+    outline = outline or _text_outline(ids, known, size, sinks)
+    room = size - _length(outline.opening)
+    passages = find_passages(ids, outline, min(budget, room), known)
+
+    pinned, recent = _worded(outline, passages, known)
+    if _length(pinned) > size or _length(recent) > size:  # Small blocks have no room for words.
+        pinned, recent = _worded(outline, passages, None)
+    parts = [*pinned, *recent]
+    short = torch.cat([x if isinstance(x, Tensor) else ids[slice(*x)] for x in parts])
+    columns = torch.cat([torch.full_like(x, -1) if isinstance(x, Tensor) else torch.arange(*x) for x in parts])
+    return ShortPrompt(short, columns, _length(pinned), passages)
 
 
-def _ends_in_a_quotation(ids: Tensor, size: int) -> bool:
-    count = min(QUOTED_TOKENS, size)
+def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) -> tuple[list[Part], list[Part]]:
+    """The pinned parts and the recent ones. An empty line parts them, and in a chat the passages are quotations."""
+    if known is None:
+        return [*outline.opening, *reversed(passages)], [*outline.recent]
+
+    def apart(spans: list[Span]) -> list[Part]:
+        parts: list[Part] = [spans[0]]
+        for before, span in pairwise(spans):
+            parts += [span] if before[1] == span[0] else [known.gap, span]
+        return parts
+
+    if not outline.is_chat or not passages:
+        return [*apart([*outline.opening, *reversed(passages)]), known.gap], apart(outline.recent)
+    quotations = [part for span in reversed(passages) for part in (known.quote, span, known.quote, known.gap)]
+    return [*apart(outline.opening), known.gap, known.introduction, *quotations], apart(outline.recent)
+
+
+def recent_tokens(block_size: int) -> int:
+    return min(RECENT_TOKENS, block_size)
+
+
+def end_tokens(block_size: int) -> int:
+    return min(END_TOKENS, max(block_size // 4, 1))
+
+
+def _text_outline(ids: Tensor, known: PromptFormat | None, size: int, sinks: int) -> Outline:
+    """For a text that is to be continued. Without a format, its lines cannot be told, and only the sinks open it."""
+    recent = recent_tokens(size)
+    is_quoting = _ends_in_a_quotation(ids, recent)
+    start = len(ids) - min(max(int(recent * (SHARE_IF_QUOTING if is_quoting else 1)), QUERY_TOKENS), size)
+    ending = ids[start:][-QUERY_TOKENS:]
+    if known is None:
+        return Outline([(0, sinks)], [(start, len(ids))], start, ending, [], [])
+    head, _, lines = _ends_of(ids, known, (0, len(ids)), end_tokens(size))
+    found = ([], []) if is_quoting else likely_questions(lines)
+    return Outline([(0, max(head[1], sinks))], [(start, len(ids))], start, ending, *found)
+
+
+def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int, budget: int) -> Outline | None:
+    """The passages go into the user's first turn, and the recent text goes on from within a later one."""
+    if (turns := known.turns(ids)) is None:
+        return None
+    recent, count, first, last = recent_tokens(size), end_tokens(size), turns.starts[0], turns.starts[-1]
+    room = size - min(budget, size // 4)
+    first_head, _, _ = _ends_of(ids, known, (first, turns.first_closing), count)
+    if first <= room:
+        opening = [(0, max(min(first_head[1], room), sinks))]
+    else:  # The rest of so long a system prompt is searched.
+        opening = [(0, max(recent // 2, sinks))]
+        opening += [(turns.header, first)] * (_length(opening) + first - turns.header <= room)
+
+    if len(ids) - turns.closing > recent // 2:  # A long reply is under way.
+        return _text_outline(ids, known, size, sinks)._replace(opening=opening)
+    head, tail, lines = _ends_of(ids, known, (last, turns.closing), count)
+    questions, others = likely_questions(lines)
+    if len(ids) - last <= recent:
+        start = next(start for start in turns.starts if len(ids) - start <= recent)
+        return Outline(opening, [(start, len(ids))], start, None, questions, others)
+
+    # A small model goes on with whatever it read last. So only the question, and what follows it, follow the passages.
+    in_tail = [start for start, _ in questions or others[:1] if start >= tail[0]]
+    asked = min(in_tail, default=turns.closing)
+    before = [head] * (last != first or first > room) + [(tail[0], asked)] * (asked > tail[0])
+    after = [*questions[: not in_tail], (asked, len(ids))]
+    if _length(opening + before) > room:
+        before, after = [], before + after
+    return Outline(opening + before, after, tail[0], None, questions, others)
+
+
+def _ends_of(ids: Tensor, known: PromptFormat, message: Span, count: int) -> tuple[Span, Span, list[Line[Span]]]:
+    """Its first and its last `count` tokens, cut back to whole lines where there are any, and the lines in them."""
+    start, stop = message
+    if stop - start <= 2 * count:
+        return (start, min(start + count, stop)), message, known.lines(ids, start, stop)
+    first, last = known.lines(ids, start, start + count), known.lines(ids, stop - count, stop)
+    first, last = first[:-1] or first, last[1:] or last
+    head = start, min(first[-1].text[1] + 1, start + count) if first else start + count
+    return head, (last[0].text[0] if last else stop - count, stop), first + last
+
+
+def _length(parts: Iterable[Part]) -> int:
+    return sum(len(part) if isinstance(part, Tensor) else part[1] - part[0] for part in parts)
+
+
+def _ends_in_a_quotation(ids: Tensor, recent: int) -> bool:
+    count = min(QUOTED_TOKENS, recent)
     starts = (ids[:-1].unfold(0, count, 1) == ids[-count:]).all(dim=1).nonzero()
-    return len(starts) == 1 and int(starts) < len(ids) - size
+    return len(starts) == 1 and int(starts) < len(ids) - recent
 
 
-def find_passages(ids: Tensor, far: Span, budget: int) -> list[Span]:
-    """Those within `far` that best match the end of `ids`, best first, with at most `budget` tokens in all."""
-    stride, (start, stop) = min(max(budget // (BEFORE + 2 + AFTER), 1), STRIDE), far
-    count = -(-(stop - start) // stride)
+def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
+    """Those of the far text that match best, best first, with at most `budget` tokens in all."""
+    start, stop = outline.opening[0][1], outline.far_end
+    stride, far = min(max(budget // (BEFORE + 2 + AFTER), 1), STRIDE), ids.clone()
+    for span in (*outline.opening, *outline.recent):  # A question would find itself.
+        far[slice(*span)] = -1
+    texts = terms_of(far[start:stop])
+
+    def passage(window: int, after: int) -> Span:
+        first = start + max(window - BEFORE, 0) * stride
+        return first, min(start + (window + 2 + after) * stride, first + budget, stop)
+
+    def in_sentences(span: Span) -> Span:
+        """Each end moves to a sentence's border, if one is within a stride."""
+        assert known is not None
+        first, last = (known.nearest_border(ids, at, max(at - stride, start), min(at + stride, stop)) for at in span)
+        return (first, last) if 0 < last - first <= budget else span
+
+    def ranking(line: Span) -> Ranking:
+        windows, strength = ranking_of(window_scores(texts, ids[slice(*line)], stride, math.inf), line[1] - line[0])
+        return Ranking([in_sentences(passage(window, AFTER_AN_ANSWER)) for window in windows], strength)
+
+    rankings = list(map(ranking, outline.questions))
+    if outline.ending is not None:
+        windows = best_windows(window_scores(texts, outline.ending, stride, HALF_LIFE), THRESHOLD)
+        rankings.append(Ranking([passage(window, AFTER) for window in windows]))
+    candidates = in_turns(rankings, list(map(ranking, outline.other_lines)))
+    return merged(candidates, lambda span: span[1] - span[0], budget)
+
+
+def window_scores(texts: tuple[Tensor, Tensor], query_ids: Tensor, stride: int, half_life: float) -> Tensor:
+    """Of the window that begins at each stride. `texts` are the terms of the far text."""
+    count = -(-len(texts[0]) // stride)
     scores = torch.zeros(count, dtype=torch.float64)
-    for text, query in zip(terms_of(ids[start:stop]), terms_of(ids[stop:][-QUERY_TOKENS:]), strict=True):
+    for text, query in zip(texts, terms_of(query_ids), strict=True):
         terms, inverse = query.unique(return_inverse=True)
-        recency = 0.5 ** (torch.arange(len(query), dtype=torch.float64).flip(0) / HALF_LIFE)
+        recency = 0.5 ** (torch.arange(len(query), dtype=torch.float64).flip(0) / half_life)
         weights = scores.new_zeros(len(terms)).scatter_reduce(0, inverse, recency, "amax")
         hits = torch.isin(text, terms).nonzero()[:, 0]
         term, window = torch.searchsorted(terms, text[hits]), hits // stride
         is_later = window > 0  # Such a stride is also the second half of the window before.
         scores += bm25(torch.cat([term, term[is_later]]), torch.cat([window, window[is_later] - 1]), weights, count)
-
-    def passage(window: int) -> Span:
-        first = start + max(window - BEFORE, 0) * stride
-        return first, min(start + (window + 2 + AFTER) * stride, first + budget, stop)
-
-    return merged(map(passage, best_windows(scores, THRESHOLD)), lambda span: span[1] - span[0], budget)
+    return scores
 
 
 def terms_of(ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,6 +237,11 @@ def bm25(term: Tensor, window: Tensor, weights: Tensor, count: int) -> Tensor:
     term, window = pairs // count, pairs % count
     rarity = ((count + 1) / (term.bincount(minlength=len(weights)).double() + 0.5)).log()
     return weights.new_zeros(count).index_add(0, window, (weights * rarity)[term] * frequency / (frequency + _BM25_K1))
+
+
+def ranking_of(scores: Tensor, line_tokens: int) -> Ranking:
+    """A longer line matches more by chance."""
+    return Ranking(best_windows(scores, QUESTION_THRESHOLD), float(scores.max()) / math.sqrt(max(line_tokens, 1)))
 
 
 def best_windows(scores: Tensor, threshold: float, limit: int = 64) -> list[int]:
@@ -132,20 +280,20 @@ class RereadCache(XPosCache):
         rows, pinned, self.passages = [], [], []
         for row, real in zip(ids.cpu().long(), (mask.nonzero()[:, 0] for mask in is_real.cpu()), strict=True):
             short = shorten(row[real], config, budget, sinks)
-            rows += [real[short.columns]] * copies
+            rows += [short.ids] * copies
             pinned += [[short.pinned]] * copies
             self.passages.append([(int(real[start]), int(real[stop - 1]) + 1) for start, stop in short.passages])
         # A static cache has one shape, whatever was found.
         super().__init__(config, static, config.attention_block_size if static else max(pinned)[0])
-        self._columns = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        self._prompts = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         self._width, self._pinned = ids.shape[1], torch.tensor(pinned, device=ids.device)
         self._pins_fewer, self._has_ended = min(pinned)[0] < self.num_sink_tokens, False
 
     def first_inputs(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The short prompts and their mask, followed by any drafts that `ids` has after the prompts."""
-        columns, drafts = self._columns.to(ids.device), ids[:, self._width :]
-        mask = torch.cat([columns >= 0, torch.ones_like(drafts, dtype=torch.bool)], dim=1)
-        return torch.cat([ids.gather(1, columns.clamp(min=0)), drafts], dim=1), mask
+        prompts, drafts = self._prompts.to(ids), ids[:, self._width :]
+        mask = torch.cat([prompts >= 0, torch.ones_like(drafts, dtype=torch.bool)], dim=1)
+        return torch.cat([prompts.clamp(min=0), drafts], dim=1), mask
 
     def history_for(self, decoder: Any, inputs: Tensor) -> History:
         """The rule has one number of sinks. A row that pins fewer loses the others as they leave its two blocks."""
@@ -163,7 +311,7 @@ class RereadCache(XPosCache):
 
     def begin_generation(self, is_assistant: bool, most_columns: int | None = None) -> None:
         self._refuse_reuse()
-        super().begin_generation(is_assistant, most_columns and most_columns - self._width + self._columns.shape[1])
+        super().begin_generation(is_assistant, most_columns and most_columns - self._width + self._prompts.shape[1])
 
     def end_generation(self, backup: Contents | None = None) -> None:
         super().end_generation(backup)

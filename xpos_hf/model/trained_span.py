@@ -1,8 +1,8 @@
 """A new model's blocks, fitted to the rows that it is trained on.
 
-Blocks that are wider than half a row would show the model offsets that it never learnt. So it notes its longest row, and
-takes that for its `training_length` whenever it is not being trained. Training keeps the configured length, which a
-later row may yet fill.
+Blocks that are wider than half a row would show the model offsets that it never learnt. So it notes its longest row,
+and takes that for its `training_length` whenever it is not being trained. Training keeps the configured length, which
+a later row may yet fill.
 """
 
 import torch

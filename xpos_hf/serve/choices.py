@@ -64,7 +64,9 @@ class Chat(_Choices):
             if "reasoning_effort" not in str(service.tokenizer.chat_template):
                 raise Refusal("This model's chat template has no reasoning_effort.", "reasoning_effort")
             options = options | {"reasoning_effort": request.reasoning_effort}
-        prompt = service.prompts.of_chat(request.messages, service.tools_of(request), options, "messages")
+        prompt = service.prompts.of_chat(
+            request.messages, service.tools_of(request), options, "messages", request.scope
+        )
         field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
         top = request.top_logprobs if request.logprobs else None
         self.answer = service.answer(request, [prompt], (field, getattr(request, field)), request.n, top=top)

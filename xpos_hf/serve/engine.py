@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -32,6 +32,9 @@ _SCORED_AT_ONCE = 256
 
 # A template may word a prompt's last tokens differently in the next turn, so the cache is also kept before them.
 _REVISABLE_TOKENS, _WORTH_A_PASS = 16, 32
+
+# A place is for a cache of so many tokens. Wide blocks allow larger ones, which share as much again between them.
+_PLACE_TOKENS = 4096
 
 Finish = Literal["stop", "length"]
 
@@ -71,7 +74,7 @@ class Engine:
             _CHUNK_TOKENS if model.device.type == "cpu" else _ACCELERATOR_CHUNK_TOKENS,
             config.attention_block_size,
         )
-        self._chunk, self._prefixes = max(tokens // size, 1) * size, Prefixes(cache_bytes)
+        self._chunk, self._prefixes = tokens // size * size or tokens, Prefixes(cache_bytes)
         self._waiting, self._has_work, self._is_closed = deque[Job](), threading.Event(), False
         self._decoding: dict[Job, XPosCache] = {}
         self._reading: Job | None = None  # The one whose chunks are going through the model.
@@ -98,11 +101,33 @@ class Engine:
         while self._has_work.wait():
             self._has_work.clear()
             while (self._waiting or self._decoding) and not self._is_closed:
-                if self._waiting and (self._waiting[0].is_over or len(self._decoding) < self._places):
-                    self._start(self._waiting.popleft())
+                if job := self._next_job():
+                    self._waiting.remove(job)
+                    self._start(job)
                 self._step()
             if self._is_closed:
                 return
+
+    def _next_job(self) -> Job | None:
+        """The first that has room. While a large one waits for it, only small ones go by."""
+        is_blocked = False
+        for job in self._waiting.copy():
+            if job.is_over:
+                return job
+            if len(self._decoding) >= self._places:
+                return None
+            if not (size := self._large_size(job)):
+                return job
+            taken = sum(map(self._large_size, self._decoding))
+            is_blocked |= 0 < taken > self._places * _PLACE_TOKENS - size
+            if not is_blocked:
+                return job
+        return None
+
+    def _large_size(self, job: Job) -> int:
+        """The most tokens that its cache can come to hold; or 0 if a place has room for them."""
+        size = min(len(job.prompt) + job.max_tokens, job.sinks + 2 * self._model.config.attention_block_size)
+        return size if size > _PLACE_TOKENS else 0
 
     def _before_chunk(self) -> None:
         """A long prompt is one call, in which the model skips what it can. So the others are served from inside it."""
@@ -123,7 +148,7 @@ class Engine:
 
     def _is_short(self, job: Job) -> bool:
         found = None if job.scores_prompt else self._prefixes.longest((job.scope, job.sinks), job.prompt)
-        return len(job.prompt) - (len(found.tokens) if found else 0) <= _SHORT_TOKENS
+        return len(job.prompt) - (len(found.tokens) if found else 0) <= _SHORT_TOKENS and not self._large_size(job)
 
     def _start(self, job: Job) -> None:
         if job.is_over:
@@ -161,11 +186,18 @@ class Engine:
 
     def _step(self) -> None:
         self._decoding = {job: cache for job, cache in self._decoding.items() if not job.is_over}
-        if not (jobs := list(self._decoding)):
-            return
+        # A batch is as wide as its longest cache, so only those of like length go together.
+        batches = defaultdict[int, list[Job]](list)
+        for job, cache in self._decoding.items():
+            stored = min(cache.get_seq_length(), job.sinks + 2 * self._model.config.attention_block_size)
+            batches[(stored // _PLACE_TOKENS).bit_length()].append(job)
+        for jobs in batches.values():
+            self._step_together(jobs)
+
+    def _step_together(self, jobs: list[Job]) -> None:
         with self._failing(jobs):
             ids = torch.tensor([job.generated[-1:] for job in jobs], device=self._model.device)
-            caches = list(self._decoding.values())
+            caches = [self._decoding[job] for job in jobs]
             logits = self._model(ids, cache=caches[0] if len(jobs) == 1 else CacheRows(caches), logits_to_keep=1).logits
             for job, own in zip(jobs, logits[:, -1], strict=True):
                 with self._failing([job]):

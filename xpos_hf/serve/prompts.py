@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..chat.embeddings import Embedder
-from ..chat.prompts import sinks_to_pin, system_prompt_length
+from ..chat.memory import fits
+from ..chat.prompts import reread_budget, sinks_to_pin, system_prompt_length
 from ..data.chats import Chat
 from ..data.messages import Message, message_of
 from ..data.templates import ChatTemplate
 from ..data.tokenizing import encode
-from ..errors import first_line
+from ..errors import InputError, first_line
 from ..model.batching import check_prompt
 from ..model.rereading import shorten
 from .memories import Memories
@@ -36,7 +38,7 @@ class Prompt(NamedTuple):
 class Prompts:
     def __init__(self, config: Any, tokenizer: Any, max_tokens: int, users: int, embedder: Embedder | None) -> None:
         self._config, self._tokenizer, self._max_tokens = config, tokenizer, max_tokens
-        self._memories = Memories(users, embedder)
+        self._memories, self._budget = Memories(users, embedder), reread_budget(config)
         # A tokenizer fails if one thread switches its settings while another uses it. So each use has its own.
         self._for_search, self._for_template = copy.deepcopy(tokenizer), copy.deepcopy(tokenizer)
         encode(self._for_search, ["a"]), tokenizer("a")
@@ -46,20 +48,22 @@ class Prompts:
         tokenizer = self._tokenizer
         ids = tokenizer(given, verbose=False)["input_ids"] if isinstance(given, str) else given
         ids = ids or [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None and given == ""][:1]
-        tokens, budget = self._checked(ids, "prompt"), self._config.reread_tokens * may_reread
+        tokens, budget = self._checked(ids, "prompt"), self._budget * may_reread
         short = shorten(tokens, self._config, budget)
-        return Prompt(
-            tokens[short.columns], short.pinned, ids, given if isinstance(given, str) else tokenizer.decode(ids)
-        )
+        return Prompt(short.ids, short.pinned, ids, given if isinstance(given, str) else tokenizer.decode(ids))
 
-    def of_chat(self, given: list[Message], tools: list[Any], options: dict[str, Any], field: str) -> Prompt:
+    def of_chat(
+        self, given: list[Message], tools: list[Any], options: dict[str, Any], field: str, scope: Hashable
+    ) -> Prompt:
         """`field` is what the request calls its messages."""
         if not self._tokenizer.chat_template:
             raise Refusal("This model has no chat template. Use /v1/completions.", field)
         if refused := _NOT_TEMPLATE_VARIABLES & options.keys():
             raise Refusal(f"chat_template_kwargs cannot set {', '.join(sorted(refused))}.", "chat_template_kwargs")
         try:
-            return self._rendered(Chat([_message(x) for x in given], tools or None, 0, options), field)
+            return self._rendered(
+                given, Chat([_message(x, " ") for x in given], tools or None, 0, options), field, scope
+            )
         except Refusal:
             raise
         except (TemplateError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -70,7 +74,7 @@ class Prompts:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._for_template)
 
-    def _rendered(self, chat: Chat, field: str) -> Prompt:
+    def _rendered(self, given: list[Message], chat: Chat, field: str, scope: Hashable) -> Prompt:
         def tokens_of(messages: list[Message]) -> list[int]:
             text = self._template.render(chat, messages, as_prompt=True)
             return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -80,12 +84,16 @@ class Prompts:
             chat._replace(tools=None), messages, True
         ):
             raise Refusal("The field tools is refused: this model's chat template does not show them.", "tools")
-        if config.reread_tokens:
-            memory = self._memories.of(messages, config, self._for_search)
-            messages, _, quotations = memory.shorten(messages, (), lambda whole: len(tokens_of(whole)))
+        if self._budget and not fits(config, messages, (), lambda whole: len(tokens_of(whole))):
+            with self._memories.of(messages, scope, config, self._for_search) as memory:
+                # A part of a message may be its question, and so has a line of its own.
+                messages, _, quotations = memory.shorten([_message(x, "\n\n") for x in given], ())
         tokens = self._checked(ids := tokens_of(messages), field)
         length, size = system_prompt_length(tokens_of, messages, quotations), config.attention_block_size
-        sinks = min(length, size) if quotations else sinks_to_pin(config, length, bool(config.reread_tokens))
+        try:
+            sinks = min(length, size) if quotations else sinks_to_pin(config, length, bool(self._budget))
+        except InputError as error:
+            raise Refusal(str(error), field) from None
         return Prompt(tokens, sinks, ids)
 
     def _checked(self, ids: list[int], field: str) -> Tensor:
@@ -98,9 +106,9 @@ class Prompts:
         return torch.tensor(ids)
 
 
-def _message(given: Message) -> Message:
+def _message(given: Message, between_parts: str) -> Message:
     if isinstance(parts := given.get("content"), list):
         if others := [part["type"] for part in parts if part["type"] not in ("text", "input_text", "output_text")]:
             raise ValueError(f"this model reads only text, and no {others[0]}.")
-        given = given | {"content": " ".join(part["text"] for part in parts)}
+        given = given | {"content": between_parts.join(part["text"] for part in parts)}
     return message_of(given)

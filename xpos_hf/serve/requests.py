@@ -71,10 +71,14 @@ class Request(_Fields):
     top_p: float | None = Field(default=None, ge=0, le=1)
     seed: Seed | None = None
     generation_config: Json[Generation] | None = None
-    # Requests share their caches only if they agree in these.
+    # Requests share their caches and search indexes only if they agree in these.
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+
+    @property
+    def scope(self) -> tuple[str | None, ...]:
+        return self.user, self.safety_identifier, self.prompt_cache_key
 
 
 class ChoicesRequest(Request):

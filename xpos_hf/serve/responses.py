@@ -26,7 +26,7 @@ class Response:
             messages = _messages(request)
         except (KeyError, TypeError) as error:
             raise Refusal(f"An item of the field input is malformed: it needs {error}.", "input") from None
-        prompt = service.prompts.of_chat(messages, service.tools_of(request), {}, "input")
+        prompt = service.prompts.of_chat(messages, service.tools_of(request), {}, "input", request.scope)
         self.answer = service.answer(request, [prompt], ("max_output_tokens", request.max_output_tokens))
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"}
         self._items: list[Object] = []

@@ -9,10 +9,11 @@ import sys
 from typing import Any
 
 from ..chat.embeddings import embedder_for
+from ..chat.prompts import reread_budget
 from ..cpu.threads import release_cpu_threads
 from ..errors import InputError, first_line
 from ..model.batching import refusal
-from ..support.loading import load_config, load_for_inference, load_tokenizer, one_way_to_recall
+from ..support.loading import load_config, load_for_inference, load_tokenizer, override
 from ..support.signals import handling, stop
 from .engine import Engine
 from .prompts import Prompts
@@ -63,7 +64,7 @@ def serve(
 ) -> None:
     """Run until Ctrl-C. `loading` is for `load_for_inference`."""
     config = _checked_config(name, loading)
-    embedder = embedder_for(embeddings, config.reread_tokens)
+    embedder = embedder_for(embeddings, reread_budget(config))
     max_tokens = max_tokens or (_MAX_TOKENS if config.blockwise and not config.lookback_keys else _MAX_STORED_TOKENS)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -93,7 +94,7 @@ def _checked_config(name: str, loading: dict[str, Any]) -> Any:
     config = load_config(name)
     if config.model_type != "xpos":
         raise InputError(f"{name} is a {config.model_type} model. `xpos-hf convert` it, or use `transformers serve`.")
-    config.update({key: value for key, value in one_way_to_recall(loading).items() if key not in ("device", "dtype")})
+    override(config, {key: value for key, value in loading.items() if key not in ("device", "dtype")})
     try:
         config.check_values()
     except ValueError as error:

@@ -121,8 +121,7 @@ class Service:
         # The text leaves special tokens out, so a stop string that is one has to be found by its id.
         special = self.tokenizer.convert_tokens_to_ids([x for x in special_tokens(self.tokenizer) if x in stops])
         job = {"top": None, "scores_prompt": False, "eos": {*_listed(config.eos_token_id), *special}} | job
-        scope, seed = (request.user, request.safety_identifier, request.prompt_cache_key), request.seed
-        seed = own.seed if seed is None else seed
+        seed = own.seed if request.seed is None else request.seed
         penalties, style = (
             Penalties(choices.logit_bias, choices.frequency_penalty, choices.presence_penalty),
             Style(False, stops),
@@ -133,7 +132,7 @@ class Service:
         for prompt in prompts:
             for index in range(each):
                 sampler = Sampler(self._model, config, prompt.tokens, penalties, None if seed is None else seed + index)
-                one = Job(prompt.tokens, prompt.sinks, scope, sampler, max_tokens, **job)
+                one = Job(prompt.tokens, prompt.sinks, request.scope, sampler, max_tokens, **job)
                 replies.append(Reply(len(replies), one, prompt.given, self.tokenizer, style))
         return Answer(prompts, replies, each)
 

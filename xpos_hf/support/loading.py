@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from ..cpu import optimize
 from ..errors import InputError, first_line
 
-# What messages and cards suggest. docs/rereading.md has the measurements.
-_RECOMMENDED_REREAD = 512
+_OWN_SETTINGS = {"lookback_keys": "look-back", "reread_tokens": "rereading"}
+_OWN_SETTINGS |= dict.fromkeys(("prompt_blocks", "attention_block_size"), "blocks")
 
 # A tokenizer's own way of saying that it has no limit. It would cut or pad to any smaller number.
 UNLIMITED_LENGTH = int(1e30)
@@ -64,26 +64,25 @@ def load_tokenizer(name: StrPath) -> PreTrainedTokenizerBase:
 def load_model(name: StrPath, *, config: Any = None, dtype: Any = "auto", **overrides: Any) -> PreTrainedModel:
     """Any causal language model, on the CPU, with `overrides` set on its config and no weight left random."""
     config = copy.deepcopy(config or load_config(name))
-    for field, feature in (("lookback_keys", "look-back"), ("reread_tokens", "rereading"), ("prompt_blocks", "blocks")):
+    for field, feature in _OWN_SETTINGS.items():
         if overrides.get(field) is not None and config.model_type != "xpos":
             raise InputError(
                 f"{name} is a {config.model_type} model, and has no {feature}. `xpos-hf convert` it first."
             )
-    config.update(one_way_to_recall(overrides))
+    override(config, overrides)
     model, report = _load(AutoModelForCausalLM, "model", name, config=config, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the weights that this model needs, such as {missing[0]}.")
     return model
 
 
-def one_way_to_recall(overrides: dict[str, Any]) -> dict[str, Any]:
-    """Asking for look-back turns off a checkpoint's own rereading, and the other way round."""
-    is_asked = overrides.get("lookback_keys") or overrides.get("reread_tokens")
-    return {"lookback_keys": 0, "reread_tokens": 0} | overrides if is_asked else overrides
-
-
-def recommended_reread(config: Any) -> int:
-    return min(_RECOMMENDED_REREAD, -(-config.attention_block_size // 2))
+def override(config: Any, overrides: dict[str, Any]) -> None:
+    """A checkpoint's own look-back or rereading gives way to the other, and its rereading to smaller blocks."""
+    if overrides.get("lookback_keys") or overrides.get("reread_tokens"):
+        overrides = {"lookback_keys": 0, "reread_tokens": 0} | overrides
+    config.update(overrides)
+    if (size := overrides.get("attention_block_size")) and config.reread_tokens > size:
+        config.reread_tokens = overrides.get("reread_tokens", config.usual_reread_tokens)
 
 
 def load_for_inference(

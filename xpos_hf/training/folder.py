@@ -20,13 +20,14 @@ from ..support.manifest import MANIFEST, adopt, own_files, remove_files, write_m
 from . import checkpoints
 from .adamw import FORMAT_1_SETTINGS
 from .changes import Change, Continuation, with_change
-from .recipe import Recipe, load_recipe, set_or_remove, settings_of
+from .recipe import Recipe, load_recipe, set_or_remove, settings_of, shipped_recipes
 
 logger = logging.getLogger(__name__)
 
 # A run keeps the format that it began in. In format 1, a stream read its files in their order, and the shipped recipes
-# used AdamW. Up to format 2, a stream saved no place.
-_FORMAT = 3
+# used AdamW. Up to format 2, a stream saved no place. Up to format 3, the shipped recipes had the paper's scale
+# base, and the blocks did not follow the rows.
+_FORMAT = 4
 _BASE = "the weights to start from"
 
 # Settings that change the weights by rounding at most, and so may change when a run is resumed.
@@ -78,7 +79,8 @@ class RunFolder:
 
     def _compare(self, record: dict[str, Any]) -> tuple[Recipe, dict[str, Any], dict[str, Any]]:
         """Our recipe as the recorded run would have it, our identity with that, and the run's."""
-        recipe = _as_begun(self.recipe, record["identity"]) if record["format"] == 1 else self.recipe
+        recipe = _with_its_decay(self.recipe, record["identity"]) if record["format"] < 4 else self.recipe
+        recipe = _as_begun(recipe, record["identity"]) if record["format"] == 1 else recipe
         ours = self._identity(recipe)
         return recipe, ours, {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
 
@@ -201,6 +203,17 @@ def _as_begun(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
         if all(_identity_of(begun).get(key) == identity.get(key) for key in changed):
             return begun
     return recipe
+
+
+def _with_its_decay(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
+    """Take back the scale base that a shipped recipe now has, and give back the length that it had under --from."""
+    begun, model = copy.deepcopy(recipe), recipe.model
+    if "model.xpos_scale_base" not in identity and model.get("xpos_scale_base") == 2 * model.get("training_length", 0):
+        del begun.model["xpos_scale_base"]
+    shipped = {load_recipe(name).model.get("training_length") for name in shipped_recipes()}
+    if recipe.start_from and "training_length" not in model and identity.get("model.training_length", 0) in shipped:
+        begun.model["training_length"] = identity["model.training_length"]
+    return begun
 
 
 def _identity_of(recipe: Recipe) -> dict[str, Any]:

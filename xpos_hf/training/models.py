@@ -14,11 +14,14 @@ from ..data.templates import ChatTemplate
 from ..errors import InputError
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
+from ..model.trained_span import fit_to_rows
 from ..support.loading import load_config, load_model
 from ..support.model_files import weight_files
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_TUNING_ROW = 2048
 
 _SHAPE_FIELDS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -26,8 +29,11 @@ _SHAPE_FIELDS = (
 )
 
 
-def model_config(recipe: Recipe, output: Path) -> Any:
-    """Before the tokenizer has a say. It refuses a recipe that describes no model that could be trained."""
+def model_config(recipe: Recipe, output: Path, follows_rows: bool = True) -> Any:
+    """Before the tokenizer has a say. It refuses a recipe that describes no model that could be trained.
+
+    Without `follows_rows`, as in runs up to format 3, the blocks are those that the model or its checkpoint began with.
+    """
     if recipe.start_from is None and not recipe.model:
         raise InputError("The recipe describes no model. Give it a model section, or a checkpoint with --from.")
     if recipe.start_from is not None and Path(recipe.start_from).resolve().is_relative_to(output.resolve()):
@@ -38,7 +44,10 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         raise InputError("lora.rank must be 0, or positive with a checkpoint to tune: see --from.")
     try:
         if recipe.start_from is None:
-            return XPosConfig(**recipe.model)
+            config = XPosConfig(**recipe.model)
+            if follows_rows and recipe.data.row_length:
+                fit_to_rows(config, recipe.data.row_length)
+            return config
         config = load_config(recipe.start_from)
         if config.model_type != "xpos":
             raise InputError(f"{recipe.start_from} is a {config.model_type} model. Run `xpos-hf convert` on it first.")
@@ -50,6 +59,8 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         # A recipe's vocab_size is only what it asks of a new tokenizer.
         fields = {name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")}
         config._attn_implementation = fields.pop("attn_implementation", None)  # It has no public setter.
+        if not follows_rows:
+            config.settle("attention_block_size")
         config.update(fields)
         config.check_values()
         return config
@@ -57,12 +68,22 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         raise InputError(str(error)) from None
 
 
+def row_length_of(recipe: Recipe, config: Any, is_limited: bool = True) -> int:
+    """A checkpoint's own training length can be far more than a device has room to tune on."""
+    is_own = recipe.start_from is not None and "training_length" not in recipe.model
+    longest = _LONGEST_TUNING_ROW if is_own and is_limited else config.training_length
+    return recipe.data.row_length or min(config.training_length, longest)
+
+
 def build_model(recipe: Recipe, config: Any, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
     if recipe.start_from is not None:
         # Small updates vanish in 16-bit weights. Autocast keeps the arithmetic fast.
         return load_model(recipe.start_from, config=config, dtype=torch.float32)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
-    model = XPosForCausalLM(XPosConfig(**recipe.model | special | {"vocab_size": len(tokenizer)}))
+    config = copy.deepcopy(config)
+    config.update(special | {"vocab_size": len(tokenizer)})
+    model = XPosForCausalLM(config)
+    model.model.trained_span.close(config)  # The run knows its rows, and its plan has named the blocks.
     # Set afterwards, as an embedding never learns at its pad token, which here also ends documents.
     model.config.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id
     return model

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..hub.cards import Outcome, markdown_table
 from ..hub.model_index import Metric, Scores
+from ..hub.privacy import public_sources
 from . import costs
 from .plan import RunPlan
 from .progress import duration
@@ -17,11 +18,12 @@ def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], second
     run = {"Steps": f"{step:,}", "Tokens seen": f"{tokens:,}", "Hardware": costs.hardware(plan.args)}
     run |= {"Precision": costs.precision(plan.args), "Time": duration(seconds)}
     rows, scores = [], []
-    for source, share in zip(mixture.sources, mixture.shares, strict=True):
+    names = public_sources([source.name for source in mixture.sources])
+    for source, name, share in zip(mixture.sources, names, mixture.shares, strict=True):
         own = source.name if mixture.names else None
-        rows.append([source.name, f"{100 * share:.3g}%", len(source.validation), *with_errors(logged, own)])
-        metrics = [Metric(name, name.capitalize(), logged[metric_name(name, own)]) for name in ("loss", "perplexity")]
-        scores.append(Scores(source.name, "validation", metrics))
+        rows.append([name, f"{100 * share:.3g}%", len(source.validation), *with_errors(logged, own)])
+        metrics = [Metric(kind, kind.capitalize(), logged[metric_name(kind, own)]) for kind in ("loss", "perplexity")]
+        scores.append(Scores(name, "validation", metrics))
     if mixture.names:
         rows.append(["All, by share", "100%", len(mixture.validation_rows), *with_errors(logged)])
     header = ["Text", "Share", "Validation rows", "Validation loss", "Validation perplexity"]

@@ -27,6 +27,7 @@ class RunPlan:
     flops_per_token: float
     memory: float
     exercises: Exercises | None
+    block_size: int | None  # `None` under full attention.
 
     @classmethod
     def of(
@@ -40,7 +41,9 @@ class RunPlan:
     ) -> "RunPlan":
         counts = model.num_parameters(), model.num_parameters(only_trainable=True)
         memory = costs.expected_bytes(model, args, mixture.row_length, uses_muon)
-        return cls(args, mixture, batch, *counts, costs.flops_per_token(model, mixture.row_length), memory, exercises)
+        flops = costs.flops_per_token(model, mixture.row_length)
+        block_size = model.config.attention_block_size if model.config.blockwise else None
+        return cls(args, mixture, batch, *counts, flops, memory, exercises, block_size)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -71,6 +74,7 @@ class RunPlan:
         passes = f"{args.gradient_accumulation_steps} × {args.per_device_train_batch_size} rows of {length:,}"
         lines = [
             ("Parameters", f"{self.parameters:,}{trained}"),
+            ("Blocks", f"{self.block_size:,} tokens wide" if self.block_size else "none, under full attention"),
             ("Tokens", f"{self.tokens:,}, in {self.steps:,} steps of {self.batch.rows * length:,}"),
         ]
         about = "about " * mixture.streaming

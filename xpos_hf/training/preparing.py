@@ -27,7 +27,7 @@ from ..support.manifest import own_files, remove_files, scratch_of, staged, writ
 from ..support.terminal import console, progress_bar
 from ..support.workers import run_workers, usable_cores
 from .inputs import OpenSource, open_sources
-from .models import model_config
+from .models import model_config, row_length_of
 from .recipe import Recipe
 from .sources import Source, chosen_sources
 from .texts import Text, Texts
@@ -66,7 +66,7 @@ def prepare(
         model_config(recipe, output),
         open_sources(chosen_sources(source, recipe.data.sources), recipe.data),
     )
-    length = recipe.data.row_length or config.training_length
+    length = row_length_of(recipe, config)
     identity = _identity(recipe, config, length, sources)
     texts: list[Text] = []
     with _setting_up(output):
@@ -177,7 +177,7 @@ def _shards_in(folder: Path) -> list[Path]:
 def _packer(text: Text, tokenizer: Any, length: int, config: Any) -> Any:
     """Documents' lengths are always kept, so that a run can choose whether they see each other."""
     data = text.source.data
-    warns_below = config.training_length if data.separate_documents else None
+    warns_below = min(config.training_length, length) if data.separate_documents else None
     options = {"training_length": warns_below, "keep_special_tokens": data.keep_special_tokens}
     return packer_for(text.are_chats, tokenizer, length, **options)
 

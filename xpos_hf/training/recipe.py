@@ -13,7 +13,7 @@ import yaml
 from transformers import TrainingArguments
 
 from ..errors import InputError
-from ..model.configuration_xpos import XPosConfig
+from ..model.configuration_xpos import SYNONYMS, XPosConfig
 from ..support.loading import StrPath
 from .adamw import ADAMW_SETTINGS, rules_out_muon
 from .sources import parse_sources
@@ -35,6 +35,12 @@ _REPLACES = {
     "training.gradient_accumulation_steps": "tokens_per_step",
     "training.tokens_per_step": "gradient_accumulation_steps",
 }
+
+# What other trainers call our settings.
+_SYNONYMS = {other: f"model.{ours}" for other, ours in SYNONYMS.items()}
+_SYNONYMS |= {"lr": "training.learning_rate", "batch_size": "training.per_device_train_batch_size"}
+_SYNONYMS |= dict.fromkeys(("steps", "max_iters", "num_iterations"), "training.max_steps")
+_SYNONYMS |= {"epochs": "training.num_train_epochs"}
 
 _KEYWORD_FIELDS = (
     *("position_embedding_type", "hidden_act", "lr_scheduler_type", "optim"),
@@ -135,6 +141,8 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
         result.training.pop(_REPLACES[key], None)
     for key, value in (overrides or {}).items():
         _assign(result, key, value)
+    if str(recipe).lower() in shipped_recipes():
+        _follow_overrides(result, overridden)
     if rules_out_muon(result.training):
         for key, value in ADAMW_SETTINGS.get(str(recipe).lower(), {}).items():
             if key not in overridden:
@@ -147,6 +155,15 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
     if (result.data.copying_drill_steps or 0) < 0:
         raise InputError(f"data.copying_drill_steps must be at least 0; got {result.data.copying_drill_steps}.")
     return result
+
+
+def _follow_overrides(shipped: Recipe, overridden: set[str]) -> None:
+    """A shipped recipe's length and scale base are no choice of the user's. A checkpoint brings its own."""
+    if shipped.start_from is not None:
+        for key in {"model.training_length", "model.xpos_scale_base"} - overridden:
+            set_or_remove(shipped, key, None)
+    elif "xpos_scale_base" in shipped.model and "model.xpos_scale_base" not in overridden:
+        shipped.model["xpos_scale_base"] = 2 * shipped.model["training_length"]
 
 
 def settings_of(recipe: Recipe) -> dict[str, Any]:
@@ -210,14 +227,21 @@ def _flatten(document: Any) -> Iterator[tuple[str, Any]]:
             raise InputError(f"{key} must hold indented `name: value` lines; got {value!r}.")
 
 
+def _hint(key: str) -> str:
+    name = key.rpartition(".")[2]
+    by_name = {known.rpartition(".")[2]: known for known in reversed(_TYPES)}
+    if meant := by_name.get(name) or _SYNONYMS.get(name):
+        return f"Did you mean {meant}?"
+    nearest = difflib.get_close_matches(name, by_name, n=1)
+    return f"Did you mean {by_name[nearest[0]]}?" if nearest else "The keys are listed in docs/training.md."
+
+
 def _assign(recipe: Recipe, key: str, value: Any) -> None:
     key = normal_key(key)
     if key in _NOT_FOR_RECIPES:
         raise InputError(f"{key} cannot be set. {_NOT_FOR_RECIPES[key]}")
     if key not in _TYPES:
-        elsewhere = [known for known in _TYPES if known.split(".")[-1] == key.split(".")[-1]]
-        nearest = elsewhere or difflib.get_close_matches(key, _TYPES, n=1, cutoff=0)
-        raise InputError(f"{key} is not a known key. Did you mean {nearest[0]}?")
+        raise InputError(f"{key} is not a known key. {_hint(key)}")
     section, _, name = key.rpartition(".")
     target = getattr(recipe, section) if section else recipe
     fields = target if isinstance(target, dict) else vars(target)

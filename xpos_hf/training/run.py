@@ -14,11 +14,13 @@ from transformers import set_seed
 
 from ..errors import InputError, first_line
 from ..hub import cards
+from ..hub.privacy import public_sources
 from ..support.folders import locked
 from ..support.loading import StrPath, load_model, parse_dtype
 from ..support.manifest import scratch_of, staged
 from ..support.model_files import copy_legal_files
 from ..support.plots import plot_training
+from ..support.prompt_format import prompt_format_of
 from ..support.signals import StopRequest, stop
 from ..support.terminal import console, printable
 from . import costs
@@ -33,7 +35,15 @@ from .folder import RunFolder
 from .guard import Guard
 from .inputs import checksum_of_sources, open_sources
 from .mixing import Mixture
-from .models import base_checksum, build_model, merge_adapter, model_config, stop_at_end_of_turn, with_lora
+from .models import (
+    base_checksum,
+    build_model,
+    merge_adapter,
+    model_config,
+    row_length_of,
+    stop_at_end_of_turn,
+    with_lora,
+)
 from .muon import MuonFactory
 from .nodes import Nodes
 from .outcome import describe_outcome
@@ -104,8 +114,10 @@ class _Run:
         self.uploads: Uploads | None = None
         self._follow(recipe)
 
-    def _follow(self, recipe: Recipe) -> None:
-        self.recipe, self.config = recipe, model_config(recipe, self.output)
+    def _follow(self, recipe: Recipe, is_current: bool = True) -> None:
+        """A run that is not of the current format sizes its blocks and rows as it began to."""
+        self.recipe, self.config = recipe, model_config(recipe, self.output, is_current)
+        self.row_length = row_length_of(recipe, self.config, is_current)
         self.args = training_arguments(recipe, self.output)
 
     def run(self, overwrite: bool) -> dict[str, float]:
@@ -150,8 +162,8 @@ class _Run:
         """All up to the model and the plan. Returns the checkpoint to resume from."""
         require_same_recipe(self.recipe, self.sources)
         self.folder, self.texts, self.base, checkpoint = on_main(lambda: self._prepare(overwrite, writes))
-        if self.folder.recipe != self.recipe:
-            self._follow(self.folder.recipe)
+        if self.folder.recipe != self.recipe or self.folder.format < 4:
+            self._follow(self.folder.recipe, self.folder.format >= 4)
         require_same_files(self.recipe, [text.source for text in self.texts.texts], self.args.local_process_index == 0)
         self.nodes = Nodes.find(self.output, self.args, self.exits) if writes else Nodes(self.output)
         self.args.output_dir = str(self.nodes.folder)
@@ -164,6 +176,7 @@ class _Run:
             model = build_model(self.recipe, self.config, self.texts.tokenizer)
             if self.texts.teach_chats:
                 stop_at_end_of_turn(model, self.texts.tokenizer)
+                model.config.prompt_format = prompt_format_of(self.texts.tokenizer)
             dtype = parse_dtype(costs.precision(self.args)) or torch.float32
             row = mixture.validation_rows[0]["input_ids"]
             on_each(lambda: compare_with_cpu(model, row, self.args.device, dtype))
@@ -210,7 +223,9 @@ class _Run:
 
     def _pack(self) -> Mixture:
         """The first process goes ahead, since nodes may share a cache whose locks do not reach them all."""
-        pack = partial(self.texts.pack, self.config.training_length, data_seed(self.args), self.folder.format)
+        pack = partial(
+            self.texts.pack, self.row_length, self.config.training_length, data_seed(self.args), self.folder.format
+        )
         first = on_each(lambda: pack() if rank() == 0 else None)
         return on_each(lambda: first or pack())
 
@@ -264,9 +279,10 @@ class _Run:
             self._save_weights(trainer, scratch)
             if not self.args.should_save:
                 return metrics
-            by_source = {name: metric_name("loss", name) for name in names}
+            by_source = {x: metric_name("loss", name) for x, name in zip(public_sources(names), names, strict=True)}
             plot_training(history if best else state.log_history, scratch / "loss.png", by_source)
-            if (sample := trainer.sample()) is None:
+            # Left to itself, a model may quote its training text.
+            if (sample := trainer.sample() if self.recipe.card.prompt else "") is None:
                 with whole_weights(self.args):
                     sample = sample_text(load_model(scratch), self.texts.tokenizer, self.prompt)
             self._write_card(scratch, describe_outcome(self.plan, step, logged, trainer.speedometer.seconds, sample))

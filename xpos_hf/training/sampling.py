@@ -12,7 +12,7 @@ _NEW_TOKENS, _TEMPERATURE, _TOP_K = 32, 0.8, 40
 
 
 def sample_prompt(tokenizer: Any, given: str | None, is_chat: bool, row: list[int]) -> list[int]:
-    """By default the commonest word of a row, since a stretch of the text could be private, and cards are published."""
+    """By default the commonest word of a row, since a stretch of the text could be private, and logs are shared."""
     if is_chat:
         messages = [{"role": "user", "content": given or "Hello!"}]
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]

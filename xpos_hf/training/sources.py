@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InputError
-from ..hub.privacy import public_name
+from ..hub.privacy import short_name
 from ..support.loading import StrPath
 from .values import Unquoted, convert, normal_key
 
@@ -49,7 +49,7 @@ def name_of(source: dict[str, Any]) -> str:
     """A glob goes by its folder."""
     path = source["path"]
     folder = os.path.dirname(re.split(r"[*?[]", path)[0])
-    return public_name(
+    return short_name(
         os.path.join(os.curdir, folder) if re.search(r"[*?[]", path) and not os.path.exists(path) else path
     )
 

@@ -123,9 +123,9 @@ class Texts:
         has_chats = any(text.are_chats or text.source.data.keep_special_tokens for text in self.texts)
         return has_chats and bool(self.tokenizer.chat_template)
 
-    def pack(self, training_length: int, seed: int, run_format: int) -> Mixture:
+    def pack(self, length: int, training_length: int, seed: int, run_format: int) -> Mixture:
         data = self.texts[0].source.data  # A source has none of these settings for itself.
-        sources, length = [], data.row_length or training_length
+        sources, training_length = [], min(training_length, length)
         streaming = data.streaming and not self.texts[0].is_tokenized
         for index, text in enumerate(self.texts):
             if text.is_tokenized:

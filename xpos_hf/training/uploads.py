@@ -12,6 +12,7 @@ from ..hub.pushing import Repository, Upload, files_to_publish
 from ..support.manifest import own_files
 from ..support.model_files import weight_files
 from .checkpoints import step_of
+from .validation import is_of_one_source
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Uploads:
         except InputError as error:
             raise InputError(f"{error} The model is safe in {self._folder}: send it with `xpos-hf push`.") from error
         logger.info("Pushed to %s", self.repository.url)
+        self.repository.say_how_to_open()
 
     def _push_checkpoint(self, checkpoint: Path) -> None:
         try:
@@ -62,8 +64,11 @@ class Uploads:
 
 
 def _training_state(checkpoint: Path) -> Upload:
-    """All that a resume needs, without the paths in the pickled arguments and in the state."""
+    """All that a resume needs, without the pickled arguments, and without the state's paths and names of sources."""
     files: Upload = {name: checkpoint / name for name in own_files(checkpoint) if name != "training_args.bin"}
     state = json.loads((checkpoint / "trainer_state.json").read_bytes())
     state["best_model_checkpoint"] = state["best_model_checkpoint"] and Path(state["best_model_checkpoint"]).name
+    for entry in state["log_history"]:
+        for name in [name for name in entry if is_of_one_source(name)]:
+            del entry[name]
     return files | {"trainer_state.json": json.dumps(state, indent=2).encode()}

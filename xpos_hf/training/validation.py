@@ -1,6 +1,7 @@
 """A validation's figures, from each row's summed loss and its number of targets."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,10 @@ def validation_metrics(mixture: Mixture, rows: Any) -> dict[str, float]:
 def metric_name(figure: str, source: str | None = None) -> str:
     """In Trainer's log. Without a source, it is that of the whole mixture."""
     return f"eval_{figure}" if source is None else f"eval_{source}_{figure}"
+
+
+def is_of_one_source(metric: str) -> bool:
+    return bool(re.fullmatch(r"eval_.+_(loss|perplexity|loss_error)", metric, re.DOTALL))
 
 
 def _figures(source: str | None, loss: float, error: float | None) -> dict[str, float]:

@@ -18,7 +18,6 @@ class Settings(VerifyAndUpdateConfig):
         config.check_decay_fits(model_config.dtype)
         features = {
             "look-back": (config.lookback_keys, '{"lookback_keys": 0}'),
-            "rereading": (config.reread_tokens, '{"reread_tokens": 0}'),
             "full attention": (not config.blockwise, '{"blockwise": true}'),
             "retention": (config.retention_layers, None),
             "ALiBi": (config.position_embedding_type == "alibi", None),
@@ -27,8 +26,15 @@ class Settings(VerifyAndUpdateConfig):
             if is_on:
                 other_way = f", or turn it off with --hf-overrides '{override}'" if override else ""
                 raise ValueError(f"vLLM cannot run an xPos model with {name}. Use `xpos-hf serve`{other_way}.")
+        window = 2 * config.attention_block_size
         if model_config.original_max_model_len in (None, -1):
-            model_config.max_model_len = min(model_config.max_model_len, DEFAULT_MAX_MODEL_LEN)
+            default = window if config.reread_tokens else max(window, DEFAULT_MAX_MODEL_LEN)
+            model_config.max_model_len = min(model_config.max_model_len, default)
+        elif config.reread_tokens and model_config.max_model_len > window:
+            raise ValueError(
+                f"Past {window:,} tokens this model rereads, which vLLM cannot. Lower --max-model-len, or use `xpos-hf "
+                "serve`. Or, to let it forget the far text, pass --hf-overrides '{\"reread_tokens\": 0}'."
+            )
 
     @staticmethod
     def verify_and_update_config(vllm_config: Any) -> None:

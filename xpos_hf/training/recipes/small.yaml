@@ -7,6 +7,7 @@ model:
   num_attention_heads: 12
   tie_word_embeddings: true
   training_length: 1024
+  xpos_scale_base: 2048  # Twice the training length, which recalls more than the paper's half.
   qk_norm: true
 training:
   max_steps: 5000

@@ -7,6 +7,7 @@ model:
   num_attention_heads: 4
   tie_word_embeddings: true
   training_length: 256
+  xpos_scale_base: 512  # Twice the training length, which recalls more than the paper's half.
   qk_norm: true
   retention_layers: [0, 2]
 data:

@@ -1,5 +1,5 @@
 # A short tuning of all weights after `xpos-hf convert`. Give the checkpoint with --from.
-# Rows are longer than two blocks, so that training meets block borders and displaced sinks.
+# Under blocks of up to 1,024, these rows meet block borders and displaced sinks.
 data:
   row_length: 4096
   validation_tokens: 32_768

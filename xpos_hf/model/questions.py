@@ -1,0 +1,137 @@
+"""Where a long prompt's question may stand: before its document, after it, or before a closing instruction.
+
+`generate()` has no tokenizer. What it needs to know of one is saved in the config, as its `prompt_format`.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise, zip_longest
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+Span = tuple[int, int]
+Text = TypeVar("Text")
+
+# At each end of a message, so many lines may be a question by their question mark; and the outermost without one.
+_NEAR_LINES, _FIRST_LINES, _LAST_LINES = 8, 2, 3
+
+# A line of more tokens is cut into its sentences.
+_LONGEST_LINE = 48
+
+# A line without a question mark starts so many turns late.
+_HEAD_START = 1
+
+
+class Line(NamedTuple, Generic[Text]):
+    """A short line, or a sentence of a long one. Its `text` is a string, or a span of columns."""
+
+    text: Text
+    has_mark: bool
+    stands_alone: bool
+
+
+def likely_questions(lines: Sequence[Line[Text]]) -> tuple[list[Text], list[Text]]:
+    """Of a message's lines: those near an end that close with a question mark, and the other outermost ones."""
+
+    def outermost(first: int, last: int) -> list[Line[Text]]:
+        pairs = zip_longest(lines[::-1][:last], lines[:first])
+        return list(dict.fromkeys(line for pair in pairs for line in pair if line is not None))
+
+    marked = [line for line in outermost(_NEAR_LINES, _NEAR_LINES) if line.has_mark]
+    # One within a paragraph is more likely the document's own.
+    questions = [line for line in marked if line.stands_alone] or marked
+    others = [line for line in outermost(_FIRST_LINES, _LAST_LINES) if line not in questions]
+    return [line.text for line in questions], [line.text for line in others]
+
+
+class Ranking(NamedTuple):
+    """What a line found, best first, and how well the best matches for a line of that length."""
+
+    found: list[Any]
+    strength: float = 1.0
+
+
+def in_turns(of_questions: Sequence[Ranking], of_others: Sequence[Ranking] = ()) -> list[Any]:
+    """One ranking from those of several lines. Of lines without a question mark, the stronger get more turns."""
+    turns = [(float(rank), found) for ranking in of_questions for rank, found in enumerate(ranking.found)]
+    strongest = max((ranking.strength for ranking in of_others), default=1)
+    for ranking in of_others:
+        for rank, found in enumerate(ranking.found):
+            turns.append((_HEAD_START + (rank + 1) * math.sqrt(strongest / ranking.strength), found))
+    return [found for _, found in sorted(turns, key=lambda turn: turn[0])]
+
+
+class Turns(NamedTuple):
+    """Columns of a chat's prompt."""
+
+    header: int  # Where the template's tokens before the user's first words begin.
+    starts: list[int]  # Of the user's words in each turn. A turn ends where the model is asked to reply.
+    first_closing: int  # Where the words of the first turn end, and those of the last.
+    closing: int
+
+
+class PromptFormat(NamedTuple):
+    """Token ids. The first three are sets, and the others sequences, which are empty where there are none."""
+
+    line_ends: Tensor  # With the special tokens.
+    sentence_ends: Tensor
+    question_marks: Tensor
+    gap: Tensor  # An empty line.
+    introduction: Tensor  # To a chat's passages, each of which stands between two of the next.
+    quote: Tensor
+    before_user: Tensor
+    after_user: Tensor  # Up to the reply.
+    after_system: Tensor  # For a template that puts the system prompt inside the user's first turn.
+
+    @classmethod
+    def parse(cls, saved: dict[str, str]) -> "PromptFormat":
+        """Each is saved as one line of numbers, which keeps `config.json` short."""
+        return cls(*(torch.tensor([int(x) for x in saved.get(name, "").split()]).long() for name in cls._fields))
+
+    def turns(self, ids: Tensor) -> Turns | None:
+        """`None` if the template did not make this prompt."""
+        if not len(closings := _occurrences(ids, self.after_user)):
+            return None
+        headers = _occurrences(ids, self.before_user)
+        firsts = _occurrences(ids[: closings[0]], self.after_system)
+        marker = self.after_system if len(firsts) else self.before_user
+        if not len(firsts := firsts if len(firsts) else headers[headers < closings[0]]):
+            header = start = 0
+        else:
+            header, start = int(firsts[0]), int(firsts[0]) + len(marker)
+        later = torch.searchsorted(headers, closings[:-1])
+        later = headers[later[later < len(headers)]] + len(self.before_user)
+        starts = [start, *later[later <= closings[-1]].unique().tolist()]
+        return Turns(header, starts, int(closings[0]), int(closings[-1]))
+
+    def nearest_border(self, ids: Tensor, column: int, start: int, stop: int) -> int:
+        """The column between these that follows the end of a sentence or a line; or else `column` itself."""
+        ends = torch.isin(ids[start:stop], torch.cat([self.sentence_ends, self.line_ends])).nonzero()[:, 0]
+        return min((ends + start + 1).tolist(), key=lambda border: abs(border - column), default=column)
+
+    def lines(self, ids: Tensor, start: int, stop: int) -> list[Line[Span]]:
+        """Those between these columns, without the template's tokens."""
+        ids = ids[start:stop]
+        is_break = torch.isin(ids, self.line_ends)
+        for at in _occurrences(ids, self.before_user).tolist():
+            is_break[at : at + len(self.before_user)] = True
+        is_mark = torch.isin(ids, self.question_marks).tolist()
+        lines = []
+        for before, last in pairwise([-1, *is_break.nonzero()[:, 0].tolist(), len(ids)]):
+            first, cuts = before + 1, []
+            is_whole = last - first <= _LONGEST_LINE
+            if not is_whole:
+                cuts = (torch.isin(ids[first:last], self.sentence_ends).nonzero()[:, 0] + first + 1).tolist()
+            for a, b in pairwise([first, *cuts, last]):
+                if b - a > 1:  # A question mark may share its token with the line's end.
+                    lines.append(Line((start + a, start + b), any(is_mark[b - 1 : b + 1]), is_whole))
+        return lines
+
+
+def _occurrences(ids: Tensor, marker: Tensor) -> Tensor:
+    if not 0 < len(marker) <= len(ids):
+        return ids[:0]
+    starts = (ids[: len(ids) - len(marker) + 1] == marker[0]).nonzero()[:, 0]
+    return starts[(ids[starts[:, None] + torch.arange(len(marker))] == marker).all(dim=1)]
