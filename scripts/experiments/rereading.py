@@ -25,7 +25,7 @@ from xpos_hf.evaluation.perplexity import Sample
 from xpos_hf.evaluation.retrieval import SHORTEST, Retrieval, mean_and_error
 from xpos_hf.evaluation.scoring import cross_entropy, reread_logits, token_losses
 from xpos_hf.hub.cards import markdown_table
-from xpos_hf.model import rereading
+from xpos_hf.model import outline, rereading
 
 from ..measuring import first_token, peak_mib, seconds, step_seconds, take_turns
 from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
@@ -97,7 +97,7 @@ def tune(study: Study) -> str:
     for recent, quoting, threshold in SETTINGS:
         name = f"recent{recent}-{quoting}-threshold{threshold}"
         constants: dict[str, Any] = {"RECENT_TOKENS": int(recent * study.unit), "SHARE_IF_QUOTING": quoting / recent}
-        with mock.patch.multiple(rereading, **constants, THRESHOLD=threshold):
+        with mock.patch.multiple(outline, **constants), mock.patch.object(rereading, "THRESHOLD", threshold):
             cells = retrieve(study, f"tune-{name}", study.rereading, texts, length)
             changes = [ours - alone for alone, ours in text_losses(study, name, "validation", texts[:4], 4)]
         sizes = [f"{share * study.unit:.0f}" for share in (recent, quoting)]

@@ -13,7 +13,7 @@ from helpers import CHAT_TEMPLATE, assert_close, error, random_ids, sentences
 from xpos_hf import XPosConfig, XPosForCausalLM
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 # What makes an example take seconds. All else runs as it is printed.
 SMALLER = {"max_steps=1000": "max_steps=3, use_cpu=True", "4096": "1100", "1024": "200"}
@@ -27,7 +27,7 @@ def examples(page):
 def run_examples(trained, tmp_path, monkeypatch):
     """Runs a page's examples in order, where the folders that the pages speak of exist. Returns their variables."""
     monkeypatch.chdir(tmp_path)
-    for name in ("xpos-demo", "my-model", "my-chat-model", "smol-xpos"):
+    for name in ("xpos-demo", "my-model", "my-chat-model", "smol-xpos", "HuggingFaceTB/SmolLM2-135M"):
         shutil.copytree(trained, name)
     Path("my-chat-model/chat_template.jinja").write_text(CHAT_TEMPLATE)
     Path("book.txt").write_text(sentences(1, words=4200)[0], encoding="utf-8")
@@ -86,6 +86,7 @@ def quantizes_and_exports(logits, **_):
 
 
 def learns_and_saves(trainer, **_):
+    assert saved("my-first-model").config.attention_block_size == 64
     assert trainer.evaluate()["eval_loss"] < 5.6
     assert torch.equal(saved().lm_head.weight, trainer.model.lm_head.weight)
 

@@ -1,6 +1,7 @@
 """A converted model finds a long prompt's question wherever it stands, with any template, and keeps the opening."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 from xpos_hf import XPosConfig
 from xpos_hf.convert import convert
 from xpos_hf.data import train_tokenizer
+from xpos_hf.model import outline
 from xpos_hf.model.rereading import shorten
 from xpos_hf.support.prompt_format import prompt_format_of
 
@@ -172,3 +174,15 @@ print(write.tokenizer.decode(read))"""
     read = python("-c", code, cwd=tmp_path, env={"HF_HOME": str(tmp_path / "home")}).stdout
     assert FACT in read
     assert len(read) < len(BOOK) / 4
+
+
+def test_a_last_turn_within_a_block_is_kept_whole(words):
+    message = "\n".join([*FILLER[:25], QUESTION])
+    with mock.patch.object(outline, "RECENT_TOKENS", 64):
+        _, recent, passages, _ = shortened(words, BOOK, "Yes.", message)
+    assert (message in recent, FACT in passages[0]) == (True, True)
+
+
+def test_a_checkpoint_without_a_format_keeps_its_sinks_and_a_whole_block():
+    short = shorten(torch.arange(9000), XPosConfig(training_length=8192, num_sink_tokens=4), 512)
+    assert short.columns.tolist() == [*range(4), *range(9000 - 4096, 9000)]

@@ -16,7 +16,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, pipeline
 
 from xpos_hf import XPosCache, XPosForCausalLM
 from xpos_hf.model import rereading
-from xpos_hf.model.rereading import Outline, find_passages, shorten
+from xpos_hf.model.outline import QUERY_TOKENS, Outline
+from xpos_hf.model.rereading import find_passages, shorten
 
 VARIANTS = {
     "xpos": {},
@@ -52,7 +53,7 @@ def on_the_short_prompt(model, prompt, count=40, sinks=None, **options):
 
 def slow_scores(ids, start, stop, stride):
     """BM25 of each window, one term at a time."""
-    scores, query, firsts = Counter(), ids[stop:][-rereading.QUERY_TOKENS :], range(start, stop, stride)
+    scores, query, firsts = Counter(), ids[stop:][-QUERY_TOKENS:], range(start, stop, stride)
     for size in (1, 2):
         terms = [tuple(query[at : at + size]) for at in range(len(query) - size + 1)]
         weights = {term: 0.5 ** ((len(terms) - 1 - at) / rereading.HALF_LIFE) for at, term in enumerate(terms)}
@@ -88,7 +89,7 @@ def test_the_finder_against_a_slow_twin(seed, vocabulary, length, budget):
     ids = torch.randint(vocabulary, (start + length + recent,), generator=torch.Generator().manual_seed(seed))
     with mock.patch.object(rereading, "best_windows", wraps=rereading.best_windows) as ranking:
         stop = start + length
-        ending = ids[stop:][-rereading.QUERY_TOKENS :]
+        ending = ids[stop:][-QUERY_TOKENS:]
         passages = find_passages(ids, Outline([(0, start)], [(stop, len(ids))], stop, ending, [], []), budget)
     stride = min(max(budget // (rereading.BEFORE + 2 + rereading.AFTER), 1), rereading.STRIDE)
     scores = ranking.call_args.args[0].tolist()  # Rounding may order equal scores either way, so the twin ranks these.

@@ -129,3 +129,16 @@ def test_a_failed_step_after_the_keys_have_moved_leaves_the_cache_right(length):
         model(ids[:, -1:], cache=cache)
     cache.crop(-1)
     assert_close(model(ids[:, length - 1 :], cache=cache).logits, model(ids).logits[:, length - 1 :])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4, 65_536])
+def test_an_exported_graph_follows_its_input_too(size):
+    model, length = tiny_model(training_length=2 * size, num_sink_tokens=1), torch.export.Dim("n", min=2, max=10**6)
+    with as_if_wide():
+        exported = torch.export.export(model, (random_ids(1, 6),), dynamic_shapes=({1: length},)).module()
+    for width in (2, 4, 9, 70):
+        with KernelLog() as log:
+            logits = exported(random_ids(1, width)).logits
+        assert_close(logits, model(random_ids(1, width)).logits)
+        assert log.largest < 65_536

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..data.tokenizing import encode
+from ..model.outline import end_tokens, recent_tokens
 from ..model.questions import Span
-from ..model.rereading import end_tokens, recent_tokens
 from ..support.prompt_format import INTRODUCTION
 from .documents import Document, with_documents
 from .embeddings import Embedder

@@ -21,7 +21,7 @@ from .attention_kernels import (
     varlen_kernel,
     without_autocast,
 )
-from .compat import is_exporting
+from .compat import is_exporting, symbolic_int
 from .lookback import Fetched
 from .planning import Plan, Visibility, is_free_to_read, is_wide, true_without_sync
 from .positions import Positions
@@ -274,7 +274,7 @@ class Tiled(TileLayout):
         self._keys, self._key_order, key_position = sorted_by_position(self.keys)
 
         self._tile = is_first.flatten().cumsum(0).view_as(is_first) - 1
-        self._width = _at_most(rule.size, queries.width)
+        self._width = _at_most(rule.size, queries.width, rule.size)
         output_index = self._tile * self._width + rank * self._queries.is_real
         self._output_index = torch.empty_like(output_index).scatter(1, self._query_order, output_index)
 
@@ -287,7 +287,7 @@ class Tiled(TileLayout):
         if rule.blockwise:
             at_once = max(1, _SCORES_AT_ONCE // (len(encoding.alibi_slope) * rule.size * rule.max_keys))
             groups = [self._starts] if plan.looks_back is None else self._starts.split(at_once)
-            key_width = _at_most(2 * rule.size, self.keys.width)
+            key_width = _at_most(2 * rule.size, self.keys.width, rule.size)
             key_width += -(key_width + rule.sinks) % _MASK_ALIGNMENT
             self._groups = [self._build(starts, key_width) for starts in groups]
         elif is_exporting():
@@ -458,8 +458,11 @@ def _strips(queries: Positions, keys: Positions) -> tuple[tuple[slice, slice], .
     return tuple(strips)
 
 
-def _at_most(limit: int, width: int) -> int:
-    return limit if is_exporting() else min(limit, width)
+def _at_most(limit: int, width: int, block_size: int) -> int:
+    """An exported graph may not compare a length with a limit. But it can take a size from a tensor."""
+    if not is_exporting():
+        return min(limit, width)
+    return symbolic_int(torch.scalar_tensor(width, dtype=torch.long).clamp(max=limit)) if is_wide(block_size) else limit
 
 
 def _pick(states: Tensor, index: Tensor | None) -> Tensor:

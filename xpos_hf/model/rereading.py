@@ -14,12 +14,13 @@ from torch import Tensor
 
 from .cache import Contents, XPosCache
 from .configuration_xpos import XPosConfig
+from .outline import Outline, Part, length_of, outline_of
 from .positions import BlockRule, History
-from .questions import Line, PromptFormat, Ranking, Span, in_turns, likely_questions
+from .questions import PromptFormat, Ranking, Span, in_turns
 from .saving import FileContents
 
-# A text that is to be continued is searched for by its last tokens, whose weight halves with each so many that follow.
-QUERY_TOKENS, HALF_LIFE = 32, 10
+# The weight of one of a text's last tokens halves with each so many that follow.
+HALF_LIFE = 10
 
 # A window of two strides is scored. Its passage has so many more strides before it, and after it for a text's end or
 # for a question.
@@ -31,17 +32,7 @@ THRESHOLD = 0.8
 # The same for a question, which matches more loosely than a text's end does.
 QUESTION_THRESHOLD = 0.5
 
-# So many tokens of recent text follow the passages, or else a block. A model copies better from nearby, so only a share
-# of them is kept if the prompt ends in a quotation: so many tokens that stand just once before, and far back.
-RECENT_TOKENS, SHARE_IF_QUOTING, QUOTED_TOKENS = 1024, 0.25, 6
-
-# So many tokens are kept of each end of a long message, or else a quarter of a block.
-END_TOKENS = 128
-
 _BM25_K1 = 1.2
-
-# Columns of the prompt, or ids that are added.
-Part = Span | Tensor
 
 
 class ShortPrompt(NamedTuple):
@@ -53,21 +44,6 @@ class ShortPrompt(NamedTuple):
     passages: list[Span]  # Best first.
 
 
-class Outline(NamedTuple):
-    """What is kept of a long prompt before its passages and after them, and what is searched for."""
-
-    opening: list[Span]
-    recent: list[Span]
-    far_end: int
-    ending: Tensor | None  # Of a text that is to be continued.
-    questions: list[Span]
-    other_lines: list[Span]
-
-    @property
-    def is_chat(self) -> bool:
-        return self.ending is None
-
-
 def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = None) -> ShortPrompt:
     """Of one row without padding, on the CPU. A prompt within two blocks is left as it is."""
     size, sinks = config.attention_block_size, config.num_sink_tokens if sinks is None else sinks
@@ -77,18 +53,17 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
     if sinks == size:
         raise ValueError(f"Rereading pins its passages beside the sinks, but the {sinks} sinks fill a whole block.")
     known = PromptFormat.parse(config.prompt_format) if config.prompt_format else None
-    outline = _chat_outline(ids, known, size, sinks, budget) if known else None
-    outline = outline or _text_outline(ids, known, size, sinks)
-    room = size - _length(outline.opening)
+    outline = outline_of(ids, known, size, sinks, budget)
+    room = size - length_of(outline.opening)
     passages = find_passages(ids, outline, min(budget, room), known)
 
     pinned, recent = _worded(outline, passages, known)
-    if _length(pinned) > size or _length(recent) > size:  # Small blocks have no room for words.
+    if length_of(pinned) > size or length_of(recent) > size:  # Small blocks have no room for words.
         pinned, recent = _worded(outline, passages, None)
     parts = [*pinned, *recent]
     short = torch.cat([x if isinstance(x, Tensor) else ids[slice(*x)] for x in parts])
     columns = torch.cat([torch.full_like(x, -1) if isinstance(x, Tensor) else torch.arange(*x) for x in parts])
-    return ShortPrompt(short, columns, _length(pinned), passages)
+    return ShortPrompt(short, columns, length_of(pinned), passages)
 
 
 def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) -> tuple[list[Part], list[Part]]:
@@ -106,79 +81,6 @@ def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) 
         return [*apart([*outline.opening, *reversed(passages)]), known.gap], apart(outline.recent)
     quotations = [part for span in reversed(passages) for part in (known.quote, span, known.quote, known.gap)]
     return [*apart(outline.opening), known.gap, known.introduction, *quotations], apart(outline.recent)
-
-
-def recent_tokens(block_size: int) -> int:
-    return min(RECENT_TOKENS, block_size)
-
-
-def end_tokens(block_size: int) -> int:
-    return min(END_TOKENS, max(block_size // 4, 1))
-
-
-def _text_outline(ids: Tensor, known: PromptFormat | None, size: int, sinks: int) -> Outline:
-    """For a text that is to be continued. Without a format, its lines cannot be told, and only the sinks open it."""
-    recent = recent_tokens(size)
-    is_quoting = _ends_in_a_quotation(ids, recent)
-    start = len(ids) - min(max(int(recent * (SHARE_IF_QUOTING if is_quoting else 1)), QUERY_TOKENS), size)
-    ending = ids[start:][-QUERY_TOKENS:]
-    if known is None:
-        return Outline([(0, sinks)], [(start, len(ids))], start, ending, [], [])
-    head, _, lines = _ends_of(ids, known, (0, len(ids)), end_tokens(size))
-    found = ([], []) if is_quoting else likely_questions(lines)
-    return Outline([(0, max(head[1], sinks))], [(start, len(ids))], start, ending, *found)
-
-
-def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int, budget: int) -> Outline | None:
-    """The passages go into the user's first turn, and the recent text goes on from within a later one."""
-    if (turns := known.turns(ids)) is None:
-        return None
-    recent, count, first, last = recent_tokens(size), end_tokens(size), turns.starts[0], turns.starts[-1]
-    room = size - min(budget, size // 4)
-    first_head, _, _ = _ends_of(ids, known, (first, turns.first_closing), count)
-    if first <= room:
-        opening = [(0, max(min(first_head[1], room), sinks))]
-    else:  # The rest of so long a system prompt is searched.
-        opening = [(0, max(recent // 2, sinks))]
-        opening += [(turns.header, first)] * (_length(opening) + first - turns.header <= room)
-
-    if len(ids) - turns.closing > recent // 2:  # A long reply is under way.
-        return _text_outline(ids, known, size, sinks)._replace(opening=opening)
-    head, tail, lines = _ends_of(ids, known, (last, turns.closing), count)
-    questions, others = likely_questions(lines)
-    if len(ids) - last <= recent:
-        start = next(start for start in turns.starts if len(ids) - start <= recent)
-        return Outline(opening, [(start, len(ids))], start, None, questions, others)
-
-    # A small model goes on with whatever it read last. So only the question, and what follows it, follow the passages.
-    in_tail = [start for start, _ in questions or others[:1] if start >= tail[0]]
-    asked = min(in_tail, default=turns.closing)
-    before = [head] * (last != first or first > room) + [(tail[0], asked)] * (asked > tail[0])
-    after = [*questions[: not in_tail], (asked, len(ids))]
-    if _length(opening + before) > room:
-        before, after = [], before + after
-    return Outline(opening + before, after, tail[0], None, questions, others)
-
-
-def _ends_of(ids: Tensor, known: PromptFormat, message: Span, count: int) -> tuple[Span, Span, list[Line[Span]]]:
-    """Its first and its last `count` tokens, cut back to whole lines where there are any, and the lines in them."""
-    start, stop = message
-    if stop - start <= 2 * count:
-        return (start, min(start + count, stop)), message, known.lines(ids, start, stop)
-    first, last = known.lines(ids, start, start + count), known.lines(ids, stop - count, stop)
-    first, last = first[:-1] or first, last[1:] or last
-    head = start, min(first[-1].text[1] + 1, start + count) if first else start + count
-    return head, (last[0].text[0] if last else stop - count, stop), first + last
-
-
-def _length(parts: Iterable[Part]) -> int:
-    return sum(len(part) if isinstance(part, Tensor) else part[1] - part[0] for part in parts)
-
-
-def _ends_in_a_quotation(ids: Tensor, recent: int) -> bool:
-    count = min(QUOTED_TOKENS, recent)
-    starts = (ids[:-1].unfold(0, count, 1) == ids[-count:]).all(dim=1).nonzero()
-    return len(starts) == 1 and int(starts) < len(ids) - recent
 
 
 def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
