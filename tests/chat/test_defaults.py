@@ -51,10 +51,11 @@ def test_without_it_a_system_prompt_that_cannot_be_pinned_is_refused(pair):
     assert Conversation(*pair, BOOK, reread_tokens=0, num_sink_tokens=3).num_sink_tokens == 3
 
 
-@pytest.mark.parametrize(
-    "form",
-    ["{b}\n\n{q}", "{q}\n\n{b}", "{b}\n\n{q}\n{o}", "{b} {q} {o}", "Read this.\n{q}\n{b}\n{o}", "Quince\n{b}\n{o}"],
-)
+FORMS = ["{b}\n\n{q}", "{q}\n\n{b}", "{b}\n\n{q}\n{o}", "{b} {q} {o}", "Read this.\n{q}\n{b}\n{o}", "Quince\n{b}\n{o}"]
+FORMS += ["{q} {o}\n{b}", "{q}\n{b}\nIs it a cat?\nNo.", "{b}\n{q}" + "\n{o}" * 5]
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_the_question_may_stand_anywhere_in_a_long_message(pair, form):
     chat, message = Conversation(*pair, max_new_tokens=1), form.format(b=BOOK, q=QUESTION, o=ORDER)
     chat.send(message)

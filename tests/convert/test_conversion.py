@@ -230,7 +230,7 @@ def test_a_converted_chat_model_answers_from_beyond_its_blocks(tmp_path):
 
 @pytest.mark.download
 def test_lookback_answers_from_a_system_prompt_that_the_blocks_have_dropped(tmp_path):
-    convert("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, block_size=64)
+    convert("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, block_size=64, reread_tokens=0)
     capitals = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo", "Peru": "Lima"}
     capitals |= {"Egypt": "Cairo", "Norway": "Oslo", "Kenya": "Nairobi"}
     messages = [{"role": "system", "content": "You are a helpful assistant. The user's dog is called Biscuit."}]

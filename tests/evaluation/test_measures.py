@@ -21,6 +21,7 @@ from xpos_hf.evaluation import (
 )
 from xpos_hf.evaluation.perplexity import Sample
 from xpos_hf.evaluation.resolution import mean_scores, measure_resolution, score_sums
+from xpos_hf.evaluation.variants import variants_of
 
 
 def own_loss(model, ids):
@@ -176,3 +177,9 @@ def test_errors_are_those_over_the_documents():
     others = [Sample(ids[torch.arange(5) != index], 80, 4) for index in range(5)]
     means = [fmean(measure_resolution(model, sample, 8, False)[0].values()) for sample in others]
     assert measure_resolution(model, Sample(ids, 100, 5), 8, False)[1] == pytest.approx(stdev(means) * 4 / 5**0.5)
+
+
+def test_a_conversions_rereading_follows_the_mask():
+    config = tiny_model(training_length=64, reread_tokens=None).config
+    variants = variants_of("model", config, ["blockwise", "full", 8], None, None)
+    assert [overrides["reread_tokens"] for _, overrides in variants] == [16, 0, 4]

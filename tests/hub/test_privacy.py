@@ -70,6 +70,7 @@ def test_a_stored_card_is_published_without_them_and_stays_as_it_is(tmp_path, na
     assert (b"acme-layoffs" in stored, (folder / "README.md").read_bytes()) == (True, stored)
     assert naming(files) == []
     assert (bool(naming(files, b"a sample from")), "loss.png" in files) == (name == "asked", name == "one")
+    assert b"evaluation-perplexity.png" not in files["README.md"]  # Its legend has the folder's name.
     card = ModelCard(files["README.md"].decode())
     assert "max_steps: 2" in card.text
     assert card.data.eval_results[0].metric_value > 0

@@ -45,6 +45,9 @@ PLACES = {
     "first": f"{QUESTION}\n\n{BOOK}",
     "before an instruction": f"{BOOK}\n\n{QUESTION}\n{ORDER}",
     "on the book's line": f"{BOOK.replace(chr(10), ' ')} {QUESTION} {ORDER}",
+    "before long options": f"{BOOK}\n\n{QUESTION}\n" + "\n".join(" ".join(FILLER[at : at + 4]) for at in range(4)),
+    "first, with an instruction": f"{QUESTION} {ORDER}\n\n{BOOK}",
+    "first, and the book has one": f"{QUESTION}\n\n{BOOK}\nIs the cat on the mat?\nNo.\nThe end.",
     "without a question mark": f"Say who hid the quince jelly\n\n{BOOK}\n\n{ORDER}",
 }
 every_place = pytest.mark.parametrize("message", PLACES.values(), ids=PLACES)
@@ -106,14 +109,22 @@ def test_in_several_messages(words, parts):
     assert any(FACT in passage for passage in shortened(words, *parts, roles=["user"])[2])
 
 
+def test_a_system_prompt_that_fills_most_of_a_block_is_kept_whole(words):
+    system = "\n".join([*FILLER[:38], ORDER])
+    assert 400 < len(words(system).input_ids) < 500
+    pinned, recent, _, _ = shortened(words, PLACES["last"], system=system)
+    assert (system in pinned, FACT in pinned + recent) == (True, True)
+
+
 def test_a_book_in_the_system_prompt_is_searched(words):
     pinned, recent, passages, _ = shortened(words, QUESTION, system=f"{SYSTEM}\n{BOOK}")
     assert (SYSTEM in pinned, FACT in passages[0], recent.lstrip().startswith(QUESTION)) == (True, True, True)
 
 
-@every_place
+@pytest.mark.parametrize("place", [place for place in PLACES if "options" not in place])  # Too many such tokens.
 @pytest.mark.parametrize("spaced", [False, True])
-def test_without_a_template(tokenizer, message, spaced):
+def test_without_a_template(tokenizer, place, spaced):
+    message = PLACES[place]
     tokenizer = spaced_tokenizer([BOOK, QUESTION, ORDER, "Answer:"]) if spaced else tokenizer
     ids = tokenizer(f"{message}\nAnswer:", return_tensors="pt", verbose=False).input_ids[0]
     short = shorten(ids, config_for(tokenizer, 1024), 512)

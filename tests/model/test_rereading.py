@@ -267,6 +267,8 @@ def test_virtual_tokens_are_refused():
     adapted = peft.get_peft_model(rereader(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     with pytest.raises(ValueError, match="virtual tokens"):
         adapted.generate(input_ids=LONG[None], attention_mask=torch.ones(1, 400), max_new_tokens=2)
+    short = {"input_ids": LONG[None, :5], "attention_mask": torch.ones(1, 5), "max_new_tokens": 9}
+    assert adapted.generate(**short).equal(adapted.generate(**short, reread_tokens=0))
 
 
 @pytest.mark.slow

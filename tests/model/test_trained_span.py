@@ -186,3 +186,22 @@ def test_from_a_config_folder_on_two_processes_without_the_package(tmp_path):
         python(*TORCHRUN, "script.py", *resume, **options)
         saved = json.loads((tmp_path / "out/config.json").read_text())
         assert (saved["training_length"], saved["attention_block_size"], saved["xpos_scale_base"]) == (12, 6, 64)
+
+
+def test_models_that_share_a_config_each_fit_their_own_rows():
+    config, models = XPosConfig(**SHAPE), []
+    for length in (10, 40):
+        models.append(model := AutoModelForCausalLM.from_config(config))
+        model(ids := random_ids(1, length), labels=ids).loss.backward()
+        assert sizes(model.eval().config) == (length, length // 2, 512)
+    assert sizes(models[0].eval().config) == (10, 5, 512)
+
+
+def test_a_checkpoints_config_and_weights_make_a_loaded_model(tmp_path):
+    trainer = trainer_for(new_model(), tmp_path, [40])
+    trainer.train()
+    trainer.save_model()
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    trainer_for(model, tmp_path / "tuned", [6]).train()
+    assert saved_sizes(tmp_path / "tuned/checkpoint-1") == (40, 20, 512)

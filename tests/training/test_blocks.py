@@ -69,3 +69,11 @@ def test_the_shipped_scale_base_is_twice_the_length_but_for_the_papers_shape(nam
 def test_a_hint_names_the_key_that_was_meant(key, hint):
     with pytest.raises(InputError, match=hint):
         load_recipe("tiny", {key: 1})
+
+
+def test_a_checkpoints_rereading_gives_way_to_a_shorter_length(tmp_path):
+    tiny_model(training_length=64, reread_tokens=32).save_pretrained(tmp_path / "base")
+    recipe = load_recipe("tune", {"start_from": str(tmp_path / "base"), "model.training_length": 16})
+    for follows, expected in ((True, (8, 4)), (False, (32, 32))):
+        config = model_config(recipe, tmp_path / "out", follows)
+        assert (config.attention_block_size, config.reread_tokens) == expected

@@ -109,6 +109,10 @@ class Memory:
         borders, count = self.index.borders(text), end_tokens(self._size)
         *starts, (_, total) = borders
         ending = next((at for at, tokens in starts if total - tokens <= count), starts[-1][0])
+        if questions := queries_of(text, is_cut=True).questions:  # Its options may follow it.
+            asked = text.rindex(questions[0])
+            at, tokens = max(start for start in starts if start[0] <= asked)
+            ending = min(ending, at) if total - tokens <= self._size // 2 else ending
         return [(0, min(max(self._opening(text, count)[1], borders[1][0]), ending)), (ending, len(text))]
 
     def _cost(self, message: Message) -> int:
@@ -147,10 +151,11 @@ def _as_one_turn(messages: list[Message]) -> list[Message]:
 
 def _question_last(ending: str, queries: Queries) -> tuple[str, str]:
     """What of a long message's end goes before the passages, and what after. A small model heeds what it read last."""
-    starts = [ending.rindex(line) for line in queries.questions or queries.other_lines[:1] if line in ending]
-    if starts:
-        return ending[: min(starts)], ending[min(starts) :]
-    return (ending, queries.questions[0]) if queries.questions else ("", ending)
+    if queries.questions and queries.questions[0] not in ending:
+        return ending, queries.questions[0]
+    starts = (ending.rindex(line) for line in queries.questions or queries.other_lines[:1] if line in ending)
+    start = min(starts, default=0)
+    return ending[:start], ending[start:]
 
 
 def _paragraphs(*texts: str) -> str:

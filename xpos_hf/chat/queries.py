@@ -7,7 +7,7 @@ from ..model.questions import Line, likely_questions
 from .sentences import sentence_spans
 
 # In characters: how much is looked at of each end of a long message, and the longest line that is left whole.
-_END, _LONGEST_LINE = 1000, 200
+_END, _LONGEST_LINE = 1500, 200
 
 
 class Queries(NamedTuple):
@@ -32,5 +32,5 @@ def _lines(text: str) -> list[Line[str]]:
         is_whole = len(line) <= _LONGEST_LINE
         for part in [line] if is_whole else [line[slice(*span)] for span in sentence_spans(line)]:
             if re.search(r"\w", part):
-                lines.append(Line(part.strip(), bool(re.search(r"[?？؟][*\s]*$", part)), is_whole))
+                lines.append(Line(part.strip(), bool(re.search(r"[?؟]\**(\s|$)|？(?![」』”])", part)), is_whole))
     return lines

@@ -36,7 +36,10 @@ def variants_of(
         ways = [(f", look-back {count}", count, 0) for count in keys if is_blockwise]
         ways += [(f", rereading {count}", 0, count) for count in tokens]
         size = mask.get("attention_block_size", config.attention_block_size)
-        for way, *counts in ways or [("", config.lookback_keys * is_blockwise, min(config.reread_tokens, size))]:
+        own = min(config.reread_tokens, size)
+        if own and config.is_derived("reread_tokens"):  # It follows the mask, and is off under full attention.
+            own = replace(config, **mask, num_sink_tokens=0).reread_tokens
+        for way, *counts in ways or [("", config.lookback_keys * is_blockwise, own)]:
             overrides = mask | dict(zip(("lookback_keys", "reread_tokens"), counts, strict=True))
             try:
                 replace(config, **overrides)

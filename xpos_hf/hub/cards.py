@@ -101,7 +101,6 @@ def card_for_repo(folder: Path, repo_id: str) -> str:
         card = card.replace(line[0], f"model_name = {repo_id!r}", 1)
         with suppress(ValueError, SyntaxError):  # The user has written something else there.
             name = str(ast.literal_eval(line[1]))
-            card = re.sub(rf"(?m)^\| {re.escape(as_text(name))}(?=[ ,].*\d \|$)", "| model", card)
             card = renamed(card.replace(f"\n# {as_text(name)}\n", f"\n# {as_text(repo_id)}\n", 1), {}, {name: repo_id})
     return card
 

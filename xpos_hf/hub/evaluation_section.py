@@ -7,7 +7,7 @@ from pathlib import Path
 from ..support.folders import write_atomically
 from ..support.manifest import amend, own_files, read_manifest, remove_files, set_aside, sizes_of, write_manifest
 from .cards import card_text
-from .model_index import EVALUATION_TASK, Scores, with_scores
+from .model_index import EVALUATION_TASK, VARIANT, Scores, with_scores
 
 _START, _END = "<!-- evaluation -->", "<!-- end of evaluation -->"
 _SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
@@ -37,6 +37,16 @@ def add_results(
         "README.md",
         with_scores(card if found else f"{card.rstrip()}\n\n{section}\n", name, EVALUATION_TASK, scores),
     )
+
+
+def without_labels(card: str) -> str:
+    """A stored evaluation may call the model by its folder's name. Its plots then do so too, and are left out."""
+    if not (found := _SECTION.search(card)):
+        return card
+    section = re.sub(rf"(?m)^\| (?!Model \|)[^|]+?(?={VARIANT} \|)", "| model", found[0])
+    if section != found[0]:
+        section = re.sub(r"(?m)^!\[\w+\]\(evaluation-\w+\.png\)\n+", "", section)
+    return card.replace(found[0], section)
 
 
 def plots_in(card: str) -> list[str]:

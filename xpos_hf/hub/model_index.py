@@ -10,6 +10,9 @@ from .privacy import USUAL_SPLITS
 
 TRAINING_TASK, EVALUATION_TASK = "Validation during training", "Evaluation by xpos-hf"
 
+# What an evaluation adds to a model's label.
+VARIANT = r"(?:, (?:blockwise|full|(?:blocks of|look-back|rereading) \d+))*"
+
 _METADATA = re.compile(r"\s*---\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _INDEX = re.compile(r"^model-index:.*\n(?:(?:[ \t-].*)?\r?\n)*", re.MULTILINE)
 
@@ -45,13 +48,12 @@ def data_names(card: str) -> list[str]:
 
 
 def renamed(card: str, data: Mapping[str, str], model: Mapping[str, str] | None = None) -> str:
-    """With other names for some data of our results, or for the model."""
+    """With other names for some data of our results, or for the model. Its metrics call it only that."""
 
     def edit(index: list[Any]) -> None:
-        for old, new in (model or {}).items():
-            index[0]["name"] = new if index[0]["name"] == old else index[0]["name"]
-            for metric in (metric for result in _our_results(index) for metric in result["metrics"]):
-                metric["name"] = re.sub(rf"\({re.escape(old)}(?=[,)])", "(model", metric["name"])
+        index[0]["name"] = (model or {}).get(index[0]["name"], index[0]["name"])
+        for metric in (metric for result in _our_results(index) for metric in result["metrics"]):
+            metric["name"] = re.sub(rf" \(.+?(?={VARIANT}\)$)", " (model", metric["name"])
         for dataset in (result["dataset"] for result in _our_results(index)):
             if name := data.get(dataset["name"]):
                 dataset.update(type=_dataset_id(name), name=name)

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from .cards import as_text, fenced
+from .evaluation_section import without_labels
 from .model_index import data_names, renamed
 from .privacy import LOCAL_MODEL, LOCAL_TEXT, public_recipe
 
@@ -21,7 +22,7 @@ def without_local_names(card: str, asked: dict[str, Any], is_edited: bool) -> st
     """`asked` is the recipe's card section. Of an edited card, only names that our metadata has too are taken out."""
     data_name = " ".join(str(asked.get("data_name") or "").split())
     names = [x for x in data_names(card) if "/" not in x and x != data_name and not x.startswith(LOCAL_TEXT)]
-    card = renamed(card, dict.fromkeys(names, LOCAL_TEXT))
+    card = renamed(without_labels(card), dict.fromkeys(names, LOCAL_TEXT))
     shown = set(map(as_text, names))
     for name in shown:
         card, rows = re.subn(rf"(?m)^\| {re.escape(name)} \|(?= [\d.]+% \|)", f"| {LOCAL_TEXT} |", card)

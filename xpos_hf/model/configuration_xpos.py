@@ -103,6 +103,7 @@ class XPosConfig(transformers.PreTrainedConfig):
             default it is all that can matter: one more than there are layers.
         chunked_loss: In training mode, compute the loss of `labels` without holding all logits, and return none.
         max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
+        fitted_length: Kept by a new model that was trained on short rows: `training_length` as it was, and as it is.
         derived_settings: Kept by the config: the fields that nobody chose, with their values. They follow the fields
             that they derive from, until they are given another value.
     """
@@ -145,6 +146,7 @@ class XPosConfig(transformers.PreTrainedConfig):
     chunked_loss: bool = False
     reread_tokens: int = 0
     prompt_format: dict[str, str] | None = None
+    fitted_length: list[int] | None = None
     derived_settings: dict[str, Any] | None = None  # Last, so that `__setattr__` lets the others be until it is set.
 
     def __post_init__(self, **kwargs: Any) -> None:

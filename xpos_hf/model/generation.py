@@ -30,8 +30,6 @@ class XPosGenerationMixin(GenerationMixin):
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         backup = checked_cache(cache).backup() if cache is not None else None
         if budget := self._reread_budget(args[1] if len(args) > 1 else kwargs.get("generation_config"), kwargs):
-            if getattr(self.prepare_inputs_for_generation, "__self__", self) is not self:  # As in prompt tuning.
-                raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
             # The hook that makes the cache is not given the prompt.
             kwargs["reread"] = budget, args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
         try:
@@ -102,6 +100,8 @@ class XPosGenerationMixin(GenerationMixin):
         longest = budget and (generation_config._mask_length if mask is None else mask.count_nonzero(dim=1).max())
         if longest > 2 * self.config.attention_block_size:
             _check_rereading(generation_config, model_kwargs)
+            if getattr(self.prepare_inputs_for_generation, "__self__", self) is not self:  # As in prompt tuning.
+                raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
             is_real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask[::copies] != 0
             static, generation_config.use_cache = implementation == "static", True
             cache = model_kwargs["cache"] = RereadCache(self.config, ids, is_real, budget, sinks, copies, static)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from .attention_kernels import autocast_dtype, check_varlen, without_autocast
 from .cache import XPosCache
@@ -195,6 +195,9 @@ class XPosPreTrainedModel(ModelWithCode):
         if STATE_KEY in state_dict:
             state_dict = copy.copy(state_dict)
             self.base_model.trained_span.resume(self.config, state_dict.pop(STATE_KEY))
+        elif self.config.architectures and not (distributed.is_available() and distributed.is_initialized()):
+            # A checkpoint's weights, since the config names a class. But FSDP loads a new model's own in this way.
+            self.base_model.trained_span.close(self.config)
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     def _decode(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:

@@ -17,6 +17,9 @@ RECENT_TOKENS, SHARE_IF_QUOTING, QUOTED_TOKENS = 1024, 0.25, 6
 # So many tokens are kept of each end of a long message, or else a quarter of a block.
 END_TOKENS = 128
 
+# The question is looked for so many times as far from each end, since its options may follow it.
+_SEARCHED_ENDS = 3
+
 # Columns of the prompt, or ids that are added.
 Part = Span | Tensor
 
@@ -36,9 +39,9 @@ class Outline(NamedTuple):
         return self.ending is None
 
 
-def outline_of(ids: Tensor, known: PromptFormat | None, size: int, sinks: int, budget: int) -> Outline:
+def outline_of(ids: Tensor, known: PromptFormat | None, size: int, sinks: int) -> Outline:
     """`size` is that of a block."""
-    chat = _chat_outline(ids, known, size, sinks, budget) if known else None
+    chat = _chat_outline(ids, known, size, sinks) if known else None
     return chat or _text_outline(ids, known, size, sinks)
 
 
@@ -63,18 +66,17 @@ def _text_outline(ids: Tensor, known: PromptFormat | None, size: int, sinks: int
     return Outline([(0, max(head[1], sinks))], [(start, len(ids))], start, ending, *found)
 
 
-def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int, budget: int) -> Outline | None:
+def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int) -> Outline | None:
     """The passages go into the user's first turn, and the recent text goes on from within a later one."""
     if (turns := known.turns(ids)) is None:
         return None
     recent, count, first, last = recent_tokens(size), end_tokens(size), turns.starts[0], turns.starts[-1]
-    room = size - min(budget, size // 4)
-    first_head, _, _ = _ends_of(ids, known, (first, turns.first_closing), count)
-    if first <= room:
-        opening = [(0, max(min(first_head[1], room), sinks))]
+    if first <= size:
+        first_head, _, _ = _ends_of(ids, known, (first, turns.first_closing), count)
+        opening = [(0, max(min(first_head[1], size), sinks))]
     else:  # The rest of so long a system prompt is searched.
         opening = [(0, max(recent // 2, sinks))]
-        opening += [(turns.header, first)] * (length_of(opening) + first - turns.header <= room)
+        opening += [(turns.header, first)] * (length_of(opening) + first - turns.header <= size)
 
     if len(ids) - turns.closing > recent // 2:  # A long reply is under way.
         return _text_outline(ids, known, size, sinks)._replace(opening=opening)
@@ -85,24 +87,28 @@ def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int, budge
         return Outline(opening, [(start, len(ids))], start, None, questions, others)
 
     # A small model goes on with whatever it read last. So only the question, and what follows it, follow the passages.
-    in_tail = [start for start, _ in questions or others[:1] if start >= tail[0]]
-    asked = min(in_tail, default=turns.closing)
-    before = [head] * (last != first or first > room) + [(tail[0], asked)] * (asked > tail[0])
-    after = [*questions[: not in_tail], (asked, len(ids))]
-    if length_of(opening + before) > room:
-        before, after = [], before + after
-    return Outline(opening + before, after, tail[0], None, questions, others)
+    late = [start for start, _ in questions or others[:1] if start > (last + turns.closing) // 2]
+    stands_first = bool(questions) and questions[0][0] not in late
+    asked = turns.closing if stands_first else max(min(late, default=tail[0]), len(ids) - size)
+    before = [head] * (last != first or first > size) + [(tail[0], asked)] * (asked > tail[0])
+    after = [*questions[:stands_first], (asked, len(ids))]
+    if length_of(opening + before + after) > 2 * size:
+        before, after = [], after[-1:]
+    return Outline(opening + before, after, min(tail[0], asked), None, questions, others)
 
 
 def _ends_of(ids: Tensor, known: PromptFormat, message: Span, count: int) -> tuple[Span, Span, list[Line[Span]]]:
-    """Its first and its last `count` tokens, cut back to whole lines where there are any, and the lines in them."""
+    """Its first and its last `count` tokens, cut back to whole lines where there are any, and its outer lines."""
     start, stop = message
-    if stop - start <= 2 * count:
-        return (start, min(start + count, stop)), message, known.lines(ids, start, stop)
-    first, last = known.lines(ids, start, start + count), known.lines(ids, stop - count, stop)
-    first, last = first[:-1] or first, last[1:] or last
-    head = start, min(first[-1].text[1] + 1, start + count) if first else start + count
-    return head, (last[0].text[0] if last else stop - count, stop), first + last
+    reach = _SEARCHED_ENDS * count
+    if stop - start <= 2 * reach:
+        lines = known.lines(ids, start, stop)
+    else:
+        first, last = known.lines(ids, start, start + reach), known.lines(ids, stop - reach, stop)
+        lines = (first[:-1] or first) + (last[1:] or last)
+    head = max((line.text[1] + 1 for line in lines if line.text[1] < start + count), default=start + count)
+    tail = min((line.text[0] for line in lines if line.text[0] >= stop - count), default=max(stop - count, start))
+    return (start, min(head, stop)), (tail, stop), lines
 
 
 def length_of(parts: Iterable[Part]) -> int:

@@ -127,6 +127,9 @@ class PromptFormat(NamedTuple):
             for a, b in pairwise([first, *cuts, last]):
                 if b - a > 1:  # A question mark may share its token with the line's end.
                     lines.append(Line((start + a, start + b), any(is_mark[b - 1 : b + 1]), is_whole))
+        for at in (0, -1) if lines else ():  # An instruction may follow on the question's line.
+            a, b = lines[at].text
+            lines[at] = lines[at]._replace(has_mark=any(is_mark[a - start : b - start + 1]))
         return lines
 
 

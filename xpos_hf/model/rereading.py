@@ -32,6 +32,9 @@ THRESHOLD = 0.8
 # The same for a question, which matches more loosely than a text's end does.
 QUESTION_THRESHOLD = 0.5
 
+# What a question's pair of tokens counts beside a single one. Many are rare only by chance, such as "is the".
+PAIR_WEIGHT = 0.5
+
 _BM25_K1 = 1.2
 
 
@@ -40,7 +43,7 @@ class ShortPrompt(NamedTuple):
 
     ids: Tensor  # The opening, the passages with the best last, and the recent text.
     columns: Tensor  # Where each stood in the prompt; -1 if it was added.
-    pinned: int  # How many of them are sinks: all but the recent text.
+    pinned: int  # How many of them are sinks: all but the recent text, up to a block.
     passages: list[Span]  # Best first.
 
 
@@ -53,17 +56,18 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
     if sinks == size:
         raise ValueError(f"Rereading pins its passages beside the sinks, but the {sinks} sinks fill a whole block.")
     known = PromptFormat.parse(config.prompt_format) if config.prompt_format else None
-    outline = outline_of(ids, known, size, sinks, budget)
-    room = size - length_of(outline.opening)
-    passages = find_passages(ids, outline, min(budget, room), known)
+    outline = outline_of(ids, known, size, sinks)
+    # After a system prompt that nearly fills a block, the passages are read, but not all pinned.
+    limit = 2 * size - length_of(outline.recent) if outline.is_chat else size
+    passages = find_passages(ids, outline, min(budget, limit - length_of(outline.opening)), known)
 
     pinned, recent = _worded(outline, passages, known)
-    if length_of(pinned) > size or length_of(recent) > size:  # Small blocks have no room for words.
+    if length_of(pinned) > limit or length_of(pinned + recent) > 2 * size:  # Small blocks have no room for words.
         pinned, recent = _worded(outline, passages, None)
     parts = [*pinned, *recent]
     short = torch.cat([x if isinstance(x, Tensor) else ids[slice(*x)] for x in parts])
     columns = torch.cat([torch.full_like(x, -1) if isinstance(x, Tensor) else torch.arange(*x) for x in parts])
-    return ShortPrompt(short, columns, length_of(pinned), passages)
+    return ShortPrompt(short, columns, min(length_of(pinned), size), passages)
 
 
 def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) -> tuple[list[Part], list[Part]]:
@@ -86,6 +90,8 @@ def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) 
 def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
     """Those of the far text that match best, best first, with at most `budget` tokens in all."""
     start, stop = outline.opening[0][1], outline.far_end
+    if not budget or stop <= start:
+        return []
     stride, far = min(max(budget // (BEFORE + 2 + AFTER), 1), STRIDE), ids.clone()
     for span in (*outline.opening, *outline.recent):  # A question would find itself.
         far[slice(*span)] = -1
@@ -102,30 +108,44 @@ def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptForma
         return (first, last) if 0 < last - first <= budget else span
 
     def ranking(line: Span) -> Ranking:
-        windows, strength = ranking_of(window_scores(texts, ids[slice(*line)], stride, math.inf), line[1] - line[0])
+        windows, strength = ranking_of(line_scores(texts, ids[slice(*line)], stride), line[1] - line[0])
         return Ranking([in_sentences(passage(window, AFTER_AN_ANSWER)) for window in windows], strength)
 
     rankings = list(map(ranking, outline.questions))
     if outline.ending is not None:
-        windows = best_windows(window_scores(texts, outline.ending, stride, HALF_LIFE), THRESHOLD)
+        windows = best_windows(ending_scores(texts, outline.ending, stride), THRESHOLD)
         rankings.append(Ranking([passage(window, AFTER) for window in windows]))
     candidates = in_turns(rankings, list(map(ranking, outline.other_lines)))
     return merged(candidates, lambda span: span[1] - span[0], budget)
 
 
-def window_scores(texts: tuple[Tensor, Tensor], query_ids: Tensor, stride: int, half_life: float) -> Tensor:
+def ending_scores(texts: tuple[Tensor, Tensor], ending: Tensor, stride: int) -> Tensor:
     """Of the window that begins at each stride. `texts` are the terms of the far text."""
-    count = -(-len(texts[0]) // stride)
-    scores = torch.zeros(count, dtype=torch.float64)
-    for text, query in zip(texts, terms_of(query_ids), strict=True):
+    scores = torch.zeros(-(-len(texts[0]) // stride), dtype=torch.float64)
+    for text, query in zip(texts, terms_of(ending), strict=True):
         terms, inverse = query.unique(return_inverse=True)
-        recency = 0.5 ** (torch.arange(len(query), dtype=torch.float64).flip(0) / half_life)
+        recency = 0.5 ** (torch.arange(len(query), dtype=torch.float64).flip(0) / HALF_LIFE)
         weights = scores.new_zeros(len(terms)).scatter_reduce(0, inverse, recency, "amax")
-        hits = torch.isin(text, terms).nonzero()[:, 0]
-        term, window = torch.searchsorted(terms, text[hits]), hits // stride
-        is_later = window > 0  # Such a stride is also the second half of the window before.
-        scores += bm25(torch.cat([term, term[is_later]]), torch.cat([window, window[is_later] - 1]), weights, count)
+        scores += _window_scores(text, terms, weights, stride, len(scores))
     return scores
+
+
+def line_scores(texts: tuple[Tensor, Tensor], line: Tensor, stride: int) -> Tensor:
+    """The same for a question, whose words lie further apart and in another order in the text."""
+    scores = torch.zeros(-(-len(texts[0]) // stride), dtype=torch.float64)
+    for text, query, weight in zip(texts, terms_of(line), (1, PAIR_WEIGHT), strict=True):
+        terms = query.unique()
+        for margin in (0, 1):
+            scores += _window_scores(text, terms, scores.new_full(terms.shape, weight), stride, len(scores), margin)
+    return scores
+
+
+def _window_scores(text: Tensor, terms: Tensor, weights: Tensor, stride: int, count: int, margin: int = 0) -> Tensor:
+    """A window has two strides, and `margin` more on each side."""
+    hits = torch.isin(text, terms).nonzero()
+    window = hits // stride + torch.arange(-1 - margin, 1 + margin)
+    exists = (window >= 0) & (window < count)
+    return bm25(torch.searchsorted(terms, text[hits]).expand_as(window)[exists], window[exists], weights, count)
 
 
 def terms_of(ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,6 @@ class TrainedSpan:
     def __init__(self, is_open: bool = True) -> None:
         self._is_open = is_open
         self._longest = torch.zeros((), dtype=torch.long, device="cpu")
-        self._configured = self._fitted = 0  # The two lengths, while the config has the second.
 
     def close(self, config: XPosConfig) -> None:
         """For a model whose blocks are settled, such as a loaded one. Tuning it on short rows leaves them alone."""
@@ -45,27 +44,23 @@ class TrainedSpan:
 
     def apply(self, config: XPosConfig, for_training: bool = False) -> None:
         """Give the config the length that training needs, or else the one that training has reached."""
-        if not self._is_open or torch.compiler.is_compiling():
+        if not self._is_open or torch.compiler.is_compiling() or not (for_training or self._longest):
             return
-        if config.training_length == self._fitted:  # Otherwise the user has set another since.
-            config.training_length = self._configured
-        self._fitted = 0
-        if not for_training and (longest := int(self._longest)):
+        # The config remembers, since several models may be built from one.
+        if config.fitted_length and config.fitted_length[1] == config.training_length:
+            config.training_length = config.fitted_length[0]
+        configured, config.fitted_length = config.training_length, None
+        if not for_training:
             self._longest = self._longest.cpu()  # So that later calls do not wait for the device.
-            configured = config.training_length
-            if fit_to_rows(config, longest):
-                self._configured, self._fitted = configured, config.training_length
+            if fit_to_rows(config, int(self._longest)):
+                config.fitted_length = [configured, config.training_length]
 
     def state_dict(self) -> dict[str, Tensor]:
-        if not self._is_open or not self._longest:
-            return {}
-        return {STATE_KEY: torch.tensor([int(self._longest), self._configured, self._fitted])}
+        return {STATE_KEY: self._longest.clone()} if self._is_open and self._longest else {}
 
-    def resume(self, config: XPosConfig, state: Tensor) -> None:
-        """The model may have been built afresh, or loaded from the checkpoint with its fitted config."""
-        self.apply(config, for_training=True)
-        longest, self._configured, self._fitted = state.tolist()
-        self._is_open, self._longest = True, self._longest.clamp(min=longest)
+    def resume(self, config: XPosConfig, longest: Tensor) -> None:
+        """The model may have been built afresh, or loaded from the checkpoint."""
+        self._is_open, self._longest = True, self._longest.clamp(min=int(longest))
         self.apply(config)
 
 

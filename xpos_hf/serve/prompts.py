@@ -49,7 +49,10 @@ class Prompts:
         ids = tokenizer(given, verbose=False)["input_ids"] if isinstance(given, str) else given
         ids = ids or [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None and given == ""][:1]
         tokens, budget = self._checked(ids, "prompt"), self._budget * may_reread
-        short = shorten(tokens, self._config, budget)
+        try:
+            short = shorten(tokens, self._config, budget)
+        except ValueError as error:
+            raise Refusal(f"{error} Start the server with --reread 0.", "prompt") from None
         return Prompt(short.ids, short.pinned, ids, given if isinstance(given, str) else tokenizer.decode(ids))
 
     def of_chat(

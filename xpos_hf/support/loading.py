@@ -81,8 +81,9 @@ def override(config: Any, overrides: dict[str, Any]) -> None:
     if overrides.get("lookback_keys") or overrides.get("reread_tokens"):
         overrides = {"lookback_keys": 0, "reread_tokens": 0} | overrides
     config.update(overrides)
-    if (size := overrides.get("attention_block_size")) and config.reread_tokens > size:
-        config.reread_tokens = overrides.get("reread_tokens", config.usual_reread_tokens)
+    has_new_blocks = overrides.keys() & {"attention_block_size", "training_length"} and "reread_tokens" not in overrides
+    if has_new_blocks and config.reread_tokens > config.attention_block_size:
+        config.reread_tokens = config.usual_reread_tokens
 
 
 def load_for_inference(

@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 from ..model.trained_span import fit_to_rows
-from ..support.loading import load_config, load_model
+from ..support.loading import load_config, load_model, override
 from ..support.model_files import weight_files
 from .recipe import Recipe
 
@@ -61,7 +61,7 @@ def model_config(recipe: Recipe, output: Path, follows_rows: bool = True) -> Any
         config._attn_implementation = fields.pop("attn_implementation", None)  # It has no public setter.
         if not follows_rows:
             config.settle("attention_block_size")
-        config.update(fields)
+        override(config, fields)
         config.check_values()
         return config
     except ValueError as error:
