@@ -31,7 +31,7 @@ from ..measuring import first_token, peak_mib, seconds, step_seconds, take_turns
 from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
 
 # The recent text, and that after a quotation, each in the study's units; and the threshold.
-SETTINGS = [(1, 1 / 4, 0.8), (1 / 4, 1 / 4, 0.8), (2, 1, 0.8), (4, 4, 0.8), (1, 1 / 4, 0.5)]
+SETTINGS = [(1, 1 / 4, 0.8), (1 / 4, 1 / 4, 0.8), (2, 1, 0.8), (1, 1 / 4, 0.5)]
 
 
 def texts_of(study: Study, split: str, length: int, count: int) -> Tensor:

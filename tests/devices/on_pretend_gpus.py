@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from helpers import KernelLog, assert_close, left_padded, random_ids, tiny_model, varlen_stand_in
+from helpers import KernelLog, as_if_wide, assert_close, left_padded, random_ids, tiny_model, varlen_stand_in
 from pretend import pretending, traffic_of
 
 from xpos_hf import XPosCache
@@ -308,3 +308,19 @@ def test_check_passes_on_a_device(command, card, monkeypatch):
     code, report, _ = command("check", "--device", "gpu:1")
     assert code == 0, report
     assert "Decoding " in report.partition("Tokens a second in")[2]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("fields", [{"num_sink_tokens": 2}, {"blockwise": False}], ids=str)
+def test_wide_blocks_give_the_cpus_results_and_no_mask_with_overlapping_rows(fields, count, monkeypatch):
+    (here, there), ids, masks = pair(count, **fields), random_ids(2, 21), []
+    stock = torch.nn.functional.scaled_dot_product_attention
+    expected = here(ids, labels=ids, use_cache=False), here.generate(ids, max_new_tokens=3)
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *x, **y: masks.append(x[3]) or stock(*x, **y)
+    )
+    with as_if_wide():
+        assert_close(there(ids.to(GPU), labels=ids.to(GPU), use_cache=False).logits, expected[0].logits)
+        assert masks == [None] * len(masks) != []
+        assert there.generate(ids.to(GPU), max_new_tokens=3).cpu().equal(expected[1])
+    assert all(mask.is_contiguous() for mask in masks if mask is not None)

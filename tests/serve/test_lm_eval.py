@@ -15,6 +15,7 @@ def test_local_completions_agrees_with_the_hf_backend(tokenizer, tmp_path, monke
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     model, tokenizer = chat_pair(tokenizer, eos_token_id=0)
+    model.config.reread_tokens = 0  # The server would reread, and this model's own `generate()` would not.
     model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
     rows = []
     for index, text in enumerate(sentences(12, words=90)):

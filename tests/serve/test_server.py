@@ -45,6 +45,7 @@ def running(folder, *arguments):
 
 def saved_pair(tokenizer, folder, **fields):
     model, tokenizer = chat_pair(tokenizer, **fields)
+    model.config.reread_tokens = 0  # So that long prompts go through the model.
     tokenizer.add_tokens(["<no embedding>"])
     model.save_pretrained(folder / "model"), tokenizer.save_pretrained(folder / "model")
     return model, tokenizer

@@ -52,7 +52,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling
 def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
     """The same attention, in a form that an accelerator has a fused kernel for, and without their known faults."""
     generation = nvidia_generation(query.device)
-    if bias is not None and bias.stride(2) == 1:  # Only a CPU's kernel reads rows that overlap.
+    if bias is not None and bias.stride(-2) == 1:  # Only a CPU's kernel reads rows that overlap.
         bias = bias.contiguous()
     if query.dtype == torch.bfloat16 and 0 < generation < _AMPERE:
         query, key, value = query.float(), key.float(), value.float()

@@ -37,7 +37,8 @@ class TrainedSpan:
         length = (plan.tokens.position.max() + 1).clamp(max=plan.after.length)
 
         def on_gradient(_: Tensor) -> None:
-            self._longest = torch.maximum(self._longest.to(length.device), length)
+            longest = int(self._longest) if self._longest.is_cpu else self._longest  # A number needs no upload.
+            self._longest = length.clamp(min=longest)
             config.settle("xpos_scale_base")
 
         output.register_hook(on_gradient)
