@@ -158,7 +158,7 @@ def test_two_processes(tmp_path, kind):
 
 
 def test_a_converted_model(tmp_path):
-    convert("HuggingFaceTB/SmolLM2-135M", tmp_path, block_size=16)
+    convert("HuggingFaceTB/SmolLM2-135M", tmp_path, block_size=16, reread_tokens=0)
     model = XPosForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(tmp_path)(sentences(1), return_tensors="pt").input_ids[0, :34]
     with running(tmp_path, kv_cache_memory_bytes=2**25) as llm:

@@ -19,8 +19,9 @@ CosSin = tuple[Tensor, ...] | None
 
 QUERY, KEY = 1, -1  # The sign of each one's decay exponent.
 
-# Above this block size × head size, rotations are computed for each input instead of looked up in a table.
-MAX_TABLE_SIZE = 2**18
+# Above this block size × head size, rotations are computed for each input instead of looked up in a table,
+# which would take more memory than a short prompt.
+MAX_TABLE_SIZE = 2**17
 
 
 def rotate(states: Tensor, cos_sin: CosSin) -> Tensor:
