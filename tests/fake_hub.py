@@ -17,7 +17,8 @@ class FakeHub(ThreadingHTTPServer):
         self.branches = {}  # By repository and name, each like a repository.
         self.refuses_commits = self.refuses_listings = self.read_only = False
         self.outages = 0  # How many requests for a data file fail first.
-        self.busy = []  # The status and headers with which commits fail first.
+        self.busy = []  # The status and headers with which commits fail first. Without a status, the line drops.
+        self.gated = set()
         self.requests = []
 
 
@@ -65,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
         if hub.busy:
             status, headers = hub.busy.pop(0)
-            return self.reply({"error": "Busy"}, status, **headers)
+            return self.reply({"error": "Busy"}, status, **headers) if status else None
         files = dict(commits[-1])
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
@@ -84,6 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         if not match or match[1] not in self.server.repos:
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
         name, action, file = match.groups()
+        if action == "resolve" and name in self.server.gated:
+            return self.reply({"error": "Access is restricted"}, 401, X_Error_Code="GatedRepo")
         files, commit = self.server.repos[name][-1], f"{len(self.server.repos[name]):040}"
         if action in (None, "revision"):
             siblings = [{"rfilename": file} for file in files]

@@ -107,7 +107,11 @@ def test_tokenizing_only_the_end_gives_the_whole_texts_tokens(tokenizer, runs):
         prompts, messages = Prompts(each, {}), [{"content": "a cat " * 60}]
         for text, count in runs:
             messages = [*messages[: -1 if count % 3 == 0 and len(messages) > 1 else None], {"content": text * count}]
-            assert prompts.tokens_of(messages).tolist() == each("".join(x["content"] for x in messages)).input_ids
+            whole = "".join(x["content"] for x in messages)
+            tokens = prompts.tokens_of(messages).tolist()
+            assert tokens == Prompts(each, {}).tokens_of(messages).tolist()
+            assert each.decode(tokens, skip_special_tokens=True) == whole
+            assert "<s>" in whole or tokens == each(whole).input_ids
 
 
 def test_the_system_prompt_is_pinned_and_a_long_one_gets_a_warning(tokenizer, caplog):
@@ -192,8 +196,13 @@ print(Conversation.load("chat", Model.from_pretrained("."), Tokenizer.from_pretr
     assert python("-c", script, cwd=tmp_path).stdout == chat.send("a dog")
 
 
+OF_THE_LAST = {"chat_template": "{{ messages[-1].content }}"}
+
+
 def test_refusals_change_nothing(tokenizer, tmp_path, monkeypatch):
-    model, tokenizer = chat_pair(tokenizer, "{{ raise_exception('No.') if 'bad' in messages[-1].content }}a")
+    model, tokenizer = chat_pair(
+        tokenizer, "{{ raise_exception('No.') if 'bad' in messages[-1].content }}{{ messages[0].content }}"
+    )
     chat = Conversation(model, tokenizer, "a cat")
     XPosCache(model.config).save(tmp_path / "cache")
     monkeypatch.setattr(conversation, "MAX_MESSAGE_CHARACTERS", 10)
@@ -206,6 +215,7 @@ def test_refusals_change_nothing(tokenizer, tmp_path, monkeypatch):
         "not valid UTF-8": lambda: chat.send("\udcff"),
         "may hold 10 characters": lambda: chat.send("a" * 11),
         "template refuses these messages: No": lambda: chat.send("bad"),
+        "leaves a system prompt out": lambda: Conversation(model, tokenizer, "a", template_options=OF_THE_LAST),
         "only a cache": lambda: Conversation.load(tmp_path / "cache", model, tokenizer),
         "llama model": lambda: Conversation(llama_twin(tiny_model()), tokenizer),
     }

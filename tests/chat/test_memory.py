@@ -9,6 +9,7 @@ import torch
 from helpers import CHAT_TEMPLATE, chat_pair, embedding_model, sentences, spaced_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from xpos_hf.chat import Conversation, Passage, embeddings, index, memory
 from xpos_hf.chat.queries import queries_of
@@ -239,3 +240,42 @@ def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(toke
 def test_refusals(pair, act, message):
     with pytest.raises(InputError, match=re.escape(message)):
         act(pair)
+
+
+@pytest.mark.parametrize("way", ["undo", "replace", "a long message", "a long chat"])
+def test_nothing_that_was_taken_back_is_saved(pair, tmp_path, way):
+    embedding_model(tmp_path / "meaning", [["quince"], ["pear"]])
+    files = []
+    for secret in ("my password is quince", "my password is pear 1"):
+        chat = Conversation(*pair, embeddings=tmp_path / "meaning", min_new_tokens=12)
+        if way == "a long chat":
+            chat.read(BOOK)
+        chat.send("the cat")
+        chat.send(f"{BOOK} {secret}" if way == "a long message" else secret * 3)
+        chat.send("a", replace=True) if way == "replace" else chat.undo()
+        chat.save(tmp_path / "chat")
+        files.append(load_file(tmp_path / "chat"))
+        assert Conversation.load(tmp_path / "chat", *pair).send("a mat") == chat.send("a mat")
+    assert "password" not in pair[1].decode(files[0]["tokens"])
+    for name in files[0].keys() - {"slots"}:
+        first, second = (file[name][file[name] != 0] for file in files)
+        torch.testing.assert_close(first, second, msg=name)
+
+
+def test_a_tie_does_not_depend_on_the_order_of_indexing(tokenizer):
+    texts, found = [f"{FACT} {filler}" for filler in FILLER[:12]], []
+    for earlier in (texts, texts[::-1]):
+        finder = index.Index(tokenizer, 64)
+        for text in earlier:
+            finder.add(text)
+        found.append(finder.search(queries_of(QUESTION), texts, {}))
+    assert found[0] == found[1] != []
+
+
+def test_no_vectors_are_shared_between_conversations(pair, tmp_path, monkeypatch):
+    embedding_model(tmp_path / "meaning", [["quince"]])
+    embedded, run = [], embeddings.Embedder._run
+    monkeypatch.setattr(embeddings.Embedder, "_run", staticmethod(lambda how, x: embedded.extend(x) or run(how, x)))
+    for _ in range(2):
+        Conversation(*pair, embeddings=tmp_path / "meaning").read(FACT)
+    assert embedded == [FACT] * 2

@@ -89,7 +89,7 @@ def test_eval_compares_masks_and_other_architectures(command, trained, corpus, t
     ours, gpt = shutil.copytree(trained, tmp_path / "[red]_ours $x^$"), tmp_path / "gpt"
     GPT2LMHeadModel(GPT2Config(vocab_size=300, n_positions=100, n_embd=8, n_layer=1, n_head=1)).save_pretrained(gpt)
     tokenizer.save_pretrained(gpt)
-    options = ["--data", corpus, "--lengths", "32, 128", "--max-documents", 3]
+    options = ["--data", corpus, "--lengths", "32, 128", "--max-documents", 3, "--split", "train"]
     code, output, _ = command("eval", ours, gpt, *options, "--mask", "blockwise,full,8", "--output", tmp_path / "out")
     assert code == 0
 
@@ -150,7 +150,7 @@ def test_bad_input_gets_one_line(command, trained, corpus, tmp_path, arguments, 
     with paths["huge"].open("wb") as file:
         file.truncate(completion.MAX_PROMPT_BYTES + 1)
     code, output, errors = command(*(word.format(**paths) for word in arguments.split()))
-    errors = re.sub(".*may be on training text.\n", "", errors)
+    errors = re.sub("(Holding out .*|.* held out is scored.)\n", "", errors)
     assert (code, output, errors.count("\n")) == (1, "", 1)
     assert message in errors
     assert not paths["new"].exists()

@@ -159,7 +159,8 @@ def test_the_dtype_tokenizer_settings_and_licence_are_kept(tmp_path, tokenizer):
     [
         ({"model_type": "gemma"}, {}, "gemma model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "not supported: its dynamic RoPE"),
+        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75}}, {}, "not supported.*only 75%"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "quantized"),
         ({}, {"model.norm.weight": None}, "lacks 1 weight"),
         ({}, {"extra.weight": torch.ones(1)}, "extra.weight"),
@@ -243,3 +244,29 @@ def test_lookback_answers_from_a_system_prompt_that_the_blocks_have_dropped(tmp_
         generator.model.config.lookback_keys = count
         [reply] = generator(messages, max_new_tokens=16, do_sample=False)
         assert ("Biscuit" in reply["generated_text"][-1]["content"]) == bool(count)
+
+
+def test_default_blocks_are_whole_pages_of_vllm(tmp_path):
+    source(tmp_path / "source", "phi3", sliding_window=2047, max_position_embeddings=4096)
+    assert convert(tmp_path / "source", tmp_path / "out").attention_block_size == 1008
+
+
+def test_the_weights_are_those_that_from_pretrained_loads(tmp_path):
+    folder = tmp_path / "source"
+    model = source(folder)
+    (folder / "model.safetensors").rename(folder / "meant.safetensors")
+    save_file(
+        {name: 2 * x for name, x in load_file(folder / "meant.safetensors").items()}, folder / "model.safetensors"
+    )
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "meant.safetensors"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same_logits(model, tmp_path)
+
+    for name in ("adapter_config.json", "chat_template.jinja"):
+        (tmp_path / "out" / name).write_text("{}")
+    convert(folder, tmp_path / "out", overwrite=True)
+    assert [file.name for file in (tmp_path / "out").glob("adapter*")] == ["adapter_config.kept.json"]
+
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match=r"holds an adapter.*merge_and_unload"):
+        convert(folder, tmp_path / "other")

@@ -41,9 +41,9 @@ def templated(tokenizer):
     return make
 
 
-def texts_and_targets(rows, tokenizer, length=400):
+def texts_and_targets(rows, tokenizer, length=400, **options):
     """Of each document, with a bar after each run of targets."""
-    packed, found = pack_documents(rows, tokenizer, length), []
+    packed, found = pack_documents(rows, tokenizer, length, **options), []
     batch = collate_rows(list(packed)) | {"position_ids": torch.tensor(packed[:]["position_ids"])}  # 0 in all filler.
     for token, position, label in zip(*(batch[name].flatten().tolist() for name in batch), strict=True):
         found += [([], [])] * (position == 0)
@@ -113,22 +113,32 @@ def test_a_real_template_without_tags():
     assert targets == ["the cat<|im_end|>", "a dog ran<|im_end|>"]
 
 
-def test_chats_that_fit_stay_whole_and_longer_ones_are_counted(templated, caplog):
+def test_chats_that_fit_stay_whole(templated, caplog):
     chats = [turns("who", text) for words in range(1, 30) for text in sentences(4, words, seed=words)]
     random.Random(0).shuffle(chats)
     tokenizer, rows = templated(), [{"messages": chat} for chat in chats]
     expected = [tokenizer.apply_chat_template(chat, tokenize=False).rstrip() for chat in chats]
     assert sorted(text for text, _ in texts_and_targets(rows, tokenizer, 128)) == sorted(expected)
     assert (torch.tensor(pack_documents(rows, tokenizer, 128)[:]["position_ids"]) > 0).float().mean() > 0.85
-    assert "longer than a row" not in caplog.text
-    assert all(targets for _, targets in texts_and_targets(rows, tokenizer, 16))
-    assert "116 of 116 chats are longer than a row" in caplog.text
+    assert not caplog.text
+
+
+def test_a_reply_whose_prompt_was_cut_is_not_learnt(templated, caplog):
+    long, tokenizer = sentences(1, 60)[0], templated()
+    rows = [{"messages": turns(long, "a dog")}, {"messages": turns("who", "the cat", long, "a mat")}]
+    with pytest.raises(InputError, match=r"2 chat\(s\), or their ends, that do not fit a row of 48"):
+        pack_documents(rows, tokenizer, 48)
+    assert [targets for _, targets in texts_and_targets(rows, tokenizer, 48, max_left_out=1)] == [["the cat<|end|>"]]
+    with pytest.raises(InputError, match="No chat has a reply within a row"):
+        pack_documents(rows[:1], tokenizer, 48, max_left_out=1)
 
 
 def test_chats_that_teach_nothing_are_skipped_and_counted(templated, caplog):
     tokenizer = templated("{{ raise_exception('No system role') if messages[0].role == 'system' else '' }}" + CHATML)
     rows = [{"messages": chat} for chat in (CHAT, turns("who"), turns("who", "a cat"))]
-    assert len(texts_and_targets(rows, tokenizer)) == 1
+    with pytest.raises(InputError, match="of the chats would be left out"):
+        pack_documents(rows, tokenizer, 64)
+    assert len(texts_and_targets(rows + rows[2:] * 999, tokenizer)) == 1000
     assert "1 chat(s) that the template refuses (No system role" in caplog.text
     assert "1 chat(s) that have no reply" in caplog.text
     with pytest.raises(InputError, match="nothing to learn"):
@@ -318,7 +328,7 @@ def test_trls_preferences(tmp_path, templated, caplog):
 
 def test_columns_that_only_share_a_name_with_a_chats_change_nothing():
     row = {"prompt": "who", "completion": "a cat"}
-    assert list(parts_of([row | {"tools": "none", "functions": ["main"], "label": "false"}])) == list(parts_of([row]))
+    assert list(parts_of([row | {"tools": "none", "functions": ["main"], "label": "poetry"}])) == list(parts_of([row]))
 
 
 def test_a_sharegpt_call_may_follow_its_reasoning():
@@ -345,3 +355,9 @@ def test_a_string_is_text_however_it_looks(tmp_path, name, text):
     if name != "a.csv" or "user" not in text:  # A CSV file has no other way to hold a list.
         assert read({"prompt": text, "completion": text}) == turns(text, text)
         assert read({"id": "a", "body": text}, text_column="body") == text
+
+
+@pytest.mark.parametrize(("name", "no"), [("label", "false"), ("Label", "FALSE"), ("LABEL", " False")])
+def test_a_label_of_false_counts_in_any_letter_case(templated, tmp_path, name, no):
+    write(tmp_path, {"a.csv": f"prompt,completion,{name}\nwho,a dog,{no}\nwho,the cat,TRUE\n"})
+    assert [targets for _, targets in texts_and_targets(Corpus.open(tmp_path), templated())] == [["the cat<|end|>"]]

@@ -63,8 +63,11 @@ def test_a_label_beside_the_real_content_is_not_taken(tmp_path, name, columns):
 
 
 @pytest.mark.parametrize("name", NESTED)
-def test_text_beside_short_lists_is_taken(tmp_path, name):
-    assert read(tmp_path, name, {"content": TEXTS, "tags": [["a"], []], "vector": [[0.5], [1.5]]}) == TEXTS
+def test_there_is_no_guess_where_another_column_holds_text(tmp_path, name):
+    assert read(tmp_path, name, {"content": TEXTS, "vector": [[0.5], [1.5]]}) == TEXTS
+    replies = [[{"role": "assistant", "content": "a"}]] * 2
+    with pytest.raises(InputError, match="not clear which column"):
+        read(tmp_path, name, {"prompt": [text * 50 for text in TEXTS], "chosen": replies, "rejected": replies})
 
 
 @pytest.mark.parametrize("name", NESTED)

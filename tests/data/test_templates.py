@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from xpos_hf.data import pack_documents
 from xpos_hf.data.chats import chat_of
+from xpos_hf.data.left_out import LeftOut
 from xpos_hf.data.rendering import tokenize_chats
 from xpos_hf.data.templates import PLAIN_TEMPLATE, ChatTemplate
+from xpos_hf.errors import InputError
 
 EOS = "<|endoftext|>"
 OPEN = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -87,9 +89,9 @@ def templated(tokenizer, template):
     return result
 
 
-def replies_in(row, tokenizer):
+def replies_in(row, tokenizer, left_out=None):
     """The tokens before each run of targets, and the run."""
-    for tokens, is_target in tokenize_chats([chat_of(row, "messages")], tokenizer):
+    for tokens, is_target in tokenize_chats([chat_of(row, "messages")], tokenizer, left_out or LeftOut()):
         borders = [at for at, pair in enumerate(zip([False, *is_target], [*is_target, False])) if pair[0] != pair[1]]  # noqa: B905
         yield from (
             (tokens[:start], tokens[start:stop]) for start, stop in zip(borders[::2], borders[1::2], strict=True)
@@ -164,7 +166,10 @@ def test_reasoning_is_learnt_once_after_a_prompt_that_opens_it(tokenizer, space)
 @pytest.mark.parametrize(("name", "count"), [("an end that is not EOS", 1), ("closes the chat", 1), ("no end", 3)])
 def test_replies_share_an_example_where_they_can(tokenizer, name, count):
     row = {"messages": chat("who", "a cat", "and", "a dog", "and", "a mat")}
-    assert len(list(tokenize_chats([chat_of(row, "messages")], templated(tokenizer, KINDS[name].template)))) == count
+    assert (
+        len(list(tokenize_chats([chat_of(row, "messages")], templated(tokenizer, KINDS[name].template), LeftOut())))
+        == count
+    )
 
 
 @pytest.mark.parametrize(
@@ -219,9 +224,13 @@ def test_what_a_template_leaves_out_is_counted_before_any_row_is_used(
     tokenizer, caplog, template, row, parts, streaming
 ):
     tokenizer = templated(tokenizer, template if "add_generation_prompt" in template else template + OPEN)
-    pack_documents([row] * 40, tokenizer, 1024, streaming=streaming)
+    pack_documents([row] * 40, tokenizer, 1024, streaming=streaming, max_left_out=1 if parts else 0)
     warnings = {record.message for record in caplog.records if record.levelname == "WARNING"}
-    assert warnings == ({f"Of 40 chat(s), the template leaves out or cuts {parts}"} if parts else set())
+    kinds = parts.rstrip(".").split(", ") if parts else []
+    assert warnings == {f"Skipped {kind} that the template leaves out or cuts." for kind in kinds}
+    if parts:
+        with pytest.raises(InputError, match=r"would be left out.*--max-left-out"):
+            pack_documents([row] * 40, tokenizer, 1024, streaming=streaming)
 
 
 def test_a_call_that_the_template_ignores_does_not_teach_an_empty_reply(tokenizer):
@@ -236,12 +245,14 @@ def test_a_row_may_set_the_templates_variables_but_bring_no_template(tokenizer):
     assert tokenizer.decode(prompt).startswith("glad<s>user")
 
 
-def test_reasoning_is_counted_and_no_answer_after_a_prompt_that_closes_it(tokenizer, caplog):
+def test_reasoning_is_counted_and_no_answer_after_a_prompt_that_closes_it(tokenizer):
     body = "{{ '<think>' + (m.reasoning_content or '') + '</think>' if m.role == 'assistant' }}{{ m.content }}<end>"
     tokenizer = templated(tokenizer, loop(body) + OPEN.replace("\n", "\n<think></think>"))
-    [(_, reply)] = replies_in({"messages": chat("who", "Twelve.", reasoning_content="Add.")}, tokenizer)
+    [(_, reply)] = replies_in(
+        {"messages": chat("who", "Twelve.", reasoning_content="Add.")}, tokenizer, lost := LeftOut()
+    )
     assert tokenizer.decode(reply) == "Twelve.<end>"
-    assert "1 'reasoning_content' field(s)" in caplog.text
+    assert lost.counts == {"'reasoning_content' field(s) that the template leaves out or cuts": 1}
 
 
 @pytest.mark.parametrize("result", ["m.content", "m.content | tojson"])

@@ -19,7 +19,7 @@ from xpos_hf.training.checkpoints import last_whole_checkpoint, step_of
 GUIDE = Path(__file__).parents[2] / "docs/guides/cluster.md"
 
 SLURM = {
-    "srun": 'for node in 0 1; do SLURM_NODEID=$node "$@" & echo $! >> tasks; done; wait -n && wait -n',
+    "srun": 'shift; for node in 0 1; do SLURM_NODEID=$node "$@" & echo $! >> tasks; done; wait -n && wait -n',
     "scancel": "kill -TERM $(cat tasks)",
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else touch requeued; fi',
 }

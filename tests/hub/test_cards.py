@@ -59,7 +59,7 @@ def test_an_evaluation_brings_its_plots_errors_and_metadata(trained, corpus, tmp
     if not manifest:
         (model / "_manifest.json").unlink()
     for name, measures in (("first", ["recall"]), ("second", ["perplexity"])):
-        options = {"lengths": [32], "distances": [4], "max_documents": 3, "update_card": True}
+        options = {"lengths": [32], "distances": [4], "max_documents": 3, "update_card": True, "split": "train"}
         results = evaluate(model, corpus, tmp_path / name, measures=measures, **options)
     card, point = ModelCard.load(model / "README.md"), results["models"][0]["perplexity"]["32"]
     assert f"{point['perplexity']:.2f} ± {point['perplexity_error']:.2f}" in card.text

@@ -194,3 +194,35 @@ def test_a_passing_failure_is_tried_again_after_the_wait_that_the_hub_asks_for(h
     result = python("-c", PATIENT, trained, env=hub.env, check=False)
     assert (list(map(int, result.stdout.split())), len(hub.repos["user/model"]) - 1) == (waits, commits)
     assert ("Cannot push to user/model: Busy" in result.stderr) == (not commits)
+
+
+OVER_AN_ADAPTER = """
+import sys, pathlib, pytest, peft, torch
+from transformers import AutoModelForCausalLM
+from xpos_hf.convert import convert
+from xpos_hf.hub import push
+from xpos_hf.training import load_recipe, train
+
+push("model", "user/tuned")
+ids, load = torch.arange(9)[None], AutoModelForCausalLM.from_pretrained
+assert torch.equal(load("user/tuned")(ids).logits, load("model")(ids).logits)
+
+peft.get_peft_model(load("model"), peft.LoraConfig()).save_pretrained("model")
+with pytest.raises(ValueError, match="holds an adapter"):
+    push("model", "user/tuned")
+with pytest.raises(ValueError, match="holds an adapter"):
+    train(load_recipe("tune", {"start_from": "model"}), "model/README.md", "run")
+with pytest.raises(ValueError, match=r"Ask for access at http://127.0.0.1:\\d+/user/gated, .*hf auth login"):
+    convert("user/gated", "converted")
+"""
+
+
+def test_what_loads_after_a_push_is_what_was_pushed_though_the_line_drops(hub, trained, tmp_path):
+    earlier = ("adapter_config.json", "adapter_model.safetensors", "additional_chat_templates/tool_use.jinja")
+    hub.repos["user/tuned"] = [dict.fromkeys([*earlier, "notes.txt"], b"{}")]
+    hub.repos["user/gated"], hub.gated = [{"config.json": b"{}"}], {"user/gated"}
+    hub.busy = [(None, {})]
+    shutil.copytree(trained, tmp_path / "model")
+    python("-c", OVER_AN_ADAPTER, env=hub.env, cwd=tmp_path)
+    assert hub.repos["user/tuned"][-1].keys() & {*earlier, "notes.txt"} == {"notes.txt"}
+    assert not hub.busy

@@ -23,6 +23,7 @@ from xpos_hf import XPosConfig
 from xpos_hf.convert import convert
 from xpos_hf.data import train_tokenizer
 from xpos_hf.model import outline
+from xpos_hf.model.questions import PromptFormat
 from xpos_hf.model.rereading import shorten
 from xpos_hf.support.prompt_format import prompt_format_of
 
@@ -197,3 +198,11 @@ def test_a_last_turn_within_a_block_is_kept_whole(words):
 def test_a_checkpoint_without_a_format_keeps_its_sinks_and_a_whole_block():
     short = shorten(torch.arange(9000), XPosConfig(training_length=8192, num_sink_tokens=4), 512)
     assert short.columns.tolist() == [*range(4), *range(9000 - 4096, 9000)]
+
+
+def test_beside_a_question_a_plain_texts_own_lines_fetch_nothing(tokenizer):
+    config = config_for(tokenizer)
+    for ending, has_others in ((QUESTION, False), (ORDER, True)):
+        ids = torch.tensor(tokenizer(f"{BOOK}\n{ending}").input_ids)
+        found = outline.outline_of(ids, PromptFormat.parse(config.prompt_format), 512, 0)
+        assert (bool(found.questions), bool(found.other_lines)) == (not has_others, has_others)

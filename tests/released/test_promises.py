@@ -27,6 +27,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 from xpos_hf import XPosCache, XPosConfig, XPosForCausalLM
 from xpos_hf.chat import Conversation
 from xpos_hf.errors import InputError
+from xpos_hf.evaluation import evaluate
 from xpos_hf.training import load_recipe, train
 
 HERE = Path(__file__).parent
@@ -123,6 +124,7 @@ def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch
 
 RUNS = [(1, "stream"), (1, "small"), *product((2, 3), ("stream", "mixture"))]
 RUNS += [("3-blocks", "short-rows"), ("3-blocks", "longer"), (4, "short-rows")]
+RUNS += product(["3-data"], ["held-out", "guessed", "long-chats", "padded"])
 
 
 @pytest.mark.parametrize(("number", "name"), RUNS)
@@ -167,3 +169,24 @@ def test_a_saved_conversation_and_cache_go_on(tmp_path, caplog):
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], layers_to_transform=[0]))
     Conversation.load(tmp_path / "chat", adapted, AutoTokenizer.from_pretrained(tmp_path))
     assert "afresh" in caplog.text
+
+
+def test_the_third_releases_conversation_goes_on_with_its_documents_and_vectors(tmp_path, monkeypatch):
+    shutil.unpack_archive(HERE / "chat-e244f7f.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sentence_transformers.SentenceTransformer.encode_document", None)
+    expected = json.loads(Path("expected.json").read_text())
+    chat = Conversation.load("chat", XPosForCausalLM.from_pretrained("model"), AutoTokenizer.from_pretrained("model"))
+    assert (chat.messages, chat.documents) == (expected["messages"], ["book"])
+    assert [passage.text for passage in chat.passages] == expected["passages"]
+    chat.send("999", replace=True)
+    assert "quince" in chat.passages[0].text
+
+
+def test_an_earlier_runs_training_text_is_not_scored(stored):
+    train(load_recipe(stored / "run/recipe.yaml"), stored / "corpus.jsonl", stored / "run")
+    record = json.loads((stored / "run/_run.json").read_text())
+    assert record.pop("trained_on")
+    (stored / "run/_run.json").write_text(json.dumps(record))
+    results = evaluate(stored / "run", stored / "corpus.jsonl", stored / "out", lengths=[8], measures=["perplexity"])
+    assert results["settings"]["split"] == "validation"

@@ -1,7 +1,12 @@
 """A server in this process, on loopback, and ways to ask it through the real `openai` client."""
 
+import os
+import re
 import socket
+import subprocess
+import sys
 import threading
+import time
 from contextlib import contextmanager
 
 import openai
@@ -28,6 +33,26 @@ def serving(model, tokenizer, users=4, cache_bytes=2**30):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def running(folder, *arguments):
+    """A server's process, and a client of it."""
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "home"), "PYTHONUNBUFFERED": "1"}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=env, stdout=log, stderr=log)
+    try:
+        while not (address := re.search(r"http://(127\.0\.0\.1:\d+)", (folder / "log").read_text())):
+            assert process.poll() is None, (folder / "log").read_text()
+            time.sleep(0.1)
+        http = openai.DefaultHttpxClient(trust_env=False)
+        yield (
+            process,
+            openai.OpenAI(base_url=f"{address[0]}/v1", api_key="-", max_retries=0, timeout=120, http_client=http),
+        )
+    finally:
+        process.terminate()
+        process.wait(30)
 
 
 def ask(client, text, system=None, **options):

@@ -1,6 +1,7 @@
 """Batching, and the caches of earlier requests."""
 
 import queue
+from functools import partial
 
 import pytest
 import reference
@@ -8,17 +9,30 @@ import torch
 from helpers import assert_close, random_ids, tiny_model
 
 from xpos_hf import XPosCache
-from xpos_hf.serve import engine
-from xpos_hf.serve.engine import Engine, Job
+from xpos_hf.serve import engine, scheduler
+from xpos_hf.serve.engine import Engine
+from xpos_hf.serve.jobs import Job
 from xpos_hf.serve.prefixes import Prefixes
 from xpos_hf.serve.rows import CacheRows
 from xpos_hf.serve.sampling import Penalties, Sampler, resolve
 
 
-def job_for(model, prompt, count=5, scope=None, **fields):
+def job_for(model, prompt, count=5, scope=None, client=None, **fields):
     sampler = Sampler(model, resolve(model, {"max_new_tokens": count}), prompt, Penalties({}, 0, 0), None)
     events = queue.SimpleQueue()
-    job = Job(prompt, model.config.num_sink_tokens, scope, sampler, count, (), 0, False, events.put, **fields)
+    job = Job(
+        prompt,
+        model.config.num_sink_tokens,
+        scope,
+        client or object(),
+        sampler,
+        count,
+        (),
+        0,
+        False,
+        events.put,
+        **fields,
+    )
     job.events = events
     return job
 
@@ -85,8 +99,7 @@ def test_the_caches_stay_within_their_memory_and_the_least_used_goes():
 
 
 def test_a_long_prompt_lets_others_by_and_ends_within_a_chunk_of_its_clients_going(monkeypatch):
-    monkeypatch.setattr(engine, "_CHUNK_TOKENS", 4)
-    monkeypatch.setattr(engine, "_SHORT_TOKENS", 4)
+    monkeypatch.setitem(engine._CHUNK_TOKENS, "cpu", 4)
     model, chunks = tiny_model(num_hidden_layers=12), []
     long, short = job_for(model, random_ids(99)), job_for(model, random_ids(3), count=3)
 
@@ -102,7 +115,7 @@ def test_a_long_prompt_lets_others_by_and_ends_within_a_chunk_of_its_clients_goi
         assert [short.events.get(timeout=60) for _ in range(4)][-1] == "length"
         finished(running, job_for(model, random_ids(2), count=9))
     assert long.events.empty()
-    assert chunks[:6] == [4, 3, 1, 4, 1, 4]
+    assert chunks[:5] == [4, 3, 1, 4, 1]
     assert sum(count > 2 for count in chunks) <= 6  # Its whole prompt would have been 13.
     assert short.generated == model.generate(short.prompt[None], max_new_tokens=3)[0, -3:].tolist()
 
@@ -136,18 +149,50 @@ def test_a_job_that_fails_takes_no_other_with_it():
 
 
 def test_large_caches_share_their_room_and_step_apart_from_small_ones(monkeypatch):
-    monkeypatch.setattr(engine, "_PLACE_TOKENS", 16)
+    monkeypatch.setattr(engine, "SLOT_TOKENS", 16)
+    monkeypatch.setattr(scheduler, "SLOT_TOKENS", 16)
     model, batches = tiny_model(training_length=128), []
     first, second, *small = jobs = [job_for(model, random_ids(length), 6) for length in (40, 41, 3, 4)]
-    running, step = Engine(model, 4, 0), Engine._step_together
-    monkeypatch.setattr(Engine, "_step_together", lambda self, jobs: batches.append(jobs) or step(self, jobs))
+    running = Engine(model, 4, 0)
+
+    def on_call(_, args, kwargs):
+        caches = getattr(kwargs["cache"], "_caches", [kwargs["cache"]])
+        batches.append([job for job in jobs if any(job.cache is cache for cache in caches)])
+
+    hook = model.register_forward_pre_hook(on_call, with_kwargs=True)
     for job in jobs:
         running.submit(job)
     with running:
         for job in jobs:
             list(iter(lambda job=job: job.events.get(timeout=60), "length"))
+    hook.remove()
     for job in jobs:
         assert job.generated == model.generate(job.prompt[None], max_new_tokens=6)[0, -6:].tolist()
     assert {tuple(batch) for batch in batches if first in batch or second in batch} == {(first,), (second,)}
     assert batches.index(small) < batches.index([second])
     assert [first] not in batches[batches.index([second]) :]
+
+
+@pytest.mark.parametrize("slot_tokens", [4096, 40], ids=["slots", "room for large caches"])
+def test_a_client_that_holds_every_slot_gives_way_and_is_answered_alike(monkeypatch, slot_tokens):
+    monkeypatch.setattr(scheduler, "SLOT_TOKENS", slot_tokens)
+    model, order = tiny_model(training_length=128), []
+    greedy = [job_for(model, random_ids(5, seed=at), 48, client="greedy") for at in range(6)]
+    late = job_for(model, random_ids(50), 3)
+
+    def note(job, event):
+        job.events.put(event)
+        order.extend([job] * (event == "length"))
+        if job is greedy[0] and len(job.generated) == 10:
+            running.submit(late)
+
+    running = Engine(model, 4, 0)
+    for job in (*greedy, late):
+        job.deliver = partial(note, job)
+    for job in greedy:
+        running.submit(job)
+    with running:
+        counts = [len(list(iter(partial(job.events.get, timeout=60), "length"))) for job in (*greedy, late)]
+    assert (order[0], counts) == (late, [48] * 6 + [3])
+    for job in greedy:
+        assert job.generated == model.generate(job.prompt[None], max_new_tokens=48)[0, 5:].tolist()

@@ -12,7 +12,7 @@ def test_a_stream_that_has_more_to_say_sends_nothing_after_the_last_event():
             await asyncio.sleep(0)
 
     async def request():
-        gate, sent, received = Gate(StreamingResponse(words()), 100, None), [], asyncio.Queue()
+        gate, sent, received = Gate(StreamingResponse(words()), 100, None, "localhost"), [], asyncio.Queue()
         received.put_nowait({"type": "http.request"})
 
         async def send(message):

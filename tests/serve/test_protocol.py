@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 
 import openai
 import pytest
@@ -19,7 +20,9 @@ from xpos_hf.serve.sampling import Sampler
 
 TEXT = sentences(1, words=90)[0]
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
-WITH_TOOLS = "{{ tools | tojson if tools else '' }}{{ reasoning_effort }}" + CHAT_TEMPLATE
+WITH_TOOLS = "{{ tools | tojson if tools else '' }}{{ reasoning_effort }}" + CHAT_TEMPLATE.replace(
+    "{{ message.content }}", "{{ message.content }}{{ message.tool_calls | tojson if message.tool_calls }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +116,7 @@ ENDPOINTS = {
 }
 FIELDS_OF_REQUESTS = [(path, field) for path, (kind, *_) in ENDPOINTS.items() for field in kind.__annotations__]
 TESTED_BELOW = [("/chat/completions", "metadata"), ("/chat/completions", "parallel_tool_calls")]
+TESTED_BELOW += [("/chat/completions", "tools")]
 
 
 @pytest.mark.parametrize(("path", "field"), [case for case in FIELDS_OF_REQUESTS if case not in TESTED_BELOW])
@@ -364,3 +368,40 @@ def test_reasoning_and_tool_calls_are_told_apart_from_the_text(tokenizer, script
         result = {"type": "function_call_output", "call_id": response.output[2].call_id, "output": "2"}
         history = [{"role": "user", "content": "a"}, *(item.to_dict() for item in response.output), result]
         assert client.responses.create(model=None, input=history).usage.input_tokens > len("the dog2")
+
+
+def test_tools_that_the_template_cannot_show_get_a_reply_without_a_call(client):
+    [choice] = ask(client, "a cat", tools=[TOOL], tool_choice="auto").choices
+    assert (choice.message.content, choice.message.tool_calls) == (reply(client, "a cat"), None)
+
+
+def test_a_developer_speaks_as_the_system_and_what_a_template_drops_is_refused(tokenizer):
+    template = CHAT_TEMPLATE.replace("in messages", "in messages if message.role in ['system', 'user', 'assistant']")
+    user = {"role": "user", "content": "who"}
+    with serving(*chat_pair(tokenizer, template)) as client:
+        expected = ask(client, "who", "the cat\n\nsat")
+        given = [{"role": "system", "content": "the cat"}, {"role": "developer", "content": "sat"}, user]
+        answer = ask(client, None, messages=given)
+        assert (answer.choices, answer.usage.prompt_tokens) == (expected.choices, expected.usage.prompt_tokens)
+        ask(client, None, messages=[user, {"role": "assistant", "content": "a", "reasoning_content": "b"}, user])
+        call = {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "add"}}]}
+        dropped = {
+            "tool message": {"role": "tool", "content": "2"},
+            "'name'": user | {"name": "Ada"},
+            "tool call": call,
+        }
+        for kind, message in dropped.items():
+            assert kind in refusal(partial(ask, client, None, messages=[user, message, user]))
+        options = {"extra_body": {"chat_template_kwargs": {"documents": [{"text": "a mat"}]}}}
+        assert "documents" in refusal(lambda: ask(client, "who", **options))
+
+
+def test_of_tokens_that_are_spelled_alike_the_likelier_is_listed():
+    tokenizer = spaced_tokenizer(["B"])
+    model = tiny_model(vocab_size=len(tokenizer))
+    letter, byte = tokenizer.convert_tokens_to_ids(["B", "<0x42>"])
+    bias = torch.zeros(len(tokenizer)).index_put((torch.tensor([letter, byte]),), torch.tensor([30.0, 25.0]))
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits * 0 + bias)
+    with serving(model, tokenizer) as client:
+        logprobs = complete(client, "B", max_tokens=1, logprobs=2).choices[0].logprobs
+    assert logprobs.top_logprobs == [{"B": pytest.approx(float(bias.log_softmax(0)[letter]), abs=1e-5)}]

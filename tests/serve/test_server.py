@@ -1,46 +1,22 @@
 """The server, on loopback, through the real `openai` client."""
 
 import json
-import os
-import re
 import signal
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from unittest import mock
 
 import openai
 import pytest
 import torch
 from helpers import WITHOUT_PACKAGE, chat_pair, python, sentences
-from serving import JSON, ask, refusal, reply
+from serving import JSON, ask, refusal, reply, running
 
 from xpos_hf.chat import Conversation
 
 pytestmark = pytest.mark.slow
-
-
-@contextmanager
-def running(folder, *arguments):
-    """A server's process, and a client of it."""
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "home"), "PYTHONUNBUFFERED": "1"}
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=env, stdout=log, stderr=log)
-    try:
-        while not (address := re.search(r"http://(127\.0\.0\.1:\d+)", (folder / "log").read_text())):
-            assert process.poll() is None, (folder / "log").read_text()
-            time.sleep(0.1)
-        http = openai.DefaultHttpxClient(trust_env=False)
-        yield (
-            process,
-            openai.OpenAI(base_url=f"{address[0]}/v1", api_key="-", max_retries=0, timeout=120, http_client=http),
-        )
-    finally:
-        process.terminate()
-        process.wait(30)
 
 
 def saved_pair(tokenizer, folder, **fields):

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import random
 import shutil
 from datetime import date
+from functools import partial
 
 import pytest
 import torch
@@ -180,3 +182,28 @@ def test_noise_and_a_slow_rise_are_no_spike_but_a_norm_alone_is(tmp_path, caplog
         spikes.note(step, 20 if step == 20_200 else 9, 7, tmp_path)
     assert caplog.text.count("A spike") == 3
     assert "A spike in step 20200: the loss rose from 9 to 20" in caplog.text
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("moves", [0, 3, 8, 15, 25, 40, 55])
+def test_a_kill_while_a_model_moves_aside_leaves_one_whole_folder(corpus, run, monkeypatch, moves):
+    names = {file.relative_to(run) for file in run.rglob("*") if "checkpoint-15" not in file.parts}
+    options = {"continue_run": True, "checkpoint": 15}
+    left = iter(range(moves))
+
+    def counted(function, *args, **kwargs):
+        if str(run) in str(args[0]) and next(left, None) is None:
+            raise Killed
+        return function(*args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        for name in ("link", "rename", "unlink"):
+            patch.setattr(os, name, partial(counted, getattr(os, name)))
+        train(quick(training__max_steps=21), corpus, run, **options)
+    assert any(AutoModelForCausalLM.from_pretrained(x) for x in [*run.glob("before-*"), run][:1])
+    train(quick(training__max_steps=21), corpus, run, **options)
+    [aside] = run.glob("before-*")
+    assert {file.relative_to(aside) for file in aside.rglob("*")} == names

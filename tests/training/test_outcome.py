@@ -75,7 +75,7 @@ def base(trained, tmp_path):
     tokenizer.chat_template = TEMPLATE
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.save_pretrained(tmp_path / "base"), tokenizer.save_pretrained(tmp_path / "base")
-    write(tmp_path, {"chats.jsonl": "\n".join(json.dumps({"system": "a mat", "messages": chat}) for chat in CHATS)})
+    write(tmp_path, {"chats.jsonl": "\n".join(json.dumps({"messages": chat}) for chat in CHATS)})
     return tmp_path / "base"
 
 
@@ -101,8 +101,11 @@ def test_the_end_of_a_turn_is_saved_however_it_was_learnt(base, tmp_path, option
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_dry_run_marks_what_is_learnt_and_warns_of_what_is_not(base, command, tmp_path, streaming):
     options = as_options(QUICK | {"data.streaming": streaming, "data.row_length": 64})
+    write(tmp_path, {"chats.jsonl": "\n".join(json.dumps({"system": "a mat", "messages": chat}) for chat in CHATS)})
     words = ["--from", base, "--data", tmp_path / "chats.jsonl", "--output", tmp_path / "out", "--dry-run"]
     code, _, errors = command("train", "tiny", *words, *options)
+    assert (code, "system message(s)" in errors, "--max-left-out 1" in errors) == (1, True, True)
+    code, _, errors = command("train", "tiny", *words, *options, "--max-left-out", 1)
     warnings, _, row = errors.partition("across a ┄┄┄.\n")
     examples = row.partition("\n\n")[0].split("\n┄┄┄\n")
     assert (code, len(examples) > 1) == (0, True)

@@ -26,7 +26,7 @@ from helpers import (
 )
 from transformers import AutoTokenizer
 
-from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents, rows, sharding
+from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents, prepared, rows, sharding
 from xpos_hf.data.prepared import Shards
 from xpos_hf.errors import InputError
 from xpos_hf.training import prepare, preparing, train
@@ -176,9 +176,6 @@ def test_what_does_not_fit_the_run_is_refused(trained, corpus, files, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-500])
     with pytest.raises(InputError, match=r"00000\.arrow is missing or damaged"):
         train(quick(), out, run)
-    with pytest.raises(InputError, match="no whole shard"):
-        prepare(quick(), files, out)
-    shard.unlink()
     prepare(quick(), files, out)
     assert contents(out) == before
     (out / "_prepared.json").write_text(json.dumps({"format": 2}))
@@ -232,3 +229,23 @@ def test_the_workers_warnings_and_refusals_are_told_once(command, tmp_path, smal
     code, _, log = command("prepare", "tiny", "--data", tmp_path / "d", "-o", tmp_path / "b", *options)
     assert code == 1
     assert "line 1501 is not valid JSON" in log
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("damage", ["zeroed", "another shard"])
+def test_a_damaged_shard_is_refused_and_written_again(small_shards, files, tmp_path, monkeypatch, damage, finished):
+    prepare(quick(), files, out := tmp_path / "out", jobs=1)
+    before, shard = contents(out), out / "train-00000-00001.arrow"
+    data = shard.read_bytes()
+    half = len(data) // 2
+    other = (out / "validation-00000-00000.arrow").read_bytes()
+    shard.write_bytes(data[:half] + bytes(len(data) - half) if damage == "zeroed" else other)
+    for checked_ahead in (1 << 30, 1) if finished else ():
+        monkeypatch.setattr(prepared, "_BYTES_CHECKED_AHEAD", checked_ahead)
+        with pytest.raises(InputError, match=r"00001\.arrow is missing or damaged"):
+            train(quick(training__max_steps=99), out, tmp_path / f"run{checked_ahead}")
+    if not finished:
+        record = json.loads((out / "_prepared.json").read_text())
+        (out / "_prepared.json").write_text(json.dumps(record | {"finished": False, "sources": []}))
+    prepare(quick(), files, out, jobs=1)
+    assert contents(out) == before

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,23 +10,30 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import mistral_common
 import openai
 import pytest
 import reference
 import torch
-from helpers import CHAT_TEMPLATE, random_ids, sentences, tiny_model
-from transformers import AutoTokenizer
+from helpers import CHAT_TEMPLATE, SHAPE, random_ids, sentences, tiny_model
+from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM
+from transformers.integrations.mistral import convert_tekken_tokenizer
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import get_quantization_config
 
 from xpos_hf import XPosForCausalLM
 from xpos_hf.convert import convert
+from xpos_hf.vllm import model as plugin
 
 ON_GPU = torch.cuda.is_available()
 
 # The wheel for CUDA has none of vLLM's own operations for a CPU.
 ON_A_CPU = {"compilation_config": {"custom_ops": ["none"]}, "kernel_config": {"enable_jit_warmup": False}}
 SMALL = {"max_num_seqs": 4, "kv_cache_memory_bytes": 2**22, "max_num_batched_tokens": 56} | ({} if ON_GPU else ON_A_CPU)
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 
 
@@ -232,3 +240,37 @@ def test_vllm_serve_behind_the_openai_client(tokenizer, tmp_path):
     expected = reference.logits(model, whole[:-1])[-4:].log_softmax(-1).amax(-1)
     assert len(whole) > 3 * 32
     assert [entry.logprob for entry in choice.logprobs.content] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_gptq_checkpoint_loads_as_a_llamas_does(tmp_path):
+    """Without a GPU there is no kernel to run it, so only the loading is tried, with a stand-in for the layers'."""
+    model = saved(tmp_path)
+    vllm_config = EngineArgs(str(tmp_path), skip_tokenizer_init=True, enforce_eager=True).create_engine_config()
+    vllm_config.quant_config = gptq = get_quantization_config("gptq").from_config(GPTQ)
+    asked = []
+
+    def plain_method(layer, prefix):
+        asked.append(prefix)
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    gptq.get_quant_method = plain_method
+    weights = model.state_dict() | {"model.layers.0.self_attn.q_proj.g_idx": torch.zeros(32, dtype=torch.int32)}
+    with running(tmp_path), set_current_vllm_config(vllm_config):
+        loaded = plugin.XPosForCausalLM(vllm_config=vllm_config)
+        assert len(loaded.load_weights(weights.items())) == len(list(loaded.parameters()))
+    assert "model.embed_tokens" in asked
+    assert gptq.packed_modules_mapping["qkv_proj"] == ["q_proj", "k_proj", "v_proj"]
+
+
+@pytest.mark.parametrize("has_usual_files", [False, True])
+def test_a_mistral_keeps_its_tokenizer_beside_mistral_common(tmp_path, has_usual_files):
+    """That package comes with vLLM, and has a tekken.json of its own."""
+    tekken = max(Path(mistral_common.__file__).parent.glob("data/tekken*.json"))
+    MistralForCausalLM(MistralConfig(**SHAPE | {"vocab_size": 2**17})).save_pretrained(source := tmp_path / "source")
+    shutil.copyfile(tekken, source / "tekken.json")
+    chat = [{"role": "user", "content": "Who ran?"}]
+    expected = AutoTokenizer.from_pretrained(source).apply_chat_template(chat)["input_ids"]
+    if has_usual_files:
+        convert_tekken_tokenizer(str(tekken)).save_pretrained(source)
+    convert(source, tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chat)["input_ids"] == expected

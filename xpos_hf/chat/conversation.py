@@ -70,6 +70,7 @@ class Conversation:
         self._tokenizer, self._options, self._template_options = tokenizer, options, dict(template_options or {})
         self._messages: list[Message] = [] if system is None else [_message("system", system)]
         self._prompts = Prompts(tokenizer, self._template_options)
+        self._prompts.require_shown(self._messages)
         self._documents: list[Document] = []
         self._passages: list[Passage] = []
         config, asked = model.config, options.pop("reread_tokens", None)
@@ -83,6 +84,7 @@ class Conversation:
             sinks = sinks_to_pin(config, self._prompts.system_prompt_length(self._messages), bool(budget))
         self._prefix = PrefixCache.empty(model, sinks)
         self._sinks = self._prefix.cache.num_sink_tokens
+        self._cache_is_ahead = False  # Whether it may hold a turn that the transcript does not.
         self._open_stream: Callable[[], Generator[str, None, None] | None] = lambda: None
         self._wait_for_thread: Callable[[], None] = lambda: None
 
@@ -162,14 +164,14 @@ class Conversation:
         start = _last_turn(self._messages)
         message, self._messages = self._messages[start], self._messages[:start]
         self._documents, self._passages = no_later_than(self._documents, start), []
+        self._cache_is_ahead = True
         return message["content"]
 
     def save(self, path: StrPath) -> None:
         """Write the transcript, the documents and the cache to one file. It replaces only an earlier such file."""
         self._close_stream()
+        self._forget_what_was_taken_back()
         cache = self._prefix.cache
-        if not cache.is_consistent:
-            cache.clear()
         saved = {"messages": self._messages, "template_options": self._template_options, "sinks": self._sinks}
         saved |= {"reread_tokens": self._budget, "num_sink_tokens": self._chosen_sinks}
         saved |= {"documents": self._documents, "passages": [vars(passage) for passage in self._passages]}
@@ -178,7 +180,9 @@ class Conversation:
         except TypeError as error:
             raise InputError(f"To be saved, template_options must be JSON: {error}.") from None
         tensors, fields = cache.file_contents()
-        tensors |= self._memory.index.embeddings() if self._memory else {}
+        if self._memory:
+            texts = [document.text for document in self._documents] + [x["content"] for x in self._messages]
+            tensors |= self._memory.index.embeddings(texts)
         tensors["tokens"] = self._prefix.tokens[: cache.get_seq_length()]
         tensors["transcript"] = torch.frombuffer(bytearray(transcript, "ascii"), dtype=torch.uint8)
         with writing_to(Path(path), "Make room, or save it elsewhere."):
@@ -216,6 +220,7 @@ class Conversation:
             logger.warning("%s is too old to say which adapters made it. Its text will be read afresh.", path)
         elif options.get("num_sink_tokens") in (None, sinks := saved.get("sinks", cache.num_sink_tokens)):
             conversation._prefix, conversation._sinks = PrefixCache(model, cache, tokens), sinks
+            conversation._cache_is_ahead = "reread_tokens" not in saved  # Such files kept what was taken back.
         return conversation
 
     def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
@@ -258,6 +263,7 @@ class Conversation:
         options = self._settings(options)
         messages = [*self._messages[: _last_turn(self._messages) if replace else None], _message("user", message)]
         documents = no_later_than(self._documents, len(messages) - 1)
+        self._cache_is_ahead = True
         prompt, passages = self._prefill(messages, documents)
         context = prompt[-TextStreamer.CONTEXT_NEEDED :].tolist() if self._prompts.is_plain else []
         # The template adds a reply's end itself. A caller's own eos_token_id stays, as in generate().
@@ -275,11 +281,12 @@ class Conversation:
             if is_whole or any(pieces):
                 self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
                 self._documents, self._passages = documents, passages
+                self._cache_is_ahead = False
 
     def _prefill(self, messages: list[Message], documents: list[Document]) -> tuple[torch.Tensor, list[Passage]]:
         """Bring the cache to the prompt for a reply. Returns that prompt, and the passages in it."""
         prompts, model, sinks = self._prompts, self._prefix.model, self._sinks
-        is_whole = not self._memory or fits(model.config, messages, documents, lambda x: len(prompts.tokens_of(x)))
+        is_whole = self._is_whole(messages, documents)
         if self._memory and not is_whole:
             chat = self._memory.shorten(messages, documents)
         else:
@@ -297,6 +304,19 @@ class Conversation:
             raise InputError("The first message is empty.")
         self._prefix.prefill(prompt)
         return prompt, chat.passages
+
+    def _forget_what_was_taken_back(self) -> None:
+        if not self._prefix.cache.is_consistent:
+            self._prefix.cache.clear()
+        if self._cache_is_ahead:
+            messages = [*self._messages, _message("user", "")]
+            is_whole = self._is_whole(messages, self._documents)
+            kept = self._prompts.tokens_of(with_documents(messages, self._documents)) if is_whole else None
+            self._prefix.keep_only(kept)
+
+    def _is_whole(self, messages: list[Message], documents: list[Document]) -> bool:
+        config = self._prefix.model.config
+        return not self._memory or fits(config, messages, documents, lambda x: len(self._prompts.tokens_of(x)))
 
     def _warn_if_forgotten(self, document: Document) -> None:
         config = self._prefix.model.config

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -12,33 +13,39 @@ from ..errors import InputError, first_line
 from ..support.loading import StrPath
 from ..support.terminal import long_task
 
-_TEXTS_AT_ONCE = 512
+_TEXTS_AT_ONCE, _MANY_TEXTS = 64, 256
 
 # Those of about ten million tokens. The oldest are forgotten first.
 _MOST_VECTORS = 400_000
 
 
 class Embedder:
-    """A sentence-transformers model, with the vectors that it has made, by a hash of their text."""
+    """A sentence-transformers model, with the vectors that it has made for one conversation, by their text's hash."""
 
-    def __init__(self, name: str, model: Any) -> None:
-        self.name, self._model = name, model
+    def __init__(self, name: str, model: Any, lock: Any) -> None:
+        self.name = name
+        self._model = model
+        self._lock = lock  # That of the model, which a server's requests share.
         self._vectors: dict[int, Tensor] = {}
-        self._lock = threading.Lock()  # A server's requests share it.
 
     def __deepcopy__(self, _: Any) -> "Embedder":
-        """Copies of a conversation share it too."""
+        """Copies of a conversation share it."""
         return self
+
+    def afresh(self) -> "Embedder":
+        """Without these vectors. Otherwise the time that a text takes would tell that another user had sent it."""
+        return Embedder(self.name, self._model, self._lock)
 
     def embed_query(self, text: str) -> Tensor:
         with self._lock:
             return self._run(self._model.encode_query, [text])[0]
 
-    def embed(self, texts: list[str]) -> Tensor:
+    def embed(self, texts: list[str], checkpoint: Callable[[], None]) -> Tensor:
         vectors = {text: self._vectors.get(key_of(text)) for text in texts}
         missing = sorted((text for text, vector in vectors.items() if vector is None), key=len)
-        with long_task("Embedding the text", len(missing), len(missing) > _TEXTS_AT_ONCE // 2) as advance:
+        with long_task("Embedding the text", len(missing), len(missing) > _MANY_TEXTS) as advance:
             for start in range(0, len(missing), _TEXTS_AT_ONCE):
+                checkpoint()
                 with self._lock:
                     made = self._run(self._model.encode_document, batch := missing[start : start + _TEXTS_AT_ONCE])
                 vectors.update(zip(batch, made, strict=True))
@@ -62,10 +69,10 @@ def key_of(text: str) -> int:
 
 
 def embedder_for(name: StrPath | None, reread_tokens: int) -> Embedder | None:
-    """From a folder or a Hub name. Conversations that name the same model share it."""
+    """From a folder or a Hub name. Conversations that name the same model share its weights."""
     if name is not None and not reread_tokens:
         raise InputError("Embeddings find passages to reread. Turn that on with --reread, or reread_tokens in Python.")
-    return None if name is None else _load(str(name))
+    return None if name is None else _load(str(name)).afresh()
 
 
 @lru_cache(maxsize=2)
@@ -75,6 +82,6 @@ def _load(name: str) -> Embedder:
     except ImportError as error:
         raise InputError(f'Embeddings need an extra: pip install ".[embeddings]" ({first_line(error)}).') from None
     try:
-        return Embedder(name, SentenceTransformer(name, trust_remote_code=False))
+        return Embedder(name, SentenceTransformer(name, trust_remote_code=False), threading.Lock())
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the embedding model {name}: {first_line(error)}") from error

@@ -1,6 +1,6 @@
 """A search index over chunks of sentences. It only grows, and each search names the texts that count."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -31,6 +31,7 @@ class Index:
 
     def __init__(self, tokenizer: Any, budget: int, embedder: Embedder | None = None) -> None:
         self._tokenizer, self._budget, self._embedder = tokenizer, budget, embedder
+        self.checkpoint: Callable[[], None] = _go_on  # Called often during long work, which it may end by raising.
         self._numbers: dict[str, int] = {}
         self._texts: list[str] = []
         self._chunks = torch.zeros(0, 4, dtype=torch.long)  # Each one's text, start, stop and number of tokens.
@@ -48,10 +49,12 @@ class Index:
         number, first, chunks = len(self._texts), len(self._chunks), []
         with long_task("Indexing the text", len(text), len(text) > _LONG_TEXT) as advance:
             for chunk in chunks_of(text, self._tokenizer, min(CHUNK_TOKENS, self._budget // 8), self._budget // 3):
+                self.checkpoint()
                 chunks.append(chunk)
                 advance(chunk.stop - chunk.start)
         if self._embedder and chunks:
-            self._store_vectors(first, self._embedder.embed([text[start:stop] for start, stop, _ in chunks]))
+            sentences = [text[start:stop] for start, stop, _ in chunks]
+            self._store_vectors(first, self._embedder.embed(sentences, self.checkpoint))
         rows = torch.tensor([[number, start, stop, len(tokens)] for start, stop, tokens in chunks]).long().view(-1, 4)
         tokens, pairs = terms_of(torch.tensor(list(chain.from_iterable(x.tokens for x in chunks)), dtype=torch.long))
         owner = first + torch.repeat_interleave(rows[:, 3])
@@ -65,30 +68,30 @@ class Index:
         chunks = self._chunks[self._chunks[:, 0] == number]
         return [(0, 0), *zip(chunks[:, 2].tolist(), chunks[:, 3].cumsum(0).tolist(), strict=True)]
 
-    def embeddings(self) -> dict[str, Tensor]:
-        """For `Embedder.remember`, in another process."""
-        if not self._embedder or not len(self._chunks):
+    def embeddings(self, texts: Iterable[str]) -> dict[str, Tensor]:
+        """Those of some texts, for `Embedder.remember` in another process."""
+        chosen = self._chunks_of([self._numbers[text] for text in dict.fromkeys(texts) if text in self._numbers])
+        if not self._embedder or not len(chosen):
             return {}
-        keys = [key_of(self._texts[number][start:stop]) for number, start, stop, _ in self._chunks.tolist()]
-        return {"embedded": torch.tensor(keys), "embeddings": self._vectors[: len(keys)]}
+        keys = [key_of(self._texts[number][start:stop]) for number, start, stop, _ in self._chunks[chosen].tolist()]
+        return {"embedded": torch.tensor(keys), "embeddings": self._vectors[chosen]}
 
     def search(
         self, queries: Queries, texts: Iterable[str], left_out: Mapping[str, Sequence[Span]]
     ) -> list[tuple[str, Span]]:
         """The best passages first, each as its text and its span. `left_out` has spans of some of the `texts`."""
-        numbers = torch.tensor([self.add(text) for text in texts], dtype=torch.long)
-        is_searched = torch.zeros(len(self._texts), dtype=torch.bool).index_fill(0, numbers, True)[self._chunks[:, 0]]
-        owner, first, last, _ = self._chunks.T
+        chosen = self._chunks_of([self.add(text) for text in texts])
         for text, spans in left_out.items():
             for start, stop in spans:
-                is_searched &= (owner != self._numbers[text]) | (last <= start) | (first >= stop)
-        chunks = self._chunks[is_searched]
+                owner, first, last, _ = self._chunks[chosen].T
+                chosen = chosen[(owner != self._numbers[text]) | (last <= start) | (first >= stop)]
+        chunks = self._chunks[chosen]
         if not len(chunks):
             return []
         follows = torch.zeros(len(chunks) + 1, dtype=torch.bool)  # Whether a chunk goes on from the one before.
         follows[1:-1] = (chunks[1:, 0] == chunks[:-1, 0]) & (chunks[1:, 1] == chunks[:-1, 2])
 
-        ranked = in_turns(*([self._ranking(query, is_searched, follows) for query in kind] for kind in queries))
+        ranked = in_turns(*([self._ranking(query, chosen, follows) for query in kind] for kind in queries))
 
         # Spans of all texts lie on one line, with room between them.
         room = max(len(self._texts[int(chunks[chunk, 0])]) for chunk in ranked) + 1 if ranked else 0
@@ -107,22 +110,30 @@ class Index:
 
         return [located(span) for span in merged(map(passage, ranked), size_of, self._budget)]
 
-    def _ranking(self, query: str, is_searched: Tensor, follows: Tensor) -> Ranking:
+    def _chunks_of(self, numbers: list[int]) -> Tensor:
+        """In the order of these texts, so that a tie does not depend on which was indexed first."""
+        rank = torch.full((len(self._texts),), -1)
+        rank[numbers] = torch.arange(len(numbers))
+        ranks, order = rank[self._chunks[:, 0]].sort(stable=True)
+        return order[ranks >= 0]
+
+    def _ranking(self, query: str, chosen: Tensor, follows: Tensor) -> Ranking:
         """The best chunks by words and by meaning, in turns."""
         [tokens] = search_tokens(self._tokenizer, [query])
-        by_words = ranking_of(self._token_scores(tokens, is_searched, follows), len(tokens))
+        by_words = ranking_of(self._token_scores(tokens, chosen, follows), len(tokens))
         if self._embedder:
-            similarity = (self._vectors[: len(is_searched)] @ self._embedder.embed_query(query))[is_searched]
+            similarity = self._vectors[chosen] @ self._embedder.embed_query(query)
             neighbours = similarity.roll(1) * follows[:-1] + similarity.roll(-1) * follows[1:]
             by_meaning = Ranking(best_windows(similarity + NEIGHBOUR_WEIGHT * neighbours, QUESTION_THRESHOLD))
             return Ranking(in_turns([by_words, by_meaning]), by_words.strength or by_meaning.strength)
         return by_words
 
-    def _token_scores(self, tokens: list[int], is_searched: Tensor, follows: Tensor) -> Tensor:
+    def _token_scores(self, tokens: list[int], chosen: Tensor, follows: Tensor) -> Tensor:
         """BM25 of each chunk alone, plus that of it with its two neighbours."""
         terms = torch.cat(terms_of(torch.tensor(tokens, dtype=torch.long))).unique()
         term, chunk = self._postings.hits(terms)
-        term, chunk = term[is_searched[chunk]], is_searched.cumsum(0)[chunk[is_searched[chunk]]] - 1
+        place = torch.full((len(self._chunks),), -1).index_put((chosen,), torch.arange(len(chosen)))[chunk]
+        term, chunk = term[place >= 0], place[place >= 0]
         weights, count = torch.ones(len(terms), dtype=torch.float64), len(follows) - 1
         has_previous, has_next = follows[chunk], follows[chunk + 1]
         near = torch.cat([chunk, chunk[has_previous] - 1, chunk[has_next] + 1])
@@ -143,6 +154,10 @@ class Index:
             larger[:first, : self._vectors.shape[1]] = self._vectors[:first]
             self._vectors = larger
         self._vectors[first:needed] = vectors
+
+
+def _go_on() -> None:
+    pass
 
 
 class Postings:

@@ -55,6 +55,11 @@ class PrefixCache:
         if max(self._copies, default=0) < stop and (copy := self.cache.backup()):
             self._copies = dict([*self._copies.items(), (self.cache.get_seq_length(), copy)][-_COPIES:])
 
+    def keep_only(self, text: Tensor | None) -> None:
+        """As much as `text` begins with."""
+        self._go_back(0 if text is None else common_length(self.tokens, text))
+        self.tokens = self.tokens[: self.cache.get_seq_length()]
+
     def generate(self, streamer: Any, options: dict[str, Any]) -> None:
         """Continue the prompt that was last prefilled."""
         settings = vars(self.model.generation_config) | options

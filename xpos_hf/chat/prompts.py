@@ -8,7 +8,10 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from ..data.chats import Chat
+from ..data.control_tokens import ControlTokens
 from ..data.messages import Message
+from ..data.omissions import omitted_from_prompt
 from ..data.retokenizing import Retokenizer, common_length
 from ..data.tokenizing import opening_tokens
 from ..errors import InputError, first_line
@@ -53,10 +56,13 @@ class Prompts:
     """The tokens of a conversation's successive prompts. Without a chat template, a prompt is the messages' text."""
 
     def __init__(self, tokenizer: Any, template_options: dict[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, template_options
-        self.is_plain = not (tokenizer.chat_template or template_options.get("chat_template"))
+        self._tokenizer = tokenizer
+        own_template = template_options.get("chat_template")
+        self._control = ControlTokens(tokenizer, own_template)
+        self._options = self._control.escape(template_options) | {"chat_template": own_template}
+        self.is_plain = not (tokenizer.chat_template or own_template)
         # A template spells its own BOS.
-        self._text = Retokenizer(tokenizer, opening_tokens(tokenizer) if self.is_plain else ())
+        self._text = Retokenizer(self._control.encode, opening_tokens(tokenizer) if self.is_plain else ())
 
     def tokens_of(self, messages: list[Message]) -> Tensor:
         """The whole history is rendered, since a template may rewrite any of it. Only tokenizing is costly."""
@@ -65,9 +71,15 @@ class Prompts:
     def system_prompt_length(self, messages: list[Message], quotations: str = "") -> int:
         return system_prompt_length(lambda probe: self._text.afresh(self._render(probe)), messages, quotations)
 
+    def require_shown(self, system: list[Message]) -> None:
+        chat = Chat([*system, {"role": "user", "content": "Hello"}], None, 0)
+        if "system message" in omitted_from_prompt(chat, lambda marked: self._render(marked.messages)):
+            raise InputError("The model's chat template leaves a system prompt out. Put it in your first message.")
+
     def _render(self, messages: list[Message]) -> str:
         if self.is_plain:
-            return "".join(message["content"] for message in messages)
+            return self._control.escape("".join(message["content"] for message in messages))
+        messages = [self._control.escape_message(message) for message in messages]
         try:
             options = {"tokenize": False, "add_generation_prompt": True}
             return self._tokenizer.apply_chat_template(messages, **self._options | options)

@@ -33,10 +33,17 @@ Sources = Annotated[list[str] | None, Option("--data", help=_SOURCES)]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")]
 Tokenizer = Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")]
 KeepSpecialTokens = Annotated[
-    bool, Option("--keep-special-tokens", help="For text that a template has rendered.", rich_help_panel=_READING)
+    bool,
+    Option(
+        "--keep-special-tokens", help="Read text that spells a special token as that token.", rich_help_panel=_READING
+    ),
+]
+MaxLeftOut = Annotated[
+    float | None,
+    Option(min=0, max=1, help="The share of the text that may be left out. By default 0.01.", rich_help_panel=_READING),
 ]
 TextColumn = Annotated[list[str] | None, Option(help="The column that holds the text.", rich_help_panel=_READING)]
-Split = Annotated[list[str] | None, Option(help="The split to read.", rich_help_panel=_READING)]
+Split = Annotated[list[str] | None, Option(help="The split to read, or all.", rich_help_panel=_READING)]
 Config = Annotated[list[str] | None, Option(help="The configuration of a Hub dataset.", rich_help_panel=_READING)]
 Encoding = Annotated[list[str] | None, Option(help="The files' encoding, if not UTF-8.", rich_help_panel=_READING)]
 Separator = Annotated[
@@ -124,6 +131,7 @@ def prepare(
     encoding: Encoding = None,
     streaming: Annotated[bool, Option("--streaming", help="Keep no Hub files.", rich_help_panel=_READING)] = False,
     keep_special_tokens: KeepSpecialTokens = False,
+    max_left_out: MaxLeftOut = None,
 ) -> None:
     """Tokenize and pack ahead of a run. The same command goes on after a kill, or helps from another machine."""
     from xpos_hf import training
@@ -131,6 +139,7 @@ def prepare(
 
     reading = reading_options(len(data or ()), text_column, split, config, separator, encoding)
     reading |= _given(tokenizer=tokenizer, streaming=streaming or None, keep_special_tokens=keep_special_tokens or None)
+    reading |= _given(max_left_out=max_left_out)
     chosen = recipe_with(recipe, settings, reading, _given(start_from=start_from))
     training.prepare(chosen, data, output, jobs=jobs, overwrite=overwrite)
 
@@ -163,6 +172,7 @@ def train(
         bool, Option("--streaming", help="Write no tokens to disk.", rich_help_panel=_READING)
     ] = False,
     keep_special_tokens: KeepSpecialTokens = False,
+    max_left_out: MaxLeftOut = None,
     device: Annotated[str | None, Option(help="cpu, or the kind of GPU. By default a GPU, if there is one.")] = None,
     dtype: Annotated[str | None, Option(help="The arithmetic's: float32, bfloat16 or float16.")] = None,
 ) -> None:
@@ -172,6 +182,7 @@ def train(
 
     reading = reading_options(len(data or ()), text_column, split, config, separator, encoding)
     reading |= _given(tokenizer=tokenizer, streaming=streaming or None, keep_special_tokens=keep_special_tokens or None)
+    reading |= _given(max_left_out=max_left_out)
     chosen = recipe_with(recipe, settings, reading, _given(start_from=start_from) | training_overrides(device, dtype))
     change: dict[str, Any] = {"continue_run": continue_run, "checkpoint": checkpoint, "skip_batches": skip_batches}
     training.train(chosen, data, output, overwrite=overwrite, dry_run=dry_run, **change)
@@ -198,6 +209,7 @@ def evaluate(
     config: Config = None,
     separator: Separator = None,
     encoding: Encoding = None,
+    max_left_out: MaxLeftOut = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
@@ -223,6 +235,7 @@ def evaluate(
         device=device,
         dtype=dtype,
         **reading_options(1, text_column, split, config, separator, encoding),
+        **_given(max_left_out=max_left_out),
     )
     for table in tables(results):
         print_table(*table)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from ..errors import InputError, first_line
 from ..hub import cards
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 from ..support.folders import RUN_RECORD, locked, require_unused
-from ..support.loading import UNLIMITED_LENGTH, StrPath, load_config, load_tokenizer, parse_dtype
+from ..support.loading import UNLIMITED_LENGTH, StrPath, has_tokenizer, load_config, load_tokenizer, parse_dtype
 from ..support.manifest import adopt, own_files, staged
-from ..support.model_files import copy_legal_files
+from ..support.model_files import copy_legal_files, refuse_adapter
 from ..support.prompt_format import prompt_format_of
 from .download import download
 from .weights import copy_weights
@@ -31,6 +32,8 @@ _SHARED_FIELDS = (
     *("attention_dropout", "mlp_bias", "tie_word_embeddings", "dtype"),
 )
 _SMALL_BLOCK = 1024  # What the docs' figures of speed are for.
+_PAGE = 16  # vLLM needs blocks of whole pages.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TOKEN_FIELDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 
 
@@ -70,6 +73,7 @@ def convert(
         replaces = _check_output(output, overwrite)
         original = load_config(source)
         config = _converted_config(source, original, block_size, num_sink_tokens, **choices)
+        refuse_adapter(source, "converting")
         files = Path(source) if Path(source).is_dir() else download(source)
         with torch.device("meta"):
             model = XPosForCausalLM(config)
@@ -106,6 +110,11 @@ def span_of(original: Any) -> int:
     return min(context, getattr(original, "sliding_window", None) or context)
 
 
+def default_block_size(span: int) -> int:
+    half = span // 2
+    return half // _PAGE * _PAGE or half
+
+
 def describe_trade(config: XPosConfig, span: int) -> str:
     """What a converted model reads in full, what that costs, and how to change it. `span` is the source's."""
     size, is_exact = config.attention_block_size, config.position_embedding_type == "rope"
@@ -122,8 +131,10 @@ def describe_trade(config: XPosConfig, span: int) -> str:
     else:
         lines.append("Its memory is constant, and it will not recall earlier text, such as the start of a long chat.")
         lines.append(f"For that, use --reread {config.usual_reread_tokens}, here or later.")
-    if 2 * size < span - 1:
-        other, gain = span // 2, f"reads all {span:,} tokens in full, but is slower on long prompts and takes"
+    if size < (other := default_block_size(span)):
+        gain = (
+            f"reads {'all ' * (2 * other == span)}{2 * other:,} tokens in full, but is slower on long prompts and takes"
+        )
     else:
         other = max(min(size // 4, _SMALL_BLOCK), 1)
         gain = f"is faster on long prompts, but reads only {2 * other:,} of the {span:,} tokens in full. It takes"
@@ -148,9 +159,10 @@ def _converted_config(
         raise InputError(f"{source} is a {found}. Only {', '.join(_FAMILIES.values())} can be converted.")
     if getattr(original, "quantization_config", None):
         raise InputError(f"{source} is quantized. Convert the model that it was made from.")
+    _check_positions(source, original)
 
     span = span_of(original)
-    block_size = span // 2 if block_size is None else block_size
+    block_size = default_block_size(span) if block_size is None else block_size
     if 2 * block_size > span:
         logger.warning("Blocks of %d reach past the %d tokens that %s was trained to see.", block_size, span, source)
     if sinks == 0:
@@ -182,6 +194,19 @@ def _converted_config(
     return config
 
 
+def _check_positions(source: str, original: Any) -> None:
+    rope = original.rope_parameters
+    if rope.get("partial_rotary_factor", 1) != 1:
+        reason = (
+            f"it rotates only {rope['partial_rotary_factor']:.0%} of each head, and our attention rotates all of it"
+        )
+    elif rope["rope_type"] not in _ROPE_TYPES:
+        reason = f"its {rope['rope_type']} RoPE depends on the text's length, and ours is the same at every position"
+    else:
+        return
+    raise InputError(f"{source} is not supported: {reason}.")
+
+
 def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig, original: Any) -> None:
     copy_legal_files(files, folder)
 
@@ -194,10 +219,12 @@ def _copy_settings(source: str, files: Path, folder: Path, config: XPosConfig, o
     else:
         GenerationConfig.from_model_config(config).save_pretrained(folder)
 
-    if not any(files.glob("tokenizer*")):
+    if not has_tokenizer(files):
         logger.warning("%s has no tokenizer, so the converted model has none.", source)
         return
     tokenizer = load_tokenizer(source)
+    if not tokenizer.chat_template and (files / "tekken.json").is_file():  # Mistral's own format implies a template.
+        tokenizer = convert_tekken_tokenizer(str(files / "tekken.json"))
     tokenizer.model_max_length = UNLIMITED_LENGTH
     tokenizer.response_template = _response_template(tokenizer, original)
     tokenizer.save_pretrained(folder)

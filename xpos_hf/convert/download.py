@@ -8,11 +8,12 @@ from huggingface_hub import constants, hf_hub_download, list_repo_files
 
 from ..errors import InputError, first_line
 from ..support.folders import writing_to
+from ..support.loading import access_problem
 from ..support.model_files import LEGAL_FILES, weight_files
 
 logger = logging.getLogger(__name__)
 
-_WANTED = ("model*.safetensors", "*.json", *LEGAL_FILES)
+_WANTED = ("model*.safetensors", "*.json", "chat_template.jinja", *LEGAL_FILES)
 
 
 def download(name: str) -> Path:
@@ -26,7 +27,7 @@ def download(name: str) -> Path:
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot download {name}: {first_line(error)}") from error
+        raise InputError(access_problem(name, error) or f"Cannot download {name}: {first_line(error)}") from error
     return folder
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..model.modeling_xpos import XPosForCausalLM
-from ..support.model_files import WEIGHTS, WEIGHTS_INDEX, weight_files
+from ..support.model_files import WEIGHTS, WEIGHTS_INDEX, is_index, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ def copy_weights(
     source: Path, folder: Path, model: XPosForCausalLM, zero_biases: bool, dtype: torch.dtype | None
 ) -> None:
     """A file at a time, from a memory map, so that at most one copy of the weights is ever in memory."""
-    names = [name for name in weight_files(source) if name != WEIGHTS_INDEX]
-    if not names:
+    names = [name for name in weight_files(source) if not is_index(name)]
+    if not names or not names[0].endswith(".safetensors"):
         raise InputError("The model has no safetensors weights. Load it and save_pretrained it first.")
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
     tied = {"lm_head.weight", "model.embed_tokens.weight"} if model.config.tie_word_embeddings else set()
@@ -46,7 +46,7 @@ def copy_weights(
                 weights[key] = weight = weight.to(dtype or weight.dtype)
                 if zero_biases and key.endswith("o_proj.weight"):  # Qwen2 has biases on all projections but this.
                     weights[re.sub("weight$", "bias", key)] = weight.new_zeros(len(weight))
-            target = name if len(names) == 1 else f"model-{number:05}-of-{len(names):05}.safetensors"
+            target = WEIGHTS if len(names) == 1 else f"model-{number:05}-of-{len(names):05}.safetensors"
             save_file(weights, folder / target, metadata={"format": "pt"})
             placed |= dict.fromkeys(weights, target)
             size += sum(weight.nbytes for weight in weights.values())
@@ -54,7 +54,7 @@ def copy_weights(
 
     if missing := sorted(shapes.keys() - placed.keys() - (tied if tied & placed.keys() else set())):
         raise InputError(f"The checkpoint lacks {len(missing)} weight(s), such as {missing[0]}.")
-    if names != [WEIGHTS]:
+    if len(names) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": placed}
         (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 

@@ -8,6 +8,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from ..support.terminal import console, progress_bar
 # It is part of every unfinished run's identity, so it must stay.
 _VERSION = 1
 
+_BLOCK = 1 << 20
+
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, *values], default=str).encode()).hexdigest()[:24]
@@ -29,17 +32,24 @@ def digest(*values: Any) -> str:
 
 def checksum_of(files: Iterable[str]) -> str:
     """Survives moving or copying the files. Of one above a gigabyte, it covers evenly spaced blocks."""
-    block = 1 << 20
+    return digest([_summary(file, state_of(file)) if os.path.isfile(file) else file for file in files])
 
-    def summary(file: str) -> tuple[int, int]:
-        size, checksum = os.path.getsize(file), 0
-        with open(file, "rb") as stream:
-            for start in range(0, size, max(block, size // 1024)):
-                stream.seek(start)
-                checksum = zlib.crc32(stream.read(block), checksum)
-        return size, checksum
 
-    return digest([summary(file) if os.path.isfile(file) else file for file in files])
+def state_of(file: str) -> tuple[Path, int, int]:
+    """It changes whenever the file may have."""
+    status = os.stat(file)
+    return Path(file).resolve(), status.st_size, status.st_ctime_ns
+
+
+@lru_cache(1 << 17)
+def _summary(file: str, state: tuple[Path, int, int]) -> tuple[int, int]:
+    size = state[1]
+    checksum = 0
+    with open(file, "rb") as stream:
+        for start in range(0, size, max(_BLOCK, size // 1024)):
+            stream.seek(start)
+            checksum = zlib.crc32(stream.read(_BLOCK), checksum)
+    return size, checksum
 
 
 def fingerprint_of(documents: Any) -> str:

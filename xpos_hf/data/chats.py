@@ -19,7 +19,7 @@ BESIDE_A_CHAT = (PROMPT, COMPLETION, "system", "tools", "functions", "chat_templ
 
 # A Python string, or a gap between two messages, where NumPy leaves the comma out.
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
-_STARTS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
+_STARTS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""", re.IGNORECASE)
 
 
 class Chat(NamedTuple):
@@ -56,7 +56,7 @@ def chat_of(row: Mapping[str, Any], column: str) -> Chat | None:
     tools, functions = _parsed(_cell(row, "tools")), _parsed(_cell(row, "functions"))
     if isinstance(given, list) and _cell(given[0], "from") and not functions:  # ShareGPT's tools are bare functions.
         tools, functions = None, tools
-    is_bad_example = is_pair and _cell(row, "label") is False  # TRL's unpaired preferences.
+    is_bad_example = is_pair and str(_cell(row, "label")).strip().lower() == "false"  # TRL's unpaired preferences.
     options = options_of(_parsed(_cell(row, "chat_template_kwargs")))
     chat = Chat(prompt + rest, tools_of(tools, functions), len(prompt) + len(rest) * is_bad_example, options)
     refuse_surrogates(json.dumps(chat, ensure_ascii=False, default=str))
@@ -73,13 +73,17 @@ def with_lists(row: dict[str, Any], wanted: str | None) -> dict[str, Any]:
         return {key: x for key, x in cells.items() if isinstance(x, list) and x and role_of(x[0]) in USUAL_ROLES}
 
     prompt, named = listed(PROMPT), listed(wanted) if wanted and not same_name(wanted, "text") else {}
-    label = {"label": False} if row.get("label") == "False" else {}
-    return row | prompt | (listed(COMPLETION) if prompt else {}) | named | label
+    return row | prompt | (listed(COMPLETION) if prompt else {}) | named
 
 
 def words_of(chat: Chat) -> str:
-    """What a new tokenizer learns from, and what a chat's size is counted in."""
+    """What a new tokenizer learns from, and what a chat counts for when text is held out or mixed."""
     return "".join(f"{message['role']}\n{message['content']}\n" for message in chat.messages)
+
+
+def size_of(chat: Chat) -> int:
+    """In characters, with its calls and other fields."""
+    return sum(len(str(value)) for message in chat.messages for value in message.values()) + len(str(chat.tools or ""))
 
 
 def _cell(row: Any, name: str) -> Any:

@@ -1,18 +1,17 @@
 """Stretches of text that are packed apart from each other, so that any process can take any of them."""
 
-import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from ..errors import NothingToLearn
+from .left_out import LeftOut
 from .parts import Part
 from .rows import ChatRows, TextRows
 from .shards import as_table
-
-logger = logging.getLogger(__name__)
 
 # What a part counts for beside its text, so that a chunk of very short documents is not far larger in memory.
 _CHARACTERS_PER_PART = 64
@@ -37,14 +36,15 @@ def take_chunk(parts: Iterator[Part], characters: int, starts_inside: bool) -> C
     return Chunk(taken, starts_inside)
 
 
-def pack_chunk(chunk: Chunk, packer: TextRows | ChatRows) -> pa.Table:
-    """The last row is kept, though it is short."""
-    if isinstance(packer, TextRows):
-        packer = replace(packer, keep_remainder=True, starts_inside=chunk.starts_inside)
-    try:
-        rows = list(packer.rows([chunk.parts]))
-    except NothingToLearn as error:  # The other chunks may have enough.
-        rows = []
-        if isinstance(packer, ChatRows):
-            logger.warning("%s", error)
+def pack_chunk(chunk: Chunk, packer: TextRows | ChatRows, left_out: LeftOut | None = None) -> pa.Table:
+    """The last row is kept, though it is short. What chats lose goes into `left_out`, or else a warning."""
+    tally = LeftOut() if left_out is None else left_out
+    rows = []
+    with suppress(NothingToLearn):  # The other chunks may have enough.
+        if isinstance(packer, TextRows):
+            rows = list(replace(packer, keep_remainder=True, starts_inside=chunk.starts_inside).rows([chunk.parts]))
+        else:
+            rows = list(packer.rows([chunk.parts], left_out=tally))
+    if left_out is None:
+        tally.warn()
     return as_table(rows, len(packer.tokenizer), isinstance(packer, ChatRows))

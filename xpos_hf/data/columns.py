@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import InputError
 from .cells import Number, same_name
 from .chats import Chat, chat_column, chat_of
+from .left_out import LeftOut
 
 logger = logging.getLogger(__name__)
 
@@ -19,17 +20,22 @@ _NAME_OF_AN_ID = re.compile(
 )
 _ADDRESS_OR_HASH = re.compile(r"\w+://\S+|(?=.*\d)[\da-fA-F-]{16,}")
 
+# Two words, or a script that may have no spaces.
+_PROSE = re.compile(r"[^\W\d]\W{0,9}\s[^\W\d]|[^\0-\u07ff]{3}")
+
 
 class ChatColumn(str):
     """The name of a column that holds chats."""
 
 
 class TextColumn:
-    """The choice for each file of one reading, with the remarks that it has made."""
+    """The choice for each file of one reading. Only if it `may_lose_text` does a guess pass over nested text."""
 
-    def __init__(self, wanted: str | None) -> None:
-        self.wanted, self.name = wanted, wanted or "text"
-        self.rows_without = 0
+    def __init__(self, wanted: str | None, left_out: LeftOut, may_lose_text: bool = False) -> None:
+        self.wanted = wanted
+        self.name = wanted or "text"
+        self._left_out = left_out
+        self._may_lose_text = may_lose_text
         self._guesses: set[str] = set()
 
     def choose(self, sample: Sequence[Mapping[str, Any]], names: Iterable[str] = ()) -> str:
@@ -51,26 +57,40 @@ class TextColumn:
             return matches[0]
         if self.wanted is not None or (guess := _guess(cells, {name for row in sample for name in row})) is None:
             raise unclear(known, self.wanted)
+        if not self._may_lose_text and _has_words([column for name, column in cells.items() if name != guess]):
+            raise unclear(known, None)
         if guess not in self._guesses:
             self._guesses.add(guess)
             logger.warning("Taking the column %r for the text. To choose another, use --text-column.", guess)
         return guess
 
     def text_of(self, row: Mapping[str, Any], column: str) -> str | Chat | None:
-        """`None` if the row lacks the column."""
+        """`None` if the row has its text elsewhere, or lacks the column."""
         if isinstance(column, ChatColumn):
-            return chat_of(row, column) or ""
+            return chat_of(row, column) or self.empty(row)
         cells = row if column in row else dict(_flattened(row))
         name = column if column in cells else next((name for name in cells if same_name(name, column)), None)
-        is_guess = not same_name(column, self.name)
-        if is_guess and any(_is_words(cell) and cell for other, cell in row.items() if other != name):
-            raise unclear(list(cells), None)  # The first rows did not show this column.
+        if not same_name(column, self.name):  # It is a guess, and the first rows may not have shown all columns.
+            others = [cell for other, cell in row.items() if other != name]
+            if _has_words(list(filter(_is_words, others)) if self._may_lose_text else others):
+                raise unclear(list(cells), None)
         if name is None:
-            self.rows_without += 1
+            self._skip(_characters(_without_ids(row)))
             return None
         if not isinstance(cell := cells[name], str | None):
             raise InputError(f"the column {name!r} is a {type(cell).__name__}, not text. See --text-column.")
-        return str(cell or "")
+        return str(cell) if cell and not cell.isspace() else self.empty(row)
+
+    def empty(self, row: Any) -> str | None:
+        """For a row whose cell is empty. Ids, dates and addresses beside it are no loss."""
+        if prose := sum(len(text) for text in _strings(_without_ids(row)) if _PROSE.search(text)):
+            self._skip(prose)
+            return None
+        return ""
+
+    def _skip(self, size: int) -> None:
+        self._left_out.total += size
+        self._left_out.add("row(s) that lack the text column (see --text-column)", size)
 
 
 def unclear(names: Sequence[str], wanted: str | None) -> InputError:
@@ -105,6 +125,24 @@ def _flattened(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _is_words(cell: Any) -> bool:
     return isinstance(cell, str) and not isinstance(cell, Number)
+
+
+def _without_ids(row: Any) -> Any:
+    if not isinstance(row, Mapping):
+        return row
+    return {name: cell for name, cell in row.items() if not _NAME_OF_AN_ID.fullmatch(name.strip())}
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif _is_words(value):
+        yield value
+
+
+def _has_words(value: Any) -> bool:
+    return any(text.strip() for text in _strings(value))
 
 
 def _characters(value: Any) -> int:

@@ -10,9 +10,8 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import IO, Any
 
 import datasets
@@ -22,18 +21,22 @@ from huggingface_hub import hf_hub_download
 
 from ..errors import InputError, first_line
 from . import parts
-from .caching import cached_dataset, checksum_of, digest
+from .bin_files import ID_TYPES
+from .caching import cached_dataset, checksum_of, digest, state_of
 from .chats import Chat, words_of
 from .columns import TextColumn
+from .formats import ROW_SUFFIXES, format_of
 from .json_rows import read_json
+from .left_out import MAX_LEFT_OUT, LeftOut, require_share
 from .parts import Part, parts_of, read_text, text_of
-from .sources import ROW_SUFFIXES, choose_split, find_splits, format_of
+from .sources import find_files
+from .splits import ALL, choose_split
 from .tables import read_arrow, read_csv
 
 logger = logging.getLogger(__name__)
 
 # Change this when the same files and options would give other documents.
-_READERS_VERSION = 4
+_READERS_VERSION = 5
 
 # The zstandard package takes the end of a file that was cut short for the end of its text. Arrow does not.
 _ZSTD = partial(pa.CompressedInputStream, compression="zstd")
@@ -52,10 +55,11 @@ class Corpus:
     """
 
     files: tuple[str, ...]
-    _text_column: str | None
-    _separator: str | None
-    _encoding: str
-    _streaming: bool = False
+    text_column: str | None
+    separator: str | None
+    encoding: str
+    streaming: bool = False
+    max_left_out: float = MAX_LEFT_OUT
 
     @classmethod
     def open(
@@ -68,40 +72,51 @@ class Corpus:
         separator: str | None = None,
         encoding: str = "utf-8",
         streaming: bool = False,
+        max_left_out: float = MAX_LEFT_OUT,
     ) -> "Corpus":
         """The arguments are those of `load_documents`."""
-        return Splits(source, text_column, config, separator, encoding, streaming).open(split)
+        return Splits(source, text_column, config, separator, encoding, streaming, max_left_out).open(split)
 
     def __iter__(self) -> Iterator[Part]:
         found = False
-        for _, part in self.parts_in(range(len(self.files))):
+        left_out = LeftOut()
+        for _, part in self.parts_in(range(len(self.files)), left_out):
             found = True
             yield part
+        left_out.report(self.max_left_out, self.name)
         if not found:
             raise InputError(f"There is no text in {self.files[0]}{' or the other files' * (len(self.files) > 1)}.")
 
-    def parts_in(self, indices: Iterable[int]) -> Iterator[tuple[int, Part]]:
-        """Those of some files, each with its file's index."""
-        empty, choice = 0, TextColumn(self._text_column)
+    def parts_in(self, indices: Iterable[int], left_out: LeftOut | None = None) -> Iterator[tuple[int, Part]]:
+        """Those of some files, each with its file's index. What is skipped goes into `left_out`, or else a warning."""
+        tally = LeftOut() if left_out is None else left_out
+        choice = TextColumn(self.text_column, tally, may_lose_text=self.max_left_out == 1)
         for index in indices:
             at_start = True
             for part in self._read(self.files[index], choice):
                 if at_start and not part["continues"] and not part["text"].strip():
-                    empty += 1
+                    tally.add("empty row(s) or file(s)", 0)
                 else:
+                    tally.total += len(part["text"])
                     yield index, part
                 at_start = not part["continues"]
-        if empty:
-            logger.warning("Skipped %d empty row(s) or file(s).", empty)
-        if choice.rows_without:
-            logger.warning("Skipped %d row(s) that lack the text column.", choice.rows_without)
+        if left_out is None:
+            tally.warn()
+
+    @property
+    def name(self) -> str:
+        return self.files[0] + " and the other files" * (len(self.files) > 1)
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever a file may have. The address of a Hub file names its revision."""
-        paths = [Path(file) for file in self.files if os.path.isfile(file)]
-        states = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
-        return digest(_READERS_VERSION, asdict(self), states)
+        return digest(_READERS_VERSION, self.stamp, self.streaming, self.max_left_out)
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever a file may have. Prepared data records it, so what goes into it must stay."""
+        options = {"_text_column": self.text_column, "_separator": self.separator, "_encoding": self.encoding}
+        states = [state_of(file) for file in self.files if os.path.isfile(file)]  # A Hub file names its revision.
+        return digest(4, {"files": self.files, **options, "_streaming": False}, states)
 
     @property
     def identity(self) -> str:
@@ -121,7 +136,7 @@ class Corpus:
                 yield stack.enter_context(_DECOMPRESSORS[compression](stream)) if compression else stream
         except UnicodeError:
             others = "cp1252, latin-1, utf-16, or utf-16-le without a byte-order mark"
-            raise InputError(f"{file} is not {self._encoding.upper()}. Name its --encoding: {others}.") from None
+            raise InputError(f"{file} is not {self.encoding.upper()}. Name its --encoding: {others}.") from None
         except Exception as error:
             # The Hub client's network errors share no base class.
             if "://" not in file and not isinstance(error, (InputError, *_DAMAGED_FILE)):
@@ -130,7 +145,7 @@ class Corpus:
 
     def _open(self, file: str) -> IO[bytes]:
         """A Hub file comes through the client's cache, or is streamed. Both try again after a network error."""
-        if "://" in file and (self._streaming or not _HUB_FILE.match(file)):
+        if "://" in file and (self.streaming or not _HUB_FILE.match(file)):
             return xopen(file, "rb")
         on_hub: Any = _HUB_FILE.match(file)
         return open(hf_hub_download(**on_hub.groupdict(), repo_type="dataset") if on_hub else file, "rb")
@@ -139,9 +154,9 @@ class Corpus:
         if suffix in (".parquet", ".arrow"):
             texts = read_arrow(stream, choice, parquet=suffix == ".parquet")
         else:
-            text = io.TextIOWrapper(stream, self._encoding)
+            text = io.TextIOWrapper(stream, self.encoding)
             if suffix not in ROW_SUFFIXES:
-                yield from read_text(text, self._separator)
+                yield from read_text(text, self.separator)
                 return
             texts = read_csv(text, choice) if suffix in (".csv", ".tsv") else read_json(text, choice, suffix != ".json")
         for row in texts:
@@ -162,20 +177,41 @@ class Splits:
         separator: str | None = None,
         encoding: str = "utf-8",
         streaming: bool = False,
+        max_left_out: float = MAX_LEFT_OUT,
+        legacy: bool = False,
     ) -> None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), encoding)
-        except LookupError:
-            raise InputError(f"{encoding!r} is not a text encoding. Try utf-8, utf-16, cp1252 or latin-1.") from None
-        self._source, self._files = str(source), find_splits(str(source), config)
-        self._reading = text_column, separator and separator.replace("\r\n", "\n"), encoding, streaming
-        self.names = list(self._files)
+        require_share(max_left_out)
+        self._source = str(source)
+        self._legacy = legacy
+        self._files = find_files(self._source, config, legacy)
+        self._files.left_out.report(max_left_out, self._source)
+        is_flat = all(format_of(file)[0] == ".bin" for file in self._files.all())
+        if not (is_flat and encoding in ID_TYPES):
+            _require_text_encoding(encoding)
+        self._reading = text_column, separator and separator.replace("\r\n", "\n"), encoding, streaming, max_left_out
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._splits)
 
     def open(self, split: str | None, option: str = "--split") -> Corpus:
-        chosen = choose_split(self._files, split, self._source, option)
+        if split is not None and split.lower() == ALL:
+            return Corpus(tuple(self._files.all()), *self._reading)
+        chosen = choose_split(self.names, split, self._source, option)
         if split is None and len(self.names) > 1:
             logger.warning("%s has the splits %s. Reading %s.", self._source, ", ".join(self.names), chosen)
-        return Corpus(tuple(self._files[chosen]), *self._reading)
+        return Corpus(tuple(self._splits[chosen]), *self._reading)
+
+    @cached_property
+    def _splits(self) -> dict[str, list[str]]:
+        return self._files.splits(self._legacy)
+
+
+def _require_text_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        raise InputError(f"{encoding!r} is not a text encoding. Try utf-8, utf-16, cp1252 or latin-1.") from None
 
 
 def load_documents(
@@ -187,19 +223,21 @@ def load_documents(
     separator: str | None = None,
     encoding: str = "utf-8",
     streaming: bool = False,
+    max_left_out: float = MAX_LEFT_OUT,
 ) -> datasets.Dataset | datasets.IterableDataset:
     """A dataset with a `text` column and a document in each row.
 
     Args:
         source: A file, a folder, a glob or the name of a Hub dataset.
         text_column: The column of a table that holds the text. By default the one named "text", in any case.
-        split: Which split to read, where the source has several. By default "train".
+        split: Which split to read, where the source has several. By default "train"; "all" is every file.
         config: The configuration of a Hub dataset.
         separator: The text between documents in plain text files. By default a file is one document.
         encoding: That of text, JSON and CSV files.
         streaming: Read as the rows are asked for, and write nothing to disk, not even a Hub dataset's files.
+        max_left_out: The share of the text that may be left out, such as files of other types. More is refused.
     """
-    corpus = Splits(source, text_column, config, separator, encoding, streaming).open(split)
+    corpus = Splits(source, text_column, config, separator, encoding, streaming, max_left_out).open(split)
     documents = partial(_whole_documents, corpus, source)
     features = datasets.Features({"text": datasets.Value("string")})
     if streaming:

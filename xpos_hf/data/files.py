@@ -8,9 +8,7 @@ from pathlib import Path
 
 from ..support.folders import RUN_RECORD
 from ..support.manifest import MANIFEST
-
-_SPLIT_NAME = re.compile(r"(?:^|[-_.])(train|training|validation|valid|val|dev|test)(?:$|[-_.\d])")
-SPLIT_ALIASES = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
+from .splits import split_of
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -33,11 +31,6 @@ def files_matching(pattern: Path) -> list[Path]:
 
     files = (Path(match) for match in sorted(set(matches(parts))) if os.path.isfile(match))
     return [file for file in files if not any(map(_is_output, file.parents[: len(file.parts) - fixed - 1]))]
-
-
-def split_of(path: Path, root: Path) -> str | None:
-    match = next(filter(None, map(_SPLIT_NAME.search, path.relative_to(root).as_posix().lower().split("/"))), None)
-    return match and SPLIT_ALIASES.get(match[1], match[1])
 
 
 def _folders(top: Path) -> Iterator[Path]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import InputError
 from .caching import digest, fingerprint_of
+from .left_out import LeftOut
 from .parts import Documents, Part, files_of, parts_of
 
 logger = logging.getLogger(__name__)
@@ -39,10 +40,10 @@ class _Side:
     def __iter__(self) -> Iterator[Part]:
         return self._cut(parts_of(self.documents), 0)
 
-    def parts_in(self, indices: Iterable[int]) -> Iterator[tuple[int, Part]]:
+    def parts_in(self, indices: Iterable[int], left_out: LeftOut | None = None) -> Iterator[tuple[int, Part]]:
         """As `Corpus.parts_in`, with the same text on this side in any order of the files."""
         corpus: Any = self.documents
-        for index, parts in groupby(corpus.parts_in(indices), itemgetter(0)):
+        for index, parts in groupby(corpus.parts_in(indices, left_out), itemgetter(0)):
             start = self._file_starts.get(index, self.ranges[-1][1])
             yield from ((index, part) for part in self._cut(map(itemgetter(1), parts), start))
 

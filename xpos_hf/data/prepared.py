@@ -10,10 +10,13 @@ from torch.utils.data import ConcatDataset
 
 from ..errors import InputError
 from .caching import digest
-from .shards import ShardRows
+from .shards import ShardRows, damaged, is_intact
 
 RECORD, FORMAT = "_prepared.json", 1
 SPLITS = ("train", "validation")
+
+# So much is read before a run's first step. The other shards are checked when it first draws from them.
+_BYTES_CHECKED_AHEAD = 1 << 30
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -47,13 +50,15 @@ class Shards:
 
     @property
     def identity(self) -> str:
-        self.check()
+        self._check_sizes()
         return digest([shard["checksum"] for shard in self._listed()])
 
     def check(self) -> None:
-        for shard in self._listed():
-            if not os.path.isfile(file := self.folder / shard["file"]) or os.path.getsize(file) != shard["bytes"]:
-                raise InputError(f"{file} is missing or damaged. Copy it again, or remove it and rerun `prepare`.")
+        self._check_sizes()
+        shards = self._listed()
+        for shard in shards[:: 1 + sum(shard["bytes"] for shard in shards) // _BYTES_CHECKED_AHEAD]:
+            if not is_intact(str(file := self.folder / shard["file"]), shard["checksum"]):
+                raise damaged(file)
 
     def rows(self, tokenizer: Any, row_length: int, separate_documents: bool) -> Any:
         if (prepared := finished_record(self.folder)["row_length"]) != row_length:
@@ -61,8 +66,13 @@ class Shards:
             raise InputError(
                 f"{self.folder} has rows of {prepared:,} tokens, not the recipe's {row_length:,}. {remedy}"
             )
-        shards = [(str(self.folder / shard["file"]), shard["rows"]) for shard in self._listed()]
+        shards = [(str(self.folder / shard["file"]), shard["rows"], shard["checksum"]) for shard in self._listed()]
         return ConcatDataset([ShardRows(*x, row_length, separate_documents) for x in shards])  # type: ignore[misc]
+
+    def _check_sizes(self) -> None:
+        for shard in self._listed():
+            if not os.path.isfile(file := self.folder / shard["file"]) or os.path.getsize(file) != shard["bytes"]:
+                raise damaged(file)
 
     def _listed(self) -> list[dict[str, Any]]:
         return finished_record(self.folder)["sources"][self.source][self.split]

@@ -5,20 +5,22 @@ reply and its end. Replies share an example only where the earlier one's tokens 
 """
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import NothingToLearn, first_line
-from .chats import Chat
+from .chats import Chat, size_of
+from .control_tokens import without_marks
+from .left_out import LeftOut
 from .messages import Message
 from .omissions import omissions
-from .parts import Part
 from .retokenizing import Retokenizer
 from .templates import REFUSALS, ChatTemplate
-from .tokenizing import tokenize
 
 logger = logging.getLogger(__name__)
+
+# A text's tokens, and which of them are learnt.
+Example = tuple[list[int], list[bool]]
 
 
 class _Text(NamedTuple):
@@ -26,37 +28,61 @@ class _Text(NamedTuple):
     replies: list[tuple[int, int]]  # Where each starts and stops.
 
 
-def tokenize_chats(chats: Iterable[Chat], tokenizer: Any) -> Iterator[tuple[list[int], list[bool]]]:
-    """The tokens of each example that the chats give, and which of them are learnt."""
-    template, count, found = ChatTemplate(tokenizer), 0, False
-    skipped, left_out = Counter[str](), Counter[str]()
-    for count, chat in enumerate(chats, 1):  # noqa: B007
-        replies = [at for at, x in enumerate(chat.messages) if at >= max(1, chat.prompt_length) and _is_learnt(x)]
-        if not replies:
-            is_bad_example = chat.prompt_length == len(chat.messages)
-            skipped["have a label of false" if is_bad_example else "have no reply of the assistant to learn"] += 1
-            continue
-        try:
-            texts = _texts(template, chat, replies)
-        except REFUSALS as error:
-            skipped[f"the template refuses ({first_line(error)})"] += 1
-            continue
-        skipped.update([] if texts else ["have only replies that the template leaves out"])
-        if texts:
-            used = chat._replace(messages=chat.messages[: replies[-1] + 1])
-            left_out.update(omissions(template, used, {index: text for index, (text, _) in texts.items()}))
-        for text in texts.values():
+def tokenize_chats(
+    chats: Iterable[Chat], tokenizer: Any, left_out: LeftOut, keep_special_tokens: bool = False, legacy: bool = False
+) -> Iterator[Example]:
+    """The examples that the chats give. With `legacy`, the template gets each chat just as it is."""
+    template = ChatTemplate(tokenizer)
+    found = has_warned = False
+    for chat in chats:
+        size = size_of(chat)
+        left_out.total += size
+        if not legacy:
+            chat = template.with_known_roles(chat)
+        if not (legacy or keep_special_tokens):
+            given, chat = chat, template.escaped(chat)
+            if not has_warned and chat != given and (token := template.control.first_in(repr(given))):
+                warn_of_spelling(token)
+                has_warned = True
+        for text in _usable_texts(template, chat, size, left_out):
             found = True
-            yield from _examples(text, tokenizer)
+            yield from _examples(text, template)
     if not found:
-        raise NothingToLearn(f"There is nothing to learn from chats that {' or '.join(list(skipped)[:3])}.")
-    for reason, number in skipped.most_common(3):
-        logger.warning("Skipped %d chat(s) that %s.", number, reason)
-    if others := sum(number for _, number in skipped.most_common()[3:]):
-        logger.warning("Skipped %d more chat(s), for other reasons.", others)
-    if left_out:
-        parts = ", ".join(f"{number:,} {kind}(s)" for kind, number in left_out.most_common(20))
-        logger.warning("Of %s chat(s), the template leaves out or cuts %s.", f"{count:,}", parts)
+        reasons = " or ".join(kind.removeprefix("chat(s) that ") for kind in list(left_out.counts)[:3])
+        raise NothingToLearn(f"There is nothing to learn from chats that {reasons}.")
+
+
+def warn_of_spelling(token: str) -> None:
+    logger.warning(
+        "The text spells the special token %s, which is read as ordinary text. To mean the token, as in rendered "
+        "chats, pass --keep-special-tokens.",
+        token,
+    )
+
+
+def _usable_texts(template: ChatTemplate, chat: Chat, size: int, left_out: LeftOut) -> Iterable[_Text]:
+    if chat.prompt_length == len(chat.messages):
+        left_out.add("chat(s) that have a label of false", 0)  # As the user meant.
+        return []
+    replies = [at for at, x in enumerate(chat.messages) if at >= max(1, chat.prompt_length) and _is_learnt(x)]
+    if not replies:
+        is_meant = any(message.get("weight") == 0 for message in chat.messages if message["role"] == "assistant")
+        left_out.add("chat(s) that have no reply of the assistant to learn", 0 if is_meant else size)
+        return []
+    try:
+        texts = _texts(template, chat, replies)
+    except REFUSALS as error:
+        left_out.add(f"chat(s) that the template refuses ({without_marks(first_line(error))})", size)
+        return []
+    if not texts:
+        left_out.add("chat(s) that have only replies that the template leaves out", size)
+        return []
+    used = chat._replace(messages=chat.messages[: replies[-1] + 1])
+    for part in omissions(template, used, {index: text for index, (text, _) in texts.items()}):
+        lost = min(size, sum(map(len, part.words))) if part.is_field else size
+        left_out.add(f"{part.kind}(s) that the template leaves out or cuts", lost)
+        size -= lost
+    return texts.values()
 
 
 def _is_learnt(message: Message) -> bool:
@@ -77,8 +103,8 @@ def _texts(template: ChatTemplate, chat: Chat, replies: list[int]) -> dict[int, 
     return texts
 
 
-def _examples(whole: _Text, tokenizer: Any) -> Iterator[tuple[list[int], list[bool]]]:
-    retokenizer = Retokenizer(tokenizer)
+def _examples(whole: _Text, template: ChatTemplate) -> Iterator[Example]:
+    retokenizer = Retokenizer(template.control.encode)
     tokens: list[int] = []
     is_target: list[bool] = []
     for start, stop in whole.replies:
@@ -88,7 +114,6 @@ def _examples(whole: _Text, tokenizer: Any) -> Iterator[tuple[list[int], list[bo
             is_target = []
         tokens = retokenizer.tokens_of(whole.text[:stop]).tolist()
         if tokens[: len(prompt)] != prompt:  # A token lies across the prompt's end, where the model can write none.
-            _, *parts = tokenize([Part(text="", continues=True), whole.text[start:stop]], tokenizer, special=True)
-            tokens = prompt + [token for part, _ in parts for token in part]
+            tokens = prompt + template.control.encode(whole.text[start:stop], continues=True)
         is_target += [False] * (len(prompt) - len(is_target)) + [True] * (len(tokens) - len(prompt))
     yield tokens, is_target

@@ -1,13 +1,10 @@
 """The tokens of a text that changes near its end, as a chat does from turn to turn."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-
-from .tokenizing import encode
 
 # Text is tokenized again from this many characters before a change, and this many tokens before it must agree.
 _CONTEXT_CHARACTERS, _AGREEING_TOKENS = 256, 8
@@ -16,15 +13,17 @@ _CONTEXT_CHARACTERS, _AGREEING_TOKENS = 256, 8
 class Retokenizer:
     """Each text gets the tokens that it would alone, at the cost of what differs from the last. `opening` leads."""
 
-    def __init__(self, tokenizer: Any, opening: Sequence[int] = ()) -> None:
-        self._tokenizer, self._opening = tokenizer, list(opening)
+    def __init__(self, encode: Callable[[str], list[int]], opening: Sequence[int] = ()) -> None:
+        self._encode = encode
+        self._opening = list(opening)
         self._last = "", _tensor([])
 
     def tokens_of(self, text: str) -> Tensor:
         old_text, old = self._last
         unchanged, context = common_characters(old_text, text), _CONTEXT_CHARACTERS
         while (start := unchanged - context) > 0:
-            old_end, end = (_tensor(ids) for ids in encode(self._tokenizer, [old_text[start:], text[start:]], True))
+            old_end = _tensor(self._encode(old_text[start:]))
+            end = _tensor(self._encode(text[start:]))
             # A tokenizer that starts in mid-text may be out of step at first.
             agreed = common_length(old_end, end) - _AGREEING_TOKENS
             if agreed > 0 and torch.equal(old[agreed - len(old_end) :], old_end[agreed:]):
@@ -37,7 +36,7 @@ class Retokenizer:
         return tokens
 
     def afresh(self, text: str) -> list[int]:
-        [tokens] = encode(self._tokenizer, [text], special=True)
+        tokens = self._encode(text)
         return tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens
 
 

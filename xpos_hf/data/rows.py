@@ -5,7 +5,7 @@ Both kinds read one or more *lanes* of documents. A stream has several, which ta
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,9 +13,11 @@ import numpy as np
 
 from ..errors import InputError, NothingToLearn
 from .chats import Chat
+from .control_tokens import ControlTokens
+from .left_out import MAX_LEFT_OUT, LeftOut
 from .parts import Documents, Part, parts_of
-from .rendering import tokenize_chats
-from .tokenizing import special_tokens, tokenize
+from .rendering import Example, tokenize_chats, warn_of_spelling
+from .tokenizing import tokenize
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class TextRows:
     training_length: int | None = None
     keep_remainder: bool = False
     keep_special_tokens: bool = False
+    legacy: bool = False  # Then only special tokens are read as text, and not a template's other tags.
     starts_inside: bool = False  # Whether the first document has begun before.
     columns = ("input_ids", "position_ids")
 
@@ -102,20 +105,19 @@ class TextRows:
         return self.tokenizer.decode(tokens[-4:]).rstrip().endswith(self.tokenizer.eos_token)
 
     def _checked(self, documents: Documents, tally: _Tally) -> Iterator[Part]:
-        specials = [] if self.keep_special_tokens else special_tokens(self.tokenizer)
-        initials = {token[0] for token in specials}  # A tokenizer may have hundreds.
+        control = ControlTokens(self.tokenizer)
         for part in parts_of(documents):
             if "chat" in part:
                 raise InputError(_BOTH_KINDS)
-            if not tally.spells_special and any(initial in part["text"] for initial in initials):
-                for token in [token for token in specials if token in part["text"]][:1]:
-                    tally.spells_special = True
-                    logger.warning(
-                        "The text spells the special token %s, which is read as ordinary text. If it is rendered "
-                        "chats, pass --keep-special-tokens.",
-                        token,
-                    )
-            yield part
+            if self.keep_special_tokens or not (token := control.first_in(part["text"])):
+                yield part
+                continue
+            if not tally.spells_special:
+                tally.spells_special = True
+                warn_of_spelling(token)
+            *pieces, last = [part["text"]] if self.legacy else control.cut_tags(part["text"])
+            yield from (Part(text=piece, continues=True) for piece in pieces)
+            yield Part(text=last, continues=part["continues"])
 
     def _warn_if_short(self, tally: _Tally) -> None:
         if self.separate_documents and 2 * tally.short > tally.documents:
@@ -130,15 +132,25 @@ class TextRows:
 
 @dataclass(frozen=True)
 class ChatRows:
-    """Each chat in the first open row that has room for it, since a cut would part a reply from its question."""
+    """Each chat in the first open row that has room for it, since a cut would part a reply from its question.
+
+    Of a chat that is longer than a row, only the start is learnt. With `legacy`, the rest is too, in other rows.
+    """
 
     tokenizer: Any
     row_length: int
+    keep_special_tokens: bool = False
+    max_left_out: float = MAX_LEFT_OUT
+    legacy: bool = False
     columns = ("input_ids", "position_ids", "labels")
 
-    def rows(self, lanes: Sequence[Documents], generator: random.Random | None = None) -> Iterator[Row]:
+    def rows(
+        self, lanes: Sequence[Documents], generator: random.Random | None = None, left_out: LeftOut | None = None
+    ) -> Iterator[Row]:
+        """What is skipped goes into `left_out`. Without that, it is reported at the end."""
+        tally = LeftOut() if left_out is None else left_out
         open_rows: list[list[tuple[int, int, int]]] = []
-        for piece in self._pieces(_in_turns([parts_of(lane) for lane in lanes], generator)):
+        for piece in self._pieces(_in_turns([parts_of(lane) for lane in lanes], generator), tally):
             row = next((row for row in open_rows if len(row) + len(piece) <= self.row_length), None)
             if row is None:
                 open_rows.append(row := [])
@@ -146,37 +158,37 @@ class ChatRows:
             if len(open_rows) > _OPEN_ROWS:
                 open_rows.sort(key=len, reverse=True)
                 yield self._filled(open_rows.pop(0))
+        if left_out is None:
+            tally.report(self.max_left_out, "the chats")
         yield from map(self._filled, open_rows)
 
-    def _pieces(self, parts: Iterator[Part]) -> Iterator[list[tuple[int, int, int]]]:
+    def examples(self, parts: Iterable[Part], left_out: LeftOut) -> Iterator[Example]:
+        return tokenize_chats(map(chat_in, parts), self.tokenizer, left_out, self.keep_special_tokens, self.legacy)
+
+    def _pieces(self, parts: Iterator[Part], left_out: LeftOut) -> Iterator[list[tuple[int, int, int]]]:
         """Each token's id, position and label."""
-        count = cut = targets = 0
-        for tokens, is_target in tokenize_chats(map(chat_in, parts), self.tokenizer):
-            count, cut = count + 1, cut + (len(tokens) > self.row_length)
-            if count == _DOCUMENTS_TO_JUDGE_BY:  # A stream may never end.
-                self._warn_if_cut(cut, count)
+        length = self.row_length
+        too_long = f"chat(s), or their ends, that do not fit a row of {length:,} tokens (raise data.row_length)"
+        count = targets = 0
+        for tokens, is_target in self.examples(parts, left_out):
+            count += 1
+            if len(tokens) > length and not self.legacy:
+                lost = tokens[length:] if any(is_target[1:length]) else tokens
+                left_out.add(too_long, len(self.tokenizer.decode(lost)))
+                tokens, is_target = tokens[:length], is_target[:length]
             labels = [token if wanted else IGNORED for token, wanted in zip(tokens, is_target, strict=True)]
-            for start in range(0, len(tokens), self.row_length):
-                if wanted := sum(is_target[start + 1 : start + self.row_length]):
-                    targets, part = targets + wanted, slice(start, start + self.row_length)
-                    yield list(zip(tokens[part], range(self.row_length), labels[part], strict=False))
-        if count != _DOCUMENTS_TO_JUDGE_BY:
-            self._warn_if_cut(cut, count)
+            for start in range(0, len(tokens), length):
+                if wanted := sum(is_target[start + 1 : start + length]):
+                    targets += wanted
+                    part = slice(start, start + length)
+                    yield list(zip(tokens[part], range(length), labels[part], strict=False))
+        if not targets:
+            raise NothingToLearn(f"No chat has a reply within a row of {length:,} tokens. Raise data.row_length.")
         logger.info("%s chat(s) hold %s tokens of the assistant.", f"{count:,}", f"{targets:,}")
 
     def _filled(self, row: list[tuple[int, int, int]]) -> Row:
         table = np.array(row + [(0, 0, IGNORED)] * (self.row_length - len(row)), dtype=np.int32)
         return dict(zip(self.columns, table.T.copy(), strict=True))
-
-    def _warn_if_cut(self, cut: int, count: int) -> None:
-        if cut:
-            logger.warning(
-                "%d of %d chats are longer than a row of %d tokens, so their later parts are learnt without their "
-                "start. Raise data.row_length to keep them whole.",
-                cut,
-                count,
-                self.row_length,
-            )
 
 
 def chat_in(part: Part) -> Chat:

@@ -4,10 +4,10 @@ The files are read in batches, and a batch's text is cut into chunks, each of wh
 who does the work, and a shard appears whole or not at all. So locks only spare workers from doing one thing twice.
 """
 
+import logging
 import os
 import uuid
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -20,13 +20,17 @@ from filelock import FileLock, Timeout
 
 from ..support.folders import writing_to
 from ..support.workers import is_orphan
-from .chunks import pack_chunk, take_chunk
+from .caching import digest
+from .chunks import Chunk, pack_chunk, take_chunk
+from .left_out import LeftOut
 from .parts import Part, parts_of
 from .prepared import require_identity
 from .rows import ChatRows, TextRows
-from .shards import as_bytes, mapped
+from .shards import as_bytes, checksum_of_rows, is_intact, mapped, read_shard
 
-# The folder of locks, drafts and each finished batch's number of shards.
+logger = logging.getLogger(__name__)
+
+# The folder of locks, drafts, and each finished batch's number of shards and what it left out.
 PROGRESS = ".xpos-progress"
 
 SHARD_CHARACTERS, _BATCH_BYTES = 16_000_000, 64_000_000
@@ -64,15 +68,18 @@ class FileBatch:
         """Those shards that are missing, and that nobody else is writing."""
         if self.is_done:
             return
-        parts, starts_inside = self._parts(), False
+        unread = LeftOut()
+        parts = self._parts(unread)
+        starts_inside = False
         for index in count():
             if is_orphan():
                 raise SystemExit
             if not (chunk := take_chunk(parts, SHARD_CHARACTERS, starts_inside)).parts:
+                self._publish(self._note("unread"), unread.to_json().encode())
                 return self._publish(self._note("count"), str(index).encode())
             with _lock(self._note(f"{index}.lock"), wait=False) as is_ours:
                 if is_ours and not self._shard(index).exists():
-                    self._publish(self._shard(index), as_bytes(_described(pack_chunk(chunk, self.packer))))
+                    self._write_shard(index, chunk)
             starts_inside = chunk.ends_inside
             del chunk  # Or two would be in memory at once.
 
@@ -83,10 +90,44 @@ class FileBatch:
                 with _lock(self._note(f"{index}.lock"), wait=True):
                     pass
 
-    def _parts(self) -> Iterator[Part]:
+    def left_out(self, kind: str) -> LeftOut:
+        """Once it is done: the rows that were "unread", or what was "unpacked" of the chats."""
+        notes = [kind] if kind == "unread" else [f"{index}.{kind}" for index in range(len(self.shards or ()))]
+        total = LeftOut()
+        for note in filter(Path.exists, map(self._note, notes)):
+            total.merge(LeftOut.from_json(note.read_bytes()))
+        return total
+
+    def remove_damaged(self, checksums: Mapping[Path, int]) -> None:
+        """Shards of ours that are not as they were written under that name. `checksums` are the record's."""
+        for shard in self.folder.glob(f"{self.name}-*.arrow"):
+            facts = _facts_in(shard)
+            if not facts and shard not in checksums:
+                continue  # It may be the user's.
+            label = self._label(shard)
+            checksum = checksums.get(shard, int(facts.get("checksum", -1)))
+            if facts.get("label", label) != label or not is_intact(str(shard), checksum):
+                logger.warning("%s is damaged, and will be written again.", shard)
+                shard.unlink()
+
+    def _write_shard(self, index: int, chunk: Chunk) -> None:
+        unpacked = LeftOut()
+        table = pack_chunk(chunk, self.packer, unpacked)
+        facts = {"rows": len(table), "tokens": len(table[0].combine_chunks().flatten())}
+        facts |= {"checksum": checksum_of_rows(table)}
+        metadata = {f"xpos_{name}": str(value) for name, value in facts.items()}
+        metadata["xpos_label"] = self._label(self._shard(index))
+        self._publish(self._note(f"{index}.unpacked"), unpacked.to_json().encode())
+        self._publish(self._shard(index), as_bytes(table.replace_schema_metadata(metadata)))
+
+    def _label(self, shard: Path) -> str:
+        """It tells a shard from a copy of another."""
+        return digest(shard.relative_to(self.folder).as_posix(), self.identity)
+
+    def _parts(self, left_out: LeftOut) -> Iterator[Part]:
         if self.indices is None:
             return parts_of(self.documents)
-        return map(itemgetter(1), self.documents.parts_in(self.indices))
+        return map(itemgetter(1), self.documents.parts_in(self.indices, left_out))
 
     def _shard(self, index: int) -> Path:
         return self.folder / f"{self.name}-{index:05}.arrow"
@@ -137,19 +178,18 @@ def tidy_up(folder: Path) -> None:
 
 def description_of(shard: Path) -> dict[str, int] | None:
     """Its `rows`, `tokens` and `checksum`, or `None` for a file that is not as we wrote it."""
-    with suppress(pa.ArrowException, OSError, KeyError, TypeError):
-        table = pa.ipc.open_stream(mapped(str(shard))).read_all()
-        facts = {name: int(table.schema.metadata[f"xpos_{name}".encode()]) for name in ("rows", "tokens", "checksum")}
-        return facts if facts["rows"] == len(table) else None
+    facts = _facts_in(shard)
+    with suppress(pa.ArrowException, OSError, KeyError, ValueError):
+        numbers = {name: int(facts[name]) for name in ("rows", "tokens", "checksum")}
+        return numbers if numbers["rows"] == len(read_shard(str(shard))) else None
     return None
 
 
-def _described(table: pa.Table) -> pa.Table:
-    checksum, columns = 0, [column.combine_chunks().flatten() for column in table.columns]
-    for column in columns:
-        checksum = zlib.crc32(column.to_numpy(zero_copy_only=False), checksum)
-    facts = {"rows": len(table), "tokens": len(columns[0]), "checksum": checksum}
-    return table.replace_schema_metadata({f"xpos_{name}": str(value) for name, value in facts.items()})
+def _facts_in(shard: Path) -> dict[str, str]:
+    with suppress(pa.ArrowException, OSError, UnicodeError):
+        metadata = pa.ipc.open_stream(mapped(str(shard))).schema.metadata or {}
+        return {key[5:].decode(): value.decode() for key, value in metadata.items() if key.startswith(b"xpos_")}
+    return {}
 
 
 @contextmanager

@@ -4,13 +4,16 @@ A row has its `input_ids` without filler, and the `seq_lengths` of its documents
 `assistant_masks`, which marks what is learnt. TRL and Transformers use these names too.
 """
 
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ..errors import InputError
 from .rows import IGNORED, Row
 
 
@@ -64,22 +67,50 @@ def mapped(file: str) -> pa.Buffer:
         return source.read_buffer()
 
 
-class ShardRows:
-    """One shard's rows. It is opened when the first is asked for, so that a run starts at once."""
+def checksum_of_rows(table: pa.Table) -> int:
+    checksum = 0
+    for column in table.columns:
+        checksum = zlib.crc32(column.combine_chunks().flatten().to_numpy(zero_copy_only=False), checksum)
+    return checksum
 
-    def __init__(self, file: str, count: int, row_length: int, separate_documents: bool) -> None:
-        self._arguments = file, count, row_length, separate_documents
+
+def read_shard(file: str) -> pa.Table:
+    return pa.ipc.open_stream(mapped(file)).read_all()
+
+
+def is_intact(file: str, checksum: int) -> bool:
+    with suppress(pa.ArrowException, OSError):
+        table = read_shard(file)
+        table.validate(full=True)
+        return checksum_of_rows(table) == checksum
+    return False
+
+
+def damaged(file: object) -> InputError:
+    return InputError(f"{file} is missing or damaged. Copy it again, or rerun `prepare`.")
+
+
+class ShardRows:
+    """One shard's rows. It is opened and checked when the first is asked for, so that a run starts at once."""
+
+    def __init__(self, file: str, count: int, checksum: int, row_length: int, separate_documents: bool) -> None:
+        self._file = file
+        self._count = count
+        self._checksum = checksum
+        self._shape = row_length, separate_documents
 
     def __len__(self) -> int:
-        return self._arguments[1]
+        return self._count
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
-        return row_at(self._table, index, *self._arguments[2:])
+        return row_at(self._table, index, *self._shape)
 
     def __reduce__(self) -> Any:
         """A spawned worker maps the file for itself."""
-        return type(self), self._arguments
+        return type(self), (self._file, self._count, self._checksum, *self._shape)
 
     @cached_property
     def _table(self) -> pa.Table:
-        return pa.ipc.open_stream(mapped(self._arguments[0])).read_all()
+        if not is_intact(self._file, self._checksum):
+            raise damaged(self._file)
+        return read_shard(self._file)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
 
 from datasets.utils.file_utils import xgetsize
 
 from ..errors import InputError, first_line
 from .corpus import Corpus
+from .left_out import LeftOut
 from .parts import Documents, Part, parts_of
-from .rendering import tokenize_chats
+from .rows import ChatRows, TextRows
 from .tokenizing import encode
 
 # The order of a mixed stream follows from these, so a change would alter unfinished runs.
@@ -27,10 +27,13 @@ def estimated_characters(corpus: Corpus) -> float:
     return characters
 
 
-def tokens_per_character(documents: Documents, tokenizer: Any) -> float:
+def tokens_per_character(documents: Documents, packer: TextRows | ChatRows) -> float:
     parts = list(leading(documents, _TOKENIZED_CHARACTERS))
-    texts, chats = [part["text"] for part in parts], [part["chat"] for part in parts if "chat" in part]
-    tokens = (ids for ids, _ in tokenize_chats(chats, tokenizer)) if chats else encode(tokenizer, texts)
+    texts = [part["text"] for part in parts]
+    if isinstance(packer, ChatRows):
+        tokens = [ids for ids, _ in packer.examples(parts, LeftOut())]
+    else:
+        tokens = encode(packer.tokenizer, texts)
     return sum(len(ids) + 1 for ids in tokens) / sum(map(len, texts))
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +16,8 @@ _FILES_AT_ONCE = 8
 
 
 def endless_rows(packer: TextRows | ChatRows, documents: Any, seed: int, shuffle_files: bool) -> Iterator[Row]:
+    if isinstance(packer, ChatRows):  # A run that is under way does not stop for what a sample of its chats missed.
+        packer = replace(packer, max_left_out=1)
     generator, capacity = random.Random(seed), max(1, _SHUFFLED_TOKENS // packer.row_length)
     count = len(files_of(documents)) if shuffle_files else 0
     while True:

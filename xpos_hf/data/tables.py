@@ -28,7 +28,7 @@ _COLUMN_NAME = re.compile(r"\s*\w+([ .-]\w+){0,2}\s*")
 def arrow_batches(stream: IO[bytes], parquet: bool) -> tuple[pa.Schema, Callable[[list[str] | None], Any]]:
     """The schema, and the function that reads batches with at least some columns, or all."""
     if parquet:
-        file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         return file.schema_arrow, lambda names: file.iter_batches(batch_size=16, columns=names, use_threads=False)
     if stream.read(8) != b"ARROW1\0\0":  # Arrow's file format is this, and then its stream format.
         stream.seek(0)
@@ -45,18 +45,24 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
                 for row in batch.select(names).slice(start, 16).to_pylist():
                     yield {name: _decoded(cell, schema.field(name).type) for name, cell in row.items()}
 
-    # Only a guess has to read the other columns, which may be far larger.
+    # Only a guess has to read binary and nested columns, which may be far larger.
     named = [
         name for name in schema.names if same_name(name, choice.name) or same_name(name, choice.name.split(".")[0])
     ]
-    names = named or [field.name for field in schema if not pa.types.is_primitive(field.type)] or schema.names[:1]
-    of_chats = [name for name in schema.names if name.lower() in (*MESSAGES, *BESIDE_A_CHAT) and name not in names]
-    wanted = rows(names + of_chats)
+    names = list(named) or [field.name for field in schema if not pa.types.is_primitive(field.type)] or schema.names[:1]
+    names += [field.name for field in schema if field.name not in names and _may_hold_text(field)]
+    wanted = rows(names)
     if sample := take_sample(wanted):
         column = choice.choose(
             sample, [name for name in schema.names if not pa.types.is_struct(schema.field(name).type)]
         )
-        yield from (choice.text_of(row, column) or "" for row in chain(sample, wanted) if row)
+        texts = (choice.text_of(row, column) for row in chain(sample, wanted) if row)
+        yield from (text for text in texts if text is not None)
+
+
+def _may_hold_text(field: pa.Field) -> bool:
+    is_string = pa.types.is_string(field.type) or pa.types.is_large_string(field.type)
+    return is_string or field.name.strip().lower() in (*MESSAGES, *BESIDE_A_CHAT)
 
 
 def _decoded(cell: Any, kind: Any) -> Any:
@@ -99,13 +105,15 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
     try:
         for row in rows:
             if not any(cell.strip() for cell in row):
-                yield ""
+                text: str | Chat | None = ""
             elif len(row) <= index or any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error(f"it has {len(row)} cells and the header {len(header)}")
             elif isinstance(column, ChatColumn):
-                yield choice.text_of(with_lists(dict(zip(header, row, strict=False)), choice.wanted), column) or ""
+                text = choice.text_of(with_lists(dict(zip(header, row, strict=False)), choice.wanted), column)
             else:
-                yield row[index]
+                text = row[index] if row[index].strip() else choice.empty(dict(zip(header, row, strict=False)))
+            if text is not None:
+                yield text
     except InputError as error:
         raise InputError(f"line {header_line + 1 + rows.line_num}: {error}") from None
     except csv.Error as error:

@@ -8,12 +8,14 @@ import json
 import logging
 import re
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
 
 from ..errors import InputError
 from .chats import Chat
+from .control_tokens import ControlTokens
 from .messages import JsonResult, Message, with_arguments_as_text
 from .retokenizing import common_characters
 from .tokenizing import encode, special_tokens
@@ -53,6 +55,7 @@ class ChatTemplate:
                 "Chats need a tokenizer with a chat_template and an eos_token. Set them, or choose another tokenizer."
             )
         self._tokenizer, self._eos = tokenizer, tokenizer.eos_token
+        self.control = ControlTokens(tokenizer)
         # Most templates want a call's arguments as a mapping. The others fail on one, or print it as Python does.
         self._wants_text = self._quotes_results = False
         if not (call := self._after_mark(_MARKED_CALL)) or "{'a': 1}" in call:
@@ -65,6 +68,22 @@ class ChatTemplate:
         self._closing = ending.partition(own_end)[2] if own_end else ""
         of_call = {self._last_tag(self._after_mark(_MARKED_CALL))} & set(special_tokens(tokenizer))
         self.stop_tokens = tuple(dict.fromkeys(filter(None, [self._eos, self._last_tag(ending), *of_call])))
+
+    def with_known_roles(self, chat: Chat) -> Chat:
+        """A developer's message is a system message, unless the template knows that role. Many take only one."""
+        if self.control.template_names("developer") or all(x["role"] != "developer" for x in chat.messages):
+            return chat
+        messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in chat.messages]
+        leading = list(takewhile(lambda message: message["role"] == "system", messages))
+        if len(leading) > 1:
+            messages[: len(leading)] = [leading[0] | {"content": "\n\n".join(x["content"] for x in leading)}]
+        merged = len(chat.messages) - len(messages)
+        return chat._replace(messages=messages, prompt_length=max(chat.prompt_length - merged, 0))
+
+    def escaped(self, chat: Chat) -> Chat:
+        """What is rendered of this can spell no control token. Tokenize it with `control.encode`."""
+        messages = [self.control.escape_message(message) for message in chat.messages]
+        return Chat(messages, self.control.escape(chat.tools), chat.prompt_length, self.control.escape(chat.options))
 
     def render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
         """With the chat's tools and options. A row of data may not bring a template of its own."""

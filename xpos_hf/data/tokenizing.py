@@ -25,6 +25,7 @@ _ANCHOR = "\ue000"
 
 # A batch is spread over all cores by the tokenizer, at about 100 bytes of memory for each character.
 _BATCH_CHARACTERS = 1 << 18
+_BATCH_PIECES = 4096
 
 
 def train_tokenizer(
@@ -88,6 +89,18 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str], special: bool =
     """Unless `special`, text that spells a special token stays text, since it could end a document."""
     options = {"add_special_tokens": False, "split_special_tokens": not special, "return_attention_mask": False}
     return tokenizer(texts, verbose=False, **options)["input_ids"]
+
+
+def encode_pieces(tokenizer: PreTrainedTokenizerBase, pieces: list[str]) -> list[int]:
+    """One rendered text, in which no token may lie across the end of a piece."""
+    anchor = anchor_tokens(tokenizer)
+    [tokens] = encode(tokenizer, pieces[:1], special=True)
+    for start in range(1, len(pieces), _BATCH_PIECES):
+        batch = pieces[start : start + _BATCH_PIECES]
+        anchored = encode(tokenizer, [_ANCHOR * bool(anchor) + piece for piece in batch], special=True)
+        for piece, ids in zip(batch, anchored, strict=True):
+            tokens += ids[len(anchor) :] if ids[: len(anchor)] == anchor else encode(tokenizer, [piece], True)[0]
+    return tokens
 
 
 def tokenize(

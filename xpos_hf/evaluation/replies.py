@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from ..data.left_out import LeftOut
 from ..data.parts import Documents, parts_of
-from ..data.rendering import tokenize_chats
+from ..data.rendering import Example, tokenize_chats
 from ..data.rows import chat_in
 from ..data.templates import ensure_template
 from ..errors import InputError
@@ -15,15 +16,15 @@ from ..support.terminal import progress_bar
 from .perplexity import Perplexity, summarize
 from .scoring import inference, token_losses
 
-# Tokens, and which of them are scored.
-Example = tuple[list[int], list[bool]]
-
 
 def leading_chats(documents: Documents, tokenizer: Any, count: int | None) -> tuple[list[Example], int]:
     """The examples that `train` would make of the first chats, and the number of those."""
     ensure_template(tokenizer)
     chats = list(map(chat_in, islice(parts_of(documents), count)))
-    return list(tokenize_chats(chats, tokenizer)), len(chats)
+    left_out = LeftOut()
+    examples = list(tokenize_chats(chats, tokenizer, left_out))
+    left_out.warn()
+    return examples, len(chats)
 
 
 def reply_perplexity(model: Any, tokenizer: Any, examples: list[Example], progress: bool) -> Perplexity:

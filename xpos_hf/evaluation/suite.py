@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..data import Corpus
 from ..data.corpus import Splits
-from ..data.parts import holds_chats
+from ..data.parts import Documents, holds_chats
+from ..data.provenance import trained_on, unseen_part
 from ..errors import InputError
 from ..hub.privacy import short_name
 from ..support.folders import locked, require_unused
@@ -89,7 +89,8 @@ def evaluate(
         update_card: Also put the tables and plots in the card of each model, which must be a folder.
         device: By default a GPU if there is one.
         dtype: By default the model's own on a GPU, and float32 on a CPU.
-        reading: Options of `load_documents`. The split is "validation" or "test" where the source has one.
+        reading: Options of `load_documents`. The split is "validation" or "test" where the source has one. Of a
+            source that a model's own run trained on, it is the part that the run held out.
     """
     names = [str(name) for name in ([models] if isinstance(models, str | os.PathLike) else models)]
     require_unused(Path(output))
@@ -105,11 +106,7 @@ def evaluate(
     if reread and plan.separately and "retrieval" not in measures:
         logger.warning("Rereading changes no measure but retrieval. Add that to --measures.")
     split = reading.pop("split", None)
-    splits = Splits(source, **reading)
-    reading["split"] = split or next((name for name in ("validation", "test") if name in splits.names), None)
-    if reading["split"] is None:
-        logger.warning("%s has no validation or test split, so the scores may be on training text.", source)
-    corpus = splits.open(reading["split"])
+    corpus, reading["split"] = _text_to_score(names, Splits(source, **reading), split)
 
     tokenizers = [load_tokenizer(name) for name in names]
     samples: list[Any]
@@ -153,6 +150,22 @@ def evaluate(
         own = [entry | {"label": "model" + entry["label"].removeprefix(label)} for entry in own]
         report.add_to_card(results | {"models": own}, Path(name))
     return results
+
+
+def _text_to_score(models: list[str], splits: Splits, split: str | None) -> tuple[Documents, str | None]:
+    """With the name of its split. Training text is scored only if that split is asked for."""
+    if split is not None:
+        return splits.open(split), split
+    split = next((name for name in ("validation", "test") if name in splits.names), None)
+    corpus = splits.open(split)
+    runs = [trained_on(model, splits) for model in models]
+    unseen = unseen_part(corpus, splits, [source for run in runs for source in run or ()])
+    if unseen is not corpus:
+        logger.info("A model was trained on this text, so only the part that its run held out is scored.")
+        return unseen, "validation"
+    if split is None and None in runs:
+        logger.warning("%s has no validation or test split, so the scores may be on training text.", corpus.name)
+    return corpus, split
 
 
 def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
@@ -249,7 +262,7 @@ def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Plan) -> dict[st
     return measured
 
 
-def _whole_documents(model: Any, tokenizer: Any, corpus: Corpus, plan: _Plan) -> dict[str, Any]:
+def _whole_documents(model: Any, tokenizer: Any, corpus: Documents, plan: _Plan) -> dict[str, Any]:
     if model.config.model_type != "xpos":
         logger.warning("%s is no xPos model, and cannot read whole documents in bounded memory.", model.name_or_path)
         return {}

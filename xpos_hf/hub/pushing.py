@@ -12,7 +12,16 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from ..errors import InputError
 from ..support.loading import StrPath, load_config
 from ..support.manifest import own_files, read_manifest
-from ..support.model_files import LEGAL_FILES, TOKENIZER_FILES, existing, model_files, weight_files
+from ..support.model_files import (
+    LEGAL_FILES,
+    OVERRIDING_FILES,
+    TEMPLATES_FOLDER,
+    TOKENIZER_FILES,
+    existing,
+    model_files,
+    refuse_adapter,
+    weight_files,
+)
 from . import cards
 from .evaluation_section import plots_in
 from .privacy import is_on_hub, public_recipe, read_recipe
@@ -24,7 +33,7 @@ logger = logging.getLogger(__name__)
 # What to upload under each name in the repository.
 Upload = dict[str, Path | bytes]
 
-_WEIGHTS = re.compile(r"model\.safetensors(\.index\.json)?|model-\d{5}-of-\d{5}\.safetensors")
+_WEIGHTS = re.compile(r"model\.safetensors(\.index\.json)?|(adapter_model|model-\d{5}-of-\d{5})\.safetensors")
 
 
 def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision: str | None = None) -> str:
@@ -38,6 +47,7 @@ def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     load_config(folder)
+    refuse_adapter(folder, "a push")
     weights = weight_files(folder)
     if not (folder / "modeling_xpos.py").is_file() or not weights or existing(folder, weights) != set(weights):
         raise InputError(f"{folder} holds no saved xPos model: its weights or its code are missing.")
@@ -108,12 +118,17 @@ class Repository:
         ask_hub(self.name, lambda: HfApi()._validate_yaml(text))  # noqa: SLF001
 
     def commit(self, files: Mapping[str, Path | bytes], message: str) -> None:
-        """Also removes an earlier model's weights and tokenizer files, which would be loaded with or before ours."""
-        api, outdated = HfApi(), TOKENIZER_FILES if "tokenizer_config.json" in files else ()
+        """Also removes an earlier model's files that would be loaded with ours, or in their place."""
+        api = HfApi()
+
+        def is_outdated(name: str) -> bool:
+            is_of_tokenizer = name in TOKENIZER_FILES or name.startswith(f"{TEMPLATES_FOLDER}/")
+            is_of_model = name in (*OVERRIDING_FILES, "generation_config.json") or _WEIGHTS.fullmatch(name)
+            return bool(is_of_model or (is_of_tokenizer and "tokenizer_config.json" in files))
 
         def send() -> None:
             left = sorted(set(api.list_repo_files(self.name, revision=self.revision)) - files.keys())
-            removals = [CommitOperationDelete(name) for name in left if _WEIGHTS.fullmatch(name) or name in outdated]
+            removals = [CommitOperationDelete(name) for name in left if is_outdated(name)]
             additions = [CommitOperationAdd(name, files[name]) for name in sorted(files)]
             api.create_commit(self.name, [*removals, *additions], commit_message=message, revision=self.revision)
 

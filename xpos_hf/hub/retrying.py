@@ -1,18 +1,22 @@
-"""Requests to the Hub: a passing failure is tried again, and any other becomes a message."""
+"""Requests to the Hub: a transient failure is tried again, and any other becomes a message."""
 
 import logging
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from ..errors import InputError, one_line
+from ..errors import InputError, first_line, one_line
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-_PASSING = (429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+
+# By name, since the client's versions use different HTTP libraries.
+_TRANSIENT_ERRORS = {"TimeoutException", "NetworkError", "RemoteProtocolError", "ConnectionError", "TimeoutError"}
 _RETRIES, _LONGEST_WAIT = 5, 600
 
 
@@ -22,13 +26,25 @@ def ask_hub(repo_id: str, request: Callable[[], Result], retry: int = 0) -> Resu
     except Exception as error:  # The client's network errors share no base class with its others.
         response: Any = getattr(error, "response", None)
         status = getattr(response, "status_code", None)
-        if status not in _PASSING or retry == _RETRIES or (wait := _wait(response.headers, retry)) > _LONGEST_WAIT:
+        is_transient = status in _TRANSIENT_STATUSES or _is_of_the_network(error)
+        wait = _wait(getattr(response, "headers", {}), retry)
+        if not is_transient or retry == _RETRIES or wait > _LONGEST_WAIT:
             reason = getattr(error, "server_message", None) or one_line(error)
             hint = " Check that your token may write there." if status in (401, 403) else ""
             raise InputError(f"Cannot push to {repo_id}: {reason.rstrip('.')}.{hint}") from error
-    logger.warning("The Hub answered with status %d. Trying again in %d s.", status, wait)
+        problem = f"answered with status {status}" if status else f"could not be reached ({first_line(error)})"
+    logger.warning("The Hub %s. Trying again in %d s.", problem, wait)
     time.sleep(wait)
     return ask_hub(repo_id, request, retry + 1)
+
+
+def _is_of_the_network(error: BaseException | None) -> bool:
+    """An upload wraps such an error in one of its own. Offline mode raises one too, and will not pass."""
+    if error is None or isinstance(error, OfflineModeIsEnabled):
+        return False
+    return any(kind.__name__ in _TRANSIENT_ERRORS for kind in type(error).__mro__) or _is_of_the_network(
+        error.__cause__
+    )
 
 
 def _wait(headers: Any, retry: int) -> int:

@@ -148,7 +148,11 @@ class XPosCache(Cache):
             tensors |= {"last": torch.stack(history.last), "slots": torch.stack(history.slots)}
             tensors |= {} if history.archive is None else {"archive": history.archive}
         for index, layer in enumerate(self.layers):
-            for kind, storage in (("layers", layer), ("archives", layer.archive)):
+            stored = layer
+            if history and not self._is_retention[index]:  # An empty slot still has the key that was cropped.
+                is_empty = ~history.slots.is_real[:, None, :, None]
+                stored = Storage([x.masked_fill(is_empty.to(x.device), 0) for x in layer.tensors])
+            for kind, storage in (("layers", stored), ("archives", layer.archive)):
                 tensors |= {f"{kind}.{index}.{at}": x for at, x in enumerate(storage.tensors if storage else ())}
         fields = {"model": _as_json(self._settings), "sinks": self._rule.sinks, "static": self._static}
         fields |= {"made_by": [made_by.settings, made_by.dtypes]} if made_by else {}

@@ -5,6 +5,7 @@ does not need, and subclass none of Llama's layers, so that a checkpoint outlive
 """
 
 import copy
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -257,9 +258,7 @@ class XPosModel(XPosPreTrainedModel):
                 None,
             )
         is_learning = self.training and torch.is_grad_enabled()
-        self.trained_span.apply(config, for_training=is_learning)
-        if self._settings != config.attention_settings():
-            self._read_config()
+        self._follow_config(is_learning)
         checkpointing = self.gradient_checkpointing and is_learning
         if checkpointing and cache is not None:
             raise ValueError("A cache cannot be used while training with activation checkpointing.")
@@ -300,6 +299,18 @@ class XPosModel(XPosPreTrainedModel):
             last_hidden_state=last, cache=cache, hidden_states=kept, attentions=tuple(weights) if attentions else None
         )
 
+    @torch.no_grad()
+    def prefill(self, input_ids: Tensor, cache: XPosCache, chunk_size: int) -> Iterator[Tensor | None]:
+        """As `XPosForCausalLM.prefill`, with the last column's hidden state."""
+        self._follow_config(is_learning=False)
+        with cache.transaction():
+            history = cache.history_for(self, input_ids)
+            for index, plan in enumerate(plan_passes(self.config, input_ids, None, None, history, 1, 1, chunk_size)):
+                if index:
+                    yield None
+                states, _ = self._run_layers(self.embed_tokens(plan.inputs), plan, cache, False, [])
+        yield self.norm(states[-1][:, -1])
+
     def _run_layers(
         self, hidden_states: Tensor, plan: Plan, cache: XPosCache | None, attentions: bool, selected: list[int]
     ) -> tuple[list[Any], list[Tensor | None]]:
@@ -325,8 +336,13 @@ class XPosModel(XPosPreTrainedModel):
             )
         return [*states, hidden_states], weights
 
-    def _read_config(self) -> None:
+    def _follow_config(self, is_learning: bool) -> None:
         """Users may change the config of a built model."""
+        self.trained_span.apply(self.config, for_training=is_learning)
+        if self._settings != self.config.attention_settings():
+            self._read_config()
+
+    def _read_config(self) -> None:
         self.config.check_values()
         self._settings, self._encoding = self.config.attention_settings(), PositionEncoding.from_config(self.config)
         self._encodings: dict[Any, PositionEncoding] = {}
@@ -416,6 +432,15 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
         return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, **rest)
+
+    @torch.no_grad()
+    def prefill(self, input_ids: Tensor, cache: XPosCache, chunk_size: int) -> Iterator[Tensor | None]:
+        """As `forward` with `logits_to_keep=1`, but with a pause between chunks, in which the model is free.
+
+        It yields `None` at each pause, and at last the logits, `[batch, vocab]`. Until then the cache is as it was.
+        """
+        for hidden_states in self.model.prefill(input_ids, cache, chunk_size):
+            yield None if hidden_states is None else self.lm_head(hidden_states)
 
 
 class XPosForSequenceClassification(XPosPreTrainedModel):

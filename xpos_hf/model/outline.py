@@ -62,8 +62,11 @@ def _text_outline(ids: Tensor, known: PromptFormat | None, size: int, sinks: int
     if known is None:
         return Outline([(0, sinks)], [(start, len(ids))], start, ending, [], [])
     head, _, lines = _ends_of(ids, known, (0, len(ids)), end_tokens(size))
-    found = ([], []) if is_quoting else likely_questions(lines)
-    return Outline([(0, max(head[1], sinks))], [(start, len(ids))], start, ending, *found)
+    questions, others = ([], []) if is_quoting else likely_questions(lines)
+    # Beside a question, the other lines are the text's own. They would fetch look-alikes, which mislead a small model.
+    return Outline(
+        [(0, max(head[1], sinks))], [(start, len(ids))], start, ending, questions, [] if questions else others
+    )
 
 
 def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int) -> Outline | None:

@@ -1,18 +1,27 @@
 """`/v1/chat/completions` and `/v1/completions`, which both answer with a list of choices."""
 
+import asyncio
 import json
 import time
 import uuid
 from collections.abc import AsyncIterator
+from functools import partial
 from statistics import fmean
 from typing import Any
 
+from .limits import MAX_ECHOED_CHARACTERS
+from .prompts import Checkpoint
 from .refusals import Refusal
 from .replies import Delta
-from .requests import MAX_CHOICES, ChatRequest, CompletionRequest, Object
+from .requests import ChatRequest, CompletionRequest, Object
 from .sampling import Scored
 from .service import Answer, Service
 from .spelling import characters_in
+
+
+def as_json(value: Any) -> str:
+    """Piece by piece. In one call, a large answer would keep every other thread waiting."""
+    return "".join(json.JSONEncoder(separators=(",", ":")).iterencode(value))
 
 
 class _Choices:
@@ -27,15 +36,15 @@ class _Choices:
         self.service, self.request = service, request
         self._head = {"id": f"{self.kinds[0]}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
 
-    async def whole(self) -> Object:
-        choices = [self.choice(delta, is_whole=True) for delta in self.best(await self.answer.whole())]
-        return self._head | {"object": self.kinds[1], "choices": choices, "usage": self._usage()}
+    async def whole(self) -> bytes:
+        deltas = await self.answer.whole()
+        return await asyncio.to_thread(lambda: as_json(self._whole(deltas)).encode())
 
     async def events(self) -> AsyncIterator[str]:
         head, wants_usage = self._head | {"object": self.kinds[2]}, self.request.stream_options.include_usage
         async for delta in self.answer.deltas():
-            chunk = head | {"choices": [self.choice(delta, is_whole=False)]} | ({"usage": None} if wants_usage else {})
-            yield f"data: {json.dumps(chunk)}\n\n"
+            event = partial(self._event, head | ({"usage": None} if wants_usage else {}), delta)
+            yield await asyncio.to_thread(event) if delta.prompt else event()
         if wants_usage:
             yield f"data: {json.dumps(head | {'choices': [], 'usage': self._usage()})}\n\n"
         yield "data: [DONE]\n\n"
@@ -46,6 +55,13 @@ class _Choices:
     def best(self, choices: list[Delta]) -> list[Delta]:
         return choices
 
+    def _whole(self, deltas: list[Delta]) -> Object:
+        choices = [self.choice(delta, is_whole=True) for delta in self.best(deltas)]
+        return self._head | {"object": self.kinds[1], "choices": choices, "usage": self._usage()}
+
+    def _event(self, head: Object, delta: Delta) -> str:
+        return f"data: {as_json(head | {'choices': [self.choice(delta, is_whole=False)]})}\n\n"
+
     def _usage(self) -> Object:
         prompt, cached, new = self.answer.counts
         counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
@@ -55,7 +71,7 @@ class _Choices:
 class Chat(_Choices):
     kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: bytes) -> None:
+    def __init__(self, service: Service, body: bytes, checkpoint: Checkpoint) -> None:
         super().__init__(service, request := ChatRequest.parse(body))
         if request.top_logprobs and not request.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -64,16 +80,15 @@ class Chat(_Choices):
             if "reasoning_effort" not in str(service.tokenizer.chat_template):
                 raise Refusal("This model's chat template has no reasoning_effort.", "reasoning_effort")
             options = options | {"reasoning_effort": request.reasoning_effort}
-        prompt = service.prompts.of_chat(
-            request.messages, service.tools_of(request), options, "messages", request.scope
-        )
+        tools = service.tools_of(request)
+        prompt = service.prompts.of_chat(request.messages, tools, options, "messages", request.scope, checkpoint)
         field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
         top = request.top_logprobs if request.logprobs else None
         self.answer = service.answer(request, [prompt], (field, getattr(request, field)), request.n, top=top)
         self._begun: set[int] = set()
 
-    async def whole(self) -> Object:
-        return await super().whole() | self.request.model_dump(include={"metadata"}, exclude_none=True)
+    def _whole(self, deltas: list[Delta]) -> Object:
+        return super()._whole(deltas) | self.request.model_dump(include={"metadata"}, exclude_none=True)
 
     def choice(self, delta: Delta, is_whole: bool) -> Object:
         message: Object = {} if delta.choice in self._begun else {"role": "assistant"}
@@ -99,14 +114,18 @@ class Chat(_Choices):
 class Completion(_Choices):
     kinds = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, body: bytes) -> None:
+    def __init__(self, service: Service, body: bytes, checkpoint: Checkpoint) -> None:
         super().__init__(service, request := CompletionRequest.parse(body))
         each, given = request.best_of or request.n, request.prompt
         if each < request.n or (each > request.n and request.stream):
             raise Refusal("best_of must be at least n, and above it the choices cannot be streamed.", "best_of")
         texts: Any = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         scores_prompt = request.echo and request.logprobs is not None
-        prompts = [service.prompts.of_text(text, may_reread=not scores_prompt) for text in texts[: MAX_CHOICES + 1]]
+        prompts = []
+        for text in texts:
+            checkpoint()
+            prompts.append(service.prompts.of_text(text, may_reread=not scores_prompt))
+        self._texts = self._texts_of(texts) if request.echo or request.logprobs is not None else [""] * len(texts)
         top = 0 if request.logprobs is None and each > request.n else request.logprobs
         limit = "max_tokens", request.max_tokens
         self.answer = service.answer(request, prompts, limit, each, top=top, scores_prompt=scores_prompt)
@@ -123,11 +142,21 @@ class Completion(_Choices):
         return choices
 
     def choice(self, delta: Delta, is_whole: bool) -> Object:
-        prompt, is_first = self.answer.prompts[delta.choice // self.request.n].text, delta.choice not in self._offsets
+        prompt = self._texts[delta.choice // self.request.n]
+        is_first = delta.choice not in self._offsets
         self._offsets.setdefault(delta.choice, len(prompt))
         text = prompt * (is_first and self.request.echo) + delta.text
         logprobs = None if self.request.logprobs is None else self._logprobs(delta, prompt)
         return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def _texts_of(self, prompts: list[Any]) -> list[str]:
+        """Ids can spell far more text than a request holds."""
+        lengths = (
+            len(x) if isinstance(x, str) else sum(map(len, map(self.service.spelling.bytes_of, x))) for x in prompts
+        )
+        if sum(lengths) * (self.request.n if self.request.echo else 1) > MAX_ECHOED_CHARACTERS:
+            raise Refusal(f"With echo or logprobs, the prompts may spell {MAX_ECHOED_CHARACTERS:,} characters.", "echo")
+        return [x if isinstance(x, str) else self.service.tokenizer.decode(x) for x in prompts]
 
     def _logprobs(self, delta: Delta, prompt: str) -> Object:
         spelling, offsets = self.service.spelling, self._offsets_in(prompt, delta.prompt)
@@ -135,12 +164,16 @@ class Completion(_Choices):
             offsets.append(self._offsets[delta.choice])
             self._offsets[delta.choice] += characters_in(spelling.bytes_of(scored.token))
         tokens = delta.prompt + delta.tokens
-        top = [
-            None if x.logprob is None else {spelling.text_of(token): value for token, value in (*x.top, x[:2])}
-            for x in tokens
-        ]
+        top = [None if x.logprob is None else self._by_spelling([*x.top, (x.token, x.logprob)]) for x in tokens]
         names, values = [spelling.text_of(x.token) for x in tokens], [x.logprob for x in tokens]
         return {"tokens": names, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets}
+
+    def _by_spelling(self, scores: list[tuple[int, float]]) -> dict[str, float]:
+        """Of tokens that are spelled alike, such as a letter and its byte, the likeliest counts."""
+        spelled: dict[str, float] = {}
+        for token, logprob in sorted(scores, key=lambda score: -score[1]):
+            spelled.setdefault(self.service.spelling.text_of(token), logprob)
+        return spelled
 
     def _offsets_in(self, text: str, tokens: list[Scored]) -> list[int]:
         """A tokenizer may have added BOS or a space, which the text lacks."""

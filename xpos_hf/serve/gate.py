@@ -1,7 +1,6 @@
-"""What surrounds every request: the key, the limit on its size, and ending it well when either side goes away."""
+"""What surrounds every request: who may send it, its size, and ending it well when either side goes away."""
 
 import asyncio
-import hmac
 import json
 import logging
 import uuid
@@ -11,6 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import InputError, first_line
+from .access import check_access
+from .limits import LONG_REQUEST_BYTES, MAX_OPEN_BYTES, MAX_OPEN_REQUESTS, SECONDS_FOR_A_BODY
 from .refusals import Refusal
 
 logger = logging.getLogger(__name__)
@@ -19,8 +20,12 @@ logger = logging.getLogger(__name__)
 class Gate:
     """The app finds the `body` in the request's state, and `exits`, which is closed however the request ends."""
 
-    def __init__(self, app: ASGIApp, max_bytes: int, api_key: str | None) -> None:
-        self._app, self._max_bytes, self._api_key = app, max_bytes, api_key
+    def __init__(self, app: ASGIApp, max_bytes: int, api_key: str | None, host: str) -> None:
+        self._app = app
+        self._max_bytes = max_bytes
+        self._api_key = api_key
+        self._host = host
+        self._open: dict[object, int] = {}  # The size of each request that is being answered.
         self.stopping = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,12 +51,16 @@ class Gate:
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, exits: ExitStack) -> None:
         headers = Headers(scope=scope)
-        kind, _, key = headers.get("authorization", "").partition(" ")
-        if self._api_key and scope["path"] != "/health":
-            is_right = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-            if kind.lower() != "bearer" or not is_right:
-                raise Refusal("The API key is wrong or missing. Send it as `Authorization: Bearer KEY`.", status=401)
-        if (body := await self._body(int(headers.get("content-length", 0)), receive)) is None:
+        check_access(headers, scope["path"], self._api_key, self._host)
+        declared = int(headers.get("content-length", 0))
+        if scope["path"] != "/health":
+            exits.callback(self._open.pop, exits, None)
+        try:
+            async with asyncio.timeout(SECONDS_FOR_A_BODY):
+                body = await self._body(declared, receive, None if scope["path"] == "/health" else exits)
+        except TimeoutError:
+            raise Refusal(f"The request did not arrive within {SECONDS_FOR_A_BODY} seconds.", status=408) from None
+        if body is None:
             return
         scope = {**scope, "state": {"body": body, "exits": exits}}
         app = asyncio.ensure_future(self._app(scope, asyncio.Queue[Message]().get, send))
@@ -61,17 +70,29 @@ class Gate:
         if app.done():
             app.result()
 
-    async def _body(self, declared: int, receive: Receive) -> bytes | None:
+    async def _body(self, declared: int, receive: Receive, request: object) -> bytes | None:
         """A large one is refused before it is read. `None` means that the client has gone."""
-        body, has_more = bytearray(), True
-        while has_more and max(declared, len(body)) <= self._max_bytes:
+        body = bytearray()
+        has_more = True
+        while True:
+            limit = self._max_bytes if request else 0
+            if max(declared, len(body)) > limit:
+                raise Refusal(f"A request may hold at most {limit:,} bytes.", status=413)
+            if request:
+                self._admit(request, len(body))
+            if not has_more:
+                return bytes(body)
             if (message := await receive())["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             has_more = message.get("more_body", False)
-        if max(declared, len(body)) > self._max_bytes:
-            raise Refusal(f"A request may hold at most {self._max_bytes:,} bytes.", status=413)
-        return bytes(body)
+
+    def _admit(self, request: object, size: int) -> None:
+        self._open[request] = size
+        has_no_room = size > LONG_REQUEST_BYTES and sum(self._open.values()) > MAX_OPEN_BYTES
+        if has_no_room or len(self._open) > MAX_OPEN_REQUESTS:
+            del self._open[request]
+            raise Refusal("The server has too many requests open. Try again shortly.", status=429)
 
 
 def _as_refusal(error: BaseException) -> Refusal:

@@ -1,31 +1,45 @@
 """The search indexes of the latest conversations, so that a turn does not index its history again."""
 
+import hashlib
+import json
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 from ..chat.embeddings import Embedder
 from ..chat.memory import Memory
 from ..chat.prompts import Message, count_system_messages, reread_budget
+from .limits import MAX_INDEXED_CHARACTERS
 
 
 class Memories:
     """Two conversations of one scope may share one: a search sees only the texts of its own request."""
 
     def __init__(self, count: int, embedder: Embedder | None) -> None:
+        self._count = count
         self._embedder = embedder
-        self._slot: Callable[[int], tuple[list[Memory], threading.Lock]]
-        self._slot = lru_cache(count)(lambda _: ([], threading.Lock()))
+        self._kept: dict[Hashable, Memory] = {}  # The one that was used last comes last.
+        self._lock = threading.Lock()
 
     @contextmanager
-    def of(self, messages: list[Message], scope: Hashable, config: Any, tokenizer: Any) -> Iterator[Memory]:
-        """For one request at a time. A conversation is known by its first message."""
+    def of(
+        self, messages: list[Message], scope: Hashable, config: Any, tokenizer: Any, checkpoint: Callable[[], None]
+    ) -> Iterator[Memory]:
+        """A conversation is known by its first message. While one request has its index, another gets a new one."""
         texts = [message["content"] for message in messages]
-        slot, lock = self._slot(hash((scope, *texts[: count_system_messages(messages) + 1])))
-        with lock:
-            # An index keeps the turns that a client has replaced, too.
-            if not slot or slot[0].index.characters > 2 * sum(map(len, texts)):
-                slot[:] = [Memory(config, tokenizer, reread_budget(config), self._embedder, is_plain=False)]
-            yield slot[0]
+        key = scope, hashlib.sha256(json.dumps(texts[: count_system_messages(messages) + 1]).encode()).digest()
+        with self._lock:
+            memory = self._kept.pop(key, None)
+        # An index keeps the turns that a client has replaced, too.
+        if memory is None or memory.index.characters > 2 * sum(map(len, texts)):
+            embedder = self._embedder and self._embedder.afresh()
+            memory = Memory(config, tokenizer, reread_budget(config), embedder, is_plain=False)
+        memory.index.checkpoint = checkpoint
+        yield memory
+        with self._lock:
+            self._kept[key] = memory
+            sizes = {name: kept.index.characters for name, kept in self._kept.items()}
+            while len(sizes) > self._count or sum(sizes.values()) > MAX_INDEXED_CHARACTERS:
+                oldest = next(iter(sizes))
+                del sizes[oldest], self._kept[oldest]

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,24 +15,33 @@ from ..chat.embeddings import Embedder
 from ..chat.memory import fits
 from ..chat.prompts import reread_budget, sinks_to_pin, system_prompt_length
 from ..data.chats import Chat
+from ..data.control_tokens import without_marks
 from ..data.messages import Message, message_of
+from ..data.omissions import omitted_from_prompt
 from ..data.templates import ChatTemplate
 from ..data.tokenizing import encode
 from ..errors import InputError, first_line
 from ..model.batching import check_prompt
 from ..model.rereading import shorten
+from .limits import MAX_RENDERED_CHARACTERS
 from .memories import Memories
 from .refusals import Refusal
 
 # These would change how the prompt is made, or run a template of the client's own.
 _NOT_TEMPLATE_VARIABLES = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"documents"}
 
+# A reply is spelled and parsed as it follows so many tokens.
+_ENDING = 256
+
+# Called often during long work. It raises once nobody waits for the result.
+Checkpoint = Callable[[], None]
+
 
 class Prompt(NamedTuple):
     tokens: Tensor
     sinks: int
-    given: list[int]  # As `usage` counts them. Rereading makes a completion's `tokens` fewer.
-    text: str = ""  # A completion's.
+    length: int  # As `usage` counts it. Rereading makes a completion's `tokens` fewer.
+    ending: list[int]  # The last of the tokens that were given.
 
 
 class Prompts:
@@ -53,51 +62,77 @@ class Prompts:
             short = shorten(tokens, self._config, budget)
         except ValueError as error:
             raise Refusal(f"{error} Start the server with --reread 0.", "prompt") from None
-        return Prompt(short.ids, short.pinned, ids, given if isinstance(given, str) else tokenizer.decode(ids))
+        return Prompt(short.ids, short.pinned, len(ids), ids[-_ENDING:])
 
     def of_chat(
-        self, given: list[Message], tools: list[Any], options: dict[str, Any], field: str, scope: Hashable
+        self,
+        given: list[Message],
+        tools: list[Any],
+        options: dict[str, Any],
+        field: str,
+        scope: Hashable,
+        checkpoint: Checkpoint = lambda: None,
     ) -> Prompt:
         """`field` is what the request calls its messages."""
         if not self._tokenizer.chat_template:
             raise Refusal("This model has no chat template. Use /v1/completions.", field)
-        if refused := _NOT_TEMPLATE_VARIABLES & options.keys():
-            raise Refusal(f"chat_template_kwargs cannot set {', '.join(sorted(refused))}.", "chat_template_kwargs")
+        unknown = {name for name, value in options.items() if value and name not in str(self._tokenizer.chat_template)}
+        if refused := unknown | _NOT_TEMPLATE_VARIABLES & options.keys():
+            names = ", ".join(sorted(refused))[:200]
+            raise Refusal(f"chat_template_kwargs cannot set {names} in this model's template.", "chat_template_kwargs")
         try:
-            return self._rendered(
-                given, Chat([_message(x, " ") for x in given], tools or None, 0, options), field, scope
-            )
+            chat = Chat([_message(x, " ") for x in given], tools or None, 0, options)
+            return self._rendered(given, self._template.with_known_roles(chat), field, scope, checkpoint)
         except Refusal:
             raise
         except (TemplateError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            problem = f"The field {field} is malformed, or the chat template refuses it: {first_line(error)}"
-            raise Refusal(problem, field) from None
+            reason = without_marks(first_line(error))[:500]
+            raise Refusal(f"The field {field} is malformed, or the chat template refuses it: {reason}", field) from None
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Some clients offer tools with every chat. A model that cannot see them replies without a call."""
+        tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
+        chat = Chat([{"role": "user", "content": "Hello"}], [tool], 0)
+        return not self._tokenizer.chat_template or not self._omitted(chat)
+
+    def _omitted(self, chat: Chat) -> list[str]:
+        return omitted_from_prompt(chat, lambda marked: self._template.render(marked, marked.messages, as_prompt=True))
 
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._for_template)
 
-    def _rendered(self, given: list[Message], chat: Chat, field: str, scope: Hashable) -> Prompt:
-        def tokens_of(messages: list[Message]) -> list[int]:
-            text = self._template.render(chat, messages, as_prompt=True)
-            return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def _rendered(
+        self, given: list[Message], chat: Chat, field: str, scope: Hashable, checkpoint: Checkpoint
+    ) -> Prompt:
+        template = self._template
+        config = self._config
 
-        config, messages, quotations = self._config, chat.messages, ""
-        if chat.tools and self._template.render(chat, messages, True) == self._template.render(
-            chat._replace(tools=None), messages, True
-        ):
-            raise Refusal("The field tools is refused: this model's chat template does not show them.", "tools")
+        def tokens_of(messages: list[Message]) -> list[int]:
+            checkpoint()
+            escaped = template.escaped(chat._replace(messages=messages))
+            text = template.render(escaped, escaped.messages, as_prompt=True)
+            if len(without_marks(text)) > MAX_RENDERED_CHARACTERS:
+                raise Refusal(f"In the template, the chat has over {MAX_RENDERED_CHARACTERS:,} characters.", field)
+            return template.control.encode(text)
+
+        messages = chat.messages
+        quotations = ""
         if self._budget and not fits(config, messages, (), lambda whole: len(tokens_of(whole))):
-            with self._memories.of(messages, scope, config, self._for_search) as memory:
-                # A part of a message may be its question, and so has a line of its own.
-                messages, _, quotations = memory.shorten([_message(x, "\n\n") for x in given], ())
+            # A part of a message may be its question, and so has a line of its own.
+            parted = template.with_known_roles(chat._replace(messages=[_message(x, "\n\n") for x in given])).messages
+            with self._memories.of(messages, scope, config, self._for_search, checkpoint) as memory:
+                messages, _, quotations = memory.shorten(parted, ())
+        if omitted := self._omitted(chat._replace(messages=messages)):
+            raise Refusal(f"The field {field} has a {omitted[0]}, which this model's chat template leaves out.", field)
         tokens = self._checked(ids := tokens_of(messages), field)
         length, size = system_prompt_length(tokens_of, messages, quotations), config.attention_block_size
         try:
             sinks = min(length, size) if quotations else sinks_to_pin(config, length, bool(self._budget))
         except InputError as error:
             raise Refusal(str(error), field) from None
-        return Prompt(tokens, sinks, ids)
+        return Prompt(tokens, sinks, len(ids), ids[-_ENDING:])
 
     def _checked(self, ids: list[int], field: str) -> Tensor:
         if len(ids) > (limit := self._max_tokens):

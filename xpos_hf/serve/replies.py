@@ -9,11 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..support.streaming import TextStreamer
-from .engine import Event, Job
+from .jobs import Event, Job
 from .sampling import Scored
-
-# The parser needs only the start of the assistant's turn.
-_PARSER_CONTEXT = 256
 
 
 class Call(NamedTuple):
@@ -61,8 +58,7 @@ class Reply:
         self._streamer.put(torch.tensor([[]]))  # It takes the first call for the prompt.
         self._parser, self._unparsed = None, ""
         if style.is_chat and getattr(tokenizer, "response_template", None):
-            prefix = context[-_PARSER_CONTEXT:]
-            self._parser = tokenizer.get_response_parser(prefix=prefix, tools=style.tools, token_ids=True)
+            self._parser = tokenizer.get_response_parser(prefix=context, tools=style.tools, token_ids=True)
 
     def take(self, event: Event) -> Delta:
         if isinstance(event, Exception):
@@ -71,7 +67,8 @@ class Reply:
         if isinstance(event, list):
             delta.prompt = event
         elif isinstance(event, Scored):
-            self.count, delta.tokens = self.count + 1, [event]
+            self.count += 1
+            delta.tokens = [event] if self.job.top is not None else []
             if self._parser is None:
                 self._streamer.put(torch.tensor([[event.token]]))
             elif event.token not in self.job.eos:

@@ -1,12 +1,13 @@
 """What a request may hold. Any other field or value is refused by name, so that none is ignored."""
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, model_validator
 
+from .limits import MAX_CHOICES, MAX_MESSAGES, check_size
 from .refusals import Refusal
-
-MAX_CHOICES = 1024
 
 Object = dict[str, Any]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -15,6 +16,14 @@ Count = Annotated[int, Field(ge=1, le=128)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Nothing = Annotated[list[Any], Field(max_length=0)]
+
+# Pydantic would otherwise make an error of its own for each wrong item.
+Ids = Annotated[list[int], Field(fail_fast=True)]
+EndIds = Annotated[list[Annotated[int, Field(ge=0, le=2**31)]], Field(fail_fast=True, max_length=1024)]
+Stops = Annotated[list[Stop], Field(fail_fast=True, max_length=64)]
+Texts = Annotated[list[str], Field(fail_fast=True, max_length=MAX_CHOICES)]
+RowsOfIds = Annotated[list[Ids], Field(fail_fast=True, max_length=MAX_CHOICES)]
+Messages = Annotated[list[Object], Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES)]
 
 
 class _Fields(BaseModel):
@@ -27,10 +36,11 @@ class _Fields(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        check_size(body)
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+            problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
         if not problem["loc"]:
             raise Refusal(f"The request is malformed: {problem['msg']}.")
         name = ".".join(str(part) for part in problem["loc"] if "[" not in str(part) and "-" not in str(part))
@@ -43,7 +53,7 @@ class Generation(_Fields):
 
     max_new_tokens: int | None = Field(default=None, ge=1)
     min_new_tokens: int | None = Field(default=None, ge=0, le=2**31)
-    eos_token_id: Annotated[int, Field(ge=-1, le=2**31)] | list[Annotated[int, Field(ge=0, le=2**31)]] | None = None
+    eos_token_id: Annotated[int, Field(ge=-1, le=2**31)] | EndIds | None = None
     do_sample: bool | None = None
     temperature: float | None = Field(default=None, ge=0)
     top_k: int | None = Field(default=None, ge=0, le=2**31)
@@ -51,7 +61,7 @@ class Generation(_Fields):
     min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: float | None = Field(default=None, gt=0)
     no_repeat_ngram_size: int | None = Field(default=None, ge=0, le=100)
-    stop_strings: Stop | Annotated[list[Stop], Field(max_length=64)] | None = Field(default=None, exclude=True)
+    stop_strings: Stop | Stops | None = Field(default=None, exclude=True)
     seed: Seed | None = Field(default=None, exclude=True)
     # What a saved one says of itself. `transformers chat` sends them.
     transformers_version: str | None = Field(default=None, exclude=True)
@@ -77,22 +87,23 @@ class Request(_Fields):
     prompt_cache_key: str | None = None
 
     @property
-    def scope(self) -> tuple[str | None, ...]:
-        return self.user, self.safety_identifier, self.prompt_cache_key
+    def scope(self) -> bytes:
+        """A digest, since the caches keep it."""
+        return hashlib.sha256(json.dumps([self.user, self.safety_identifier, self.prompt_cache_key]).encode()).digest()
 
 
 class ChoicesRequest(Request):
     """What chats and completions have in common."""
 
     n: Count = 1
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
+    stop: Stop | Stops | None = None
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
 
 
 class CompletionRequest(ChoicesRequest):
-    prompt: str | list[int] | list[str] | list[list[int]] = ""
+    prompt: str | Ids | Texts | RowsOfIds = ""
     max_tokens: int | None = Field(default=None, ge=0)
     best_of: Count | None = None
     echo: bool = False
@@ -107,7 +118,7 @@ class TextFormat(_Fields):
 class ToolsRequest(Request):
     """What chats and responses have in common. Nothing here constrains the model's tokens, or stores its replies."""
 
-    tools: list[Object] = []
+    tools: Annotated[list[Object], Field(fail_fast=True)] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     metadata: dict[str, str] | None = None
@@ -117,14 +128,14 @@ class ToolsRequest(Request):
 
 
 class ChatRequest(ChoicesRequest, ToolsRequest):
-    messages: list[Object] = Field(min_length=1)
+    messages: Messages
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: TopCount = 0
     reasoning_effort: str | None = None
     chat_template_kwargs: Object = {}
-    modalities: list[Literal["text"]] = []
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = []
     response_format: TextFormat | None = None
 
 
@@ -133,7 +144,7 @@ class TextOptions(_Fields):
 
 
 class ResponseRequest(ToolsRequest):
-    input: Annotated[str, Field(min_length=1)] | Annotated[list[Object], Field(min_length=1)]
+    input: Annotated[str, Field(min_length=1)] | Messages
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
     text: TextOptions | None = None

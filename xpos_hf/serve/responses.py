@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 
 from ..data.messages import Message
+from .prompts import Checkpoint
 from .refusals import Refusal
 from .replies import Call
 from .requests import Object, ResponseRequest
@@ -19,14 +20,14 @@ _TEXT_ITEMS = {"reasoning": ("rs", "reasoning_text"), "message": ("msg", "output
 class Response:
     """As `Chat`. The whole is what the last of the events holds."""
 
-    def __init__(self, service: Service, body: bytes) -> None:
+    def __init__(self, service: Service, body: bytes, checkpoint: Checkpoint) -> None:
         self.request = request = ResponseRequest.parse(body)
         service.check_name(request.model)
         try:
             messages = _messages(request)
         except (KeyError, TypeError) as error:
             raise Refusal(f"An item of the field input is malformed: it needs {error}.", "input") from None
-        prompt = service.prompts.of_chat(messages, service.tools_of(request), {}, "input", request.scope)
+        prompt = service.prompts.of_chat(messages, service.tools_of(request), {}, "input", request.scope, checkpoint)
         self.answer = service.answer(request, [prompt], ("max_output_tokens", request.max_output_tokens))
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"}
         self._items: list[Object] = []
@@ -34,10 +35,10 @@ class Response:
         self._fields |= {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "model": service.name}
         self._fields |= {"created_at": int(time.time()), "status": "in_progress"}
 
-    async def whole(self) -> Object:
+    async def whole(self) -> bytes:
         async for _ in self._events():
             pass
-        return self._fields
+        return json.dumps(self._fields).encode()
 
     async def events(self) -> AsyncIterator[str]:
         numbers = count()

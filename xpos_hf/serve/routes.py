@@ -19,11 +19,11 @@ def routes(service: Service) -> Router:
     listing = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "xpos-hf"}
 
     async def generate(kind: Any, request: Request) -> Response:
-        exchange = await service.in_thread(partial(kind, service), request.state.body)
+        exchange = await service.in_thread(partial(kind, service), request.state.body, request.state.exits)
         exchange.answer.start(service.engine, request.state.exits)
         if exchange.request.stream:
             return StreamingResponse(exchange.events(), media_type="text/event-stream")
-        return JSONResponse(await exchange.whole())
+        return Response(await exchange.whole(), media_type="application/json")
 
     async def models(request: Request) -> Response:
         service.check_name(name := request.path_params.get("name"), status=404)
@@ -34,7 +34,7 @@ def routes(service: Service) -> Router:
 
     async def load_model(request: Request) -> Response:
         """`transformers chat` asks for its model first."""
-        name = NamesAModel.parse(request.state.body).model
+        name = await service.in_thread(_model_in, request.state.body, request.state.exits)
         event = {"status": "ready", "model": name, "cached": True}
         try:
             service.check_name(name)
@@ -56,3 +56,7 @@ def routes(service: Service) -> Router:
             Route("/{path:path}", unknown, methods=["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]),
         ]
     )
+
+
+def _model_in(body: bytes, _: Any) -> str | None:
+    return NamesAModel.parse(body).model

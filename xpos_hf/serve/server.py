@@ -1,7 +1,7 @@
 """Starting and stopping the server."""
 
 import asyncio
-import ipaddress
+import gc
 import logging
 import signal
 import socket
@@ -16,12 +16,14 @@ from ..model.batching import refusal
 from ..support.loading import load_config, load_for_inference, load_tokenizer, override
 from ..support.signals import handling, stop
 from .engine import Engine
+from .limits import MAX_REQUEST_BYTES
 from .prompts import Prompts
 from .service import Service
 
 try:
     import uvicorn
 
+    from .access import key_for
     from .gate import Gate
     from .routes import routes
 except ImportError as missing:
@@ -29,17 +31,17 @@ except ImportError as missing:
 
 logger = logging.getLogger(__name__)
 
-# About a million tokens of English. With a lower limit on tokens, a request may hold so much for each of them.
-MAX_REQUEST_BYTES, _BYTES_PER_TOKEN, _BYTES_BESIDE_TEXT = 4_000_000, 12, 100_000
+# With a low limit on tokens, a request may hold so much for each of them.
+_BYTES_PER_TOKEN, _BYTES_BESIDE_TEXT = 12, 100_000
 
 # In a prompt or a reply. Look-back and full attention store every token.
 _MAX_TOKENS, _MAX_STORED_TOKENS = 2**20, 2**17
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, max_tokens: int, api_key: str | None) -> None:
+    def __init__(self, service: Service, max_tokens: int, api_key: str | None, host: str = "localhost") -> None:
         max_bytes = min(MAX_REQUEST_BYTES, _BYTES_BESIDE_TEXT + _BYTES_PER_TOKEN * max_tokens)
-        self._gate = Gate(routes(service), max_bytes, api_key)
+        self._gate = Gate(routes(service), max_bytes, api_key, host)
         super().__init__(
             uvicorn.Config(self._gate, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=3)
         )
@@ -76,15 +78,15 @@ def serve(
         release_cpu_threads()
         # The model's thread gives the interpreter up at every operation, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0002)
-        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            logger.warning("Anyone who can reach this machine can use the model. Set --api-key or XPOS_API_KEY.")
+        gc.freeze()  # A collection stops all threads, and would go through all of torch's objects each time.
+        api_key = key_for(listener.getsockname()[0], api_key)
         if refusal(config):
             logger.info("This model cannot be batched, so requests are answered one by one.")
         if (model.generation_config.num_beams or 1) > 1:
             logger.warning("Left out the model's num_beams: the server does not search.")
         prompts = Prompts(model.config, tokenizer, max_tokens, users, embedder)
         with Engine(model, users, cache_mib << 20) as engine:
-            server = Server(Service(name, model, tokenizer, prompts, engine, max_tokens), max_tokens, api_key)
+            server = Server(Service(name, model, tokenizer, prompts, engine, max_tokens), max_tokens, api_key, host)
             address = f"[{host}]" if ":" in host else host
             logger.info("Serving the model %r at http://%s:%d/v1", name, address, listener.getsockname()[1])
             server.run(sockets=[listener])

@@ -1,6 +1,7 @@
 """What all endpoints do: turn a request's prompts into jobs, and the jobs' events into each choice's deltas."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,11 +11,13 @@ from typing import Any, TypeVar
 
 from ..cpu.threads import release_cpu_threads
 from ..data.tokenizing import special_tokens
-from .engine import Engine, Event, Job
-from .prompts import Prompt, Prompts
+from .engine import Engine
+from .jobs import Event, Job
+from .limits import LONG_REQUEST_BYTES, check_work
+from .prompts import Checkpoint, Prompt, Prompts
 from .refusals import Refusal
 from .replies import Delta, Reply, Style
-from .requests import MAX_CHOICES, ChoicesRequest, Generation, Request, ToolsRequest
+from .requests import ChoicesRequest, Generation, Request, ToolsRequest
 from .sampling import Penalties, Sampler, resolve
 from .spelling import Spelling
 
@@ -22,8 +25,12 @@ Result = TypeVar("Result")
 
 _DEFAULT_MAX_TOKENS = 1024
 
-# A long text takes seconds to tokenize, so it has a thread of its own, and holds up no short one.
-_LONG_BYTES = 100_000
+# A long text takes seconds to tokenize, and a hundred times its size in memory. It holds up no short one.
+_THREADS_FOR_SHORT, _THREADS_FOR_LONG = 4, 2
+
+
+class _UnwantedError(Exception):
+    pass
 
 
 @dataclass
@@ -38,7 +45,7 @@ class Answer:
     def counts(self) -> tuple[int, int, int]:
         """The tokens of the prompts, those of them that were cached, and those of the replies."""
         cached = sum(reply.job.cached_tokens for reply in self.replies[:: self.each])
-        return sum(len(prompt.given) for prompt in self.prompts), cached, sum(reply.count for reply in self.replies)
+        return sum(prompt.length for prompt in self.prompts), cached, sum(reply.count for reply in self.replies)
 
     def start(self, engine: Engine, exits: ExitStack) -> None:
         """The jobs end when `exits` is closed."""
@@ -57,6 +64,7 @@ class Answer:
         left = len(self.replies)
         while left:
             reply, event = await self._events.get()
+            await asyncio.sleep(0)  # A queue that is never empty would let no other request run.
             if not reply.is_finished:  # The engine may have gone on past a stop string.
                 yield reply.take(event)
                 left -= reply.is_finished
@@ -74,16 +82,24 @@ class Service:
     ) -> None:
         self.name, self.tokenizer, self.prompts, self.engine = name, tokenizer, prompts, engine
         self.spelling, self._model, self._max_tokens = Spelling(tokenizer), model, max_tokens
-        self._threads = {is_long: ThreadPoolExecutor(1) for is_long in (False, True)}
+        self._threads = {False: ThreadPoolExecutor(_THREADS_FOR_SHORT), True: ThreadPoolExecutor(_THREADS_FOR_LONG)}
 
-    async def in_thread(self, work: Callable[[bytes], Result], body: bytes) -> Result:
+    async def in_thread(self, work: Callable[[bytes, Checkpoint], Result], body: bytes, exits: ExitStack) -> Result:
+        """The work ends soon after `exits` is closed."""
+        is_over = threading.Event()
+        exits.callback(is_over.set)
+
+        def checkpoint() -> None:
+            if is_over.is_set():
+                raise _UnwantedError
+
         def run() -> Result:
             try:
-                return work(body)
+                return work(body, checkpoint)
             finally:
                 release_cpu_threads()
 
-        return await asyncio.get_running_loop().run_in_executor(self._threads[len(body) > _LONG_BYTES], run)
+        return await asyncio.get_running_loop().run_in_executor(self._threads[len(body) > LONG_REQUEST_BYTES], run)
 
     def check_name(self, name: str | None, status: int = 400) -> None:
         if name is not None and name != self.name:
@@ -91,6 +107,8 @@ class Service:
 
     def tools_of(self, request: ToolsRequest) -> list[Any]:
         """As templates take them."""
+        if request.tool_choice == "none" or not request.tools or not self.prompts.shows_tools:
+            return []
         tools = [
             x if "function" in x else {"type": x.get("type"), "function": {k: v for k, v in x.items() if k != "type"}}
             for x in request.tools
@@ -102,14 +120,12 @@ class Service:
                 or tool["function"].get("strict")
             ):
                 raise Refusal("The field tools takes only functions, and cannot make them strict.", "tools")
-        return tools if request.tool_choice == "auto" else []
+        return tools
 
     def answer(
         self, request: Request, prompts: list[Prompt], limit: tuple[str, int | None], each: int = 1, **job: Any
     ) -> Answer:
         """`limit` is the field for a reply's length, with its value. `job` has `top` and `scores_prompt`."""
-        if not 0 < len(prompts) * each <= MAX_CHOICES:
-            raise Refusal(f"A request's prompt and n must make from 1 to {MAX_CHOICES:,} choices.", "n")
         own, choices = (
             request.generation_config or Generation(),
             request if isinstance(request, ChoicesRequest) else ChoicesRequest(),
@@ -121,6 +137,10 @@ class Service:
         # The text leaves special tokens out, so a stop string that is one has to be found by its id.
         special = self.tokenizer.convert_tokens_to_ids([x for x in special_tokens(self.tokenizer) if x in stops])
         job = {"top": None, "scores_prompt": False, "eos": {*_listed(config.eos_token_id), *special}} | job
+        lengths = [len(prompt.tokens) for prompt in prompts]
+        check_work(lengths, each, max_tokens, job["top"], job["scores_prompt"], self._max_tokens)
+        # A client that does not say who it is counts as one for each request.
+        client = request.scope if request.user or request.safety_identifier else object()
         seed = own.seed if request.seed is None else request.seed
         penalties, style = (
             Penalties(choices.logit_bias, choices.frequency_penalty, choices.presence_penalty),
@@ -132,8 +152,8 @@ class Service:
         for prompt in prompts:
             for index in range(each):
                 sampler = Sampler(self._model, config, prompt.tokens, penalties, None if seed is None else seed + index)
-                one = Job(prompt.tokens, prompt.sinks, request.scope, sampler, max_tokens, **job)
-                replies.append(Reply(len(replies), one, prompt.given, self.tokenizer, style))
+                one = Job(prompt.tokens, prompt.sinks, request.scope, client, sampler, max_tokens, **job)
+                replies.append(Reply(len(replies), one, prompt.ending, self.tokenizer, style))
         return Answer(prompts, replies, each)
 
     def _settings(self, request: Request, own: Generation, field: str, max_tokens: int | None) -> tuple[Any, int]:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -56,9 +58,14 @@ def load_config(name: StrPath) -> Any:
 
 
 def load_tokenizer(name: StrPath) -> PreTrainedTokenizerBase:
-    if Path(name).is_dir() and not any(Path(name).glob("tokenizer*")) and not any(Path(name).glob("vocab*")):
+    if Path(name).is_dir() and not has_tokenizer(Path(name)):
         raise InputError(f"{name} holds no tokenizer.")
-    return _load(AutoTokenizer, "tokenizer", name)
+    # Where mistral_common is installed, a Mistral would get one that has no template and saves nothing that loads.
+    return _load(AutoTokenizer, "tokenizer", name, mistral_format=False)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "tekken.json"))
 
 
 def load_model(name: StrPath, *, config: Any = None, dtype: Any = "auto", **overrides: Any) -> PreTrainedModel:
@@ -118,6 +125,15 @@ def nearest_path(path: Path) -> str:
     )
 
 
+def access_problem(name: StrPath, error: BaseException | None, kind: str = "") -> str | None:
+    """The remedy, if a gated repository is behind the error. `kind` is "datasets/" for a dataset."""
+    if error is None:
+        return None
+    if not isinstance(error, GatedRepoError) and "gated" not in first_line(error).replace(str(name), "").split():
+        return access_problem(name, error.__cause__, kind)
+    return f"{name} is gated. Ask for access at {constants.ENDPOINT}/{kind}{name}, and then run `hf auth login`."
+
+
 def _load(auto_class: Any, kind: str, name: StrPath, **kwargs: Any) -> Any:
     path = Path(name)
     if path.is_file():
@@ -127,9 +143,10 @@ def _load(auto_class: Any, kind: str, name: StrPath, **kwargs: Any) -> Any:
     try:
         return auto_class.from_pretrained(str(name), trust_remote_code=False, **kwargs)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        if problem := access_problem(name, error):
+            raise InputError(problem) from error
         if isinstance(error, OSError) and not path.exists():
             problem = f"There is no folder {name}, nor a {kind} of that name within reach on the Hub."
-            raise InputError(
-                problem + (nearest_path(path) or f" The Hub's client says: {first_line(error)}")
-            ) from error
+            hint = f" If it is private, run `hf auth login`. The Hub's client says: {first_line(error)}"
+            raise InputError(problem + (nearest_path(path) or hint)) from error
         raise InputError(f"Cannot load a {kind} from {name}: {first_line(error)}") from error

@@ -7,14 +7,23 @@ import filecmp
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 from ..model.saving import save_code
 from .folders import UNFINISHED, remove_if_empty, write_atomically, writing_to
-from .model_files import WEIGHTS, WEIGHTS_INDEX, code_files, existing, model_files
+from .model_files import (
+    OVERRIDING_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    code_files,
+    existing,
+    extra_templates,
+    model_files,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -103,10 +112,20 @@ def staged(folder: Path, replace_all: bool = False) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _would_be_loaded(folder: Path, new: Collection[str]) -> set[str]:
+    """What `from_pretrained` would take in place of the `new` files, or on top of them."""
+    names = {WEIGHTS} if WEIGHTS_INDEX in new else set()
+    if "config.json" in new:
+        names |= {*OVERRIDING_FILES, "generation_config.json"}
+    if "tokenizer_config.json" in new:
+        names |= {*TOKENIZER_FILES, *extra_templates(folder)}
+    return names
+
+
 def _move_in(scratch: Path, folder: Path) -> None:
     code, own = code_files(scratch), own_files(folder)
     new = sizes_of(scratch, set(files_in(scratch)) - code)
-    for name in new.keys() | ({WEIGHTS} if WEIGHTS_INDEX in new else set()):  # One file would hide the shards.
+    for name in new.keys() | _would_be_loaded(folder, new):
         target = folder / name
         if name in own or (name in new and target.is_file() and filecmp.cmp(target, scratch / name, shallow=False)):
             target.unlink()

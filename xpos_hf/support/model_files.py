@@ -3,7 +3,10 @@
 import json
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+
+from transformers.utils import find_adapter_config_file
 
 from ..errors import InputError
 from ..model.saving import read_code
@@ -13,6 +16,12 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
+TEMPLATES_FOLDER = "additional_chat_templates"
+
+# Where it finds these, `from_pretrained` puts an adapter on the weights, or another `generate()` on the model.
+ADAPTER_CONFIG = "adapter_config.json"
+OVERRIDING_FILES = (ADAPTER_CONFIG, "custom_generate/generate.py")
+
 _LEGAL_NAMES = (
     "LICENSE",
     "LICENCE",
@@ -26,16 +35,20 @@ _LEGAL_NAMES = (
 LEGAL_FILES = tuple(name + suffix for name in _LEGAL_NAMES for suffix in ("", ".txt", ".md"))
 
 # Only a tokenizer without a tokenizer.json reads these. Otherwise they may well be a user's word list.
-_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
+_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
 
 
 def model_files(folder: Path) -> set[str]:
     """The weights, settings, tokenizer and code."""
     names = ["config.json", "generation_config.json", *weight_files(folder), *TOKENIZER_FILES, *code_files(folder)]
     if (folder / "tokenizer_config.json").is_file():
-        names += [f"{file.parent.name}/{file.name}" for file in folder.glob("additional_chat_templates/*.jinja")]
+        names += extra_templates(folder)
         names += () if (folder / "tokenizer.json").is_file() else _VOCABULARY_FILES
     return existing(folder, names)
+
+
+def extra_templates(folder: Path) -> list[str]:
+    return [f"{TEMPLATES_FOLDER}/{file.name}" for file in folder.glob(f"{TEMPLATES_FOLDER}/*.jinja")]
 
 
 def code_files(folder: Path) -> set[str]:
@@ -43,16 +56,37 @@ def code_files(folder: Path) -> set[str]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """One file, or else the index and its shards."""
-    if (folder / WEIGHTS).is_file():
-        return [WEIGHTS]
-    if not (folder / WEIGHTS_INDEX).is_file():
-        return []
+    """One file, or else the index and its shards. The config may name another than the usual."""
+    names = [WEIGHTS, WEIGHTS_INDEX]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        names = [json.loads((folder / "config.json").read_bytes())["transformers_weights"] + ""]
+    first = next((name for name in names if existing(folder, [name])), None)
+    if first is None or not is_index(first):
+        return [first] if first else []
     try:
-        shards = json.loads((folder / WEIGHTS_INDEX).read_text(encoding="utf-8-sig"))["weight_map"].values()
-        return [WEIGHTS_INDEX, *sorted(set(shards))]
+        shards = json.loads((folder / first).read_text(encoding="utf-8-sig"))["weight_map"].values()
+        return [first, *sorted(set(shards))]
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{folder / WEIGHTS_INDEX} is damaged.") from None
+        raise InputError(f"{folder / first} is damaged.") from None
+
+
+def is_index(name: str) -> bool:
+    return name.endswith(".index.json")
+
+
+def refuse_adapter(model: str | Path, purpose: str) -> None:
+    """For work that takes only a model's own weights."""
+    if Path(model, ADAPTER_CONFIG).is_file() or (not Path(model).exists() and _has_adapter_on_hub(str(model))):
+        raise InputError(
+            f"{model} holds an adapter, with which it loads, but {purpose} would leave that out. Merge it with PEFT's "
+            f"merge_and_unload and save the result in a new folder, or remove {ADAPTER_CONFIG}."
+        )
+
+
+def _has_adapter_on_hub(name: str) -> bool:
+    with suppress(OSError, ValueError):
+        return find_adapter_config_file(name) is not None
+    return False
 
 
 def existing(folder: Path, names: Iterable[str]) -> set[str]:

@@ -6,16 +6,20 @@ command resumes it, until the model of its last step is saved: only that marks i
 
 import copy
 import dataclasses
+import filecmp
 import json
 import logging
 import os
 import shutil
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ..data.provenance import Trained
 from ..errors import InputError
-from ..support.folders import RUN_RECORD, require_unused, write_atomically
+from ..support.folders import RUN_RECORD, UNFINISHED, require_unused, write_atomically
 from ..support.manifest import MANIFEST, adopt, own_files, remove_files, write_manifest
 from . import checkpoints
 from .adamw import FORMAT_1_SETTINGS
@@ -26,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 # A run keeps the format that it began in. In format 1, a stream read its files in their order, and the shipped recipes
 # used AdamW. Up to format 2, a stream saved no place. Up to format 3, the shipped recipes had the paper's scale
-# base, and the blocks did not follow the rows.
+# base, the blocks did not follow the rows, and data was read by the rules that are called `legacy`.
 _FORMAT = 4
 _BASE = "the weights to start from"
 
@@ -39,17 +43,18 @@ _INCIDENTAL = (
     *("training.activation_checkpointing", "training.gradient_checkpointing", "training.torch_", "training.ddp_"),
     *("training.skip_memory_metrics", "training.enable_jit_checkpoint", "model.attn_implementation"),
     "data.sources",  # "The data" covers those.
+    "data.max_left_out",
 )
 
 
 class RunFolder:
-    """Refuses a folder that this run may not use. `data` and `base` are checksums."""
+    """Refuses a folder that this run may not use. `base` is a checksum, and `data` gives one for a run's format."""
 
     def __init__(
         self,
         path: Path,
         recipe: Recipe,
-        data: str,
+        data: Callable[[int], str],
         base: str | None,
         devices: int,
         overwrite: bool,
@@ -58,7 +63,9 @@ class RunFolder:
         self.path, self.resumes, self.recipe, self.format = path, False, recipe, _FORMAT
         self.checkpoint: Path | None = None
         self.changes: list[Change] = []
-        self._inputs = {"the data": data} | ({_BASE: base} if base else {})
+        self.trained_on: list[Trained] = []
+        self._data = data
+        self._base = {_BASE: base} if base else {}
         self._devices, self._overwrite, self._goes_back = devices, overwrite, False
         if continuation is not None and not self._has_begun(continuation):
             self._continue(continuation)
@@ -73,15 +80,15 @@ class RunFolder:
         if self.recipe != recipe:
             logger.warning("The recipe has changed since this run began. The run keeps its own settings.")
 
-    def _identity(self, recipe: Recipe) -> dict[str, Any]:
+    def _identity(self, recipe: Recipe, run_format: int) -> dict[str, Any]:
         devices = {} if recipe.training.get("tokens_per_step") else {"the number of devices": self._devices}
-        return _identity_of(recipe) | self._inputs | devices
+        return _identity_of(recipe) | {"the data": self._data(run_format)} | self._base | devices
 
     def _compare(self, record: dict[str, Any]) -> tuple[Recipe, dict[str, Any], dict[str, Any]]:
         """Our recipe as the recorded run would have it, our identity with that, and the run's."""
         recipe = _with_its_decay(self.recipe, record["identity"]) if record["format"] < 4 else self.recipe
         recipe = _as_begun(recipe, record["identity"]) if record["format"] == 1 else recipe
-        ours = self._identity(recipe)
+        ours = self._identity(recipe, record["format"])
         return recipe, ours, {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
 
     def _differences(self, record: dict[str, Any]) -> list[str]:
@@ -149,12 +156,10 @@ class RunFolder:
                 checkpoints.remove(checkpoint)
             remove_files(self.path, own_files(self.path))
         else:
-            aside = next(path for n in count(1) if not os.path.lexists(path := self.path / f"before-change-{n}"))
-            aside.mkdir()
-            for name in (RUN_RECORD, MANIFEST):
-                shutil.copy(self.path / name, aside)
-            for name in (*(checkpoint.name for checkpoint in later), *own_files(self.path)):
-                os.renames(self.path / name, aside / name)
+            aside = _copy_aside(self.path, [checkpoint.name for checkpoint in later])
+            for checkpoint in later:
+                checkpoint.rename(aside / checkpoint.name)
+            remove_files(self.path, own_files(self.path))
             logger.info("What came after step %d is now in %s.", self.changes[-1].step, aside)
         write_manifest(self.path, {})
 
@@ -162,7 +167,8 @@ class RunFolder:
         self._record(finished=True)
 
     def _record(self, finished: bool) -> None:
-        record = {"format": self.format, "finished": finished, "identity": self._identity(self.recipe)}
+        identity = self._identity(self.recipe, self.format)
+        record = {"format": self.format, "finished": finished, "identity": identity, "trained_on": self.trained_on}
         record["changes"] = [dataclasses.asdict(change) for change in self.changes]
         write_atomically(self.path / RUN_RECORD, json.dumps(record, indent=2))
 
@@ -174,6 +180,24 @@ def is_finished(path: Path, recipe: Recipe) -> bool:
     record = _read_record(path)
     settings = {key: value for key, value in record["identity"].items() if not key.startswith("the ")}
     return record["finished"] and settings == _identity_of(recipe)
+
+
+def _copy_aside(folder: Path, checkpoints: list[str]) -> Path:
+    """A subfolder with the run's own files, which appears whole. One that a killed try has left is taken up again."""
+    names = [RUN_RECORD, *own_files(folder)]
+    asides = (folder / f"before-change-{number}" for number in count(1))
+    while os.path.lexists(aside := next(asides)):
+        is_same = filecmp.cmpfiles(folder, aside, names, shallow=False)[0] == names
+        if is_same and not any((aside / name).exists() for name in checkpoints):
+            return aside
+    draft = folder / f"{UNFINISHED}aside"
+    for name in (*names, MANIFEST):
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # Not every disk has hard links.
+            os.link(folder / name, draft / name)
+        if not (draft / name).exists():
+            shutil.copy(folder / name, draft / name)
+    return draft.rename(aside)
 
 
 def _has_weights(path: Path) -> bool:

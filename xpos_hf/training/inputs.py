@@ -1,5 +1,6 @@
 """A run's sources, opened: text, prepared rows, or ids from elsewhere."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +10,14 @@ from ..data import Corpus, prepared
 from ..data.caching import digest
 from ..data.corpus import Splits
 from ..data.prepared import Shards
+from ..data.provenance import Trained, describe_training
+from ..data.splits import ALL, names_held_out_text
 from ..data.token_files import TokenFiles
 from ..errors import InputError
 from .recipe import DataSettings
 from .sources import name_of
+
+logger = logging.getLogger(__name__)
 
 Split = Corpus | Shards | TokenFiles
 
@@ -27,9 +32,21 @@ class OpenSource:
     training: Split
     validation: Split | None
     prepared_chats: bool = False
+    legacy: bool = False  # Whether it is read as runs up to format 3 read it.
+
+    @property
+    def trained_on(self) -> Trained | None:
+        """Nothing is known of the text behind ids from elsewhere."""
+        if isinstance(self.training, Shards):
+            return prepared.finished_record(self.training.folder)["sources"][self.training.source].get("trained_on")
+        if isinstance(self.training, Corpus):
+            return describe_training(self.training, None if self.validation else self.data.validation_fraction)
+        return None
 
 
-def open_sources(sources: list[dict[str, Any]], shared: DataSettings) -> list[OpenSource]:
+def open_sources(sources: list[dict[str, Any]], shared: DataSettings, legacy: bool = False) -> list[OpenSource]:
+    if legacy:
+        shared = replace(shared, max_left_out=1)
     opened: list[OpenSource] = []
     for source in sources:
         options = {key: value for key, value in source.items() if key != "path"}
@@ -37,7 +54,9 @@ def open_sources(sources: list[dict[str, Any]], shared: DataSettings) -> list[Op
         if ((folder := Path(source["path"]).expanduser()) / prepared.RECORD).is_file():
             new = list(_prepared(folder, options, data))
         else:
-            new = [OpenSource(name_of(source), options, data, *_splits(source["path"], data))]
+            new = [OpenSource(name_of(source), options, data, *_splits(source["path"], data, legacy), legacy=legacy)]
+            if len(sources) > 1 and not legacy and not data.split:
+                _refuse_held_out(source["path"])
         if new[0].training in [earlier.training for earlier in opened]:
             raise InputError(f"{source['path']} is given twice. To see more of it, add a weight: PATH,weight=2.")
         opened += new
@@ -55,18 +74,30 @@ def checksum_of_sources(sources: list[OpenSource]) -> str:
     return digest([(source.training.identity, sorted(source.options.items())) for source in sources])
 
 
-def _splits(path: str, data: DataSettings) -> tuple[Split, Split | None]:
+def _splits(path: str, data: DataSettings, legacy: bool) -> tuple[Split, Split | None]:
     """The training split, and the validation split if there is one."""
-    reading = {name: getattr(data, name) for name in ("text_column", "config", "separator", "encoding", "streaming")}
-    splits = Splits(path, **reading)
-    training, validation = splits.open(data.split or ("train" if "train" in splits.names else None)), None
+    reading = ("text_column", "config", "separator", "encoding", "streaming", "max_left_out")
+    splits = Splits(path, **{name: getattr(data, name) for name in reading}, legacy=legacy)
+    training = splits.open(data.split or ("train" if "train" in splits.names else None))
+    validation = None
     if data.validation_split is not None:
         validation = splits.open(data.validation_split, option="data.validation_split")
-    elif "validation" in splits.names and splits.open("validation") != training:
-        validation = splits.open("validation")
-    if (ids := TokenFiles.of(training, data.text_column)) is not None:
-        return ids, validation and TokenFiles(validation)
+    elif (data.split or "").lower() != ALL:
+        if "validation" in splits.names and splits.open("validation") != training:
+            validation = splits.open("validation")
+        if unused := [name for name in splits.names if splits.open(name) not in (training, validation)]:
+            logger.info("%s also has the split(s) %s, which the run does not read.", path, ", ".join(unused))
+    if (ids := TokenFiles.of(training, data.text_column, legacy)) is not None:
+        return ids, validation and TokenFiles(validation, legacy)
     return training, validation
+
+
+def _refuse_held_out(path: str) -> None:
+    if names_held_out_text(Path(path)):
+        raise InputError(
+            f"{path} is named as held-out text, but every --data is trained on. To validate on it, give the folder "
+            f"that holds both. To train on it, give '{path},split=all'."
+        )
 
 
 def _prepared(folder: Path, options: dict[str, Any], data: DataSettings) -> Iterator[OpenSource]:

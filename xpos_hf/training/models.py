@@ -16,7 +16,7 @@ from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 from ..model.trained_span import fit_to_rows
 from ..support.loading import load_config, load_model, override
-from ..support.model_files import weight_files
+from ..support.model_files import refuse_adapter, weight_files
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ def model_config(recipe: Recipe, output: Path, follows_rows: bool = True) -> Any
         config = load_config(recipe.start_from)
         if config.model_type != "xpos":
             raise InputError(f"{recipe.start_from} is a {config.model_type} model. Run `xpos-hf convert` on it first.")
+        refuse_adapter(recipe.start_from, "tuning")
         for name in _SHAPE_FIELDS:
             if recipe.model.get(name, getattr(config, name)) != getattr(config, name):
                 raise InputError(f"model.{name} differs from that of {recipe.start_from}, whose weights would not fit.")

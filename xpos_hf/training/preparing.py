@@ -17,9 +17,11 @@ from filelock import FileLock
 
 from ..data import Corpus, prepared, sharding
 from ..data.caching import digest
-from ..data.packing import packer_for, try_packing
+from ..data.left_out import LeftOut
+from ..data.rows import ChatRows
 from ..data.sharding import PROGRESS, FileBatch, batches_of, description_of, tidy_up, write_shards
 from ..data.sizes import estimated_characters
+from ..data.survey import check_sample
 from ..errors import InputError
 from ..support.folders import remove_if_empty, require_unused, write_atomically
 from ..support.loading import StrPath, load_tokenizer
@@ -35,7 +37,15 @@ from .texts import Text, Texts
 logger = logging.getLogger(__name__)
 
 # These act when the rows are read.
-_NOT_OF_THE_ROWS = ("sources", "streaming", "validation_tokens", "separate_documents", "copying", "copying_drill_steps")
+_NOT_OF_THE_ROWS = (
+    "sources",
+    "streaming",
+    "validation_tokens",
+    "separate_documents",
+    "copying",
+    "copying_drill_steps",
+    "max_left_out",
+)
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -72,12 +82,15 @@ def prepare(
     with _setting_up(output):
         if not _is_begun(output, identity, overwrite):
             first = Texts.prepare(recipe, config, sources, None)
+            length = recipe.data.row_length or first.row_length(length)
             for text in first.texts:
-                try_packing(_packer(text, first.tokenizer, length, config), text.training)
+                check_sample(_packer(text, first.tokenizer, length, config), text.training)
             _begin(output, first.tokenizer, {"identity": identity, "row_length": length, "sources": []})
             texts = first.texts
 
     texts = texts or [Text.of(source, needs_size=False) for source in sources]
+    record = prepared.read_record(output)
+    length = record["row_length"]
     tokenizer = load_tokenizer(output)  # The one that later tries and the run will see.
     plan = [
         _batches(
@@ -86,6 +99,10 @@ def prepare(
         for index, text in enumerate(texts, 1)
     ]
     batches = [batch for splits in plan for split in splits.values() for batch in split]
+    listed = [shard for entry in record["sources"] for split in prepared.SPLITS for shard in entry[split]]
+    with _setting_up(output):
+        for batch in batches:
+            batch.remove_damaged({output / shard["file"]: shard["checksum"] for shard in listed})
     if not all(batch.is_done for batch in batches):
         corpora: list[Any] = [source.training for source in sources]
         _write(output, batches, jobs, sum(map(estimated_characters, corpora)))
@@ -93,6 +110,8 @@ def prepare(
         prepared.require_identity(output, identity)
         if not all(batch.is_done for batch in batches):
             raise InputError(f"Some shards have gone from {output} meanwhile. Run the same command again.")
+        for text, splits in zip(texts, plan, strict=True):
+            _report_left_out(text, splits)
         listed = [_listing(text, splits, output) for text, splits in zip(texts, plan, strict=True)]
         _record(output, {"identity": identity, "row_length": length, "sources": listed}, finished=True)
         tidy_up(output)
@@ -111,9 +130,7 @@ def _identity(recipe: Recipe, config: Any, length: int, sources: list[OpenSource
         if not isinstance(source.training, Corpus):
             raise InputError(f"{source.name} is tokenized already. Give it to `xpos-hf train` as it is.")
         splits: Any = filter(None, (source.training, source.validation))
-        files.append(
-            [source.options, *(dataclasses.replace(corpus, _streaming=False).fingerprint for corpus in splits)]
-        )
+        files.append([source.options, *(corpus.stamp for corpus in splits)])
     settings = dataclasses.asdict(recipe.data) | {"row_length": length}
     identity = {f"data.{name}": value for name, value in settings.items() if name not in _NOT_OF_THE_ROWS}
     identity |= (
@@ -176,10 +193,9 @@ def _shards_in(folder: Path) -> list[Path]:
 
 def _packer(text: Text, tokenizer: Any, length: int, config: Any) -> Any:
     """Documents' lengths are always kept, so that a run can choose whether they see each other."""
-    data = text.source.data
-    warns_below = min(config.training_length, length) if data.separate_documents else None
-    options = {"training_length": warns_below, "keep_special_tokens": data.keep_special_tokens}
-    return packer_for(text.are_chats, tokenizer, length, **options)
+    warns_below = min(config.training_length, length) if text.source.data.separate_documents else None
+    packer = text.packer(tokenizer, length, warns_below)
+    return packer if isinstance(packer, ChatRows) else dataclasses.replace(packer, separate_documents=True)
 
 
 def _batches(folder: Path, prefix: str, text: Text, packer: Any, identity: Any) -> dict[str, list[FileBatch]]:
@@ -226,10 +242,21 @@ def _write(folder: Path, batches: list[FileBatch], jobs: int, characters: float)
             logger.warning("%d more part(s) of the text had a warning of the kind: %s", count - 1, kind)
 
 
+def _report_left_out(text: Text, splits: dict[str, list[FileBatch]]) -> None:
+    for split, batches in splits.items():
+        for kind in ("unread", "unpacked"):
+            total = LeftOut()
+            for batch in batches:
+                total.merge(batch.left_out(kind))
+            is_lenient = (split, kind) == ("validation", "unpacked")  # A single chat can be a large share of it.
+            total.report(1 if is_lenient else text.source.data.max_left_out, text.source.name)
+
+
 def _listing(text: Text, splits: dict[str, list[FileBatch]], folder: Path) -> dict[str, Any]:
     source, data = text.source, text.source.data
     entry: dict[str, Any] = {"name": source.name, "weight": source.options.get("weight"), "chats": text.are_chats}
     entry["keep_special_tokens"] = data.keep_special_tokens
+    entry["trained_on"] = source.trained_on
     for split, batches in splits.items():
         shards: list[dict[str, Any]] = entry.setdefault(split, [])
         for file in (file for batch in batches for file in batch.shards or ()):

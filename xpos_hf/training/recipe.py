@@ -12,6 +12,7 @@ import torch
 import yaml
 from transformers import TrainingArguments
 
+from ..data.left_out import MAX_LEFT_OUT, require_share
 from ..errors import InputError
 from ..model.configuration_xpos import SYNONYMS, XPosConfig
 from ..support.loading import StrPath
@@ -64,6 +65,7 @@ class DataSettings:
     validation_fraction: float = 0.02
     validation_tokens: int = 262_144
     keep_special_tokens: bool = False
+    max_left_out: float = MAX_LEFT_OUT
     sources: list[Any] = field(default_factory=list)
     copying: float = 0.0
     copying_drill_steps: int | None = None
@@ -150,6 +152,7 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
     for name in ("tokenizer_characters", "row_length", "validation_tokens"):
         if (value := getattr(result.data, name)) is not None and value < 2:
             raise InputError(f"data.{name} must be at least 2; got {value}.")
+    require_share(result.data.max_left_out)
     if not 0 <= result.data.copying <= 1:
         raise InputError(f"data.copying is a share of the rows, from 0 to 1, such as 0.05; got {result.data.copying}.")
     if (result.data.copying_drill_steps or 0) < 0:

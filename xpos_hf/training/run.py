@@ -5,13 +5,14 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import set_seed
 
+from ..data.provenance import trained_on
 from ..errors import InputError, first_line
 from ..hub import cards
 from ..hub.privacy import public_sources
@@ -167,6 +168,8 @@ class _Run:
         require_same_files(self.recipe, [text.source for text in self.texts.texts], self.args.local_process_index == 0)
         self.nodes = Nodes.find(self.output, self.args, self.exits) if writes else Nodes(self.output)
         self.args.output_dir = str(self.nodes.folder)
+        if self.folder.format >= 4 and not self.recipe.data.row_length:
+            self._fit_rows_to_chats()
         mixture = self._pack()
         use_one_device(self.args, checkpoint if self.folder.format == 1 else None)
         batch = fit_batch(self.args, self.recipe.training.get("tokens_per_step"), mixture.row_length)
@@ -207,11 +210,20 @@ class _Run:
 
     def _prepare(self, overwrite: bool, writes: bool) -> tuple[RunFolder, Texts, str | None, Path | None]:
         """Lock the folder, and then read, check and tokenize without changing what it holds."""
-        sources = open_sources(self.sources, self.recipe.data)
+        opened = cache(partial(open_sources, self.sources, self.recipe.data))
+
+        def checksum(run_format: int) -> str:
+            return checksum_of_sources(opened(run_format < 4))
+
+        if self.asked is None and not self.output.exists():  # Or a source of that name would be found empty.
+            opened(False)
         if writes:
             self.exits.enter_context(locked(self.output))
-        base, data = base_checksum(self.recipe), checksum_of_sources(sources)
-        folder = RunFolder(self.output, self.recipe, data, base, self.args.world_size, overwrite, self.asked)
+        base = base_checksum(self.recipe)
+        folder = RunFolder(self.output, self.recipe, checksum, base, self.args.world_size, overwrite, self.asked)
+        sources = opened(folder.format < 4)
+        inherited = trained_on(self.recipe.start_from) if self.recipe.start_from else None
+        folder.trained_on = [*filter(None, (source.trained_on for source in sources)), *(inherited or ())]
         if writes and self.recipe.training.get("push_to_hub"):
             self.uploads = Uploads(self.args, is_adapter=bool(self.recipe.lora.rank))
             self.exits.callback(self.uploads.wait, cancel=True)
@@ -220,6 +232,16 @@ class _Run:
         if checkpoint is not None:
             logger.info("Resuming from %s.", checkpoint)
         return folder, texts, base, checkpoint
+
+    def _fit_rows_to_chats(self) -> None:
+        usual = self.row_length
+        self.row_length = on_main(lambda: self.texts.row_length(usual))
+        if self.row_length > usual:
+            logger.info("Rows have %s tokens, to hold the chats. See data.row_length.", f"{self.row_length:,}")
+        if self.recipe.training.get("tokens_per_step"):  # So that a pass takes no more memory.
+            self.args.per_device_train_batch_size = max(
+                self.args.per_device_train_batch_size * usual // self.row_length, 1
+            )
 
     def _pack(self) -> Mixture:
         """The first process goes ahead, since nodes may share a cache whose locks do not reach them all."""

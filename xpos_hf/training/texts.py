@@ -1,7 +1,7 @@
 """From a run's sources to its tokenizer and rows."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 from torch.utils.data import Subset
 from transformers import PreTrainedTokenizerBase
 
-from ..data import Corpus, hold_out, pack_documents, train_tokenizer
-from ..data.packing import packer_for
+from ..data import Corpus, hold_out, train_tokenizer
+from ..data.packing import pack, packer_for
 from ..data.parts import holds_chats, parts_of
-from ..data.prepared import Shards
+from ..data.prepared import Shards, finished_record
+from ..data.rows import ChatRows, TextRows
 from ..data.sizes import estimated_characters, leading, tokens_per_character
+from ..data.survey import longest_chat
 from ..data.templates import ensure_template
 from ..data.token_files import TokenFiles
 from ..errors import InputError
@@ -26,6 +28,9 @@ logger = logging.getLogger(__name__)
 
 # As for text, the share that is held out is one of the first so many tokens.
 _TOKENS_TO_HOLD_OUT_OF = 50_000_000
+
+# Rows that nobody chose grow to hold the longest chat, in such steps and up to this length.
+_ROW_STEP, _LONGEST_CHAT_ROW = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -58,20 +63,25 @@ class Text:
     def is_tokenized(self) -> bool:
         return not isinstance(self.source.training, Corpus)
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self.source.data, name) for name in ("separate_documents", "keep_special_tokens")}
+    def packer(self, tokenizer: Any, length: int, training_length: int | None) -> TextRows | ChatRows:
+        data = self.source.data
+        shared = data.keep_special_tokens, data.max_left_out, self.source.legacy
+        of_text: dict[str, Any] = {"separate_documents": data.separate_documents, "training_length": training_length}
+        return packer_for(self.are_chats, tokenizer, length, *shared, **of_text)
 
-    def packed_rows(self, tokenizer: Any, length: int, training_length: int, **order: Any) -> tuple[Any, Any]:
-        """For training and for validation."""
+    def longest_chat(self, tokenizer: Any) -> int:
+        packer = self.packer(tokenizer, _LONGEST_CHAT_ROW, None)
+        if not isinstance(packer, ChatRows):
+            return 0
+        splits: Any = filter(None, (self.source.training, self.source.validation))
+        return max(longest_chat(packer, split) for split in splits)
+
+    def packed_rows(self, packer: TextRows | ChatRows, **order: Any) -> tuple[Any, Any]:
+        """For training and for validation, where a single chat can be a large share."""
         logger.info("Tokenizing.")
-        shared = self._options
-        rows = pack_documents(self.training, tokenizer, length, training_length=training_length, **shared, **order)
-        return rows, pack_documents(self.validation, tokenizer, length, keep_remainder=True, **shared)
-
-    def streamed(self, tokenizer: Any, length: int, training_length: int) -> StreamedText:
-        options = self._options | {"training_length": training_length}
-        return StreamedText(self.training, packer_for(self.are_chats, tokenizer, length, **options))
+        rows = pack(packer, self.training, **order)
+        lenient = {"max_left_out": 1} if self.are_chats else {"training_length": None}
+        return rows, pack(replace(packer, **lenient), self.validation, keep_remainder=True)
 
     def stored_rows(self, tokenizer: Any, length: int) -> tuple[Any, Any]:
         """Of a source that is tokenized. Without a split for validation, its last rows serve."""
@@ -110,10 +120,12 @@ class Texts:
         for text in texts:
             if isinstance(text.training, Shards):
                 _require_its_tokenizer(text, tokenizer)
+                text.training.check()
                 text.validation.check()
-            for files in (text.training, text.validation):
-                if isinstance(files, TokenFiles) and saved is None:
-                    files.check(tokenizer)
+            if isinstance(text.training, TokenFiles) and saved is None and not text.source.legacy:
+                text.training.check(tokenizer, data.separate_documents)
+                if text.validation is not None:  # It may be the middle of one document.
+                    text.validation.check(tokenizer, separate_documents=False)
         tokenizer.model_max_length = UNLIMITED_LENGTH
         return cls(texts, tokenizer)
 
@@ -123,23 +135,33 @@ class Texts:
         has_chats = any(text.are_chats or text.source.data.keep_special_tokens for text in self.texts)
         return has_chats and bool(self.tokenizer.chat_template)
 
+    def row_length(self, usual: int) -> int:
+        """Where the recipe leaves it open. Prepared rows cannot grow, but those of chats may have."""
+        for text in self.texts:
+            if isinstance(text.training, Shards):
+                has_chats = any(x.are_chats and x.is_tokenized for x in self.texts)
+                return max(usual, finished_record(text.training.folder)["row_length"] * has_chats)
+        longest = max(text.longest_chat(self.tokenizer) for text in self.texts)
+        return usual if longest <= usual else max(usual, min(longest + -longest % _ROW_STEP, _LONGEST_CHAT_ROW))
+
     def pack(self, length: int, training_length: int, seed: int, run_format: int) -> Mixture:
         data = self.texts[0].source.data  # A source has none of these settings for itself.
         sources, training_length = [], min(training_length, length)
         streaming = data.streaming and not self.texts[0].is_tokenized
         for index, text in enumerate(self.texts):
+            packer = text.packer(self.tokenizer, length, training_length)
             if text.is_tokenized:
                 rows, held_out = text.stored_rows(self.tokenizer, length)
             else:
                 order = {"streaming": streaming, "seed": seed + index, "shuffle_files": run_format > 1}
-                rows, held_out = text.packed_rows(self.tokenizer, length, training_length, **order)
+                rows, held_out = text.packed_rows(packer, **order)
             count = min(len(held_out), max(1, data.validation_tokens // length // len(self.texts)))
             held_out = Subset(held_out, [row * len(held_out) // count for row in range(count)])
             if streaming:
-                size = max(1, round(text.characters * tokens_per_character(text.training, self.tokenizer) / length))
+                size = max(1, round(text.characters * tokens_per_character(text.training, packer) / length))
             else:
                 size = len(rows)
-            streamed = text.streamed(self.tokenizer, length, training_length) if streaming and run_format > 2 else None
+            streamed = StreamedText(text.training, packer) if streaming and run_format > 2 else None
             sources.append(SourceRows(text.source.name, rows, held_out, size, streamed))
         return Mixture(sources, _weights(self.texts), length, streaming)
 

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.model_executor.models.interfaces import SupportsPP
+from vllm.model_executor.models.interfaces import SupportsPP, SupportsQuant
 from vllm.model_executor.models.utils import (
     AutoWeightsLoader,
     PPMissingLayer,
@@ -106,7 +106,8 @@ class Decoder(nn.Module):
         self.register_buffer("rotations", torch.stack(tables)[:, :, :, None], persistent=False)
         self.embed_tokens, self.norm = PPMissingLayer(), PPMissingLayer()
         if stage.is_first_rank or (stage.is_last_rank and config.tie_word_embeddings):
-            self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
+            options = {"quant_config": vllm_config.quant_config, "prefix": f"{prefix}.embed_tokens"}
+            self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size, **options)
         self.start_layer, self.end_layer, self.layers = make_layers(
             config.num_hidden_layers, lambda prefix: DecoderLayer(vllm_config, encoding, prefix), f"{prefix}.layers"
         )
@@ -134,7 +135,12 @@ class Decoder(nn.Module):
         return self.norm(hidden_states, residual)[0]
 
 
-class XPosForCausalLM(nn.Module, SupportsPP):
+class XPosForCausalLM(nn.Module, SupportsPP, SupportsQuant):
+    hf_to_vllm_mapper = WeightsMapper(
+        orig_to_new_stacked={
+            f".{name}": (f".{fused}", shard) for fused, parts in _FUSED.items() for name, shard in parts.items()
+        }
+    )
     packed_modules_mapping = {fused: list(parts) for fused, parts in _FUSED.items()}
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
@@ -165,6 +171,5 @@ class XPosForCausalLM(nn.Module, SupportsPP):
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        shards = ((f".{name}", (f".{fused}", at)) for fused, parts in _FUSED.items() for name, at in parts.items())
         weights = ((name, weight) for name, weight in weights if name != STATE_KEY)
-        return AutoWeightsLoader(self).load_weights(weights, mapper=WeightsMapper(orig_to_new_stacked=dict(shards)))
+        return AutoWeightsLoader(self).load_weights(weights, mapper=self.hf_to_vllm_mapper)

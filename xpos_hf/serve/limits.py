@@ -1,0 +1,88 @@
+"""What one request, and all that are open, may ask of the server. These bound its memory."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from .refusals import Refusal
+
+# About a million tokens of English.
+MAX_REQUEST_BYTES = 4_000_000
+MAX_RENDERED_CHARACTERS = 2 * MAX_REQUEST_BYTES
+MAX_MESSAGES = 20_000
+MAX_CHOICES = 1024
+
+# Of a request's JSON. The ids of a prompt are not counted.
+MAX_VALUES, MAX_KEYS, MAX_DEPTH = 200_000, 10_000, 64
+
+# Over all of a request's choices.
+MAX_PROMPT_TOKENS, MAX_REPLY_TOKENS, MAX_SCORES = 2**21, 2**20, 500_000
+MAX_ECHOED_CHARACTERS = 4 * MAX_REQUEST_BYTES
+
+# A long request is refused while the open ones hold so many bytes. A short one always gets in.
+LONG_REQUEST_BYTES, MAX_OPEN_BYTES = 100_000, 6 * MAX_REQUEST_BYTES
+MAX_OPEN_REQUESTS = 512
+SECONDS_FOR_A_BODY = 120
+
+# In the search indexes that are kept between requests.
+MAX_INDEXED_CHARACTERS = 4 * MAX_REQUEST_BYTES
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+def check_size(body: bytes) -> None:
+    """Before it is validated, which takes a kilobyte for each value that is wrong. Bad JSON is left to that."""
+    if _least_values(body) > MAX_VALUES and _least_values(_STRING.sub(b"", body)) > MAX_VALUES:
+        raise Refusal(f"A request may hold {MAX_VALUES:,} values.")
+    try:
+        fields = from_json(body)
+    except ValueError:
+        return
+    if not isinstance(fields, dict) or len(fields) > MAX_KEYS:
+        raise Refusal(f"The request is malformed: it must be an object of at most {MAX_KEYS:,} fields.")
+    left = MAX_VALUES
+    for name, value in fields.items():
+        if name == "generation_config" and isinstance(value, str):
+            check_size(value.encode())
+        elif name != "prompt" and (left := left - _count_values(value, name[:200], left)) < 0:
+            raise Refusal(f"The field {name[:200]} is refused: a request may hold {MAX_VALUES:,} values.", name[:200])
+
+
+def check_work(
+    lengths: Sequence[int], each: int, max_tokens: int, top: int | None, scores_prompt: bool, longest: int
+) -> None:
+    """Prompts of these `lengths` get so many choices `each`. One prompt or reply may be as long as the `longest`."""
+    choices = len(lengths) * each
+    read = sum(lengths) * each
+    written = choices * max_tokens
+    scores = 0 if top is None else (written + read * scores_prompt) * (top + 1)
+    amounts = [
+        ("n", "choices", choices, MAX_CHOICES),
+        ("n", "prompt tokens, over all choices", read, max(MAX_PROMPT_TOKENS, longest)),
+        ("n", "new tokens, over all choices", written, max(MAX_REPLY_TOKENS, longest)),
+        ("logprobs", "log-probabilities", scores, MAX_SCORES),
+    ]
+    for field, what, asked, limit in amounts:
+        if asked > limit:
+            raise Refusal(f"The field {field} is refused: a request may have {limit:,} {what}, not {asked:,}.", field)
+
+
+def _least_values(body: bytes) -> int:
+    """Parsing many lists or keys keeps every other thread waiting."""
+    return max(body.count(b"[") + body.count(b"{"), body.count(b":"))
+
+
+def _count_values(value: Any, field: str, enough: int) -> int:
+    level = [value]
+    count = 0
+    for _ in range(MAX_DEPTH):
+        count += len(level)
+        if not level or count > enough:
+            return count
+        if any(isinstance(x, dict) and len(x) > MAX_KEYS for x in level):
+            raise Refusal(f"The field {field} is refused: an object may have {MAX_KEYS:,} keys.", field)
+        containers = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
+        level = [item for container in containers for item in container]
+    raise Refusal(f"The field {field} is refused: it may be nested {MAX_DEPTH} deep.", field)
