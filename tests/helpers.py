@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
-from xpos_hf.model import cache, layouts, planning
+from xpos_hf.model import cache, layouts, planning, varlen
 from xpos_hf.training import load_recipe, train
 
 VOCAB = 50
@@ -103,8 +103,8 @@ def _varlen_attn(query, key, value, query_bounds, key_bounds, max_q, max_k, *, s
 def varlen_stand_in():
     """Yields the mock that records the calls."""
     with (
-        mock.patch.object(layouts, "varlen_kernel") as kernel,
-        mock.patch("xpos_hf.training.arguments.varlen_kernel"),
+        mock.patch.object(varlen, "varlen_kernel") as kernel,
+        mock.patch("xpos_hf.training.recipe.arguments.varlen_kernel"),
         mock.patch("xpos_hf.model.modeling_xpos.check_varlen"),
     ):
         kernel.return_value.side_effect = _varlen_attn

@@ -15,7 +15,6 @@ from .model.modeling_xpos import (
     XPosModel,
 )
 from .support.peft_defaults import register_peft_defaults
-from .support.pickles import register_old_modules
 
 __all__ = [
     "XPosAttention",
@@ -32,4 +31,3 @@ transformers.AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=Tru
 for _auto_class, _model in AUTO_CLASSES.items():
     getattr(transformers, _auto_class).register(XPosConfig, _model, exist_ok=True)
 register_peft_defaults(XPosConfig.model_type)
-register_old_modules()

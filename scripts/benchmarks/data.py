@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import torch
 
 from xpos_hf.data import Corpus, train_tokenizer
-from xpos_hf.data.sizes import leading
+from xpos_hf.data.packing.sizes import leading
 from xpos_hf.support.loading import load_tokenizer
 from xpos_hf.support.terminal import console
 from xpos_hf.training import load_recipe, prepare, train

@@ -13,7 +13,7 @@ from typing import Any
 import openai
 
 from xpos_hf.data import train_tokenizer
-from xpos_hf.data.templates import PLAIN_TEMPLATE
+from xpos_hf.text.templates import PLAIN_TEMPLATE
 
 from ..measuring import now, seconds
 from .racing import Bench, Rows

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpos_hf.support.plots import Line, plot_lines
+from xpos_hf.support.plots import Curve, plot_lines
 
 from ..measuring import each_in_turn, first_token, now, seconds, step_seconds, take_turns
 from .limits import prompt_flops, step_bytes
@@ -79,7 +79,7 @@ def plot_first_token(bench: Bench, file: Path, ours: Callable[..., Any], peer: C
         contenders = {name: partial(seconds, read(ids)) for name, read in zip(curves, readers, strict=False)}
         for name, times in each_in_turn(contenders, 3, warm_up=width < 2**13).items():
             curves[name][width] = times
-    lines = [Line(name, list(c), [*map(mean, c.values())], [*map(stdev, c.values())]) for name, c in curves.items()]
+    lines = [Curve(name, list(c), [*map(mean, c.values())], [*map(stdev, c.values())]) for name, c in curves.items()]
     plot_lines(
         file,
         lines,

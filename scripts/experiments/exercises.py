@@ -23,7 +23,7 @@ from xpos_hf.evaluation.scoring import token_losses
 from xpos_hf.hub.cards import markdown_table
 from xpos_hf.support.loading import load_for_inference, load_tokenizer
 from xpos_hf.training import load_recipe
-from xpos_hf.training.recipe import parse_settings
+from xpos_hf.training.recipe.schema import parse_settings
 
 from ..measuring import measured_once, workers
 from .kinds import PAPERS_BASE

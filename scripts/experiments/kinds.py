@@ -5,7 +5,7 @@ from typing import Any
 
 from xpos_hf import XPosConfig
 from xpos_hf.training import Recipe, load_recipe
-from xpos_hf.training.recipe import parse_settings
+from xpos_hf.training.recipe.schema import parse_settings
 
 NAMES = {
     "xpos": "xPos",

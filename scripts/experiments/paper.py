@@ -20,7 +20,7 @@ from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate, leading_tokens, recall_by_distance
 from xpos_hf.hub import cards
 from xpos_hf.support.loading import load_for_inference, load_tokenizer
-from xpos_hf.support.plots import Line, plot_lines
+from xpos_hf.support.plots import Curve, plot_lines
 
 from ..measuring import measured_once, workers
 from . import copying
@@ -77,12 +77,12 @@ def table(runs: Runs, measure: str, value: str, digits: int) -> str:
     return cards.markdown_table(["Model", *next(iter(rows.values()))], cells)
 
 
-def lines(runs: Runs, measure: str, value: str) -> list[Line]:
+def lines(runs: Runs, measure: str, value: str) -> list[Curve]:
     curves = []
     for (kind, mask), results in runs.items():
         points = {key: point for key, point in statistics(results, measure, value).items() if key > 0}
         means, spreads = zip(*points.values(), strict=True)
-        curves.append(Line(label(kind, mask), list(points), means, spreads, list(NAMES).index(kind), mask == "full"))
+        curves.append(Curve(label(kind, mask), list(points), means, spreads, list(NAMES).index(kind), mask == "full"))
     return curves
 
 
@@ -146,7 +146,7 @@ def copying_part(args: argparse.Namespace, pool: ProcessPoolExecutor) -> str:
     for (kind, count), results in runs.items():
         name, points = NAMES[kind] + ", look-back" * bool(count), statistics(results, "recall", "gain")
         means, spreads = zip(*points.values(), strict=True)
-        curves.append(Line(name, list(points), means, spreads, list(NAMES).index(kind), dashed=not count))
+        curves.append(Curve(name, list(points), means, spreads, list(NAMES).index(kind), dashed=not count))
         losses = ", ".join(f"{result['loss']:.2f}" for result in results)
         rows.append([name, losses, *(f"{mean:z.1f} ± {spread:.1f}" for mean, spread in points.values())])
     plot_lines(

@@ -21,7 +21,7 @@ from transformers import pipeline
 
 from xpos_hf.chat import Conversation, memory
 from xpos_hf.hub.cards import markdown_table
-from xpos_hf.serve.prompts import Prompts
+from xpos_hf.serve.request_prompts import RequestPrompts
 
 from ..measuring import now
 from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
@@ -123,7 +123,7 @@ def by_conversation(study: Study, parts: list[str]) -> tuple[str, str]:
 def by_server(study: Study, parts: list[str]) -> tuple[str, str]:
     """The server's own prompt for a message of several parts, without the HTTP around it."""
     model, content = study.rereading, [{"type": "text", "text": part} for part in parts]
-    prompts = Prompts(model.config, study.tokenizer, 2**20, 1, None)
+    prompts = RequestPrompts(model.config, study.tokenizer, 2**20, 1, None)
     prompt = prompts.of_chat([{"role": "user", "content": content}], [], {}, "messages", None)
     ids = prompt.tokens[None].to(model.device)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), num_sink_tokens=prompt.sinks, **REPLY)

@@ -14,8 +14,8 @@ from typing import Any
 
 from xpos_hf.support.terminal import print_table
 from xpos_hf.training import load_recipe, train
-from xpos_hf.training.checkpoints import checkpoints_in
-from xpos_hf.training.recipe import parse_settings
+from xpos_hf.training.checkpoints.keeping import checkpoints_in
+from xpos_hf.training.recipe.schema import parse_settings
 
 from ..measuring import measured_once, workers
 from .kinds import PAPERS_BASE

@@ -19,13 +19,13 @@ import torch
 from torch import Tensor
 
 from xpos_hf.data import Corpus
-from xpos_hf.data.tokenizing import encode
 from xpos_hf.evaluation import retrieval_by_length
 from xpos_hf.evaluation.perplexity import Sample
 from xpos_hf.evaluation.retrieval import SHORTEST, Retrieval, mean_and_error
 from xpos_hf.evaluation.scoring import cross_entropy, reread_logits, token_losses
 from xpos_hf.hub.cards import markdown_table
-from xpos_hf.model import outline, rereading
+from xpos_hf.model import rereading_outline, rereading_passages
+from xpos_hf.text.tokenizing import encode
 
 from ..measuring import first_token, peak_mib, seconds, step_seconds, take_turns
 from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
@@ -97,7 +97,10 @@ def tune(study: Study) -> str:
     for recent, quoting, threshold in SETTINGS:
         name = f"recent{recent}-{quoting}-threshold{threshold}"
         constants: dict[str, Any] = {"RECENT_TOKENS": int(recent * study.unit), "SHARE_IF_QUOTING": quoting / recent}
-        with mock.patch.multiple(outline, **constants), mock.patch.object(rereading, "THRESHOLD", threshold):
+        with (
+            mock.patch.multiple(rereading_outline, **constants),
+            mock.patch.object(rereading_passages, "THRESHOLD", threshold),
+        ):
             cells = retrieve(study, f"tune-{name}", study.rereading, texts, length)
             changes = [ours - alone for alone, ours in text_losses(study, name, "validation", texts[:4], 4)]
         sizes = [f"{share * study.unit:.0f}" for share in (recent, quoting)]
@@ -135,7 +138,7 @@ def long_replies(study: Study) -> str:
         again = [forced_losses(model, torch.cat([prompt, *pieces[:at]]), piece) for at, piece in enumerate(pieces)]
         losses = {"Copying, found once": forced_losses(model, prompt, rest), "Copying, found again": torch.cat(again)}
 
-        short, reply = rereading.shorten(prompt, model.config, size // 2), own[32 * size :][: 5 * size // 2]
+        short, reply = rereading_passages.shorten(prompt, model.config, size // 2), own[32 * size :][: 5 * size // 2]
         ids = torch.cat([short.ids, reply, passage[: given + step // 2]])[None].to(model.device)
         for name, sinks in (("pinned", short.pinned), ("not pinned", model.config.num_sink_tokens)):
             logits = model(ids[:, :-1], num_sink_tokens=sinks, use_cache=False, logits_to_keep=size // 2).logits
@@ -163,7 +166,7 @@ def speed(study: Study) -> str:
         )
         peaks = {name: peak_mib(first_token(*run), ids().device) for name, run in runs.items()}
         finding = min(
-            seconds(partial(rereading.shorten, ids()[0].cpu(), study.blocks.config, size // 2)) for _ in "abc"
+            seconds(partial(rereading_passages.shorten, ids()[0].cpu(), study.blocks.config, size // 2)) for _ in "abc"
         )
         figures = {name: [run[1].shape[1], times[name], peaks[name], steps[name]] for name, run in runs.items()}
         return figures | {"Finding alone": [ids().shape[1], finding]}

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from xpos_hf.training import Recipe, train
-from xpos_hf.training.folder import is_finished
+from xpos_hf.training.checkpoints.run_folder import is_finished
 
 
 def parser_for_runs(description: str | None) -> argparse.ArgumentParser:

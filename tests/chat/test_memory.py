@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from helpers import CHAT_TEMPLATE, chat_pair, embedding_model, sentences, spaced_tokenizer
+from helpers import CHAT_TEMPLATE, assert_close, chat_pair, embedding_model, sentences, spaced_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -104,8 +104,14 @@ def test_without_rereading_a_document_is_prefilled_once(tokenizer, fields, caplo
     for question in FILLER[:4]:
         chat.send(question * 4, replace=True)
     chat.undo()
-    assert chat.send(QUESTION) == first or "lookback_keys" in fields  # There the result depends on the calls' borders.
+    again = chat.send(QUESTION)
     assert max(counts) < 100
+    if "lookback_keys" in fields:  # The reply depends on the calls' borders, but the first layer's keys do not.
+        prompt = tokenizer.apply_chat_template(chat.messages[:1], add_generation_prompt=True, return_tensors="pt")
+        expected = model(prompt.input_ids, logits_to_keep=1).cache.layers[0].archive.keys
+        assert_close(chat._prefix.cache.layers[0].archive.keys[:, :, : expected.shape[2]], expected)
+    else:
+        assert again == first
 
 
 def test_a_turn_that_was_taken_back_is_not_found(pair):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import tiny_model, varlen_stand_in
 
-from xpos_hf.check import accuracy, report
+from xpos_hf.check import accuracy, checking
 from xpos_hf.check.probe import probe_config
 from xpos_hf.model import layouts
 
@@ -78,15 +78,15 @@ def crashes(query, *args, **options):
 )
 def test_a_broken_kernel_fails_it_in_the_right_place(command, small, monkeypatch, kernel, expected):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", kernel)
-    monkeypatch.setattr(report, "race", lambda *_: ())
+    monkeypatch.setattr(checking, "race", lambda *_: ())
     code, text, _ = command("check", small)
     assert (code, wrong_in(text)) == (1, expected)
     assert ("No kernel image" in text) == (kernel is crashes)
 
 
 def test_a_device_that_runs_nothing_fails_it(command, small, monkeypatch):
-    monkeypatch.setattr(report, "parse_device", lambda _: torch.device("vulkan"))
-    monkeypatch.setattr(report, "device_name", str)
+    monkeypatch.setattr(checking, "parse_device", lambda _: torch.device("vulkan"))
+    monkeypatch.setattr(checking, "device_name", str)
     code, text, _ = command("check", small)
     assert (code, list(wrong_in(text))) == (1, [("xpos_blockwise", "float32")])
 

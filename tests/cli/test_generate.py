@@ -8,9 +8,9 @@ import torch
 from helpers import spaced_tokenizer, tiny_model, write
 from transformers import AutoModelForCausalLM, set_seed
 
-from xpos_hf.data.tokenizing import tokenize
-from xpos_hf.support.streaming import TextStreamer
+from xpos_hf.data.packing.tokenized_parts import tokenize
 from xpos_hf.support.terminal import print_text
+from xpos_hf.text.streamer import TextStreamer
 
 TEXT = "a cat , 猫猫 🐈 is n't on ' a ' mat .\r\n"
 

@@ -5,13 +5,12 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import chat_pair, embedding_model, sentences, tiny_model, write_documents
 from rich.progress import Progress
 
 from xpos_hf.chat import Conversation
+from xpos_hf.cli import completion
 from xpos_hf.support import terminal
-from xpos_hf.support.prefill_progress import prefill_progress
 
 FACT = "Zebedee hid the [red] quince jelly."
 FILLER = " ".join(text.partition(" ")[2].capitalize() for text in sentences(100, words=9))
@@ -104,14 +103,15 @@ def test_eval_asks_every_model_each_question_on_its_own(command, trained, tmp_pa
 
 
 @pytest.mark.parametrize(("fields", "is_long"), [({"lookback_keys": 2}, True), ({}, False)])
-def test_a_bar_follows_a_long_prefill_and_ends_before_the_reply(fields, is_long, monkeypatch):
-    model, steps = tiny_model(training_length=128, **fields), []
+def test_a_bar_follows_a_long_prefill_and_ends_before_the_reply(tokenizer, fields, is_long, monkeypatch):
+    model, steps = tiny_model(vocab_size=len(tokenizer), training_length=128, **fields), []
     monkeypatch.setattr(type(terminal.console), "is_terminal", True)
     monkeypatch.setattr(Progress, "advance", lambda _, task, count: steps.append(count))
-    with prefill_progress(model, 9000):
-        model.generate(torch.ones(1, 9000, dtype=torch.long), max_new_tokens=3)
-        assert not model.get_input_embeddings()._forward_pre_hooks
-    assert 4500 < sum(steps) < 9000 and 1 not in steps if is_long else not steps
+    shown = []
+    monkeypatch.setattr(Progress, "stop", lambda bar, stop=Progress.stop: shown.append("end of the bar") or stop(bar))
+    monkeypatch.setattr(completion, "print_text", shown.append)
+    completion.stream_completion(model, tokenizer, "7" * 9000, max_new_tokens=3)
+    assert (sum(steps), len(steps) > 3, shown[0]) == (9000, True, "end of the bar") if is_long else not steps
 
 
 def test_chat_rereads_with_no_option_and_smaller_blocks_can_be_asked_for(tokenizer, chat, command):

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from xpos_hf import XPosCache
-from xpos_hf.cpu import linear, optimize, optimizing
+from xpos_hf.cpu import linear, optimize
 from xpos_hf.support.loading import load_for_inference
 
 ONEDNN = "mkldnn._linear_pointwise.default"
@@ -198,11 +198,3 @@ def test_layers_in_training_mode_drop_attention_in_every_step(prepare):
     model.model.layers.train()
     steps = [model(ids[:, -1:], cache=copy.deepcopy(cache)).logits for _ in range(2)]
     assert error(*steps) > 1e-2
-
-
-def test_the_batching_thread_gets_the_cores(monkeypatch):
-    calls = []
-    monkeypatch.setattr(optimizing, "release_cpu_threads", lambda: calls.append(1))
-    results = [model.generate_batch([[1, 2]], max_new_tokens=9) for model in (tiny_model(), optimize(tiny_model()))]
-    assert results[0]["req_0"].generated_tokens == results[1]["req_0"].generated_tokens
-    assert calls == [1]

@@ -13,9 +13,9 @@ from transformers import AutoTokenizer
 
 from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents
 from xpos_hf.data.parts import parts_of
-from xpos_hf.data.templates import PLAIN_TEMPLATE
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import leading_tokens
+from xpos_hf.text.templates import PLAIN_TEMPLATE
 
 
 def turns(*texts):

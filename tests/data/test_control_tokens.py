@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from xpos_hf.chat import Conversation
 from xpos_hf.data import pack_documents
-from xpos_hf.serve.prompts import Prompts
+from xpos_hf.serve.request_prompts import RequestPrompts
 
 SPECIAL, TAGS = ["<|start|>", "<|end|>", "<|user|>"], ["<｜Bot｜>", "<result>", "<think>", "</think>"]
 TEMPLATE = (
@@ -41,7 +41,7 @@ def model_for(tokenizer, **fields):
 
 
 def served(tokenizer, messages, tools=(), **options):
-    prompts = Prompts(model_for(tokenizer).config, tokenizer, 9999, 1, None)
+    prompts = RequestPrompts(model_for(tokenizer).config, tokenizer, 9999, 1, None)
     return prompts.of_chat(messages, list(tools), options, "messages", None).tokens.tolist()
 
 

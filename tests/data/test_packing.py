@@ -8,17 +8,9 @@ import pytest
 import torch
 from helpers import PEAK_MIB, python, sentences, spaced_tokenizer, write_documents
 
-from xpos_hf.data import (
-    Corpus,
-    collate_rows,
-    hold_out,
-    load_documents,
-    pack_documents,
-    streams,
-    tokenizing,
-    train_tokenizer,
-)
+from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents, streams, train_tokenizer
 from xpos_hf.errors import InputError
+from xpos_hf.text import tokenizing
 
 
 def joined(parts):

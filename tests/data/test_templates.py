@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xpos_hf.data import pack_documents
-from xpos_hf.data.chats import chat_of
+from xpos_hf.data.chat_cells import chat_of
 from xpos_hf.data.left_out import LeftOut
-from xpos_hf.data.rendering import tokenize_chats
-from xpos_hf.data.templates import PLAIN_TEMPLATE, ChatTemplate
+from xpos_hf.data.packing.chat_targets import tokenize_chats
 from xpos_hf.errors import InputError
+from xpos_hf.text.templates import PLAIN_TEMPLATE, ChatTemplate
 
 EOS = "<|endoftext|>"
 OPEN = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"

@@ -11,8 +11,8 @@ from pretend import pretending, traffic_of
 from xpos_hf import XPosCache
 from xpos_hf.errors import InputError
 from xpos_hf.model import attention_kernels, layouts, loss, planning
-from xpos_hf.serve.rows import CacheRows
-from xpos_hf.training.preflight import compare_with_cpu
+from xpos_hf.serve.cache_rows import CacheRows
+from xpos_hf.training.dry_run.preflight import compare_with_cpu
 
 GPU, SECOND = torch.device("gpu:0"), torch.device("gpu:1")
 KINDS = [
@@ -303,8 +303,8 @@ def test_a_wrong_kernel_stops_a_run_before_it_starts(monkeypatch, dtype, fault):
 
 def test_check_passes_on_a_device(command, card, monkeypatch):
     card(9)
-    monkeypatch.setattr("xpos_hf.check.report.parse_device", torch.device)
-    monkeypatch.setattr("xpos_hf.check.report.timed_config", lambda *_: tiny_model().config)
+    monkeypatch.setattr("xpos_hf.check.checking.parse_device", torch.device)
+    monkeypatch.setattr("xpos_hf.check.checking.timed_config", lambda *_: tiny_model().config)
     code, report, _ = command("check", "--device", "gpu:1")
     assert code == 0, report
     assert "Decoding " in report.partition("Tokens a second in")[2]

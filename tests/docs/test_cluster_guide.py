@@ -14,7 +14,7 @@ from helpers import QUICK, as_options, quick, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from xpos_hf.training import prepare
-from xpos_hf.training.checkpoints import last_whole_checkpoint, step_of
+from xpos_hf.training.checkpoints.keeping import last_whole_checkpoint, step_of
 
 GUIDE = Path(__file__).parents[2] / "docs/guides/cluster.md"
 

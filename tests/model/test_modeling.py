@@ -7,7 +7,7 @@ from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded,
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf import XPosCache, XPosConfig, XPosForCausalLM
 from xpos_hf.model import rotation
 from xpos_hf.model.modeling_xpos import blockwise_attention_forward
 
@@ -315,3 +315,19 @@ def test_other_attention_is_refused(name):
 def test_input_that_cannot_be_honoured_is_refused(inputs, message):
     with pytest.raises(ValueError, match=message):
         tiny_model()(random_ids(1, 4), **inputs)
+
+
+@pytest.mark.parametrize("fields", [{"num_sink_tokens": 2}, {"retention_layers": [0]}, {"lookback_keys": 2}], ids=str)
+@torch.no_grad()
+def test_a_prefill_in_chunks_skips_as_forward_does_and_can_be_left(fields):
+    model, ids, lengths = tiny_model(**fields), random_ids(1, 99), []
+    expected = model(ids, logits_to_keep=1, prefill_chunk_size=4, on_chunk=lengths.append).logits[:, 0]
+    cache = XPosCache(model.config)
+    abandoned = model.prefill(ids, cache, 4)
+    assert next(abandoned) is None
+    abandoned.close()
+    assert cache.get_seq_length() == 0
+    *pauses, logits = model.prefill(ids, cache, 4)
+    assert (pauses, cache.get_seq_length()) == ([None] * (len(lengths) - 1), 99)
+    assert torch.equal(logits, expected)
+    assert sum(lengths) == (13 if "num_sink_tokens" in fields else 99)

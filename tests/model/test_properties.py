@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xpos_hf import XPosCache
-from xpos_hf.model import planning
+from xpos_hf.model import syncing
 
 
 def assert_close(actual, expected):
@@ -64,7 +64,7 @@ def expected_logits(model, ids, mask, positions, looks_back=None):
 
 @given(models(), batches(), st.data())
 def test_any_way_of_feeding_a_batch_matches_the_reference(model, batch, data):
-    with mock.patch.object(planning, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))):  # Or a GPU.
+    with mock.patch.object(syncing, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))):  # Or a GPU.
         feed_and_compare(model, batch, data)
 
 
@@ -73,7 +73,7 @@ def test_the_same_on_the_paths_of_wide_blocks(model, batch, data):
     ids, mask, given_positions, positions = batch
     with (
         as_if_wide(),
-        mock.patch.object(planning, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))),
+        mock.patch.object(syncing, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))),
     ):
         feed_and_compare(model, batch, data)
         logits = model(ids, attention_mask=mask, position_ids=given_positions, use_cache=False).logits

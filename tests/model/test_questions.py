@@ -22,10 +22,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 from xpos_hf import XPosConfig
 from xpos_hf.convert import convert
 from xpos_hf.data import train_tokenizer
-from xpos_hf.model import outline
-from xpos_hf.model.questions import PromptFormat
-from xpos_hf.model.rereading import shorten
-from xpos_hf.support.prompt_format import prompt_format_of
+from xpos_hf.model import rereading_outline
+from xpos_hf.model.rereading_passages import shorten
+from xpos_hf.model.rereading_questions import PromptFormat
+from xpos_hf.text.prompt_format import prompt_format_of
 
 FACT, QUESTION, ORDER = "Zebedee hid the quince jelly.", "Who hid the quince jelly?", "Reply in one word."
 SYSTEM = "You are Ada.\nBe kind to the cat."
@@ -190,7 +190,7 @@ print(write.tokenizer.decode(read))"""
 
 def test_a_last_turn_within_a_block_is_kept_whole(words):
     message = "\n".join([*FILLER[:25], QUESTION])
-    with mock.patch.object(outline, "RECENT_TOKENS", 64):
+    with mock.patch.object(rereading_outline, "RECENT_TOKENS", 64):
         _, recent, passages, _ = shortened(words, BOOK, "Yes.", message)
     assert (message in recent, FACT in passages[0]) == (True, True)
 
@@ -204,5 +204,5 @@ def test_beside_a_question_a_plain_texts_own_lines_fetch_nothing(tokenizer):
     config = config_for(tokenizer)
     for ending, has_others in ((QUESTION, False), (ORDER, True)):
         ids = torch.tensor(tokenizer(f"{BOOK}\n{ending}").input_ids)
-        found = outline.outline_of(ids, PromptFormat.parse(config.prompt_format), 512, 0)
+        found = rereading_outline.outline_of(ids, PromptFormat.parse(config.prompt_format), 512, 0)
         assert (bool(found.questions), bool(found.other_lines)) == (not has_others, has_others)

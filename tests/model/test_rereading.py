@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from transformers import ContinuousBatchingConfig, GenerationConfig, pipeline
 
 from xpos_hf import XPosCache, XPosForCausalLM
-from xpos_hf.model import rereading
-from xpos_hf.model.outline import QUERY_TOKENS, Outline
-from xpos_hf.model.rereading import find_passages, shorten
+from xpos_hf.model import rereading_passages
+from xpos_hf.model.rereading_outline import QUERY_TOKENS, Outline
+from xpos_hf.model.rereading_passages import find_passages, shorten
 
 VARIANTS = {
     "xpos": {},
@@ -56,7 +56,7 @@ def slow_scores(ids, start, stop, stride):
     scores, query, firsts = Counter(), ids[stop:][-QUERY_TOKENS:], range(start, stop, stride)
     for size in (1, 2):
         terms = [tuple(query[at : at + size]) for at in range(len(query) - size + 1)]
-        weights = {term: 0.5 ** ((len(terms) - 1 - at) / rereading.HALF_LIFE) for at, term in enumerate(terms)}
+        weights = {term: 0.5 ** ((len(terms) - 1 - at) / rereading_passages.HALF_LIFE) for at, term in enumerate(terms)}
         windows = [
             Counter(tuple(ids[at : at + size]) for at in range(first, min(first + 2 * stride, stop - size + 1)))
             for first in firsts
@@ -72,9 +72,9 @@ def slow_scores(ids, start, stop, stride):
 def slow_passages(scores, start, stop, stride, budget):
     ranks = {}
     for rank, window in enumerate(sorted(range(len(scores)), key=lambda at: (-scores[at], -at))[:64]):
-        first = start + max(window - rereading.BEFORE, 0) * stride
-        columns = range(first, min(start + (window + 2 + rereading.AFTER) * stride, stop))[:budget]
-        if 0 < scores[window] >= rereading.THRESHOLD * max(scores) and len({*ranks, *columns}) <= budget:
+        first = start + max(window - rereading_passages.BEFORE, 0) * stride
+        columns = range(first, min(start + (window + 2 + rereading_passages.AFTER) * stride, stop))[:budget]
+        if 0 < scores[window] >= rereading_passages.THRESHOLD * max(scores) and len({*ranks, *columns}) <= budget:
             ranks = dict.fromkeys(columns, rank) | ranks
     starts, stops = (
         sorted(at for at in ranks if at - 1 not in ranks),
@@ -87,11 +87,13 @@ def slow_passages(scores, start, stop, stride, budget):
 def test_the_finder_against_a_slow_twin(seed, vocabulary, length, budget):
     start, recent = seed % 5, 1 + seed % 47
     ids = torch.randint(vocabulary, (start + length + recent,), generator=torch.Generator().manual_seed(seed))
-    with mock.patch.object(rereading, "best_windows", wraps=rereading.best_windows) as ranking:
+    with mock.patch.object(rereading_passages, "best_windows", wraps=rereading_passages.best_windows) as ranking:
         stop = start + length
         ending = ids[stop:][-QUERY_TOKENS:]
         passages = find_passages(ids, Outline([(0, start)], [(stop, len(ids))], stop, ending, [], []), budget)
-    stride = min(max(budget // (rereading.BEFORE + 2 + rereading.AFTER), 1), rereading.STRIDE)
+    stride = min(
+        max(budget // (rereading_passages.BEFORE + 2 + rereading_passages.AFTER), 1), rereading_passages.STRIDE
+    )
     scores = ranking.call_args.args[0].tolist()  # Rounding may order equal scores either way, so the twin ranks these.
     assert scores == pytest.approx(slow_scores(ids.tolist(), start, start + length, stride))
     assert passages == slow_passages(scores, start, start + length, stride, budget)

@@ -72,7 +72,7 @@ def test_saved_code_is_the_models_folder_and_meets_transformers_in_few_files(tmp
     assert not top & packages_distributions().keys()  # Python may be started in a model's folder.
     assert top - imports.keys() == {"__init__"}
     assert set().union(*imports.values()) == {"torch", "transformers", "safetensors"}
-    assert {name for name in imports if "transformers" in imports[name]} == {"batching", "compat", "configuration_xpos"}
+    assert {name for name in imports if "transformers" in imports[name]} == {"compat", "configuration_xpos"}
 
 
 @pytest.mark.parametrize("target", [".", "checkpoint-1"])

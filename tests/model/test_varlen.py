@@ -9,7 +9,7 @@ from helpers import KernelLog, error, left_padded, quick, random_ids, tiny_model
 from torch.nn.attention.varlen import varlen_attn
 
 from xpos_hf.errors import InputError
-from xpos_hf.model import layouts
+from xpos_hf.model import varlen
 from xpos_hf.training import train
 
 
@@ -77,7 +77,7 @@ def test_generating_gives_the_defaults_tokens(kernel, fields):
 def test_packed_training_compiles_as_one_graph(monkeypatch):
     """With a kernel that has the real one's shapes."""
     monkeypatch.setattr(
-        layouts, "varlen_kernel", lambda _: lambda query, key, value, *_, **options: query * (key * value).mean()
+        varlen, "varlen_kernel", lambda _: lambda query, key, value, *_, **options: query * (key * value).mean()
     )
     model, ids, graphs = varlen_model(num_sink_tokens=1), random_ids(2, 19), []
     torch.compiler.reset()

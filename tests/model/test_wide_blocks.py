@@ -10,7 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosCache
 from xpos_hf.evaluation.resolution import score_sums
-from xpos_hf.model import planning
+from xpos_hf.model import syncing
 
 
 def peak_bytes(work):
@@ -23,7 +23,7 @@ def peak_bytes(work):
 @pytest.mark.parametrize("fields", [{}, {"num_sink_tokens": 2}, {"blockwise": False}], ids=str)
 @pytest.mark.parametrize("free", [("cpu",), ()], ids=["cpu", "as on a GPU"])
 def test_logits_and_gradients_match_the_reference(fields, free, monkeypatch):
-    monkeypatch.setattr(planning, "SYNC_FREE_DEVICES", free)
+    monkeypatch.setattr(syncing, "SYNC_FREE_DEVICES", free)
     with as_if_wide():
         reference.assert_matches(tiny_model(**fields), random_ids(21))
         reference.assert_matches(tiny_model(**fields), random_ids(30), torch.arange(30) % 13)

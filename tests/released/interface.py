@@ -7,7 +7,7 @@ import inspect
 import typer
 
 from xpos_hf import cli
-from xpos_hf.training import recipe
+from xpos_hf.training.recipe import schema
 
 MODULES = ["xpos_hf", "xpos_hf.data", "xpos_hf.training", "xpos_hf.evaluation", "xpos_hf.convert", "xpos_hf.chat"]
 MODULES += ["xpos_hf.cpu"]
@@ -57,8 +57,8 @@ def describe_interface():
         for option in command.params:
             for flag in (*option.opts, *option.secondary_opts):
                 yield f"xpos-hf {name} {flag}" + (" (required)" if option.required else f" (default {option.default})")
-    for name in sorted(recipe.shipped_recipes()):
+    for name in sorted(schema.shipped_recipes()):
         yield f"recipe {name}"
     for section in ("data", "lora", "card"):
-        for key, default in vars(getattr(recipe.Recipe(), section)).items():
+        for key, default in vars(getattr(schema.Recipe(), section)).items():
             yield f"recipe key {section}.{key}={default!r}"

@@ -24,7 +24,7 @@ from model_paths import MODELS, results_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
-from xpos_hf import XPosCache, XPosConfig, XPosForCausalLM
+from xpos_hf import XPosCache, XPosForCausalLM
 from xpos_hf.chat import Conversation
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
@@ -74,16 +74,11 @@ def test_every_path_gives_the_second_releases_logits_and_gradients(second_releas
 
 
 @torch.no_grad()
-def test_the_second_releases_checkpoint_and_pickles_go_on(second_release):
+def test_the_second_releases_checkpoint_goes_on(second_release):
     expected = load_file(second_release / "sinks.safetensors")
-    pickled, ids = torch.load(second_release / "pickles.pt", weights_only=False), expected["ids"]
-    assert type(pickled["config"]) is XPosConfig
-    for model in (pickled["model"], AutoModelForCausalLM.from_pretrained(second_release / "sinks")):
-        assert_close(model(ids).logits, expected["logits"], 1e-5)
-        assert torch.equal(model.generate(ids, max_new_tokens=12), expected["generated"])
-    for cache in pickled["caches"]:
-        seen = cache.get_seq_length()
-        assert_close(model(ids[:, seen:], cache=cache).logits, expected["logits"][:, seen:], 1e-5)
+    model = AutoModelForCausalLM.from_pretrained(second_release / "sinks")
+    assert_close(model(expected["ids"]).logits, expected["logits"], 1e-5)
+    assert torch.equal(model.generate(expected["ids"], max_new_tokens=12), expected["generated"])
 
 
 OLD_BESIDE_NEW = """

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from xpos_hf.serve.engine import Engine
-from xpos_hf.serve.prompts import Prompts
+from xpos_hf.serve.request_prompts import RequestPrompts
 from xpos_hf.serve.server import Server
 from xpos_hf.serve.service import Service
 
@@ -23,7 +23,7 @@ JSON = {"headers": {"Content-Type": "application/json"}}
 @contextmanager
 def serving(model, tokenizer, users=4, cache_bytes=2**30):
     with Engine(model, users, cache_bytes) as engine, socket.create_server(("127.0.0.1", 0)) as listener:
-        prompts = Prompts(model.config, tokenizer, 99_999, users, None)
+        prompts = RequestPrompts(model.config, tokenizer, 99_999, users, None)
         server = Server(Service("a/model", model, tokenizer, prompts, engine, 99_999), 99_999, None)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         url, http = f"http://127.0.0.1:{listener.getsockname()[1]}/v1", openai.DefaultHttpxClient(trust_env=False)

@@ -10,10 +10,10 @@ from helpers import assert_close, random_ids, tiny_model
 
 from xpos_hf import XPosCache
 from xpos_hf.serve import engine, scheduler
+from xpos_hf.serve.cache_rows import CacheRows
 from xpos_hf.serve.engine import Engine
 from xpos_hf.serve.jobs import Job
 from xpos_hf.serve.prefixes import Prefixes
-from xpos_hf.serve.rows import CacheRows
 from xpos_hf.serve.sampling import Penalties, Sampler, resolve
 
 

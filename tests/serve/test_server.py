@@ -182,15 +182,14 @@ def test_with_rereading_each_user_gets_the_replies_of_a_conversation_of_their_ow
     assert completion.usage.prompt_tokens == ids.shape[1]
 
 
-@pytest.mark.parametrize("options", [[], ["--continuous-batching"]])
-def test_the_stock_server_runs_a_checkpoint_without_the_package(tokenizer, tmp_path, options):
+def test_the_stock_server_runs_a_checkpoint_without_the_package(tokenizer, tmp_path):
     pair, text = saved_pair(tokenizer, tmp_path), sentences(1, words=150)[0]
     pair[0].generation_config.suppress_tokens = None
     pair[0].generation_config.save_pretrained(tmp_path / "model")
     (tmp_path / "start.py").write_text(
         f"{WITHOUT_PACKAGE}from transformers.cli.transformers import main\nif __name__ == '__main__':\n    main()"
     )
-    options = ["--trust-remote-code", "--host", "127.0.0.1", "--port", "0", *options]
+    options = ["--trust-remote-code", "--host", "127.0.0.1", "--port", "0"]
     with running(tmp_path, "start.py", "serve", "model", *options) as (_, client):
         assert reply(client, text) == Conversation(*pair, num_sink_tokens=0).send(text)
     assert json.loads((tmp_path / "model/config.json").read_text())["architectures"] == ["XPosForCausalLM"]

@@ -11,9 +11,9 @@ from helpers import QUICK, as_options, assert_close, quick, stop_at, weights_in
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from xpos_hf.data import collate_rows
+from xpos_hf.data.mixture.copying import Exercises
 from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe, prepare, train
-from xpos_hf.training.copying import Exercises
 
 
 def rows_of(count, length):

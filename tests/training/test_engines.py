@@ -28,9 +28,9 @@ from helpers import (
 
 from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe, train
-from xpos_hf.training.arguments import training_arguments
-from xpos_hf.training.costs import expected_bytes
-from xpos_hf.training.engines import require_same_engine
+from xpos_hf.training.distributed.backends import require_same_engine
+from xpos_hf.training.dry_run.costs import expected_bytes
+from xpos_hf.training.recipe.arguments import training_arguments
 
 RANK = Path(__file__).with_name("rank.py")
 

@@ -27,12 +27,14 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents, packing, sources
+from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents
+from xpos_hf.data.packing import packed_dataset
+from xpos_hf.data.readers import finding_files
 from xpos_hf.errors import InputError
 from xpos_hf.support.folders import locked
 from xpos_hf.training import load_recipe, run, train
-from xpos_hf.training.arguments import training_arguments, use_one_device
-from xpos_hf.training.checkpoints import checkpoints_in, last_whole_checkpoint, step_of
+from xpos_hf.training.checkpoints.keeping import checkpoints_in, last_whole_checkpoint, step_of
+from xpos_hf.training.recipe.arguments import training_arguments, use_one_device
 
 
 def is_finished(folder):
@@ -251,7 +253,7 @@ def test_a_given_tokenizer_loses_its_limit(corpus, tmp_path):
 def test_the_source_is_looked_up_and_packed_once(corpus, tmp_path, monkeypatch):
     write(tmp_path, {f"d/{split}.jsonl": corpus.read_bytes() for split in ("train", "validation")})
     calls = []
-    for owner, name in ((sources, "files_in"), (packing, "cached_dataset")):
+    for owner, name in ((finding_files, "files_in"), (packed_dataset, "cached_dataset")):
         stock = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, stock=stock: calls.append(stock.__name__) or stock(*args))
     train(quick(training__max_steps=1), tmp_path / "d", tmp_path / "run")

@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from xpos_hf.chat import Conversation
 from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents
+from xpos_hf.data.mixture.order import Batch, Mixture, SourceRows
 from xpos_hf.errors import InputError
 from xpos_hf.hub.pushing import files_to_publish
 from xpos_hf.training import load_recipe, train
-from xpos_hf.training.arguments import fit_batch
-from xpos_hf.training.mixing import Batch, Mixture, SourceRows
-from xpos_hf.training.sources import parse_sources
+from xpos_hf.training.recipe.arguments import fit_batch
+from xpos_hf.training.recipe.sources import parse_sources
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def chats(tmp_path):
 
 def order_of(sizes, weights, batch, epochs):
     mixture, rows = Mixture([SourceRows("", None, None, size) for size in sizes], weights, 8, False), []
-    order = mixture.order(batch, 0, lambda: len(rows) // (batch.rows + batch.filler))
+    order = mixture.order(batch, 0, lambda: len(rows) // (batch.rows + batch.padding_rows))
     for _ in range(epochs):
         rows += order
     assert len(rows) == epochs * len(order)

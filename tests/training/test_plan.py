@@ -11,8 +11,10 @@ from helpers import QUICK, as_options, during_step, quick, random_ids, stop_at, 
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, Trainer
 
-from xpos_hf.training import costs, dry_run, progress, train
-from xpos_hf.training.checkpoints import last_whole_checkpoint
+from xpos_hf.training import train
+from xpos_hf.training.callbacks import progress
+from xpos_hf.training.checkpoints.keeping import last_whole_checkpoint
+from xpos_hf.training.dry_run import costs, stopwatch
 
 
 def history(folder):
@@ -73,7 +75,7 @@ def test_a_dry_run_times_real_steps_and_counts_what_is_left(corpus, tmp_path, mo
     )
     stop_at(5, recipe, corpus, tmp_path)
     before, passes = snapshot(tmp_path), during_step(monkeypatch, None, None)
-    monkeypatch.setattr(dry_run, "time", SimpleNamespace(perf_counter=lambda: 2 * len(passes)))
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: 2 * len(passes)))
     assert train(recipe, corpus, tmp_path, dry_run=True)["seconds"] == pytest.approx(15 * 3 * 2 + 2 / 3)
     assert len(passes) == 12
     assert snapshot(tmp_path) == before
@@ -134,7 +136,7 @@ def test_flops_are_those_that_torch_counts(tied):
 def test_the_expected_memory_is_near_the_peak(corpus, tmp_path, monkeypatch, more):
     shape = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "training_length": 128}
     settings = {f"model__{name}": value for name, value in shape.items()} | {"training__per_device_train_batch_size": 8}
-    monkeypatch.setattr(dry_run, "_MOST_STEPS", 2)
+    monkeypatch.setattr(stopwatch, "_MOST_STEPS", 2)
     gc.collect()  # An earlier case's tensors would count against this one when they are freed.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         expected = train(quick(**settings | more), corpus, tmp_path, dry_run=True)["bytes"]

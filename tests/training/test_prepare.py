@@ -26,18 +26,20 @@ from helpers import (
 )
 from transformers import AutoTokenizer
 
-from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents, prepared, rows, sharding
-from xpos_hf.data.prepared import Shards
+from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents
+from xpos_hf.data.packing import rows
+from xpos_hf.data.prepared import record, writer
+from xpos_hf.data.prepared.record import PreparedSplit
 from xpos_hf.errors import InputError
-from xpos_hf.training import prepare, preparing, train
+from xpos_hf.training import prepare, prepare_data, train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only forked workers see the tests' small shards.")
 
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(sharding, "SHARD_CHARACTERS", 5000)
-    monkeypatch.setattr(sharding, "_BATCH_BYTES", 20_000)
+    monkeypatch.setattr(writer, "SHARD_CHARACTERS", 5000)
+    monkeypatch.setattr(writer, "_BATCH_BYTES", 20_000)
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ def test_one_shard_has_the_rows_that_a_run_would_pack(request, tmp_path, kind, s
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
     for split, side in zip(("train", "validation"), hold_out(Corpus.open(source)), strict=True):
         expected = pack_documents(side, tokenizer, 32, keep_remainder=True, separate_documents=separate)
-        stored = Shards(tmp_path / "out", 0, split).rows(tokenizer, 32, separate)
+        stored = PreparedSplit(tmp_path / "out", 0, split).rows(tokenizer, 32, separate)
         assert stored[0] and len(pickle.dumps(stored)) < 1000  # A spawned worker is not sent the rows.
         actual = collate_rows([pickle.loads(pickle.dumps(stored))[index] for index in range(len(stored))])
         torch.testing.assert_close(actual, collate_rows(list(expected)))
@@ -94,10 +96,10 @@ def test_the_rows_do_not_depend_on_the_workers(files, tmp_path, small_shards):
 
 def test_after_a_worker_dies_only_the_missing_shards_are_written(files, tmp_path, small_shards, monkeypatch):
     prepare(quick(), files, tmp_path / "unbroken")
-    pack, done = sharding.pack_chunk, []
+    pack, done = writer.pack_chunk, []
     with monkeypatch.context() as patch, pytest.raises(OSError, match="lower --jobs"):
         die = lambda: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-        patch.setattr(sharding, "pack_chunk", lambda *args: die() if len(done) == 8 else done.append(1) or pack(*args))
+        patch.setattr(writer, "pack_chunk", lambda *args: die() if len(done) == 8 else done.append(1) or pack(*args))
         prepare(quick(), files, tmp_path / "broken", jobs=1)
     whole = {file: file.stat().st_mtime_ns for file in (tmp_path / "broken").glob("*.arrow")}
     assert len(whole) == 8
@@ -113,7 +115,7 @@ import os, sys, time
 from xpos_hf import cli
 from xpos_hf.data import sharding
 
-def slowly(*args, pack=sharding.pack_chunk):
+def slowly(*args, pack=writer.pack_chunk):
     with open("packed", "a") as file:
         print(os.getppid(), file=file)
     while len(set(open("packed").read().split())) < 3 or not os.path.exists("killed"):
@@ -121,7 +123,7 @@ def slowly(*args, pack=sharding.pack_chunk):
     time.sleep(0.1)
     return pack(*args)
 
-sharding.SHARD_CHARACTERS, sharding._BATCH_BYTES, sharding.pack_chunk = 5000, 20_000, slowly
+writer.SHARD_CHARACTERS, writer._BATCH_BYTES, writer.pack_chunk = 5000, 20_000, slowly
 cli.main()
 """
 
@@ -202,15 +204,15 @@ def test_only_our_own_files_are_replaced_and_only_when_asked(trained, corpus, fi
 
 
 def test_a_task_stops_when_its_folder_is_taken_over(corpus, files, tmp_path, monkeypatch):
-    stock = preparing.run_workers
+    stock = prepare_data.run_workers
 
     def taken_over(*arguments):
-        monkeypatch.setattr(preparing, "run_workers", stock)
+        monkeypatch.setattr(prepare_data, "run_workers", stock)
         prepare(quick(), corpus, tmp_path / "out", overwrite=True)
         (tmp_path / "out/train-00000-00000.arrow").unlink()
         stock(*arguments)
 
-    monkeypatch.setattr(preparing, "run_workers", taken_over)
+    monkeypatch.setattr(prepare_data, "run_workers", taken_over)
     with pytest.raises(InputError, match="another command has begun"):
         prepare(quick(), files, tmp_path / "out")
     assert not (tmp_path / "out/train-00000-00000.arrow").exists()
@@ -241,11 +243,11 @@ def test_a_damaged_shard_is_refused_and_written_again(small_shards, files, tmp_p
     other = (out / "validation-00000-00000.arrow").read_bytes()
     shard.write_bytes(data[:half] + bytes(len(data) - half) if damage == "zeroed" else other)
     for checked_ahead in (1 << 30, 1) if finished else ():
-        monkeypatch.setattr(prepared, "_BYTES_CHECKED_AHEAD", checked_ahead)
+        monkeypatch.setattr(record, "_BYTES_CHECKED_AHEAD", checked_ahead)
         with pytest.raises(InputError, match=r"00001\.arrow is missing or damaged"):
             train(quick(training__max_steps=99), out, tmp_path / f"run{checked_ahead}")
     if not finished:
-        record = json.loads((out / "_prepared.json").read_text())
-        (out / "_prepared.json").write_text(json.dumps(record | {"finished": False, "sources": []}))
+        stored = json.loads((out / "_prepared.json").read_text())
+        (out / "_prepared.json").write_text(json.dumps(stored | {"finished": False, "sources": []}))
     prepare(quick(), files, out, jobs=1)
     assert contents(out) == before

@@ -8,8 +8,8 @@ from transformers import SchedulerType, TrainingArguments
 from xpos_hf import XPosConfig, XPosForCausalLM
 from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe
-from xpos_hf.training.arguments import training_arguments
-from xpos_hf.training.recipe import parse_settings, shipped_recipes
+from xpos_hf.training.recipe.arguments import training_arguments
+from xpos_hf.training.recipe.schema import parse_settings, shipped_recipes
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

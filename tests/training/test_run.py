@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe, train
-from xpos_hf.training.checkpoints import last_whole_checkpoint
+from xpos_hf.training.checkpoints.keeping import last_whole_checkpoint
 
 
 def history(folder):

@@ -7,10 +7,11 @@ import pytest
 import torch
 from helpers import QUICK, TORCHRUN, as_options, python, quick, sentences, stop_at, weights_in, write, write_documents
 
-from xpos_hf.data import Corpus, windows
-from xpos_hf.data.rows import TextRows
-from xpos_hf.training import load_recipe, stream, train
-from xpos_hf.training.mixing import Mixture, SourceRows, StreamedText
+from xpos_hf.data import Corpus
+from xpos_hf.data.mixture import stream, windows
+from xpos_hf.data.mixture.order import Mixture, SourceRows, StreamedText
+from xpos_hf.data.packing.text_packer import TextRows
+from xpos_hf.training import load_recipe, train
 
 SMALL = {"_CHUNKS_PER_WINDOW": 3, "_CHUNK_CHARACTERS": 1000, "_FILES_AT_ONCE": 2}
 

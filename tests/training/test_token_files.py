@@ -11,7 +11,7 @@ import torch
 from helpers import quick, sentences, spaced_tokenizer, stop_at, weights_in, write
 
 from xpos_hf.data import Corpus, collate_rows, pack_documents
-from xpos_hf.data.token_files import TokenFiles
+from xpos_hf.data.prepared.token_files import TokenFiles
 from xpos_hf.errors import InputError
 from xpos_hf.training import train
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import quick, sentences, write, write_documents
 
 from xpos_hf.data import Corpus, hold_out
-from xpos_hf.data.corpus import Splits
+from xpos_hf.data.readers.corpus import Splits
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
 from xpos_hf.training import prepare, train
@@ -80,7 +80,7 @@ def test_every_route_stops_before_the_first_step(tmp_path, monkeypatch, route):
     write_documents(write(tmp_path / "data", {"validation.jsonl": ""}) / "validation.jsonl", TEXTS[:9])
     write_mixed(tmp_path / "data/train.jsonl", 5)
     if route == "prepare past its sample":
-        monkeypatch.setattr("xpos_hf.data.survey._TEXT_CHARACTERS", 100)
+        monkeypatch.setattr("xpos_hf.data.packing.survey._TEXT_CHARACTERS", 100)
     start = prepare if route.startswith("prepare") else train
     settings = {"data__streaming": route == "stream", "data__tokenizer_characters": 2000, "training__max_steps": 1}
     with pytest.raises(InputError, match="would be left out: 5 row"):

@@ -26,7 +26,7 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 
 from xpos_hf import XPosForCausalLM
 from xpos_hf.convert import convert
-from xpos_hf.vllm import model as plugin
+from xpos_hf.vllm import decoder as plugin
 
 ON_GPU = torch.cuda.is_available()
 

@@ -14,15 +14,14 @@ from typing import Any
 import torch
 
 from ..cpu.threads import release_cpu_threads
-from ..data.cells import has_surrogates
-from ..data.tokenizing import encode
 from ..errors import InputError
 from ..model.cache import XPosCache
+from ..model.cache_file import read_file, write_file
 from ..model.positions import BlockRule
-from ..model.saving import read_file, write_file
 from ..support.folders import writing_to
 from ..support.loading import StrPath
-from ..support.streaming import TextStreamer
+from ..text.streamer import TextStreamer
+from ..text.tokenizing import encode, has_surrogates
 from .documents import Document, no_later_than, with_documents
 from .embeddings import embedder_for
 from .memory import Memory, Passage, ShortChat, fits

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.tokenizing import encode
-from ..model.questions import Ranking, Span, in_turns
-from ..model.rereading import QUESTION_THRESHOLD, best_windows, bm25, merged, ranking_of, terms_of
+from ..model.rereading_passages import QUESTION_THRESHOLD, best_windows, bm25, merged, ranking_of, terms_of
+from ..model.rereading_questions import Ranking, Span, in_turns
 from ..support.terminal import long_task
+from ..text.tokenizing import encode
 from .embeddings import Embedder, key_of
 from .queries import Queries
 from .sentences import chunks_of, search_tokens

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..data.tokenizing import encode
-from ..model.outline import end_tokens, recent_tokens
-from ..model.questions import Span
-from ..support.prompt_format import INTRODUCTION
+from ..model.rereading_outline import end_tokens, recent_tokens
+from ..model.rereading_questions import Span
+from ..text.prompt_format import INTRODUCTION
+from ..text.tokenizing import encode
 from .documents import Document, with_documents
 from .embeddings import Embedder
 from .index import Index

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.retokenizing import common_length
 from ..model.cache import Contents, XPosCache
 from ..support.prefill_progress import prefill_progress
+from ..text.retokenizing import common_length
 
 # A template may word a prompt's last tokens differently in the next turn, so a copy of the cache is taken before them.
 _REVISABLE_TOKENS = 16
@@ -49,9 +49,9 @@ class PrefixCache:
         self._go_back(min(common_length(self.tokens, prompt), len(prompt) - 1))
         self.tokens, start, stop = prompt, self.cache.get_seq_length(), len(prompt) - _REVISABLE_TOKENS
         if start < stop:
-            with prefill_progress(self.model, stop - start):
+            with prefill_progress(self.model.config, stop - start) as progress:
                 ids = prompt[None, start:stop].to(self.model.device, torch.long)
-                self.model(ids, cache=self.cache, logits_to_keep=1)
+                self.model(ids, cache=self.cache, logits_to_keep=1, on_chunk=progress.advance)
         if max(self._copies, default=0) < stop and (copy := self.cache.backup()):
             self._copies = dict([*self._copies.items(), (self.cache.get_seq_length(), copy)][-_COPIES:])
 

@@ -8,13 +8,12 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
-from ..data.chats import Chat
-from ..data.control_tokens import ControlTokens
-from ..data.messages import Message
-from ..data.omissions import omitted_from_prompt
-from ..data.retokenizing import Retokenizer, common_length
-from ..data.tokenizing import opening_tokens
 from ..errors import InputError, first_line
+from ..text.control_tokens import ControlTokens
+from ..text.messages import Chat, Message
+from ..text.omissions import omitted_from_prompt
+from ..text.retokenizing import Retokenizer, common_length
+from ..text.tokenizing import opening_tokens
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..model.questions import Line, likely_questions
+from ..model.rereading_questions import Line, likely_questions
 from .sentences import sentence_spans
 
 # In characters: how much is looked at of each end of a long message, and the longest line that is left whole.

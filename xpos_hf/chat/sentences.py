@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ..data.tokenizing import encode
+from ..text.tokenizing import encode
 
 # A full stop that ends no title or initial, a stop of a script without spaces, or an empty line.
 _SENTENCE_END = re.compile(
@@ -20,7 +20,7 @@ _SENTENCES_AT_ONCE, _LONGEST_SENTENCE = 512, 2000
 _MOST_CHARACTERS_IN_A_TOKEN = 8
 
 
-class Chunk(NamedTuple):
+class Sentences(NamedTuple):
     start: int  # In characters.
     stop: int
     tokens: list[int]
@@ -37,22 +37,22 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     return list(pairwise(sorted({0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)})))
 
 
-def chunks_of(text: str, tokenizer: Any, shortest: int, longest: int) -> Iterator[Chunk]:
+def chunks_of(text: str, tokenizer: Any, shortest: int, longest: int) -> Iterator[Sentences]:
     """Sentences are joined until they have `shortest` tokens. Only one with more than `longest` is cut."""
-    chunk = Chunk(0, 0, [])
+    chunk = Sentences(0, 0, [])
     for sentence in _tokenized(text, sentence_spans(text), tokenizer, longest):
-        chunk = Chunk(chunk.start, sentence.stop, chunk.tokens + sentence.tokens)
+        chunk = Sentences(chunk.start, sentence.stop, chunk.tokens + sentence.tokens)
         if _size(chunk) >= shortest or chunk.stop == len(text):
             yield chunk
-            chunk = Chunk(chunk.stop, chunk.stop, [])
+            chunk = Sentences(chunk.stop, chunk.stop, [])
 
 
-def _tokenized(text: str, spans: list[tuple[int, int]], tokenizer: Any, longest: int) -> Iterator[Chunk]:
+def _tokenized(text: str, spans: list[tuple[int, int]], tokenizer: Any, longest: int) -> Iterator[Sentences]:
     for first in range(0, len(spans), _SENTENCES_AT_ONCE):
         batch = spans[first : first + _SENTENCES_AT_ONCE]
         texts = [text[start:stop] if stop - start <= _LONGEST_SENTENCE else "" for start, stop in batch]
         for (start, stop), tokens in zip(batch, search_tokens(tokenizer, texts), strict=True):
-            sentence = Chunk(start, stop, tokens)
+            sentence = Sentences(start, stop, tokens)
             if stop - start == 1 or (stop - start <= _LONGEST_SENTENCE and _size(sentence) <= longest):
                 yield sentence
             else:
@@ -67,5 +67,5 @@ def _middle(text: str, start: int, stop: int) -> int:
     return next(filter(None, cuts), (start + stop) // 2)
 
 
-def _size(chunk: Chunk) -> int:
+def _size(chunk: Sentences) -> int:
     return max(len(chunk.tokens), (chunk.stop - chunk.start) // _MOST_CHARACTERS_IN_A_TOKEN)

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import first_line
-from ..model.attention_kernels import varlen_kernel
+from ..model.varlen import varlen_kernel
 from .cases import CASES, worst_error
 from .probe import probe_model
 

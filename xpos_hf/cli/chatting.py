@@ -26,7 +26,7 @@ HELP = """\
 Ctrl-C stops a reply. To start a message with a slash, type two."""
 
 
-class Chat:
+class ChatLoop:
     def __init__(
         self,
         model: Any,

@@ -96,7 +96,7 @@ def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def register(function: Callable[..., None]) -> Callable[..., None]:
         @wraps(function)
         def run(**options: Any) -> None:
-            from xpos_hf.cli.messages import start_messages
+            from xpos_hf.cli.reporting import start_messages
 
             start_messages()
             function(**options)
@@ -296,7 +296,7 @@ def chat(
     """Talk to a model for as long as you like: a message a line, from a terminal or a pipe."""
     from transformers import set_seed
 
-    from xpos_hf.cli.chatting import Chat
+    from xpos_hf.cli.chatting import ChatLoop
     from xpos_hf.cli.completion import read_prompt
     from xpos_hf.support.loading import load_for_inference, load_tokenizer
 
@@ -306,7 +306,7 @@ def chat(
     options |= _given(embeddings=embeddings, reread_tokens=reread)
     if seed is not None:
         set_seed(seed)
-    Chat(loaded, load_tokenizer(model), system, options, documents, encoding).run()
+    ChatLoop(loaded, load_tokenizer(model), system, options, documents, encoding).run()
 
 
 @_command("serve")
@@ -369,7 +369,7 @@ def check(
     device: Device = None,
 ) -> None:
     """Compare this machine's kernels with float64, time them beside Llama, and print a report."""
-    from xpos_hf.check.report import check
+    from xpos_hf.check.checking import check
 
     if not check(model, device, print):
         raise typer.Exit(1)
@@ -398,7 +398,7 @@ def main() -> None:
     except ImportError as error:  # Such as too old a Transformers, with which none of the package imports.
         sys.exit(f"Error: {error}")
     except (ValueError, OSError) as error:
-        from xpos_hf.cli.messages import exit_with
+        from xpos_hf.cli.reporting import exit_with
 
         exit_with(error)
 

@@ -10,13 +10,13 @@ import torch
 from transformers import set_seed
 
 from ..chat import Passage
-from ..data.cells import has_surrogates
-from ..data.tokenizing import tokenize
+from ..data.packing.tokenized_parts import tokenize
 from ..errors import InputError, first_line
 from ..support.loading import longest_input, reach
 from ..support.prefill_progress import prefill_progress
-from ..support.streaming import TextStreamer
 from ..support.terminal import console, print_text, printable
+from ..text.streamer import TextStreamer
+from ..text.tokenizing import has_surrogates
 
 logger = logging.getLogger(__name__)
 
@@ -65,19 +65,27 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
         logger.warning("This is a chat model, which may add nothing to bare text. To talk to it, use `xpos-hf chat`.")
     if seed is not None:
         set_seed(seed)
-    printer, settings = TextStreamer(tokenizer, ids.tolist(), print_text), model.generation_config
+    settings = model.generation_config
     if settings.token_healing and None in (tokenizer.bos_token_id, tokenizer.pad_token_id):
         raise InputError("generation_config.json asks for token_healing, which needs a tokenizer with BOS and padding.")
     streams = (settings.num_beams or 1) == 1 and not settings.token_healing
-    options |= {"tokenizer": tokenizer, "return_dict_in_generate": True} | ({"streamer": printer} if streams else {})
     batch = ids[None].to(model.device)
-    try:
-        with prefill_progress(model, 0 if rereads else len(ids)):
-            output = model.generate(batch, attention_mask=torch.ones_like(batch), **options)
-    except ValueError as error:
-        raise InputError(
-            f"These options and the model's generation_config.json cannot work: {first_line(error)}"
-        ) from error
+    shows_progress = config.model_type == "xpos" and not rereads
+    with prefill_progress(config, len(ids) * shows_progress) as progress:
+
+        def show(text: str) -> None:
+            progress.close()
+            print_text(text)
+
+        printer = TextStreamer(tokenizer, ids.tolist(), show)
+        options |= {"tokenizer": tokenizer, "return_dict_in_generate": True, "attention_mask": torch.ones_like(batch)}
+        options |= {"streamer": printer} if streams else {}
+        options |= {"on_chunk": progress.advance} if shows_progress else {}
+        try:
+            output = model.generate(batch, **options)
+        except ValueError as error:
+            problem = f"These options and the model's generation_config.json cannot work: {first_line(error)}"
+            raise InputError(problem) from error
     if not streams:
         printer.put_whole(ids.tolist(), output.sequences[0].tolist())
     print_text("\n")

@@ -13,7 +13,7 @@ from ..evaluation import leading_tokens, perplexity_by_length
 from ..support.folders import locked
 from ..support.loading import load_for_inference
 from ..support.manifest import staged
-from ..support.plots import Line, plot_lines
+from ..support.plots import Curve, plot_lines
 from ..support.terminal import print_table, printable
 from ..training import load_recipe, train
 from .completion import stream_completion
@@ -64,7 +64,7 @@ def run_demo(output: Path, overwrite: bool) -> None:
     with locked(output), staged(output) as folder:
         plot_lines(
             folder / "perplexity.png",
-            [Line("xPos, blockwise", lengths, perplexities, errors)],
+            [Curve("xPos, blockwise", lengths, perplexities, errors)],
             title="Held-out perplexity by length",
             x_label="Length (tokens)",
             y_label="Perplexity",

@@ -7,8 +7,8 @@ import torch
 
 from ..errors import InputError
 from ..support.loading import parse_device, parse_dtype
-from ..training.recipe import Recipe, load_recipe, parse_settings
-from ..training.sources import unescaped
+from ..training.recipe.schema import Recipe, load_recipe, parse_settings
+from ..training.recipe.sources import unescaped
 
 
 def recipe_with(name: str, settings: list[str] | None, reading: dict[str, Any], others: dict[str, Any]) -> Recipe:

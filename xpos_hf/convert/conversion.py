@@ -19,7 +19,7 @@ from ..support.folders import RUN_RECORD, locked, require_unused
 from ..support.loading import UNLIMITED_LENGTH, StrPath, has_tokenizer, load_config, load_tokenizer, parse_dtype
 from ..support.manifest import adopt, own_files, staged
 from ..support.model_files import copy_legal_files, refuse_adapter
-from ..support.prompt_format import prompt_format_of
+from ..text.prompt_format import prompt_format_of
 from .download import download
 from .weights import copy_weights
 

@@ -1,13 +1,12 @@
 """Swapping a model's modules for faster ones."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from ..model.modeling_xpos import XPosRMSNorm
 from .linear import CpuLinear
 from .norm import CpuRMSNorm
-from .threads import release_cpu_threads
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,13 +19,10 @@ def optimize(model: Model) -> Model:
     Its weights, hooks, state dict and saved files stay as they are, and its results agree to rounding. Training, other
     dtypes and other devices run as before. Quantize first, since quantizers look for `nn.Linear` itself.
     """
-    module: Any
     for name, module in reversed(list(model.named_modules(remove_duplicate=False))):
         # A `forward` on the instance, such as Accelerate's for offloading, is bound to the old module.
         if name and (kind := _FASTER.get(type(module))) and "forward" not in vars(module):
             faster = kind.__new__(kind)
             faster.__dict__ = vars(module)  # Shared, so that references to the old module stay good.
             model.set_submodule(name, faster)
-        if hasattr(module, "before_batching"):
-            module.before_batching = release_cpu_threads
     return model

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from ..errors import InputError
+from ..text.messages import Chat
 from .cells import without_nulls
-from .chats import Chat, chat_column, chat_of, words_of
+from .chat_cells import chat_column, chat_of, words_of
 
 PART_CHARACTERS = 1 << 14
 
@@ -42,10 +43,19 @@ def parts_of(documents: Documents) -> Iterator[Part]:
             raise InputError(f'A row needs a "text", "messages", or "prompt" and "completion"; got {list(row)}.')
         text, start = row["text"], 0
         while len(text) - start > 2 * PART_CHARACTERS:
-            stop = _safe_cut(text, start)
+            stop = safe_cut(text, start)
             yield Part(text=text[start:stop], continues=True)
             start = stop
         yield Part(text=text[start:], continues=bool(row.get("continues")))
+
+
+def parts_of_rows(rows: Iterable[str | Chat]) -> Iterator[Part]:
+    """Those that a reader has found in a table."""
+    for row in rows:
+        words = words_of(row) if isinstance(row, Chat) else row
+        if len(words) > MAX_ROW_CHARACTERS:
+            raise too_large()
+        yield from [Part(text=words, continues=False, chat=row)] if isinstance(row, Chat) else parts_of([row])
 
 
 def holds_chats(documents: Documents) -> bool:
@@ -63,31 +73,6 @@ def text_of(part: Part, purpose: str) -> str:
     return part["text"]
 
 
-def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:
-    """A plain text file. Line breaks around a separator belong to the separator."""
-    buffer, at_start = stream.read(1).removeprefix("\ufeff"), True
-
-    def part(text: str, continues: bool) -> Part:
-        nonlocal at_start
-        if separator:
-            text = text.lstrip("\n") if at_start else text
-            text = text if continues else text.rstrip("\n")
-        at_start = not continues
-        return Part(text=text, continues=continues)
-
-    while block := stream.read(PART_CHARACTERS):
-        refuse_nul(block)
-        *finished, buffer = (buffer + block).split(separator) if separator else [buffer + block]
-        for text in finished:
-            yield part(text, continues=False)
-        while len(buffer) > 2 * PART_CHARACTERS:
-            stop = _safe_cut(buffer, 0)
-            yield part(buffer[:stop], continues=True)
-            buffer = buffer[stop:]
-    if buffer.strip() or not (separator and at_start):
-        yield part(buffer, continues=False)
-
-
 def too_large() -> InputError:
     return InputError(
         f"a row holds more than {MAX_ROW_CHARACTERS:,} characters. Split it, or save it as a plain text file, which "
@@ -102,7 +87,7 @@ def refuse_nul(text: str) -> None:
         )
 
 
-def _safe_cut(text: str, start: int) -> int:
+def safe_cut(text: str, start: int) -> int:
     stop = start + PART_CHARACTERS
     match = _BEFORE_LAST_WORD.match(text, start, stop) or _BEFORE_LAST_LINE_END.match(text, start, stop)
     return match.end() if match else stop

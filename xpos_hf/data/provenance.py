@@ -12,10 +12,10 @@ import yaml
 from ..errors import InputError
 from ..support.folders import RUN_RECORD
 from .caching import checksum_of
-from .corpus import Corpus, Splits
 from .holdout import hold_out
 from .parts import Documents
-from .splits import ALL
+from .readers.corpus import Corpus, Splits
+from .readers.splits import ALL
 
 # One source of a run: its `files` as checksums, how they were read, and the `fraction` that was held out, if any.
 Trained = dict[str, Any]
@@ -67,7 +67,7 @@ def _from_recipe(data: dict[str, Any], identity: dict[str, Any], given: Splits |
     for source in data.get("sources") or [{}]:
         own = data | source
         with suppress(InputError):
-            splits = Splits(source["path"], config=own["config"], max_left_out=1, legacy=True) if source else given
+            splits = Splits(source["path"], config=own["config"], max_left_out=1) if source else given
             for corpus in _candidates(splits, own["split"]) if splits else ():
                 if source or corpus.identity == identity["the data"]:
                     fraction = None if own["validation_split"] else own["validation_fraction"]

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ..data.parts import Documents, parts_of, text_of
-from ..data.tokenizing import encode, opening_tokens
 from ..errors import InputError
+from ..support.loading import inference
 from ..support.statistics import mean_loss
 from ..support.terminal import progress_bar
-from .scoring import batches, inference, token_losses
+from ..text.tokenizing import encode, opening_tokens
+from .scoring import batches, token_losses
 
 
 @dataclass

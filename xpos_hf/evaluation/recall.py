@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..support.loading import inference
 from .perplexity import Sample
-from .scoring import batches, inference, token_losses
+from .scoring import batches, token_losses
 
 PASSAGE_TOKENS, TRIALS = 32, 16
 

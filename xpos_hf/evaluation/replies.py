@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from ..data.left_out import LeftOut
+from ..data.packing.chat_packer import chat_in
+from ..data.packing.chat_targets import Example, tokenize_chats
 from ..data.parts import Documents, parts_of
-from ..data.rendering import Example, tokenize_chats
-from ..data.rows import chat_in
-from ..data.templates import ensure_template
 from ..errors import InputError
-from ..support.loading import longest_input
+from ..support.loading import inference, longest_input
 from ..support.terminal import progress_bar
+from ..text.templates import ensure_template
 from .perplexity import Perplexity, summarize
-from .scoring import inference, token_losses
+from .scoring import token_losses
 
 
 def leading_chats(documents: Documents, tokenizer: Any, count: int | None) -> tuple[list[Example], int]:

@@ -10,7 +10,7 @@ from ..hub import cards
 from ..hub.evaluation_section import add_results
 from ..hub.model_index import Metric, Scores
 from ..hub.privacy import USUAL_SPLITS, public_sources
-from ..support.plots import Grid, Line, plot_grids, plot_lines
+from ..support.plots import Curve, Grid, plot_grids, plot_lines
 from .recall import TRIALS
 from .resolution import attention_resolution, design_curve
 from .retrieval import DEPTHS, mean_and_error
@@ -94,9 +94,9 @@ def draw_plots(results: Results, folder: Path) -> None:
     used = " or ".join(map(str, sorted({entry["documents_used"] for entry in entries})))
     documents = f"{used} document(s) of {results['settings']['targets']:,} tokens"
 
-    def lines(measure: str, value: str, spread: str) -> list[Line]:
+    def lines(measure: str, value: str, spread: str) -> list[Curve]:
         return [
-            Line(
+            Curve(
                 entry["label"],
                 [int(key) for key in entry[measure]],
                 [point[value] for point in entry[measure].values()],
@@ -107,7 +107,7 @@ def draw_plots(results: Results, folder: Path) -> None:
             if entry.get(measure)
         ]
 
-    def draw(name: str, curves: list[Line], title: str, x_label: str, y_label: str, **options: Any) -> None:
+    def draw(name: str, curves: list[Curve], title: str, x_label: str, y_label: str, **options: Any) -> None:
         if curves:
             options.setdefault("log_x", True)
             options.setdefault("marks", trained)
@@ -166,7 +166,7 @@ def plot_design(
     for colour, name, base in ((1, "RoPE", None), (0, "xPos", scale_base)):
         curve = design_curve(length, head_dim=head_dim, gamma=gamma, scale_base=base)
         curves.append(
-            Line(f"{name}, R = {attention_resolution(curve):.5f}", range(length), curve.tolist(), None, colour)
+            Curve(f"{name}, R = {attention_resolution(curve):.5f}", range(length), curve.tolist(), None, colour)
         )
     title = f"Design curve: head size {head_dim}, γ = {gamma:g}, scale base {scale_base:g}"
     plot_lines(path, curves, title=title, x_label="Offset (tokens)", y_label="Expected score", marks=marks)
@@ -182,18 +182,18 @@ def _has_borders(entry: dict[str, Any]) -> bool:
     return bool(measured) and len(_longest_curve(entry)) >= 3 * config["attention_block_size"]
 
 
-def _loss_by_position(entry: dict[str, Any], colour: int) -> Line:
+def _loss_by_position(entry: dict[str, Any], colour: int) -> Curve:
     return _smoothed(entry["label"], _longest_curve(entry), 64, colour)
 
 
-def _loss_in_block(entry: dict[str, Any], colour: int) -> Line:
+def _loss_in_block(entry: dict[str, Any], colour: int) -> Curve:
     """All blocks laid over one another, so that a seam at their borders adds up while the noise does not."""
     size, losses = entry["config"]["attention_block_size"], _longest_curve(entry)
     return _smoothed(entry["label"], [fmean(losses[2 * size + at :: size]) for at in range(size)], 16, colour)
 
 
-def _smoothed(label: str, values: list[float], points: int, colour: int) -> Line:
+def _smoothed(label: str, values: list[float], points: int, colour: int) -> Curve:
     step = -(-len(values) // points)
     bins = {at + (step - 1) / 2: values[at : at + step] for at in range(0, len(values), step)}
     errors = [stdev(each) / len(each) ** 0.5 if len(each) > 1 else None for each in bins.values()]
-    return Line(label, list(bins), list(map(fmean, bins.values())), errors, colour)
+    return Curve(label, list(bins), list(map(fmean, bins.values())), errors, colour)

@@ -12,8 +12,9 @@ from ..model.cache import XPosCache
 from ..model.configuration_xpos import XPosConfig
 from ..model.planning import is_wide
 from ..model.rotation import frequencies, log_decay_per_token
+from ..support.loading import inference
 from .perplexity import Sample, cut_pieces
-from .scoring import batches, in_pieces, inference, tracked
+from .scoring import batches, in_pieces, tracked
 
 # All scores of a piece are held at once, and under wide blocks each of its tokens has many.
 _WIDE_PIECE = 256

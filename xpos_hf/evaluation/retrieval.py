@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.tokenizing import encode
 from ..errors import InputError
+from ..support.loading import inference
 from ..support.terminal import progress_bar
+from ..text.tokenizing import encode
 from .perplexity import Sample
-from .scoring import answer_logits, cross_entropy, inference, last_logits, rereads
+from .scoring import answer_logits, cross_entropy, last_logits, rereads
 
 # How far through the text each pass key and each passage stands, and the doors that the keys are for.
 DEPTHS = (0.125, 0.375, 0.625, 0.875)

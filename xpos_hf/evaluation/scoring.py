@@ -3,27 +3,15 @@
 import copy
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..model.rereading import shorten
+from ..model.rereading_passages import shorten
 from ..support.terminal import console, progress_bar
 
 TOKENS_AT_ONCE = 4096
-
-
-@contextmanager
-def inference(model: Any) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
 
 
 def batches(rows: Tensor, description: str, progress: bool) -> Iterator[Tensor]:

@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..data.corpus import Splits
 from ..data.parts import Documents, holds_chats
 from ..data.provenance import trained_on, unseen_part
+from ..data.readers.corpus import Splits
 from ..errors import InputError
 from ..hub.privacy import short_name
 from ..support.folders import locked, require_unused
@@ -45,7 +45,7 @@ _LONGEST_BASE = 2048
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Measuring:
     lengths: Sequence[int]
     distances: Sequence[int] | None
     measures: Sequence[str]
@@ -99,7 +99,7 @@ def evaluate(
     if lengths is None:
         base = min(getattr(configs[0], "training_length", 1024), _LONGEST_BASE)
         lengths = [min(max(2, base * quarters // 4), targets or 2**62) for quarters in (1, 2, 4, 8, 16)]
-    plan = _Plan(sorted(set(lengths)), distances, measures, max_documents, progress)
+    plan = _Measuring(sorted(set(lengths)), distances, measures, max_documents, progress)
     _check(plan, names, update_card)
     variants = [variants_of(name, config, masks, lookback, reread) for name, config in zip(names, configs, strict=True)]
     plan = replace(plan, separately=any(overrides.get("reread_tokens") for own in variants for _, overrides in own))
@@ -168,7 +168,7 @@ def _text_to_score(models: list[str], splits: Splits, split: str | None) -> tupl
     return corpus, split
 
 
-def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
+def _check(plan: _Measuring, names: list[str], update_card: bool) -> None:
     if not plan.lengths or plan.lengths[0] < 1:
         raise InputError("Lengths must be at least 1.")
     if plan.max_documents is not None and plan.max_documents < 1:
@@ -179,7 +179,7 @@ def _check(plan: _Plan, names: list[str], update_card: bool) -> None:
         raise InputError("Only the card of a model in a folder can be updated.")
 
 
-def _for_chats(plan: _Plan) -> _Plan:
+def _for_chats(plan: _Measuring) -> _Measuring:
     others = ", ".join(name for name in plan.measures if name not in ("perplexity", "documents"))
     if not {"perplexity", "documents"} & set(plan.measures):
         raise InputError(f"These rows are chats, which have only a perplexity. Plain text is needed for {others}.")
@@ -187,7 +187,7 @@ def _for_chats(plan: _Plan) -> _Plan:
     return replace(plan, lengths=[], distances=None, measures=["replies"])
 
 
-def _enough_targets(plan: _Plan, configs: list[Any], targets: int | None) -> int:
+def _enough_targets(plan: _Measuring, configs: list[Any], targets: int | None) -> int:
     """By default the sample is as long as the measures need."""
     measures, distances = set(plan.measures), plan.distances
     by_length = {"perplexity", "resolution", "retrieval"} & measures or ("recall" in measures and not distances)
@@ -220,7 +220,7 @@ def _describe(model: Any, used: int, read: int) -> dict[str, Any]:
     return entry
 
 
-def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Plan) -> dict[str, Any]:
+def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Measuring) -> dict[str, Any]:
     """Lengths become strings here, as they are in JSON."""
     limit, measured = longest_input(model), {}
     lengths = [length for length in plan.lengths if length <= limit]
@@ -262,7 +262,7 @@ def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Plan) -> dict[st
     return measured
 
 
-def _whole_documents(model: Any, tokenizer: Any, corpus: Documents, plan: _Plan) -> dict[str, Any]:
+def _whole_documents(model: Any, tokenizer: Any, corpus: Documents, plan: _Measuring) -> dict[str, Any]:
     if model.config.model_type != "xpos":
         logger.warning("%s is no xPos model, and cannot read whole documents in bounded memory.", model.name_or_path)
         return {}

@@ -1,8 +1,7 @@
 """The attention kernels. They take rotated `[batch, heads, seq, head_dim]`, and know nothing of blocks or layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +9,12 @@ from torch import Tensor, nn
 
 from .compat import is_exporting
 
-# Older versions have no switch for grouped keys.
-_VARLEN_ASKS_ABOUT_GROUPS = torch.__version__ >= "2.12"
-
 # On MPS, older versions let a causal query in 16 bits see up to three later keys (pytorch/pytorch#195910).
 _CAUSAL_MAY_LEAK = torch.__version__ < "2.13"
 
 # FlashAttention and bf16 kernels came with the cards of this generation.
-_AMPERE, _LARGEST_FLASH_HEAD = 8, 256
-_16_BITS = (torch.bfloat16, torch.float16)
+AMPERE, LARGEST_FLASH_HEAD = 8, 256
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 @torch.compiler.assume_constant_result
@@ -54,24 +50,24 @@ def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor 
     generation = nvidia_generation(query.device)
     if bias is not None and bias.stride(-2) == 1:  # Only a CPU's kernel reads rows that overlap.
         bias = bias.contiguous()
-    if query.dtype == torch.bfloat16 and 0 < generation < _AMPERE:
+    if query.dtype == torch.bfloat16 and 0 < generation < AMPERE:
         query, key, value = query.float(), key.float(), value.float()
-    if bias is None and _CAUSAL_MAY_LEAK and query.dtype in _16_BITS and not query.is_cuda:
+    if bias is None and _CAUSAL_MAY_LEAK and query.dtype in HALF_DTYPES and not query.is_cuda:
         bias = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu(1)
     if bias is not None and generation and not is_exporting() and key.shape[2] % 128 == 64:
         # With a mask of that width, cuDNN's gradients can be NaN (pytorch/pytorch#196678).
         key, value = (nn.functional.pad(states, (0, 0, 0, 64)) for states in (key, value))
         bias = nn.functional.pad(bias, (0, 64), value=-torch.inf)
-    suits_flash = generation >= _AMPERE and has_flash_attention() and bias is None and query.dtype in _16_BITS
-    if not suits_flash or query.shape[3] > _LARGEST_FLASH_HEAD:  # No other fused kernel takes grouped keys.
+    suits_flash = generation >= AMPERE and has_flash_attention() and bias is None and query.dtype in HALF_DTYPES
+    if not suits_flash or query.shape[3] > LARGEST_FLASH_HEAD:  # No other fused kernel takes grouped keys.
         key, value = repeat_kv(key, query), repeat_kv(value, query)
     return query, key, value, bias
 
 
 def precise_scores(query: Tensor, key: Tensor, bias: Tensor, scaling: float) -> Tensor:
     """Of `[groups, seq, head_dim]`, in at least fp32. Scores of 200, as Qwen2 has, are a whole unit apart in bf16."""
-    least_generation = _AMPERE if key.dtype == torch.bfloat16 else 1
-    is_narrow = query.dtype == key.dtype and key.dtype in _16_BITS and not torch.is_grad_enabled()
+    least_generation = AMPERE if key.dtype == torch.bfloat16 else 1
+    is_narrow = query.dtype == key.dtype and key.dtype in HALF_DTYPES and not torch.is_grad_enabled()
     if is_narrow and nvidia_generation(key.device) >= least_generation:  # Elsewhere, all keys have to be copied.
         return torch.add(bias, torch.bmm(query, key.mT, out_dtype=torch.float32), alpha=scaling)
     return torch.baddbmm(bias, query.to(bias.dtype), key.to(bias.dtype).mT, alpha=scaling)
@@ -107,27 +103,6 @@ def log_denominator(scores: Tensor, weights: Tensor) -> Tensor:
     return scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
 
 
-def check_varlen(head_dim: int, device: torch.device) -> None:
-    if head_dim % 8 or head_dim > _LARGEST_FLASH_HEAD:
-        raise ValueError(f"attn_implementation='xpos_varlen' needs a head_dim of 8, 16, ... or 256; got {head_dim}.")
-    if 0 < nvidia_generation(device) < _AMPERE:
-        raise ValueError("attn_implementation='xpos_varlen' needs an Ampere GPU or a later one. Leave it out.")
-    if device.type == "cuda" and not has_flash_attention():
-        raise ValueError("attn_implementation='xpos_varlen' needs a build of torch with FlashAttention. Leave it out.")
-
-
-def varlen_kernel(query: Tensor) -> Callable[..., Tensor]:
-    check_varlen(query.shape[-1], query.device)
-    if not query.is_cuda or query.dtype not in _16_BITS:
-        raise ValueError(
-            f"attn_implementation='xpos_varlen' needs CUDA and bf16 or fp16; got {query.device.type} and {query.dtype}."
-        )
-    from torch.nn.attention.varlen import varlen_attn
-
-    options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_ASKS_ABOUT_GROUPS else {}
-    return partial(varlen_attn, **options)  # type: ignore[return-value]
-
-
 def repeat_kv(states: Tensor, query: Tensor) -> Tensor:
     groups = query.shape[1] // states.shape[1]
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
@@ -141,3 +116,15 @@ def without_autocast(states: Tensor) -> AbstractContextManager[Any]:
 def autocast_dtype(states: Tensor) -> torch.dtype | None:
     device = states.device.type
     return torch.get_autocast_dtype(device) if not states.is_meta and torch.is_autocast_enabled(device) else None
+
+
+# The output, `[batch, seq, heads, head_dim]`; and if asked for, `[batch, heads, seq, all columns so far]` of weights.
+Attended = tuple[Tensor, Tensor | None]
+
+
+def pick(states: Tensor, index: Tensor | None) -> Tensor:
+    """`states.flatten(0, 1)[index]`, in the form with the fastest backward pass."""
+    if index is None:
+        return states
+    picked = states.flatten(0, 1).index_select(0, index.flatten().to(states.device))
+    return picked.view(*index.shape, *states.shape[2:])

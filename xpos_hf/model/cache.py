@@ -7,22 +7,50 @@ import copy
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from .cache_file import FileContents, history_in, layer_in, read_file, tensors_of, write_file
 from .compat import Cache, mark_static_address
 from .configuration_xpos import XPosConfig
 from .fingerprint import Fingerprint, are_alike, fingerprint_of, first_sample_of
+from .lookback import Archive
 from .planning import Plan, is_wide
-from .positions import BlockRule, History, KeptColumns, Positions, Recording, Write
-from .saving import FileContents, read_file, write_file
+from .positions import BlockRule, History, Recording
+from .retention import RetentionState
+from .storage import AppendStorage, KeyStorage, RingStorage, Storage, gather_slots, is_writable
 
 Contents = tuple[History | None, list["Storage"]]
 
 _STATIC_SLOTS_STEP = 256
+
+
+class LayerCache(Protocol):
+    """What an attention layer needs of its storage."""
+
+    archive: Archive | None
+
+    def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
+
+
+class CacheLike(Protocol):
+    """What the decoder needs of a cache, in the order that it asks. Anything that stands in for one has these."""
+
+    def is_recording_past(self) -> bool:
+        """Whether every key is kept, so that chunks would save no memory."""
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Surrounds a call."""
+
+    def history_for(self, decoder: Any, inputs: Tensor) -> History:
+        """What the call is planned from."""
+
+    def stage(self, plan: Plan) -> Sequence[LayerCache | Storage]:
+        """What each layer fills in one pass."""
 
 
 class XPosCache(Cache):
@@ -35,12 +63,6 @@ class XPosCache(Cache):
         num_sink_tokens: How many leading tokens stay visible, such as a system prompt's. By default the config's.
     """
 
-    # Of the model that filled the cache. One from an earlier release has only a sample of its weights.
-    _fingerprint: Fingerprint | None = None
-    _weights: Tensor | None = None
-    _slots_needed: int | None = None  # By the `generate()` call under way, if that is fewer than two wide blocks.
-    _has_no_drafts = False  # Since it began to record, or was last cropped.
-
     def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
         super().__init__(layers=[])
         self._rule, self._static = BlockRule.from_config(config, num_sink_tokens), static
@@ -50,9 +72,22 @@ class XPosCache(Cache):
             raise ValueError("Full attention has no cache of fixed size. Use the default cache, or blockwise=True.")
         if static and self._settings["lookback_keys"] and not all(self._is_retention):
             raise ValueError("Look-back keeps every key, so its cache has no fixed size. Use the default cache.")
+        # Of the model that filled the cache. The first files have only a sample of its weights.
+        self._fingerprint: Fingerprint | None = None
+        self._weights: Tensor | None = None
+        self._weights_are_fixed = False
         self._generating = False
+        self._slots_needed: int | None = None  # By the `generate()` call under way, if fewer than two wide blocks.
+        self._has_no_drafts = False  # Since it began to record, or was last cropped.
         self._staged: Contents | None = None
         self.reset()
+
+    @classmethod
+    def for_fixed_weights(cls, config: XPosConfig, num_sink_tokens: int) -> "XPosCache":
+        """For a model that never changes, as in a server. It checks the weights once, and not at every step."""
+        cache = cls(config, num_sink_tokens=num_sink_tokens)
+        cache._weights_are_fixed = True
+        return cache
 
     def reset(self) -> None:
         self._recording: Recording | None = None
@@ -116,7 +151,7 @@ class XPosCache(Cache):
         must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
         if self._rule.blockwise and history.slots.width > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
-            layers = [RingStorage(_gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
+            layers = [RingStorage(gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
         self._commit(history, layers)
         self._has_no_drafts = True
 
@@ -143,17 +178,7 @@ class XPosCache(Cache):
         tensors = {} if self._weights is None else {"weights": self._weights}
         if made_by := self._fingerprint:
             tensors |= {"checksums": made_by.checksums, "sample": made_by.sample}
-        if history := self.history:
-            tensors |= {"padding": history.padding, "complete_from": history.complete_from}
-            tensors |= {"last": torch.stack(history.last), "slots": torch.stack(history.slots)}
-            tensors |= {} if history.archive is None else {"archive": history.archive}
-        for index, layer in enumerate(self.layers):
-            stored = layer
-            if history and not self._is_retention[index]:  # An empty slot still has the key that was cropped.
-                is_empty = ~history.slots.is_real[:, None, :, None]
-                stored = Storage([x.masked_fill(is_empty.to(x.device), 0) for x in layer.tensors])
-            for kind, storage in (("layers", stored), ("archives", layer.archive)):
-                tensors |= {f"{kind}.{index}.{at}": x for at, x in enumerate(storage.tensors if storage else ())}
+        tensors |= tensors_of(self.history, self.layers)
         fields = {"model": _as_json(self._settings), "sinks": self._rule.sinks, "static": self._static}
         fields |= {"made_by": [made_by.settings, made_by.dtypes]} if made_by else {}
         return tensors, fields | {"length": self.get_seq_length(), "recording": self._recording == "all"}
@@ -168,20 +193,8 @@ class XPosCache(Cache):
         if made_by := fields.get("made_by"):
             cache._fingerprint = Fingerprint(made_by[0], made_by[1], tensors["checksums"], tensors["sample"])
         if fields["length"]:
-            for index, layer in enumerate(cache.layers):
-                stored, archived = (
-                    [tensors[name] for at in range(2) if (name := f"{kind}.{index}.{at}") in tensors]
-                    for kind in ("layers", "archives")
-                )
-                cache.layers[index] = type(layer)(stored).with_archive(Archive(archived) if archived else None)
-            rows = (
-                tensors["padding"],
-                tensors["complete_from"],
-                Positions(*tensors["last"]),
-                Positions(*tensors["slots"]),
-            )
-            history = History(cache._rule, 0, None, fields["length"], *rows, tensors.get("archive"))
-            cache._commit(history, cache.layers)
+            layers = [layer_in(tensors, index, type(layer)) for index, layer in enumerate(cache.layers)]
+            cache._commit(history_in(tensors, cache._rule, fields["length"]), layers)
         return cache
 
     def check_model(self, decoder: Any, afresh: bool = True) -> None:
@@ -198,7 +211,9 @@ class XPosCache(Cache):
 
     def history_for(self, decoder: Any, inputs: Tensor) -> History:
         """What a model plans from, if the cache suits it and its input."""
-        if torch.compiler.is_compiling() or (self._generating and self.history is not None):
+        if torch.compiler.is_compiling() or (
+            (self._generating or self._weights_are_fixed) and self.history is not None
+        ):
             _check_settings(self._settings, _settings_of(decoder.config))
         else:
             self.check_model(decoder, afresh=False)
@@ -312,157 +327,6 @@ class XPosCache(Cache):
         self.history, self.layers = history, layers
 
 
-class Storage:
-    """`keys` and `values`, `[batch, kv_heads, slots, head_dim]`, or a retention `state`, `[batch, heads, d, d]`."""
-
-    supports_early_init = False
-
-    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
-        self.tensors = list(tensors)
-        self.archive: Archive | None = None
-
-    is_initialized = property(lambda self: bool(self.tensors))
-    keys = property(lambda self: self.tensors[0] if len(self.tensors) == 2 else None)
-    values = property(lambda self: self.tensors[1] if len(self.tensors) == 2 else None)
-    state = property(lambda self: self.tensors[0] if len(self.tensors) == 1 else None)
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Storage":
-        mapped = type(self)([function(tensor) for tensor in self.tensors])
-        return mapped.with_archive(self.archive and Archive([function(tensor) for tensor in self.archive.tensors]))
-
-    def with_archive(self, archive: "Archive | None") -> "Storage":
-        self.archive = archive
-        return self
-
-    def backup(self) -> "Storage":
-        """A storage that no later pass overwrites. Appending overwrites nothing, and so needs no copy."""
-        return type(self)([tensor.clone() for tensor in self.tensors]).with_archive(self.archive)
-
-    def undo(self) -> None:
-        """Restore what `update` overwrote in the storage that this one was made from."""
-
-
-class RetentionState(Storage):
-    def update(self, state: Tensor) -> None:
-        self.tensors = [state]
-
-
-class KeyStorage(Storage):
-    columns: KeptColumns | None = None  # Those that enter this layer, of the `width` in the pass; None if all.
-    width = 0
-    earlier: "AppendStorage | None" = None  # The one that this was made from, until `update`.
-
-    def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
-        if self.columns is not None:  # All layers share one history. No wanted output sees these zeros.
-            key, value = self.columns.spread(key, self.width), self.columns.spread(value, self.width)
-        visible, self.earlier = self._store([key, value]), None
-        return visible
-
-    def _store(self, new: list[Tensor]) -> list[Tensor]:
-        raise NotImplementedError
-
-
-class AppendStorage(KeyStorage):
-    """Keeps every key. Its tensors are the start of larger `buffers`, so that a step copies nothing."""
-
-    _is_backed_up = False
-
-    def __init__(self, tensors: Sequence[Tensor] = (), buffers: Sequence[Tensor] = (), likely_length: int = 0) -> None:
-        super().__init__(tensors)
-        self.buffers, self._likely_length = list(buffers or tensors), likely_length
-
-    def backup(self) -> Storage:
-        self._is_backed_up = True
-        return self
-
-    def move_to(self, copies: list[Tensor], will_be_overwritten: bool = False) -> None:
-        """Let go of tensors that a later storage has copied. Until a call's end, the cache would hold both."""
-        same_kind = self.tensors and (self.keys.dtype, self.keys.device) == (copies[0].dtype, copies[0].device)
-        if same_kind and not (will_be_overwritten and self._is_backed_up):
-            self.buffers, self.tensors = copies, [part[:, :, : self.keys.shape[2]] for part in copies]
-
-    def _store(self, new: list[Tensor]) -> list[Tensor]:
-        start = self.tensors[0].shape[2] if self.tensors else 0
-        stop = start + new[0].shape[2]
-        if not (room := self._room(stop)) or torch.is_grad_enabled():  # Autograd's saved tensors must stay as they are.
-            self.tensors = self.buffers = _concat(self.tensors, new)
-            return self.tensors
-        if not self.buffers or stop > self.buffers[0].shape[2] or not _is_writable(self.buffers[0], new[0]):
-            self.buffers = [part.new_empty(*part.shape[:2], room, part.shape[3]) for part in new]
-            for buffer, part in zip(self.buffers, self.tensors, strict=False):
-                buffer[:, :, :start] = part
-            if self.earlier:
-                self.earlier.move_to(self.buffers)
-        for buffer, part in zip(self.buffers, new, strict=True):
-            buffer[:, :, start:stop] = part
-        self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
-        return self.tensors
-
-    def _room(self, length: int) -> int:
-        """The size of any new buffers. A first call gets none, since it may be the last."""
-        limit = self._likely_length if length <= self._likely_length else 2 * length
-        return min(length + length // 32 + 64, limit) if self.tensors else 0
-
-
-class Archive(AppendStorage):
-    """The keys and values of every column, for look-back. It stands beside a layer's storage of its two blocks."""
-
-    def truncated(self, length: int | None = None, final_length: int = 0) -> "Archive":
-        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers, final_length)
-
-    def _room(self, length: int) -> int:
-        """For the whole call at once, and for the reply after it."""
-        return self._likely_length + self._likely_length // 16 + 256
-
-
-class RingStorage(KeyStorage):
-    """Keeps two blocks and the sinks. A step overwrites the oldest key, and touches no other."""
-
-    def __init__(self, tensors: Sequence[Tensor] = (), write: Write | None = None, shared: bool = False) -> None:
-        super().__init__(tensors)
-        self._write = write or Write()
-        self._shared = shared  # Whether the tensors are another kind of storage's, and so must not be overwritten.
-        self._overwritten: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def undo(self) -> None:
-        for tensor, index, old in self._overwritten:
-            tensor.scatter_(2, index, old)
-
-    def _store(self, new: list[Tensor]) -> list[Tensor]:
-        if self._write.kept is not None:
-            visible = _concat(self.tensors, new)
-            self.tensors = _gather_slots(visible, self._write.kept)
-            return visible
-        assert self._write.slot is not None
-        if self._shared or not _is_writable(self.tensors[0], new[0]):
-            self.tensors = [part.to(new[0], copy=True, memory_format=torch.contiguous_format) for part in self.tensors]
-            if self.earlier:
-                self.earlier.move_to(self.tensors, will_be_overwritten=True)
-        index = self._write.slot.to(new[0].device).view(-1, 1, 1, 1).expand_as(new[0])
-        for tensor, part in zip(self.tensors, new, strict=True):
-            self._overwritten.append((tensor, index, tensor.gather(2, index)))
-            tensor.scatter_(2, index, part)
-        return self.tensors
-
-
-def _gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
-    """Whole rows of features are copied at a time, which is several times as fast as `gather`."""
-    (batch, heads, width, features), device = tensors[0].shape, tensors[0].device
-    index = slots.to(device)[:, None] + width * torch.arange(batch * heads, device=device).view(batch, heads, 1)
-    return [part.flatten(0, 2).index_select(0, index.flatten()).view(batch, heads, -1, features) for part in tensors]
-
-
-def _is_writable(stored: Tensor, new: Tensor) -> bool:
-    """Not so if autocast or inference mode was switched since the tensor was stored, or it was loaded elsewhere."""
-    frozen = not torch.compiler.is_compiling() and stored.is_inference() and not torch.is_inference_mode_enabled()
-    return (stored.dtype, stored.device) == (new.dtype, new.device) and not frozen
-
-
-def _concat(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
-    return [torch.cat([a.to(b), b], dim=2) for a, b in zip(old, new, strict=True)] if old else new
-
-
 def _settings_of(config: XPosConfig) -> dict[str, Any]:
     sizes = {"num_hidden_layers": config.num_hidden_layers, "intermediate_size": config.intermediate_size}
     return config.attention_settings() | sizes
@@ -481,7 +345,7 @@ def _check_settings(of_cache: dict[str, Any], of_model: dict[str, Any]) -> None:
 def _copy_into(old: Any, new: Tensor) -> Tensor:
     if old is new:
         return new
-    if old is not None and old.shape == new.shape and _is_writable(old, new):
+    if old is not None and old.shape == new.shape and is_writable(old, new):
         return old.copy_(new.detach())
     new = new.detach().clone(memory_format=torch.contiguous_format)
     mark_static_address(new)

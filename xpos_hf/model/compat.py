@@ -1,7 +1,7 @@
 """What the model imports from Transformers, and the private parts of it and of torch that it relies on.
 
 Published checkpoints hold this code, and one moved import would stop them all from loading. So small helpers are
-written out here. The other private hooks are in `generation.py` and `batching.py`.
+written out here. The other private hooks are in `generation.py`.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """The hooks that tie the model to `generate()`, some of them private. The decoding loops are the stock ones."""
 
-import copy
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,9 +9,31 @@ from torch import Tensor
 from .cache import XPosCache
 from .compat import GenerationMixin, checked_cache, version_advice
 from .configuration_xpos import VERSION_ADVICE
-from .rereading import RereadCache
+from .rereading import Rereading
 
 _HOOK_HAS_MOVED = f"generate() no longer calls _prepare_cache_for_generation. {VERSION_ADVICE}"
+
+# A batch of `generate_batch` has at most so many prompts, and so many tokens in its cache.
+_REQUESTS_AT_ONCE = 16
+_TOKENS_AT_ONCE = 65_536
+
+# Any other setting may count padding as text or take only one row, so its prompts go one by one.
+_BLIND_TO_PADDING = {
+    *("max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"),
+    *("repetition_penalty", "suppress_tokens", "num_return_sequences", "num_sink_tokens", "reread_tokens", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "output_attentions", "output_hidden_states"),
+    *("transformers_version", "_from_model_config"),
+}
+_OF_THE_STOCK_MANAGER = ("progress_bar", "persistent_manager", "warmup", "record_timestamps")
+
+
+class BatchResult(NamedTuple):
+    """With the fields of Transformers' own that still mean something."""
+
+    request_id: str
+    prompt_ids: list[int]
+    generated_tokens: list[int]
+    error: None = None
 
 
 class XPosGenerationMixin(GenerationMixin):
@@ -29,51 +51,53 @@ class XPosGenerationMixin(GenerationMixin):
         self.base_model.trained_span.apply(self.config)
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         backup = checked_cache(cache).backup() if cache is not None else None
-        if budget := self._reread_budget(args[1] if len(args) > 1 else kwargs.get("generation_config"), kwargs):
-            # The hook that makes the cache is not given the prompt.
-            kwargs["reread"] = budget, args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+        ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+        generation_config = args[1] if len(args) > 1 else kwargs.get("generation_config")
+        rereading = Rereading(self, ids, generation_config, kwargs.pop("reread_tokens", None))
+        if rereading.is_on:
+            kwargs["rereading"] = rereading
         try:
             with version_advice():
                 result = super().generate(*args, **kwargs)
             cache, backup = getattr(result, "cache", cache), None
-            if budget and isinstance(result, dict):
-                found, count = getattr(cache, "passages", [[]]), len(result["sequences"])
-                result["passages"] = [list(found[row * len(found) // count]) for row in range(count)]
+            rereading.add_passages(result)
             return result
         finally:
             if cache is not None:
                 cache.end_generation(backup)
 
-    def _reread_budget(self, generation_config: Any, kwargs: dict[str, Any]) -> int:
-        settings = vars(self.generation_config) | (vars(generation_config) if generation_config else {})
-        asked = kwargs.pop("reread_tokens", None)
-        if settings.get("is_assistant"):
-            return 0
-        return self.config.reread_budget(settings.get("reread_tokens") if asked is None else asked)
-
-    def init_continuous_batching(
-        self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
-    ) -> Any:
-        """`GenerationMixin.init_continuous_batching`. Each request holds at most three blocks of pages."""
-        with version_advice():
-            from .batching import start_batching  # Late, so that the model loads even if the manager has moved.
-
-            return start_batching(self, generation_config, continuous_batching_config, workload_hints)
-
-    def before_batching(self) -> None:
-        """Called just before the batching thread starts. `xpos_hf.cpu.optimize` hands it the cores here."""
-
-    def generate_batch(self, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """`GenerationMixin.generate_batch`, which also takes `num_sink_tokens` and `reread_tokens`."""
-        for name in ("num_sink_tokens", "reread_tokens"):
-            if (value := kwargs.pop(name, None)) is not None:
-                generation_config = copy.deepcopy(generation_config or self.generation_config)
-                setattr(generation_config, name, value)
-        results = super().generate_batch(inputs, generation_config, *args, **kwargs)
-        if results and len(results) % len(inputs) == 0:  # The manager knows only the short prompts of rereading.
-            for index, result in enumerate(results.values()):
-                result.prompt_ids = list(inputs[index * len(inputs) // len(results)])
+    def generate_batch(
+        self, inputs: Any, generation_config: Any = None, continuous_batching_config: Any = None, **kwargs: Any
+    ) -> dict[str, BatchResult]:
+        """What `generate()` gives each of some lists of ids, by request id. Prompts of like length go together."""
+        kwargs = {name: value for name, value in kwargs.items() if name not in _OF_THE_STOCK_MANAGER}
+        settings = self.generation_config.to_diff_dict()
+        settings |= (generation_config.to_diff_dict() if generation_config else {}) | kwargs
+        size = getattr(continuous_batching_config, "max_requests_per_batch", None) or _REQUESTS_AT_ONCE
+        if not settings.keys() <= _BLIND_TO_PADDING:
+            size = 1
+        ends = torch.tensor([] if settings.get("eos_token_id") is None else settings["eos_token_id"])
+        prompts = [torch.as_tensor(ids, dtype=torch.long) for ids in inputs]
+        replies: dict[int, Tensor] = {}
+        for batch in _batches(prompts, size, 2 * self.config.attention_block_size):
+            ids, mask = _left_padded([prompts[index] for index in batch], self.device)
+            options = kwargs | {"attention_mask": mask, "return_dict_in_generate": False}
+            new = self.generate(ids, generation_config, **options)[:, ids.shape[1] :].cpu()
+            replies.update(zip(batch, new.chunk(len(batch)), strict=True))
+        results: dict[str, BatchResult] = {}
+        for index, prompt in enumerate(prompts):
+            for reply in replies[index]:
+                is_end = torch.isin(reply, ends)
+                tokens = reply[is_end.cumsum(0) == is_end].tolist()
+                name = f"req_{len(results)}"
+                results[name] = BatchResult(name, prompt.tolist(), tokens)
         return results
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            "xPos models do not run under Transformers' continuous batching, whose pages would lose their sinks. "
+            "Use `xpos-hf serve`, or generate_batch()."
+        )
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, length: int, **_: Any
@@ -96,15 +120,11 @@ class XPosGenerationMixin(GenerationMixin):
         sinks = None if generation_config.is_assistant else getattr(generation_config, "num_sink_tokens", None)
         sinks = model_kwargs.pop("num_sink_tokens", sinks)
         copies = max(generation_config.num_beams, generation_config.num_return_sequences)
-        budget, ids = model_kwargs.pop("reread", (0, None))
-        longest = budget and (generation_config._mask_length if mask is None else mask.count_nonzero(dim=1).max())
-        if longest > 2 * self.config.attention_block_size:
-            _check_rereading(generation_config, model_kwargs)
-            if getattr(self.prepare_inputs_for_generation, "__self__", self) is not self:  # As in prompt tuning.
-                raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
-            is_real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask[::copies] != 0
-            static, generation_config.use_cache = implementation == "static", True
-            cache = model_kwargs["cache"] = RereadCache(self.config, ids, is_real, budget, sinks, copies, static)
+        rereading = model_kwargs.get("rereading")
+        prompt_length = generation_config._mask_length
+        short = rereading and rereading.start(generation_config, model_kwargs, prompt_length, sinks, copies)
+        if short is not None:
+            cache = model_kwargs["cache"] = short
         elif cache is not None:
             if sinks is not None:
                 cache.check_sinks(self.config, sinks)
@@ -164,7 +184,8 @@ class XPosGenerationMixin(GenerationMixin):
         inputs_embeds: Tensor | None = None,
         is_first_iteration: bool | None = False,
         num_sink_tokens: int | None = None,
-        reread: Any = None,  # Named, so that generate() accepts it.
+        rereading: Rereading | None = None,
+        on_chunk: Any = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
@@ -174,10 +195,11 @@ class XPosGenerationMixin(GenerationMixin):
             kwargs["num_sink_tokens"] = num_sink_tokens
         if "prompt_length" in kwargs:  # Without a cache, the tokens that would have looked back do so again.
             kwargs["outputs_to_keep"] = input_ids.shape[1] - kwargs.pop("prompt_length") + 1
-        if isinstance(cache, RereadCache):  # The loop keeps the whole text, and the model sees only the short one.
-            attention_mask = None
-            if is_first_iteration:
-                (input_ids, attention_mask), next_sequence_length = cache.first_inputs(input_ids), None
+        if is_first_iteration and on_chunk is not None:
+            kwargs["on_chunk"] = on_chunk
+        if rereading and (short := rereading.inputs(input_ids, bool(is_first_iteration))):
+            input_ids, attention_mask = short
+            next_sequence_length = None if is_first_iteration else next_sequence_length
         elif is_first_iteration and cache is not None and cache.history is not None:
             # Assisted decoding would feed the cached tokens a second time.
             seen, given = cache.get_seq_length(), (input_ids if inputs_embeds is None else inputs_embeds).shape[1]
@@ -205,19 +227,22 @@ class XPosGenerationMixin(GenerationMixin):
         return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
 
 
-def _check_rereading(generation_config: Any, model_kwargs: dict[str, Any]) -> None:
-    reasons = {
-        "inputs_embeds": "it matches token ids",
-        "position_ids": "it gives the passages new positions",
-        "cache": "it reads each prompt afresh",
-        "output_attentions": "most of the prompt is never computed",
-        "output_hidden_states": "most of the prompt is never computed",
-        "token_healing": "that tokenizes the prompt again",
-    }
-    given = model_kwargs | {"token_healing": generation_config.token_healing or None}
-    for name, reason in reasons.items():
-        if given.get(name) is not None:
-            raise ValueError(f"Rereading takes no {name}, since {reason}. Leave it out, or pass reread_tokens=0.")
+def _batches(prompts: list[Tensor], size: int, window: int) -> Iterator[list[int]]:
+    """Their indices, from the longest on."""
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    if order and not len(prompts[order[-1]]):
+        raise ValueError("A prompt is empty.")
+    while order:
+        count = min(size, max(_TOKENS_AT_ONCE // min(len(prompts[order[0]]), window), 1))
+        yield order[:count]
+        del order[:count]
+
+
+def _left_padded(prompts: list[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each with its own first token, which a repetition penalty has already counted."""
+    columns = torch.arange(-max(map(len, prompts)), 0) + torch.tensor([[len(prompt)] for prompt in prompts])
+    ids = torch.stack([prompt.cpu()[row.clamp(min=0)] for prompt, row in zip(prompts, columns, strict=True)])
+    return ids.to(device), (columns >= 0).long().to(device)
 
 
 def _check_cache_implementation(name: str | None) -> None:

@@ -11,22 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from .attention_kernels import (
+    Attended,
     attention_scores,
     log_denominator,
+    pick,
     precise_scores,
     repeat_kv,
     reversed_causal_bias,
     sdpa,
     sdpa_in_strips,
-    varlen_kernel,
     without_autocast,
 )
 from .compat import is_exporting, symbolic_int
 from .lookback import Fetched
-from .planning import Plan, Visibility, is_free_to_read, is_wide, true_without_sync
+from .planning import Plan, Visibility, is_wide
 from .positions import Positions
 from .rotation import KEY, QUERY, CosSin, PositionEncoding, rotate, split_cos_sin
 from .sequences import Sequence, Sequences, sorted_by_position, true_indices
+from .syncing import is_free_to_read, true_without_sync
+from .varlen import Varlen
 
 # Full attention builds its masks for this many tiles at a time, and look-back holds this many scores.
 _TILES_AT_ONCE, _SCORES_AT_ONCE = 4, 2**22
@@ -47,11 +50,10 @@ _NEEDS_TWO_TILES = torch.__version__ < "2.13"
 
 Kernel = Literal["sdpa", "sdpa_in_strips", "eager", "eager_with_weights"]
 
-# The output, `[batch, seq, heads, head_dim]`; and if asked for, `[batch, heads, seq, all columns so far]` of weights.
-Attended = tuple[Tensor, Tensor | None]
 
-
-def choose_layout(plan: Plan, layer: int, encoding: PositionEncoding, implementation: str, weights: bool) -> "Layout":
+def choose_layout(
+    plan: Plan, layer: int, encoding: PositionEncoding, implementation: str, weights: bool
+) -> "Layout | Varlen":
     """The one place where a layout and its kernel are chosen. It takes at most one sync."""
     view, tokens, size, compiling = (
         plan.visibility(layer),
@@ -114,7 +116,7 @@ class Layout:
             if blocks_back is not None:
                 query_offset, key_offset = query_offset % size, key_offset % size - blocks_back * size
             distance = query_offset[:, None, :, None] - key_offset[:, None, None, :]
-            bias = (-self.encoding.alibi_slope[:, None, None] * distance).to(dtype)
+            bias = self.encoding.alibi_bias(distance).to(dtype)
         return torch.where(visible[:, None], bias, -torch.inf)
 
 
@@ -134,7 +136,7 @@ class SingleQuery(Layout):
         bias = self._bias(self.queries, self.keys, is_earlier, encoding.log_decay.dtype)
         if encoding.rotates:
             bias = bias.masked_fill(torch.stack([is_earlier, ~is_earlier], dim=1)[:, None], -torch.inf)
-        self._mask = bias.expand(-1, len(encoding.alibi_slope), -1, -1).contiguous()
+        self._mask = bias.expand(-1, encoding.num_heads, -1, -1).contiguous()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
         batch, heads, rotations, slots = self._mask.shape
@@ -162,8 +164,8 @@ class Tiles(NamedTuple):
 
     def gather(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From `[batch, heads, seq, head_dim]` to `[tiles, heads, width, head_dim]`."""
-        query = _pick(query.transpose(1, 2), self.query_index).transpose(1, 2)
-        key, value = (_pick(states.transpose(1, 2), self.key_index).transpose(1, 2) for states in (key, value))
+        query = pick(query.transpose(1, 2), self.query_index).transpose(1, 2)
+        key, value = (pick(states.transpose(1, 2), self.key_index).transpose(1, 2) for states in (key, value))
         return query, rotate(key, self.key_cos_sin), value
 
 
@@ -285,7 +287,7 @@ class Tiled(TileLayout):
         if _NEEDS_TWO_TILES and torch.compiler.is_compiling():
             self._starts = torch.cat([self._starts, self._starts[:1]])
         if rule.blockwise:
-            at_once = max(1, _SCORES_AT_ONCE // (len(encoding.alibi_slope) * rule.size * rule.max_keys))
+            at_once = max(1, _SCORES_AT_ONCE // (encoding.num_heads * rule.size * rule.max_keys))
             groups = [self._starts] if plan.looks_back is None else self._starts.split(at_once)
             key_width = _at_most(2 * rule.size, self.keys.width, rule.size)
             key_width += -(key_width + rule.sinks) % _MASK_ALIGNMENT
@@ -302,7 +304,7 @@ class Tiled(TileLayout):
             yield self._build(starts, max(int(self._keys_seen[starts[:, 0], starts[:, 1]].max()), 0) + self._width)
 
     def _merge(self, results: list[Tensor]) -> Tensor:
-        merged = _pick(super()._merge(results), self._output_index)
+        merged = pick(super()._merge(results), self._output_index)
         return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
 
     def _build(self, starts: Tensor, key_width: int) -> Tiles:
@@ -369,7 +371,7 @@ class BlockByBlock(TileLayout):
 
     def _merge(self, results: list[Tensor]) -> Tensor:
         parts = [result.transpose(1, 2) for result in results]
-        merged = _pick(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), self._output_index)
+        merged = pick(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), self._output_index)
         return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
 
     def _build(self, sequence: Sequence, query_index: Tensor) -> Tiles:
@@ -391,63 +393,6 @@ class BlockByBlock(TileLayout):
         return Tiles(queries, keys, bias, cos_sin, query_index, stored, strips)
 
 
-class Varlen(Layout):
-    """For `torch.nn.attention.varlen`, which needs no mask: all rows' real queries end to end, beside their keys.
-
-    The kernel's causal rule is aligned to a sequence's end, so it hides exactly the later keys.
-    """
-
-    def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan) -> None:
-        super().__init__(view, encoding)
-        size, sequences = self.rule.size, Sequences.of(view, joins_first_blocks=True)
-        queries, query_order, keys, key_order, block, first_sink, first_key, own_key, sinks, is_last = sequences
-        origin, is_real = block * size, queries.is_real
-        key_counts = (sinks + own_key + 1 - first_key) * is_last
-        count, query_count, key_count = plan.sync.to_host(is_last.sum(), is_real.sum(), key_counts.sum())
-
-        last = true_indices(is_last, count)
-        ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))
-        self._query_bounds, self._key_bounds = (nn.functional.pad(each, (1, 0)).int() for each in ends)
-        index = torch.arange(len(is_real), device=last.device)[:, None] * queries.width + query_order
-        self._query_index: Tensor | None = index.flatten()[true_indices(is_real, query_count)]
-
-        # For each key of each sequence: its sequence's last query, and its own place among the sorted keys.
-        numbers = torch.arange(key_count, device=last.device)
-        sequence = torch.searchsorted(self._key_bounds[1:].long(), numbers, right=True)
-        last, rank = last[sequence], numbers - self._key_bounds[sequence]
-        sinks, first_sink, first_key, origin = (each.flatten()[last] for each in (sinks, first_sink, first_key, origin))
-        row, column = last // queries.width, torch.where(rank < sinks, first_sink + rank, first_key + rank - sinks)
-        self._key_index: Tensor | None = row * keys.width + key_order[row, column]
-
-        position = self.queries.position.clamp(min=0)
-        self.query_cos_sin = encoding.cos_sin(position - (position // size).clamp(min=1) * size, QUERY)
-        position = keys.position[row, column]
-        offset = torch.where(position < origin, -size, 0)
-        self.key_cos_sin = encoding.cos_sin(view.new_keys.position % size, KEY) if plan.is_cached else None
-        self._key_cos_sin = encoding.cos_sin(offset if plan.is_cached else offset + position % size, KEY)
-
-        # Rows of training mostly are their own sequences, and then nothing is copied.
-        self._is_empty = not torch.compiler.is_compiling() and count == 0
-        if not torch.compiler.is_compiling() and query_count == is_real.numel():
-            self._query_index = None
-            self._key_index = None if key_count == query_count == keys.column.numel() else self._key_index
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
-        query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-        if self._is_empty:
-            return query * 0, None
-        queries = _pick(query, self._query_index).flatten(0, -3)
-        key, value = (_pick(states, self._key_index).flatten(0, -3) for states in (key, value))
-        bounds = (each.to(query.device) for each in (self._query_bounds, self._key_bounds))
-        longest = min(2 * self.rule.size, self.queries.width), min(self.rule.max_keys, self.keys.width)
-        key, scale = rotate(key, self._key_cos_sin), self.encoding.scaling
-        output = varlen_kernel(query)(queries, key, value, *bounds, *longest, scale=scale, window_size=(-1, 0))
-        if self._query_index is not None:
-            blank = output.new_zeros(query.shape[0] * query.shape[1], *query.shape[2:])
-            output = blank.index_copy(0, self._query_index.to(query.device), output)
-        return output.view(query.shape), None
-
-
 def _strips(queries: Positions, keys: Positions) -> tuple[tuple[slice, slice], ...]:
     """Runs of a tile's queries, each with the leading keys that it needs."""
     strips = []
@@ -463,11 +408,3 @@ def _at_most(limit: int, width: int, block_size: int) -> int:
     if not is_exporting():
         return min(limit, width)
     return symbolic_int(torch.scalar_tensor(width, dtype=torch.long).clamp(max=limit)) if is_wide(block_size) else limit
-
-
-def _pick(states: Tensor, index: Tensor | None) -> Tensor:
-    """`states.flatten(0, 1)[index]`, in the form with the fastest backward pass."""
-    if index is None:
-        return states
-    picked = states.flatten(0, 1).index_select(0, index.flatten().to(states.device))
-    return picked.view(*index.shape, *states.shape[2:])

@@ -6,13 +6,17 @@ to LM-Infinite (arXiv 2308.16137) and InfLLM (arXiv 2402.04617), with the query 
 (arXiv 2402.17463).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .planning import Plan, is_free_to_read, true_without_sync
+from .attention_kernels import without_autocast
+from .compat import slice_logits_to_keep
+from .positions import History, Positions
 from .rotation import QUERY, PositionEncoding, rotate
+from .storage import AppendStorage
+from .syncing import is_free_to_read, true_without_sync
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
 SCORES_AT_ONCE, QUERIES_AT_ONCE, KEYS_AT_ONCE = 2**21, 128, 2**16
@@ -43,16 +47,19 @@ class Fetched(NamedTuple):
 class LookBack:
     """One pass's search, which all attention layers share."""
 
-    def __init__(self, plan: Plan, encoding: PositionEncoding, count: int) -> None:
-        assert plan.looks_back is not None and plan.after.archive is not None
-        tokens, rule, self._encoding, self._count = plan.tokens, plan.before.rule, encoding, count
+    def __init__(
+        self, tokens: Positions, looks_back: Tensor, history: History, encoding: PositionEncoding, count: int
+    ) -> None:
+        """`history` already has the `tokens`. `looks_back` tells which of them search."""
+        assert history.archive is not None
+        rule, self._encoding, self._count = history.rule, encoding, count
         # The first queries have nothing to fetch. In training, leaving them out is not worth a sync.
-        may_ask = tokens.width > 1 and (is_free_to_read(plan.looks_back) or not torch.is_grad_enabled())
-        self._skipped = int(plan.looks_back.any(dim=0).int().argmax()) if may_ask else 0
+        may_ask = tokens.width > 1 and (is_free_to_read(looks_back) or not torch.is_grad_enabled())
+        self._skipped = int(looks_back.any(dim=0).int().argmax()) if may_ask else 0
         self._cos_sin = encoding.cos_sin(tokens.position.new_full((1, 1), 2 * rule.size - 1), QUERY)
-        self._key_position = plan.after.archive[:, None, None, None, :]
+        self._key_position = history.archive[:, None, None, None, :]
         # Each query's dropped keys are those from the start of its document to the start of its window.
-        bounds = tokens.document_start, rule.window_start(tokens) * plan.looks_back
+        bounds = tokens.document_start, rule.window_start(tokens) * looks_back
         self._start, self._stop = (bound[:, None, None, self._skipped :, None] for bound in bounds)
         self._search_biases: dict[tuple[int, int], Tensor | None] = {}
 
@@ -120,9 +127,20 @@ class LookBack:
         start, stop = (bound[:, :, :, rows].to(position.device) for bound in (self._start, self._stop))
         bias, size = self._encoding.log_decay.new_zeros((), device=position.device), self._encoding.block_size
         if not self._encoding.rotates:
-            slope = self._encoding.alibi_slope.to(position.device).view(kv_heads, -1, 1, 1)
-            bias = slope * (position % size - (2 * size - 1))
+            bias = self._encoding.alibi_bias(2 * size - 1 - position % size, heads=(kv_heads, -1))
         return torch.where((position >= start) & (position < stop), bias, _HIDDEN)
+
+
+def look_back(
+    search: LookBack | None, cache: Any, query: Tensor, key: Tensor, value: Tensor, dropout: float
+) -> Fetched | None:
+    """Archive a layer's new keys, and fetch the dropped ones if this pass has a search. `key` is rotated."""
+    if cache and cache.archive:
+        key, value = cache.archive.update(key, value)
+    if search is None:
+        return None
+    with without_autocast(query):
+        return search.fetch(query, key, value, dropout)
 
 
 def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
@@ -138,3 +156,24 @@ def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
     candidates = torch.cat([members, rest], dim=-1)
     top, index = scores.gather(-1, candidates).topk(count, sorted=False)
     return top, candidates.gather(-1, index)
+
+
+class Archive(AppendStorage):
+    """The keys and values of every column, for look-back. It stands beside a layer's storage of its two blocks."""
+
+    def truncated(self, length: int | None = None, final_length: int = 0) -> "Archive":
+        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers, final_length)
+
+    def _room(self, length: int) -> int:
+        """For the whole call at once, and for the reply after it."""
+        return self._likely_length + self._likely_length // 16 + 256
+
+
+def looking_back(tokens: Positions, outputs: int | Tensor, block_size: int) -> Tensor:
+    """The tokens whose outputs are used, and the block of real tokens before the first of them; if keys are dropped."""
+    is_output = torch.zeros(tokens.column.shape, dtype=torch.bool, device=tokens.column.device)
+    index = torch.arange(is_output.numel(), device=is_output.device).view(*is_output.shape, 1)
+    is_output.view(-1)[slice_logits_to_keep(index, outputs).flatten()] = True
+    is_earlier = tokens.is_real & (is_output.cumsum(1) == 0)
+    is_recent = is_earlier & (is_earlier.sum(1, keepdim=True) - is_earlier.cumsum(1) < block_size)
+    return tokens.is_real & (is_output | is_recent) & (tokens.position >= 2 * block_size)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from .attention_kernels import autocast_dtype, check_varlen, without_autocast
-from .cache import XPosCache
+from .attention_kernels import Attended, autocast_dtype
+from .cache import CacheLike, XPosCache
 from .compat import (
     ACT2FN,
     GradientCheckpointingLayer,
@@ -30,8 +30,8 @@ from .compat import (
 )
 from .configuration_xpos import AUTO_MAP, XPosConfig, check_choice
 from .generation import XPosGenerationMixin
-from .layouts import Attended, Layout, choose_layout
-from .lookback import LookBack
+from .layouts import choose_layout
+from .lookback import LookBack, look_back
 from .loss import chunked_loss
 from .planning import Plan, default_chunk_size, plan_passes
 from .positions import BlockRule, KeptColumns
@@ -39,6 +39,7 @@ from .retention import Decay, retain
 from .rotation import PositionEncoding, rotate
 from .saving import is_trainer_checkpoint
 from .trained_span import STATE_KEY, TrainedSpan
+from .varlen import check_varlen
 
 
 class XPosRMSNorm(nn.Module):
@@ -72,12 +73,9 @@ def blockwise_attention_forward(
             f"attn_implementation='xpos_blockwise' works only in xPos models, not in {type(module).__name__}. "
             "Use 'sdpa', or convert the model with `xpos-hf convert`."
         )
-    layout, cache, lookback, dropout = kwargs["layout"], kwargs["cache"], kwargs["lookback"], kwargs["dropout"]
-    key, fetched = rotate(key, layout.key_cos_sin), None
-    all_keys, all_values = cache.archive.update(key, value) if cache and cache.archive else (key, value)
-    if lookback is not None:
-        with without_autocast(query):
-            fetched = lookback.fetch(query, all_keys, all_values, dropout)
+    layout, cache, dropout = kwargs["layout"], kwargs["cache"], kwargs["dropout"]
+    key = rotate(key, layout.key_cos_sin)
+    fetched = look_back(kwargs["lookback"], cache, query, key, value, dropout)
     if cache is not None:
         key, value = cache.update(key, value)
     return layout.attend(rotate(query, layout.query_cos_sin), key, value, dropout, fetched)
@@ -225,10 +223,6 @@ class XPosModel(XPosPreTrainedModel):
         self.trained_span.apply(self.config, for_training=mode)
         return super().train(mode)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A model that was pickled without a span counts as loaded."""
-        super().__setstate__({"trained_span": TrainedSpan(is_open=False)} | state)
-
     @model_forward
     def forward(
         self,
@@ -248,6 +242,7 @@ class XPosModel(XPosPreTrainedModel):
                 count each row's real tokens, going on from the cache.
             cache: An `XPosCache`.
             num_sink_tokens: Takes the place of the config's number, in a call without a cache.
+            on_chunk: Called with the length of each chunk that has gone through the layers, to show progress.
         """
         config, sinks = self.config, kwargs.get("num_sink_tokens")
         inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, vars(config) | kwargs)
@@ -288,6 +283,8 @@ class XPosModel(XPosPreTrainedModel):
                 else:
                     hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
                 states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)
+                if on_chunk := kwargs.get("on_chunk"):
+                    on_chunk(plan.tokens.width)
 
         last = self.norm(states[-1])
         if is_learning:
@@ -312,14 +309,16 @@ class XPosModel(XPosPreTrainedModel):
         yield self.norm(states[-1][:, -1])
 
     def _run_layers(
-        self, hidden_states: Tensor, plan: Plan, cache: XPosCache | None, attentions: bool, selected: list[int]
+        self, hidden_states: Tensor, plan: Plan, cache: CacheLike | None, attentions: bool, selected: list[int]
     ) -> tuple[list[Any], list[Tensor | None]]:
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
         config, retention, encoding = self.config, self.config.retention_layers or (), self._encoding_for(hidden_states)
         storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan)
         decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
-        lookback = None if plan.looks_back is None else LookBack(plan, encoding, config.lookback_keys)
-        layout: Layout | None = None
+        lookback = None
+        if plan.looks_back is not None:
+            lookback = LookBack(plan.tokens, plan.looks_back, plan.after, encoding, config.lookback_keys)
+        layout = None
         states: list[Tensor | None] = []
         weights: list[Tensor | None] = []
         for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .compat import slice_logits_to_keep, symbolic_int
 from .configuration_xpos import XPosConfig
+from .lookback import looking_back
 from .positions import BlockRule, History, KeptColumns, Positions, Write, locate
+from .syncing import Sync, true_without_sync
 
 # A long prompt goes through the layers in chunks of about so many tokens, which bounds its memory.
 CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 2048, "accelerator": 8192}
@@ -21,44 +22,6 @@ CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 2048, "accelerator"
 # Wider blocks take no whole mask, and a chunk is only a part of one.
 WIDEST_MASKED_BLOCK = 1024
 WIDE_CHUNK_TOKENS = {"look-back": 256, "cpu": 512, "accelerator": 4096}
-
-# Where the host gets a tensor's value without waiting.
-SYNC_FREE_DEVICES = ("cpu",)
-
-
-class Sync:
-    """Each sync makes the host wait for an accelerator, so a call's input checks ride along with the first."""
-
-    def __init__(self) -> None:
-        self._checks: list[tuple[Tensor, str]] = []
-
-    def refuse(self, is_wrong: Tensor, message: str) -> None:
-        """Raise a `ValueError` if `is_wrong`: now, or at the next sync. A compiled graph checks nothing."""
-        if not torch.compiler.is_compiling():
-            self._checks.append((is_wrong, message))
-            if is_free_to_read(is_wrong):
-                self.to_host()
-
-    def to_host(self, *values: Tensor) -> list[int]:
-        """In a compiled graph they are symbols, which can be sizes but decide nothing."""
-        if torch.compiler.is_compiling():
-            return [symbolic_int(value) for value in values]
-        checks, self._checks = self._checks, []
-        asked = [*values, *(is_wrong for is_wrong, _ in checks)]
-        answers = torch.stack([value.long().to(asked[0].device) for value in asked]).tolist() if asked else []
-        for is_wrong, (_, message) in zip(answers[len(values) :], checks, strict=True):
-            if is_wrong:
-                raise ValueError(message)
-        return answers[: len(values)]
-
-
-def true_without_sync(condition: Tensor) -> bool:
-    """For a shortcut: the condition's value, but False on an accelerator and in a compiled graph."""
-    return not torch.compiler.is_compiling() and is_free_to_read(condition) and bool(condition)
-
-
-def is_free_to_read(tensor: Tensor) -> bool:
-    return tensor.device.type in SYNC_FREE_DEVICES
 
 
 class Visibility(NamedTuple):
@@ -142,7 +105,7 @@ def plan_passes(
     may_skip = rule.blockwise and not retention_layers and history.recording != "all"
     looks_back = columns = None
     if config.lookback_keys and has_attention:
-        history, looks_back = history.archiving(tokens), _looks_back(tokens, outputs, rule.size)
+        history, looks_back = history.archiving(tokens), looking_back(tokens, outputs, rule.size)
         looks_back = None if starts_at_0 and width <= 2 * rule.size else looks_back
     elif may_skip and wanted and width - wanted >= rule.max_keys:
         history = history.dropping_keys_before(tokens.slice(width - wanted, width - wanted + 1))
@@ -221,16 +184,6 @@ def _within(columns: list[KeptColumns], start: int, stop: int, width: int) -> li
         for kept, first in zip(columns, firsts, strict=True)
     ]
     return [KeptColumns(first, last) for first, last in zip(firsts, lasts, strict=True)]
-
-
-def _looks_back(tokens: Positions, outputs: int | Tensor, block_size: int) -> Tensor:
-    """The tokens whose outputs are used, and the block of real tokens before the first of them; if keys are dropped."""
-    is_output = torch.zeros(tokens.column.shape, dtype=torch.bool, device=tokens.column.device)
-    index = torch.arange(is_output.numel(), device=is_output.device).view(*is_output.shape, 1)
-    is_output.view(-1)[slice_logits_to_keep(index, outputs).flatten()] = True
-    is_earlier = tokens.is_real & (is_output.cumsum(1) == 0)
-    is_recent = is_earlier & (is_earlier.sum(1, keepdim=True) - is_earlier.cumsum(1) < block_size)
-    return tokens.is_real & (is_output | is_recent) & (tokens.position >= 2 * block_size)
 
 
 def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: History, sync: Sync) -> Tensor | None:

@@ -187,6 +187,12 @@ class History(NamedTuple):
         start = Positions.before_start(batch_size, device)
         return cls(rule, 0, None, 0, start.document_start, start.document_start, start, start.slice(0, 0))
 
+    @classmethod
+    def of_visible_keys(cls, rule: BlockRule, length: int, last: Positions, slots: Positions) -> "History":
+        """For a stand-in that brings just the keys that each row sees. A plan then only appends the new ones."""
+        zeros = torch.zeros_like(last.position)
+        return cls(rule, 0, "all", length, zeros, zeros, last, slots)
+
     @property
     def capacity(self) -> int:
         return self.static_slots or self.rule.max_keys

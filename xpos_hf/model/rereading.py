@@ -1,188 +1,82 @@
-"""Rereading: the far passages that match a long prompt's question are read again beside it, as a short prompt.
+"""Rereading's part of `generate()`: the loop keeps the whole text, and the model is given a short prompt in its place.
 
-This is In-Context RALM (Ram et al., 2023, arXiv 2302.00083), with the prompt as the corpus and BM25 over token ids as
-the retriever. docs/rereading.md has the measurements behind the constants.
+`rereading_passages.py` makes that prompt.
 """
 
-import math
-from collections.abc import Callable, Iterable
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .cache import Contents, XPosCache
+from .cache_file import FileContents
 from .configuration_xpos import XPosConfig
-from .outline import Outline, Part, length_of, outline_of
-from .positions import BlockRule, History
-from .questions import PromptFormat, Ranking, Span, in_turns
-from .saving import FileContents
+from .positions import History
+from .rereading_passages import shorten
 
-# The weight of one of a text's last tokens halves with each so many that follow.
-HALF_LIFE = 10
-
-# A window of two strides is scored. Its passage has so many more strides before it, and after it for a text's end or
-# for a question.
-STRIDE, BEFORE, AFTER, AFTER_AN_ANSWER = 16, 1, 4, 2
-
-# A window counts if it has this share of the best score. A small model confuses passages that are much alike.
-THRESHOLD = 0.8
-
-# The same for a question, which matches more loosely than a text's end does.
-QUESTION_THRESHOLD = 0.5
-
-# What a question's pair of tokens counts beside a single one. Many are rare only by chance, such as "is the".
-PAIR_WEIGHT = 0.5
-
-_BM25_K1 = 1.2
+_REFUSED = {
+    "inputs_embeds": "it matches token ids",
+    "position_ids": "it gives the passages new positions",
+    "cache": "it reads each prompt afresh",
+    "output_attentions": "most of the prompt is never computed",
+    "output_hidden_states": "most of the prompt is never computed",
+    "token_healing": "that tokenizes the prompt again",
+}
 
 
-class ShortPrompt(NamedTuple):
-    """What the model reads in place of a prompt."""
+class Rereading:
+    """That of one `generate()` call. It does nothing unless it is on, and the prompt is longer than two blocks."""
 
-    ids: Tensor  # The opening, the passages with the best last, and the recent text.
-    columns: Tensor  # Where each stood in the prompt; -1 if it was added.
-    pinned: int  # How many of them are sinks: all but the recent text, up to a block.
-    passages: list[Span]  # Best first.
+    def __init__(self, model: Any, ids: Tensor | None, generation_config: Any, asked: int | None) -> None:
+        settings = vars(model.generation_config) | (vars(generation_config) if generation_config else {})
+        if settings.get("is_assistant"):
+            asked = 0
+        self._budget = model.config.reread_budget(settings.get("reread_tokens") if asked is None else asked)
+        self._model = model
+        self._ids = ids
+        self._cache: RereadCache | None = None
 
+    def __deepcopy__(self, _: Any) -> None:
+        """An assistant is given a copy of the call's arguments, and does not reread."""
+        return None
 
-def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = None) -> ShortPrompt:
-    """Of one row without padding, on the CPU. A prompt within two blocks is left as it is."""
-    size, sinks = config.attention_block_size, config.num_sink_tokens if sinks is None else sinks
-    BlockRule.from_config(config, sinks)
-    if not budget or len(ids) <= 2 * size:
-        return ShortPrompt(ids, torch.arange(len(ids)), sinks, [])
-    if sinks == size:
-        raise ValueError(f"Rereading pins its passages beside the sinks, but the {sinks} sinks fill a whole block.")
-    known = PromptFormat.parse(config.prompt_format) if config.prompt_format else None
-    outline = outline_of(ids, known, size, sinks)
-    # After a system prompt that nearly fills a block, the passages are read, but not all pinned.
-    limit = 2 * size - length_of(outline.recent) if outline.is_chat else size
-    passages = find_passages(ids, outline, min(budget, limit - length_of(outline.opening)), known)
+    @property
+    def is_on(self) -> bool:
+        return self._budget > 0
 
-    pinned, recent = _worded(outline, passages, known)
-    if length_of(pinned) > limit or length_of(pinned + recent) > 2 * size:  # Small blocks have no room for words.
-        pinned, recent = _worded(outline, passages, None)
-    parts = [*pinned, *recent]
-    short = torch.cat([x if isinstance(x, Tensor) else ids[slice(*x)] for x in parts])
-    columns = torch.cat([torch.full_like(x, -1) if isinstance(x, Tensor) else torch.arange(*x) for x in parts])
-    return ShortPrompt(short, columns, min(length_of(pinned), size), passages)
+    def start(
+        self, generation_config: Any, model_kwargs: dict[str, Any], length: int, sinks: int | None, copies: int
+    ) -> XPosCache | None:
+        """The call's cache, if it rereads. `length` is that of the prompt, with any padding."""
+        model = self._model
+        mask = model_kwargs.get("attention_mask")
+        longest = length if mask is None else mask.count_nonzero(dim=1).max()
+        if longest <= 2 * model.config.attention_block_size:
+            return None
+        given = model_kwargs | {"token_healing": generation_config.token_healing or None}
+        for name, reason in _REFUSED.items():
+            if given.get(name) is not None:
+                raise ValueError(f"Rereading takes no {name}, since {reason}. Leave it out, or pass reread_tokens=0.")
+        if getattr(model.prepare_inputs_for_generation, "__self__", model) is not model:  # As in prompt tuning.
+            raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
+        assert self._ids is not None
+        is_real = torch.ones_like(self._ids, dtype=torch.bool) if mask is None else mask[::copies] != 0
+        static = generation_config.cache_implementation == "static"
+        generation_config.use_cache = True
+        self._cache = RereadCache(model.config, self._ids, is_real, self._budget, sinks, copies, static)
+        return self._cache
 
+    def inputs(self, ids: Tensor, is_first: bool) -> tuple[Tensor, Tensor | None] | None:
+        """What the model is given in place of the loop's ids and mask, if the call rereads."""
+        if self._cache is None:
+            return None
+        return self._cache.first_inputs(ids) if is_first else (ids, None)
 
-def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) -> tuple[list[Part], list[Part]]:
-    """The pinned parts and the recent ones. An empty line parts them, and in a chat the passages are quotations."""
-    if known is None:
-        return [*outline.opening, *reversed(passages)], [*outline.recent]
-
-    def apart(spans: list[Span]) -> list[Part]:
-        parts: list[Part] = [spans[0]]
-        for before, span in pairwise(spans):
-            parts += [span] if before[1] == span[0] else [known.gap, span]
-        return parts
-
-    if not outline.is_chat or not passages:
-        return [*apart([*outline.opening, *reversed(passages)]), known.gap], apart(outline.recent)
-    quotations = [part for span in reversed(passages) for part in (known.quote, span, known.quote, known.gap)]
-    return [*apart(outline.opening), known.gap, known.introduction, *quotations], apart(outline.recent)
-
-
-def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
-    """Those of the far text that match best, best first, with at most `budget` tokens in all."""
-    start, stop = outline.opening[0][1], outline.far_end
-    if not budget or stop <= start:
-        return []
-    stride, far = min(max(budget // (BEFORE + 2 + AFTER), 1), STRIDE), ids.clone()
-    for span in (*outline.opening, *outline.recent):  # A question would find itself.
-        far[slice(*span)] = -1
-    texts = terms_of(far[start:stop])
-
-    def passage(window: int, after: int) -> Span:
-        first = start + max(window - BEFORE, 0) * stride
-        return first, min(start + (window + 2 + after) * stride, first + budget, stop)
-
-    def in_sentences(span: Span) -> Span:
-        """Each end moves to a sentence's border, if one is within a stride."""
-        assert known is not None
-        first, last = (known.nearest_border(ids, at, max(at - stride, start), min(at + stride, stop)) for at in span)
-        return (first, last) if 0 < last - first <= budget else span
-
-    def ranking(line: Span) -> Ranking:
-        windows, strength = ranking_of(line_scores(texts, ids[slice(*line)], stride), line[1] - line[0])
-        return Ranking([in_sentences(passage(window, AFTER_AN_ANSWER)) for window in windows], strength)
-
-    rankings = list(map(ranking, outline.questions))
-    if outline.ending is not None:
-        windows = best_windows(ending_scores(texts, outline.ending, stride), THRESHOLD)
-        rankings.append(Ranking([passage(window, AFTER) for window in windows]))
-    candidates = in_turns(rankings, list(map(ranking, outline.other_lines)))
-    return merged(candidates, lambda span: span[1] - span[0], budget)
-
-
-def ending_scores(texts: tuple[Tensor, Tensor], ending: Tensor, stride: int) -> Tensor:
-    """Of the window that begins at each stride. `texts` are the terms of the far text."""
-    scores = torch.zeros(-(-len(texts[0]) // stride), dtype=torch.float64)
-    for text, query in zip(texts, terms_of(ending), strict=True):
-        terms, inverse = query.unique(return_inverse=True)
-        recency = 0.5 ** (torch.arange(len(query), dtype=torch.float64).flip(0) / HALF_LIFE)
-        weights = scores.new_zeros(len(terms)).scatter_reduce(0, inverse, recency, "amax")
-        scores += _window_scores(text, terms, weights, stride, len(scores))
-    return scores
-
-
-def line_scores(texts: tuple[Tensor, Tensor], line: Tensor, stride: int) -> Tensor:
-    """The same for a question, whose words lie further apart and in another order in the text."""
-    scores = torch.zeros(-(-len(texts[0]) // stride), dtype=torch.float64)
-    for text, query, weight in zip(texts, terms_of(line), (1, PAIR_WEIGHT), strict=True):
-        terms = query.unique()
-        for margin in (0, 1):
-            scores += _window_scores(text, terms, scores.new_full(terms.shape, weight), stride, len(scores), margin)
-    return scores
-
-
-def _window_scores(text: Tensor, terms: Tensor, weights: Tensor, stride: int, count: int, margin: int = 0) -> Tensor:
-    """A window has two strides, and `margin` more on each side."""
-    hits = torch.isin(text, terms).nonzero()
-    window = hits // stride + torch.arange(-1 - margin, 1 + margin)
-    exists = (window >= 0) & (window < count)
-    return bm25(torch.searchsorted(terms, text[hits]).expand_as(window)[exists], window[exists], weights, count)
-
-
-def terms_of(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """A number for each token, and one for each pair of neighbours."""
-    return ids, (ids[:-1] + 1) * 2**31 + ids[1:]
-
-
-def bm25(term: Tensor, window: Tensor, weights: Tensor, count: int) -> Tensor:
-    """The scores of `count` windows of about equal length, from each hit's `window` and its index in `weights`."""
-    pairs, frequency = (term * count + window).unique(return_counts=True)
-    term, window = pairs // count, pairs % count
-    rarity = ((count + 1) / (term.bincount(minlength=len(weights)).double() + 0.5)).log()
-    return weights.new_zeros(count).index_add(0, window, (weights * rarity)[term] * frequency / (frequency + _BM25_K1))
-
-
-def ranking_of(scores: Tensor, line_tokens: int) -> Ranking:
-    """A longer line matches more by chance."""
-    return Ranking(best_windows(scores, QUESTION_THRESHOLD), float(scores.max()) / math.sqrt(max(line_tokens, 1)))
-
-
-def best_windows(scores: Tensor, threshold: float, limit: int = 64) -> list[int]:
-    """Best first. Of equals the later comes first, since it may correct the earlier."""
-    good = ((scores > 0) & (scores >= threshold * scores.max())).nonzero()[:, 0].flip(0)
-    return good[scores[good].argsort(descending=True, stable=True)[:limit]].tolist()
-
-
-def merged(candidates: Iterable[Span], size_of: Callable[[Span], int], budget: int) -> list[Span]:
-    """Take each span that still fits. Those that touch become one, with the rank of the best."""
-    spans: list[Span] = []
-    for start, stop in candidates:
-        touching = [span for span in spans if span[0] <= stop and start <= span[1]]
-        joined = min([start, *(span[0] for span in touching)]), max([stop, *(span[1] for span in touching)])
-        trial = [span for span in spans if span not in touching]
-        trial.insert(spans.index(touching[0]) if touching else len(spans), joined)
-        if sum(map(size_of, trial)) <= budget:
-            spans = trial
-    return spans
+    def add_passages(self, result: Any) -> None:
+        if self.is_on and isinstance(result, dict):
+            found = [[]] if self._cache is None else self._cache.passages
+            count = len(result["sequences"])
+            result["passages"] = [list(found[row * len(found) // count]) for row in range(count)]
 
 
 class RereadCache(XPosCache):

@@ -14,6 +14,7 @@ from .attention_kernels import repeat_kv, without_autocast
 from .compat import is_exporting
 from .positions import Positions
 from .rotation import PositionEncoding, rotate, split_cos_sin
+from .storage import Storage
 
 CHUNK_SIZE = 64
 
@@ -120,3 +121,8 @@ def retain_chunkwise(query: Tensor, key: Tensor, value: Tensor, state: Tensor, d
     from_chunk = (query @ key.mT * decay.within.to(device)) @ value
     output = torch.addcmul(from_chunk, query @ torch.stack(before, dim=2), decay.read.to(device))
     return output.flatten(2, 3)[:, :, :length], state
+
+
+class RetentionState(Storage):
+    def update(self, state: Tensor) -> None:
+        self.tensors = [state]

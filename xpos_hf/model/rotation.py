@@ -97,6 +97,14 @@ class PositionEncoding(NamedTuple):
     def scaling(self) -> float:
         return self.rope_scaling if self.rotates else self.head_dim**-0.5
 
+    @property
+    def num_heads(self) -> int:
+        return len(self.alibi_slope)
+
+    def alibi_bias(self, offset: Tensor, heads: tuple[int, ...] = (-1,)) -> Tensor:
+        """`[..., *heads, queries, keys]`, from how far each key stands before each query."""
+        return -self.alibi_slope.to(offset.device).view(*heads, 1, 1) * offset
+
     def cos_sin(self, block_offset: Tensor, role: int) -> CosSin:
         """For a QUERY or a KEY at -B .. 2B-1 from the start of a block."""
         if not self.rotates:

@@ -9,14 +9,14 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+from ..text.detokenizer import characters_in
+from .deltas import Delta
 from .limits import MAX_ECHOED_CHARACTERS
-from .prompts import Checkpoint
 from .refusals import Refusal
-from .replies import Delta
+from .request_prompts import Checkpoint
 from .requests import ChatRequest, CompletionRequest, Object
 from .sampling import Scored
 from .service import Answer, Service
-from .spelling import characters_in
 
 
 def as_json(value: Any) -> str:
@@ -68,7 +68,7 @@ class _Choices:
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
-class Chat(_Choices):
+class ChatCompletion(_Choices):
     kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: bytes, checkpoint: Checkpoint) -> None:
@@ -107,8 +107,8 @@ class Chat(_Choices):
         return fields | {"message" if is_whole else "delta": message}
 
     def _entry(self, token: int, logprob: float | None) -> Object:
-        spelling = self.service.spelling
-        return {"token": spelling.text_of(token), "logprob": logprob, "bytes": list(spelling.bytes_of(token))}
+        detokenizer = self.service.detokenizer
+        return {"token": detokenizer.text_of(token), "logprob": logprob, "bytes": list(detokenizer.bytes_of(token))}
 
 
 class Completion(_Choices):
@@ -152,33 +152,33 @@ class Completion(_Choices):
     def _texts_of(self, prompts: list[Any]) -> list[str]:
         """Ids can spell far more text than a request holds."""
         lengths = (
-            len(x) if isinstance(x, str) else sum(map(len, map(self.service.spelling.bytes_of, x))) for x in prompts
+            len(x) if isinstance(x, str) else sum(map(len, map(self.service.detokenizer.bytes_of, x))) for x in prompts
         )
         if sum(lengths) * (self.request.n if self.request.echo else 1) > MAX_ECHOED_CHARACTERS:
             raise Refusal(f"With echo or logprobs, the prompts may spell {MAX_ECHOED_CHARACTERS:,} characters.", "echo")
         return [x if isinstance(x, str) else self.service.tokenizer.decode(x) for x in prompts]
 
     def _logprobs(self, delta: Delta, prompt: str) -> Object:
-        spelling, offsets = self.service.spelling, self._offsets_in(prompt, delta.prompt)
+        detokenizer, offsets = self.service.detokenizer, self._offsets_in(prompt, delta.prompt)
         for scored in delta.tokens:
             offsets.append(self._offsets[delta.choice])
-            self._offsets[delta.choice] += characters_in(spelling.bytes_of(scored.token))
+            self._offsets[delta.choice] += characters_in(detokenizer.bytes_of(scored.token))
         tokens = delta.prompt + delta.tokens
         top = [None if x.logprob is None else self._by_spelling([*x.top, (x.token, x.logprob)]) for x in tokens]
-        names, values = [spelling.text_of(x.token) for x in tokens], [x.logprob for x in tokens]
+        names, values = [detokenizer.text_of(x.token) for x in tokens], [x.logprob for x in tokens]
         return {"tokens": names, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets}
 
     def _by_spelling(self, scores: list[tuple[int, float]]) -> dict[str, float]:
         """Of tokens that are spelled alike, such as a letter and its byte, the likeliest counts."""
         spelled: dict[str, float] = {}
         for token, logprob in sorted(scores, key=lambda score: -score[1]):
-            spelled.setdefault(self.service.spelling.text_of(token), logprob)
+            spelled.setdefault(self.service.detokenizer.text_of(token), logprob)
         return spelled
 
     def _offsets_in(self, text: str, tokens: list[Scored]) -> list[int]:
         """A tokenizer may have added BOS or a space, which the text lacks."""
         data, at, offsets = text.encode() if tokens else b"", 0, [0]
-        for piece in (self.service.spelling.bytes_of(scored.token) for scored in tokens):
+        for piece in (self.service.detokenizer.bytes_of(scored.token) for scored in tokens):
             piece = next((form for form in (piece, piece.lstrip()) if data.startswith(form, at)), b"")
             at += len(piece)
             offsets.append(offsets[-1] + characters_in(piece))

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from ..errors import first_line
-from ..model.batching import refusal
 from ..model.cache import XPosCache
+from .cache_rows import CacheRows, can_batch
 from .jobs import Job
 from .prefixes import Prefixes
-from .rows import CacheRows
 from .sampling import Scored, score
 from .scheduler import SLOT_TOKENS, Scheduler
 
@@ -44,7 +43,7 @@ class Engine:
         self._window = 2 * size
         self._reuses = cache_bytes > 0 and is_divisible
         self._prefixes = Prefixes(cache_bytes)
-        self._scheduler = Scheduler(1 if refusal(config) else max_num_seqs, self._window, may_preempt=is_divisible)
+        self._scheduler = Scheduler(max_num_seqs if can_batch(config) else 1, self._window, may_preempt=is_divisible)
         self._submitted: SimpleQueue[Job | None] = SimpleQueue()
         self._prefill_turns: list[Hashable] = []  # The clients whose prompts are under way, from the next on.
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
@@ -92,10 +91,9 @@ class Engine:
         is_scored = job.scores_prompt and not job.generated
         cache = None if is_scored else self._prefixes.take((job.scope, job.sinks), text)
         if cache is None:
-            cache = XPosCache(self._model.config, num_sink_tokens=job.sinks)
+            cache = XPosCache.for_fixed_weights(self._model.config, job.sinks)
         if not job.generated:
             job.cached_tokens = cache.get_seq_length()
-        cache.begin_generation(is_assistant=False)  # It then checks the weights once, and not at every step.
         chunks = self._scored_chunks(job, cache) if is_scored else self._chunks(job, text, cache)
         for logits in chunks:
             if logits is None:

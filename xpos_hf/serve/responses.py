@@ -6,10 +6,10 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from itertools import count
 
-from ..data.messages import Message
-from .prompts import Checkpoint
+from ..text.messages import Message
+from .deltas import Call
 from .refusals import Refusal
-from .replies import Call
+from .request_prompts import Checkpoint
 from .requests import Object, ResponseRequest
 from .service import Service
 
@@ -18,7 +18,7 @@ _TEXT_ITEMS = {"reasoning": ("rs", "reasoning_text"), "message": ("msg", "output
 
 
 class Response:
-    """As `Chat`. The whole is what the last of the events holds."""
+    """As `ChatCompletion`. The whole is what the last of the events holds."""
 
     def __init__(self, service: Service, body: bytes, checkpoint: Checkpoint) -> None:
         self.request = request = ResponseRequest.parse(body)

@@ -45,7 +45,11 @@ def routes(service: Service) -> Router:
     async def unknown(request: Request) -> Response:
         raise Refusal(f"This server has no {request.method} {request.url.path[:200]}.", status=404)
 
-    kinds = {"chat/completions": choices.Chat, "completions": choices.Completion, "responses": responses.Response}
+    kinds = {
+        "chat/completions": choices.ChatCompletion,
+        "completions": choices.Completion,
+        "responses": responses.Response,
+    }
     return Router(
         [
             *(Route(f"/v1/{path}", partial(generate, kind), methods=["POST"]) for path, kind in kinds.items()),

@@ -12,12 +12,12 @@ from ..chat.embeddings import embedder_for
 from ..chat.prompts import reread_budget
 from ..cpu.threads import release_cpu_threads
 from ..errors import InputError, first_line
-from ..model.batching import refusal
 from ..support.loading import load_config, load_for_inference, load_tokenizer, override
 from ..support.signals import handling, stop
+from .cache_rows import can_batch
 from .engine import Engine
 from .limits import MAX_REQUEST_BYTES
-from .prompts import Prompts
+from .request_prompts import RequestPrompts
 from .service import Service
 
 try:
@@ -80,11 +80,11 @@ def serve(
         sys.setswitchinterval(0.0002)
         gc.freeze()  # A collection stops all threads, and would go through all of torch's objects each time.
         api_key = key_for(listener.getsockname()[0], api_key)
-        if refusal(config):
+        if not can_batch(config):
             logger.info("This model cannot be batched, so requests are answered one by one.")
         if (model.generation_config.num_beams or 1) > 1:
             logger.warning("Left out the model's num_beams: the server does not search.")
-        prompts = Prompts(model.config, tokenizer, max_tokens, users, embedder)
+        prompts = RequestPrompts(model.config, tokenizer, max_tokens, users, embedder)
         with Engine(model, users, cache_mib << 20) as engine:
             server = Server(Service(name, model, tokenizer, prompts, engine, max_tokens), max_tokens, api_key, host)
             address = f"[{host}]" if ":" in host else host

@@ -10,16 +10,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..cpu.threads import release_cpu_threads
-from ..data.tokenizing import special_tokens
+from ..text.detokenizer import Detokenizer
+from ..text.tokenizing import special_tokens
+from .deltas import Delta, Reply, Style
 from .engine import Engine
 from .jobs import Event, Job
 from .limits import LONG_REQUEST_BYTES, check_work
-from .prompts import Checkpoint, Prompt, Prompts
 from .refusals import Refusal
-from .replies import Delta, Reply, Style
+from .request_prompts import Checkpoint, Prompt, RequestPrompts
 from .requests import ChoicesRequest, Generation, Request, ToolsRequest
 from .sampling import Penalties, Sampler, resolve
-from .spelling import Spelling
 
 Result = TypeVar("Result")
 
@@ -78,10 +78,10 @@ class Answer:
 
 class Service:
     def __init__(
-        self, name: str, model: Any, tokenizer: Any, prompts: Prompts, engine: Engine, max_tokens: int
+        self, name: str, model: Any, tokenizer: Any, prompts: RequestPrompts, engine: Engine, max_tokens: int
     ) -> None:
         self.name, self.tokenizer, self.prompts, self.engine = name, tokenizer, prompts, engine
-        self.spelling, self._model, self._max_tokens = Spelling(tokenizer), model, max_tokens
+        self.detokenizer, self._model, self._max_tokens = Detokenizer(tokenizer), model, max_tokens
         self._threads = {False: ThreadPoolExecutor(_THREADS_FOR_SHORT), True: ThreadPoolExecutor(_THREADS_FOR_LONG)}
 
     async def in_thread(self, work: Callable[[bytes, Checkpoint], Result], body: bytes, exits: ExitStack) -> Result:

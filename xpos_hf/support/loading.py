@@ -3,6 +3,8 @@
 import copy
 import difflib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -150,3 +152,14 @@ def _load(auto_class: Any, kind: str, name: StrPath, **kwargs: Any) -> Any:
             hint = f" If it is private, run `hf auth login`. The Hub's client says: {first_line(error)}"
             raise InputError(problem + (nearest_path(path) or hint)) from error
         raise InputError(f"Cannot load a {kind} from {name}: {first_line(error)}") from error
+
+
+@contextmanager
+def inference(model: Any) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)

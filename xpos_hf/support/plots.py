@@ -21,7 +21,7 @@ _SMALLEST_SPAN = 0.25
 _STYLE: Any = {"font.size": 11, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
-class Line(NamedTuple):
+class Curve(NamedTuple):
     label: str
     x: Sequence[float]
     y: Sequence[float]
@@ -71,7 +71,7 @@ def plot_grids(
 
 def plot_lines(
     path: Path,
-    lines: Sequence[Line],
+    lines: Sequence[Curve],
     *,
     title: str,
     x_label: str,
@@ -122,7 +122,7 @@ def plot_lines(
         figure.savefig(path)
 
 
-def _draw(axes: Any, line: Line, index: int, count: int) -> Any:
+def _draw(axes: Any, line: Curve, index: int, count: int) -> Any:
     """Each curve is thinner than those under it and has its own hollow marker, so that none hides another."""
     colour = _COLOURS[(index if line.colour is None else line.colour) % len(_COLOURS)]
     below = (count - 1 - index) / (count - 1) if count > 1 else 0.3
@@ -146,7 +146,7 @@ def plot_training(history: Sequence[Mapping[str, float]], path: Path, sources: M
     for key, label in ({"loss": "training"} | curves).items():
         points = [(x["step"], x[key], x.get(f"{key}_error")) for x in history if key in x]
         if points:
-            lines.append(Line(label, *zip(*points, strict=True)))  # type: ignore[arg-type]
+            lines.append(Curve(label, *zip(*points, strict=True)))  # type: ignore[arg-type]
     last = next((entry for entry in reversed(history) if "eval_rows" in entry), None)
     note = f"Validation: ± one standard error over {last['eval_rows']:,} rows" if last else ""
     plot_lines(path, lines, title="Loss", x_label="Step", y_label="Nats per token", note=note)

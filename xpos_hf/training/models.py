@@ -10,14 +10,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from ..data.caching import checksum_of
-from ..data.templates import ChatTemplate
 from ..errors import InputError
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 from ..model.trained_span import fit_to_rows
 from ..support.loading import load_config, load_model, override
 from ..support.model_files import refuse_adapter, weight_files
-from .recipe import Recipe
+from ..text.templates import ChatTemplate
+from .recipe.schema import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +29,8 @@ _SHAPE_FIELDS = (
 )
 
 
-def model_config(recipe: Recipe, output: Path, follows_rows: bool = True) -> Any:
-    """Before the tokenizer has a say. It refuses a recipe that describes no model that could be trained.
-
-    Without `follows_rows`, as in runs up to format 3, the blocks are those that the model or its checkpoint began with.
-    """
+def model_config(recipe: Recipe, output: Path) -> Any:
+    """Before the tokenizer has a say. It refuses a recipe that describes no model that could be trained."""
     if recipe.start_from is None and not recipe.model:
         raise InputError("The recipe describes no model. Give it a model section, or a checkpoint with --from.")
     if recipe.start_from is not None and Path(recipe.start_from).resolve().is_relative_to(output.resolve()):
@@ -45,7 +42,7 @@ def model_config(recipe: Recipe, output: Path, follows_rows: bool = True) -> Any
     try:
         if recipe.start_from is None:
             config = XPosConfig(**recipe.model)
-            if follows_rows and recipe.data.row_length:
+            if recipe.data.row_length:
                 fit_to_rows(config, recipe.data.row_length)
             return config
         config = load_config(recipe.start_from)
@@ -60,8 +57,6 @@ def model_config(recipe: Recipe, output: Path, follows_rows: bool = True) -> Any
         # A recipe's vocab_size is only what it asks of a new tokenizer.
         fields = {name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")}
         config._attn_implementation = fields.pop("attn_implementation", None)  # It has no public setter.
-        if not follows_rows:
-            config.settle("attention_block_size")
         override(config, fields)
         config.check_values()
         return config
@@ -69,10 +64,10 @@ def model_config(recipe: Recipe, output: Path, follows_rows: bool = True) -> Any
         raise InputError(str(error)) from None
 
 
-def row_length_of(recipe: Recipe, config: Any, is_limited: bool = True) -> int:
+def row_length_of(recipe: Recipe, config: Any) -> int:
     """A checkpoint's own training length can be far more than a device has room to tune on."""
     is_own = recipe.start_from is not None and "training_length" not in recipe.model
-    longest = _LONGEST_TUNING_ROW if is_own and is_limited else config.training_length
+    longest = _LONGEST_TUNING_ROW if is_own else config.training_length
     return recipe.data.row_length or min(config.training_length, longest)
 
 

@@ -12,6 +12,10 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from ..data.mixture.copying import Exercises
+from ..data.mixture.opening import OpenSource, checksum_of_sources, open_sources
+from ..data.mixture.order import Mixture
+from ..data.mixture.source_rows import Texts
 from ..data.provenance import trained_on
 from ..errors import InputError, first_line
 from ..hub import cards
@@ -21,45 +25,41 @@ from ..support.loading import StrPath, load_model, parse_dtype
 from ..support.manifest import scratch_of, staged
 from ..support.model_files import copy_legal_files
 from ..support.plots import plot_training
-from ..support.prompt_format import prompt_format_of
+from ..support.processes import on_each, on_main, pause_at_exit, rank
 from ..support.signals import StopRequest, stop
 from ..support.terminal import console, printable
-from . import costs
-from .agreement import require_same_files, require_same_recipe
-from .arguments import SETUP_ERRORS, data_seed, fit_batch, training_arguments, use_one_device
-from .changes import Continuation
-from .checkpoints import last_whole_checkpoint, step_of
-from .copying import Exercises
-from .dry_run import Stopwatch
-from .engines import fit_deepspeed, require_same_engine, whole_weights
-from .folder import RunFolder
-from .guard import Guard
-from .inputs import checksum_of_sources, open_sources
-from .mixing import Mixture
+from ..text.prompt_format import prompt_format_of
+from .callbacks.guard import Guard
+from .callbacks.progress import Report, duration
+from .callbacks.samples import sample_prompt, sample_text
+from .callbacks.validation import metric_name
+from .checkpoints.changes import Continuation
+from .checkpoints.keeping import last_whole_checkpoint, step_of
+from .checkpoints.outcome import describe_outcome
+from .checkpoints.run_folder import RunFolder
+from .checkpoints.uploads import Uploads
+from .distributed.agreement import require_same_files, require_same_recipe
+from .distributed.backends import fit_deepspeed, require_same_engine, whole_weights
+from .distributed.nodes import Nodes
+from .dry_run import costs
+from .dry_run.plan import RunPlan
+from .dry_run.preflight import compare_with_cpu
+from .dry_run.preview import first_rows, print_rows
+from .dry_run.stopwatch import Stopwatch
+from .legacy import rules_of
 from .models import (
     base_checksum,
     build_model,
     merge_adapter,
-    model_config,
-    row_length_of,
     stop_at_end_of_turn,
     with_lora,
 )
 from .muon import MuonFactory
-from .nodes import Nodes
-from .outcome import describe_outcome
-from .plan import RunPlan
-from .preflight import compare_with_cpu
-from .preview import print_first_rows
-from .processes import on_each, on_main, pause_at_exit, rank
-from .progress import Report, duration
-from .recipe import Recipe
-from .sampling import sample_prompt, sample_text
-from .sources import Source, as_recorded, chosen_sources, parse_sources
-from .texts import Texts
+from .recipe.arguments import SETUP_ERRORS, data_seed, fit_batch, training_arguments
+from .recipe.schema import Recipe
+from .recipe.sources import Source, as_recorded, chosen_sources, parse_sources
+from .rules import RUN_FORMAT, Rules
 from .trainer import RecipeTrainer
-from .uploads import Uploads
-from .validation import metric_name
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def train(
     with ExitStack() as exits:
         run = _Run(recipe, sources, Path(output), asked, exits)
         pause_at_exit()
-        return run.rehearse(overwrite) if dry_run else run.run(overwrite)
+        return run.dry_run(overwrite) if dry_run else run.run(overwrite)
 
 
 class _Run:
@@ -113,12 +113,12 @@ class _Run:
         self.sources, self.output, self.asked, self.exits = sources, output, asked, exits
         self.request, self.started = StopRequest(), False
         self.uploads: Uploads | None = None
-        self._follow(recipe)
+        self._follow(recipe, Rules())
 
-    def _follow(self, recipe: Recipe, is_current: bool = True) -> None:
-        """A run that is not of the current format sizes its blocks and rows as it began to."""
-        self.recipe, self.config = recipe, model_config(recipe, self.output, is_current)
-        self.row_length = row_length_of(recipe, self.config, is_current)
+    def _follow(self, recipe: Recipe, rules: Rules) -> None:
+        self.recipe = recipe
+        self.rules = rules
+        self.config, self.row_length = rules.config_and_row_length(recipe, self.output)
         self.args = training_arguments(recipe, self.output)
 
     def run(self, overwrite: bool) -> dict[str, float]:
@@ -142,11 +142,12 @@ class _Run:
             self.uploads.push_model()
         return metrics
 
-    def rehearse(self, overwrite: bool) -> dict[str, float]:
+    def dry_run(self, overwrite: bool) -> dict[str, float]:
         checkpoint = self._set_up(overwrite, writes=False)
         figures = {"parameters": self.plan.parameters, "tokens": self.plan.tokens, "bytes": self.plan.memory}
+        rows = first_rows(self.plan, self.dataset)
         if self.args.process_index == 0:
-            print_first_rows(self.plan, self.texts.tokenizer)
+            print_rows(rows, self.plan, self.texts.tokenizer)
         stopwatch = Stopwatch(self.plan, step_of(checkpoint) if checkpoint else 0)
         with tempfile.TemporaryDirectory() as scratch, self._blaming_the_recipe():
             stopwatch.silence(self.args, scratch)
@@ -163,17 +164,19 @@ class _Run:
         """All up to the model and the plan. Returns the checkpoint to resume from."""
         require_same_recipe(self.recipe, self.sources)
         self.folder, self.texts, self.base, checkpoint = on_main(lambda: self._prepare(overwrite, writes))
-        if self.folder.recipe != self.recipe or self.folder.format < 4:
-            self._follow(self.folder.recipe, self.folder.format >= 4)
+        if self.folder.recipe != self.recipe or self.folder.format != RUN_FORMAT:
+            self._follow(self.folder.recipe, rules_of(self.folder.format))
         require_same_files(self.recipe, [text.source for text in self.texts.texts], self.args.local_process_index == 0)
         self.nodes = Nodes.find(self.output, self.args, self.exits) if writes else Nodes(self.output)
         self.args.output_dir = str(self.nodes.folder)
-        if self.folder.format >= 4 and not self.recipe.data.row_length:
+        if self.rules.fits_rows_to_chats and not self.recipe.data.row_length:
             self._fit_rows_to_chats()
         mixture = self._pack()
-        use_one_device(self.args, checkpoint if self.folder.format == 1 else None)
+        self.rules.choose_devices(self.args, checkpoint)
         batch = fit_batch(self.args, self.recipe.training.get("tokens_per_step"), mixture.row_length)
-        fit_deepspeed(self.args, batch.is_global, self.folder.format)
+        fit_deepspeed(self.args, batch.is_global, self.rules.clips_in_deepspeed)
+        skipped = sum(change.skipped_batches for change in self.folder.changes)
+        self.dataset = self.rules.dataset(mixture, batch, data_seed(self.args), skipped)
         with self._blaming_the_recipe(), whole_weights(self.args):
             set_seed(self.args.seed)
             model = build_model(self.recipe, self.config, self.texts.tokenizer)
@@ -185,7 +188,10 @@ class _Run:
             on_each(lambda: compare_with_cpu(model, row, self.args.device, dtype))
             self.config, self.parameters = model.config, model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
-            exercises = Exercises.of(self.recipe, self.config, self.texts.tokenizer, data_seed(self.args))
+            is_pretrained = self.recipe.start_from is not None
+            exercises = Exercises.of(
+                self.recipe.data, is_pretrained, self.config, self.texts.tokenizer, data_seed(self.args)
+            )
             self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon, exercises)
         if checkpoint is not None and step_of(checkpoint) > self.plan.steps:
             raise InputError(f"{checkpoint} is past the run's {self.plan.steps:,} steps. Raise training.max_steps.")
@@ -210,25 +216,28 @@ class _Run:
 
     def _prepare(self, overwrite: bool, writes: bool) -> tuple[RunFolder, Texts, str | None, Path | None]:
         """Lock the folder, and then read, check and tokenize without changing what it holds."""
-        opened = cache(partial(open_sources, self.sources, self.recipe.data))
+
+        @cache
+        def opened(run_format: int) -> list[OpenSource]:
+            return open_sources(self.sources, self.recipe.data, rules_of(run_format).opening)
 
         def checksum(run_format: int) -> str:
-            return checksum_of_sources(opened(run_format < 4))
+            return checksum_of_sources(opened(run_format))
 
         if self.asked is None and not self.output.exists():  # Or a source of that name would be found empty.
-            opened(False)
+            opened(RUN_FORMAT)
         if writes:
             self.exits.enter_context(locked(self.output))
         base = base_checksum(self.recipe)
         folder = RunFolder(self.output, self.recipe, checksum, base, self.args.world_size, overwrite, self.asked)
-        sources = opened(folder.format < 4)
+        sources = opened(folder.format)
         inherited = trained_on(self.recipe.start_from) if self.recipe.start_from else None
         folder.trained_on = [*filter(None, (source.trained_on for source in sources)), *(inherited or ())]
         if writes and self.recipe.training.get("push_to_hub"):
             self.uploads = Uploads(self.args, is_adapter=bool(self.recipe.lora.rank))
             self.exits.callback(self.uploads.wait, cancel=True)
         checkpoint = folder.checkpoint
-        texts = Texts.prepare(self.recipe, self.config, sources, checkpoint)
+        texts = Texts.prepare(sources, self.recipe.start_from, self.config.vocab_size, checkpoint)
         if checkpoint is not None:
             logger.info("Resuming from %s.", checkpoint)
         return folder, texts, base, checkpoint
@@ -245,9 +254,7 @@ class _Run:
 
     def _pack(self) -> Mixture:
         """The first process goes ahead, since nodes may share a cache whose locks do not reach them all."""
-        pack = partial(
-            self.texts.pack, self.row_length, self.config.training_length, data_seed(self.args), self.folder.format
-        )
+        pack = partial(self.texts.pack, self.row_length, self.config.training_length)
         first = on_each(lambda: pack() if rank() == 0 else None)
         return on_each(lambda: first or pack())
 
@@ -257,6 +264,7 @@ class _Run:
         self.prompt = sample_prompt(tokenizer, self.recipe.card.prompt, is_chat, first_row)
         return RecipeTrainer(
             self.plan,
+            self.dataset,
             self.prompt,
             Guard(on_ready, self.request),
             self.nodes,

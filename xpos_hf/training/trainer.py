@@ -3,8 +3,6 @@
 Trainer has no public hook around a save or before an epoch, so some of its private methods are extended here.
 """
 
-import dataclasses
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,27 +16,26 @@ from torch.utils.data import RandomSampler
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from ..data import collate_rows
+from ..data.mixture.order import Shifted
+from ..data.mixture.stream import Stream
 from ..errors import InputError
 from ..support.folders import writing_to
 from ..support.signals import stop
-from . import checkpoints
-from .arguments import data_seed
-from .changes import Change, Rescheduling
-from .guard import Guard
-from .mixing import Shifted
-from .nodes import Nodes
-from .plan import RunPlan
-from .progress import Report, Speedometer
-from .sampling import sample_text
-from .spikes import Spikes
-from .stream import Stream
-from .uploads import Uploads
-from .validation import validation_metrics
+from .callbacks.guard import Guard
+from .callbacks.progress import Report, Speedometer
+from .callbacks.samples import sample_text
+from .callbacks.spikes import Spikes
+from .callbacks.validation import validation_metrics
+from .checkpoints import keeping
+from .checkpoints.changes import Change, Rescheduling
+from .checkpoints.contents import RunState, add_to_checkpoint
+from .checkpoints.uploads import Uploads
+from .distributed.nodes import Nodes
+from .dry_run.plan import RunPlan
+from .recipe.arguments import data_seed
 
 logger = logging.getLogger(__name__)
 
-# In a checkpoint: the stream's place, and what tells a spike.
-_OWN_STATE = "run_state.json"
 _ONLY_THE_LOSS = {"use_cache": False, "chunked_loss": True}
 
 
@@ -46,6 +43,7 @@ class RecipeTrainer(Trainer):
     def __init__(
         self,
         plan: RunPlan,
+        dataset: Any,
         prompt: list[int],
         guard: Guard,
         nodes: Nodes,
@@ -60,15 +58,12 @@ class RecipeTrainer(Trainer):
         self._report = Report(mixture.names, self.sample)
         self._nodes, self._limit, self._uploads, self._saved_step = nodes, limit, uploads, 0
         self._changes, self._skipped = changes, sum(change.skipped_batches for change in changes)
-        self._stream: Stream | None = None
-        rows = mixture.training_rows(plan.batch, data_seed(plan.args))
-        if mixture.saves_its_place:
+        self._stream = dataset if isinstance(dataset, Stream) else None
+        if self._stream is not None:
             plan.args.ignore_data_skip = True
-        elif mixture.streaming and self._skipped:
-            rows = rows.skip(self._skipped * (plan.batch.rows + plan.batch.filler))
         super().__init__(
             args=plan.args,
-            train_dataset=rows,
+            train_dataset=dataset,
             eval_dataset=mixture.validation_rows,
             data_collator=collate_rows,
             compute_metrics=lambda rows: validation_metrics(mixture, rows.predictions),
@@ -84,11 +79,12 @@ class RecipeTrainer(Trainer):
             raise InputError("Muon cannot run under DeepSpeed or FSDP 1. Use FSDP 2, or training.optim=adamw_torch.")
 
     def get_train_dataloader(self) -> Any:
-        if not self._plan.mixture.saves_its_place:
+        if self._stream is None:
             return super().get_train_dataloader()
-        shape = self._train_batch_size, self.args.gradient_accumulation_steps, self._plan.batch.filler
-        self._stream = Stream(self._plan.mixture, data_seed(self.args), *shape)
-        self._stream.go_to(self._noted_step + self._skipped, self._place)
+        self._stream.set_batch(
+            self._train_batch_size, self.args.gradient_accumulation_steps, self._plan.batch.padding_rows
+        )
+        self._stream.seek(self._noted_step + self._skipped, self._stream_state)
         return self._stream
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +97,7 @@ class RecipeTrainer(Trainer):
             return order
         if isinstance(order, RandomSampler):  # As Accelerate would replace it, if it saw it.
             order = SeedableRandomSampler(order.data_source, data_seed=seed)
-        shift = self._skipped * (batch.rows + batch.filler)
+        shift = self._skipped * (batch.rows + batch.padding_rows)
         return Shifted(order, shift, lambda: self._epoch)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +106,7 @@ class RecipeTrainer(Trainer):
             if self.state.global_step <= exercises.drill_steps:  # The loss leaps when they end, and that is no spike.
                 self._guard.spikes = Spikes()
         if self.args.include_num_input_tokens_seen == "all":  # Filler rows are no tokens seen.
-            self.state.num_input_tokens_seen -= self._plan.batch.filler * self._plan.mixture.row_length
+            self.state.num_input_tokens_seen -= self._plan.batch.padding_rows * self._plan.mixture.row_length
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -138,10 +134,8 @@ class RecipeTrainer(Trainer):
         super().log(logs | (self.speedometer.read(self.state.num_input_tokens_seen) if "loss" in logs else {}))
 
     def train(self, checkpoint: Path | None = None) -> Any:
-        has_state = checkpoint is not None and (checkpoint / _OWN_STATE).exists()
-        saved = json.loads((checkpoint / _OWN_STATE).read_bytes()) if checkpoint and has_state else {}
-        self._place, self._guard.spikes = saved.get("stream"), Spikes(**saved.get("spikes", {}))
-        self._noted_step, self._noted_loss = checkpoints.step_of(checkpoint) if checkpoint else 0, 0.0
+        self._stream_state, self._guard.spikes = RunState.read(checkpoint)
+        self._noted_step, self._noted_loss = keeping.step_of(checkpoint) if checkpoint else 0, 0.0
         # Trainer warns that new logging and saving intervals differ from the checkpoint's. We apply them.
         stock, is_true = logging.getLogger("transformers.trainer_utils"), lambda entry: "do not match" not in entry.msg
         stock.addFilter(is_true)
@@ -181,32 +175,25 @@ class RecipeTrainer(Trainer):
         try:
             with writing_to(folder, "Make room, and the same command goes on."):
                 if self.args.should_save:
-                    checkpoints.begin(checkpoint)
+                    keeping.begin(checkpoint)
                 wait_for_everyone()
                 super()._save_checkpoint(model, trial)
                 wait_for_everyone()
                 self._nodes.collect(checkpoint)
                 if self.args.should_save:
-                    if not (checkpoint / "tokenizer_config.json").exists():  # Trainer leaves it out of sharded ones.
-                        self.processing_class.save_pretrained(checkpoint)
-                    own = {
-                        "stream": self._stream and self._stream.place,
-                        "spikes": dataclasses.asdict(self._guard.spikes),
-                    }
-                    (checkpoint / _OWN_STATE).write_text(json.dumps(own))
-                    checkpoints.seal(checkpoint)
+                    stream = None if self._stream is None else self._stream.state_dict()
+                    add_to_checkpoint(checkpoint, self.processing_class, RunState(stream, self._guard.spikes))
+                    keeping.seal(checkpoint)
         except OSError:
             if self.args.should_save:
-                checkpoints.remove(checkpoint)
+                keeping.remove(checkpoint)
             raise
         self._saved_step = self.state.global_step
         if self._uploads and not self._guard.stop_signal:
             self._uploads.push_checkpoint(checkpoint)
         if self.args.should_save:
             best = [Path(path) for path in [self.state.best_model_checkpoint] if path]
-            checkpoints.rotate(
-                folder, self._limit, best + (self._uploads.waiting if self._uploads else []), self._is_kept
-            )
+            keeping.rotate(folder, self._limit, best + (self._uploads.waiting if self._uploads else []), self._is_kept)
 
     def _is_kept(self, step: int) -> bool:
         before_a_change = any(step <= change.step for change in self._changes if change.keeps_checkpoints)

@@ -14,7 +14,7 @@ def register() -> None:
     """With another version of vLLM, only loading an xPos model fails."""
     from vllm import ModelRegistry
 
-    ModelRegistry.register_model("XPosForCausalLM", f"{__name__}.model:XPosForCausalLM")
+    ModelRegistry.register_model("XPosForCausalLM", f"{__name__}.decoder:XPosForCausalLM")
     if is_tested_version():
         from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 

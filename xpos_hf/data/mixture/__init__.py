@@ -1,0 +1,1 @@
+"""A run's sources together: opened, packed, and in the order of its steps."""

@@ -1,0 +1,81 @@
+"""Exercises that teach a model to use its context, which a small one is slow to learn from text alone."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..packing.rows import IGNORED
+from ..settings import DataSettings
+
+_DRILL_STEPS = 200  # Copying sets in after about 150.
+
+# Each is a range of tokens, or of times, without its upper end.
+_DRILL_SPAN, _DRILL_REPEATS = (3, 14), (2, 5)
+_PASSAGE, _BETWEEN_PASSAGES = (8, 33), (0, 17)
+
+_COLUMNS = ("input_ids", "position_ids", "labels")
+
+
+@dataclass(frozen=True)
+class Exercises:
+    """In the first `drill_steps` every row is a drill. After them, a `share` of the rows repeat their own passages."""
+
+    share: float
+    drill_steps: int
+    block_size: int
+    special_tokens: list[int]
+    seed: int
+
+    @classmethod
+    def of(cls, data: DataSettings, is_pretrained: bool, config: Any, tokenizer: Any, seed: int) -> "Exercises | None":
+        if not data.copying:
+            return None
+        if (drills := data.copying_drill_steps) is None:
+            drills = 0 if is_pretrained else _DRILL_STEPS
+        return cls(data.copying, drills, config.attention_block_size, tokenizer.all_special_ids, seed)
+
+    def describe(self) -> str:
+        drills = f"all rows of the first {self.drill_steps:,} steps, and then " * bool(self.drill_steps)
+        return f"{drills}{100 * self.share:.3g}% of the rows"
+
+    def put_into(self, batch: dict[str, Tensor], step: int) -> dict[str, Tensor]:
+        """Chance depends on the step and the row alone, so it is the same after resuming and on any device."""
+        ids, positions, labels = (batch[name].cpu().numpy().copy() for name in _COLUMNS)
+        for row in range(len(ids)):
+            chance = np.random.default_rng([self.seed, step, zlib.crc32(ids[row].tobytes())])
+            if step >= self.drill_steps and chance.random() >= self.share:
+                continue
+            words = ids[row, (labels[row] != IGNORED) & ~np.isin(ids[row], self.special_tokens)]
+            if len(words):  # Filler has none.
+                ids[row, 1:] = np.resize(words, ids.shape[1] - 1)  # The first token may be one that the model needs.
+                if step < self.drill_steps:
+                    _drill(ids[row], chance)
+                else:
+                    _repeat_passages(ids[row], self.block_size, chance)
+                positions[row], labels[row, 1:] = range(ids.shape[1]), ids[row, 1:]
+        return {x: torch.from_numpy(y).to(batch[x]) for x, y in zip(_COLUMNS, (ids, positions, labels), strict=True)}
+
+
+def _drill(row: np.ndarray, chance: np.random.Generator) -> None:
+    """Short spans of the row's tokens at random, each said a few times. Only copying can predict them."""
+    tokens: list[int] = []
+    while len(tokens) < len(row):
+        tokens += chance.choice(row[1:], chance.integers(*_DRILL_SPAN)).tolist() * int(chance.integers(*_DRILL_REPEATS))
+    row[1:] = tokens[: len(row) - 1]
+
+
+def _repeat_passages(row: np.ndarray, block_size: int, chance: np.random.Generator) -> None:
+    """Earlier passages are pasted over the text, from as far back as attention sees."""
+    half = max(2, min(len(row) // 2, block_size))
+    at = int(chance.integers(max(2, half // 8), half + 1))
+    while at < len(row):
+        length = min(int(chance.integers(*_PASSAGE)), len(row) - at, block_size)
+        oldest = max(1, ((at + length - 1) // block_size - 1) * block_size)
+        length = min(length, at - oldest)
+        start = chance.integers(oldest, at - length + 1)
+        row[at : at + length] = row[start : start + length]
+        at += length + int(chance.integers(*_BETWEEN_PASSAGES))

@@ -1,0 +1,66 @@
+"""A corpus without end, in windows of text. Reading can go on from the start of any window.
+
+The order follows from the constants here, so a change would alter unfinished runs.
+"""
+
+import random
+from collections.abc import Iterator
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import datasets
+
+from ..parts import Part
+from ..prepared.chunks import Chunk, take_chunk
+
+# A window has about 4 million tokens. One file may be far larger, so it draws on several.
+_CHUNKS_PER_WINDOW, _CHUNK_CHARACTERS, _FILES_AT_ONCE = 16, 1_000_000, 8
+
+
+class Window(NamedTuple):
+    state: dict[str, Any]  # What `windows` takes to begin with this one. It can be saved as JSON.
+    chunks: list[Chunk]
+
+
+def windows(documents: Any, seed: int, state: dict[str, Any] | None = None) -> Iterator[Window]:
+    """Each epoch deals the files out to lanes, which take turns to give a chunk. A window ends with its epoch."""
+    epoch, number, saved = (state["epoch"], state["window"], state["lanes"]) if state else (0, 0, None)
+    count = len(documents.files)
+    while True:
+        order, width = random.Random(f"{seed} {epoch}").sample(range(count), count), min(count, _FILES_AT_ONCE)
+        lanes = [_Lane(documents, order[at::width], saved[at] if saved else {}) for at in range(width)]
+        while not all(lane.has_ended for lane in lanes):
+            window = Window({"epoch": epoch, "window": number, "lanes": [lane.state for lane in lanes]}, [])
+            while going := [lane for lane in lanes if not lane.has_ended][: _CHUNKS_PER_WINDOW - len(window.chunks)]:
+                window.chunks.extend(chunk for lane in going if (chunk := lane.take()).parts)
+            number += 1
+            yield window
+        epoch, saved = epoch + 1, None
+
+
+class _Lane:
+    """Some files, one after another. `datasets` keeps the state: it skips whole files, and reads past the rest."""
+
+    def __init__(self, documents: Any, indices: list[int], state: dict[str, Any]) -> None:
+        self.state = state
+        read = partial(_parts_in, documents)
+        self._dataset = datasets.IterableDataset.from_generator(read, gen_kwargs={"indices": indices})
+        if "state" in state:
+            self._dataset.load_state_dict(state["state"])
+        self._parts = map(itemgetter("part"), self._dataset)
+
+    @property
+    def has_ended(self) -> bool:
+        return "ended" in self.state
+
+    def take(self) -> Chunk:
+        chunk = take_chunk(self._parts, _CHUNK_CHARACTERS, self.state.get("inside", False))
+        self.state = (
+            {"state": self._dataset.state_dict(), "inside": chunk.ends_inside} if chunk.parts else {"ended": True}
+        )
+        return chunk
+
+
+def _parts_in(documents: Any, indices: list[int]) -> Iterator[dict[str, Part]]:
+    return ({"part": part} for _, part in documents.parts_in(indices))

@@ -1,0 +1,55 @@
+"""How large a corpus is, without reading all of it."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from datasets.utils.file_utils import xgetsize
+
+from ...errors import InputError, first_line
+from ...text.tokenizing import encode
+from ..left_out import LeftOut
+from ..parts import Documents, Part, parts_of
+from ..readers.corpus import Corpus
+from .chat_packer import ChatRows
+from .text_packer import TextRows
+
+# The order of a mixed stream follows from these, so a change would alter unfinished runs.
+_READ_CHARACTERS, _TOKENIZED_CHARACTERS, _MEASURED_FILES = 20_000_000, 200_000, 64
+
+
+def estimated_characters(corpus: Corpus) -> float:
+    """Exact for a small corpus. A larger one is judged by its files' sizes."""
+    characters = before = current = 0
+    for index, part in corpus.parts_in(range(len(corpus.files))):
+        before, current = characters if index != current else before, index
+        if (characters := characters + len(part["text"])) > _READ_CHARACTERS:
+            per_byte = before / _bytes(corpus.files[:index]) if before else 1
+            return max(characters, per_byte * _bytes(corpus.files))
+    return characters
+
+
+def tokens_per_character(documents: Documents, packer: TextRows | ChatRows) -> float:
+    parts = list(leading(documents, _TOKENIZED_CHARACTERS))
+    texts = [part["text"] for part in parts]
+    if isinstance(packer, ChatRows):
+        tokens = [ids for ids, _ in packer.examples(parts, LeftOut())]
+    else:
+        tokens = encode(packer.tokenizer, texts)
+    return sum(len(ids) + 1 for ids in tokens) / sum(map(len, texts))
+
+
+def leading(documents: Documents, characters: float) -> Iterator[Part]:
+    """The parts that hold the first so many characters."""
+    for part in parts_of(documents):
+        yield part
+        if (characters := characters - len(part["text"])) <= 0:
+            return
+
+
+def _bytes(files: tuple[str, ...]) -> float:
+    """Each remote file takes a request."""
+    step = -(-len(files) // _MEASURED_FILES) if "://" in files[0] else 1
+    try:
+        return fmean(map(xgetsize, files[::step])) * len(files)
+    except Exception as error:  # The Hub client's network errors share no base class.
+        raise InputError(f"Cannot find the size of {files[0]} or the other files: {first_line(error)}") from error

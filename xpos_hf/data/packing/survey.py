@@ -1,0 +1,62 @@
+"""A look at a corpus before the real work: how long its chats are, and what a sample of it would lose."""
+
+import heapq
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ...errors import NothingToLearn
+from ..chat_cells import size_of
+from ..left_out import LeftOut
+from ..parts import Documents, Part, files_of
+from .chat_packer import ChatRows, chat_in
+from .sizes import leading
+from .text_packer import TextRows
+
+# Each file has its share of these. Rendering chats takes far longer than reading.
+_TEXT_CHARACTERS, _CHAT_CHARACTERS = 20_000_000, 4_000_000
+_LOCAL_FILES, _REMOTE_FILES = 1024, 16
+
+# The length of a run's rows follows from these, so a change would alter unfinished runs.
+_SEARCHED_CHARACTERS, _LONGEST_CHATS = 200_000_000, 200
+
+
+def check_sample(packer: TextRows | ChatRows, documents: Documents) -> None:
+    """Refuse a corpus that is too small, or that would lose too much, where not all of it is read first."""
+    next(packer.rows([documents]))
+    unread = LeftOut()
+    if isinstance(packer, ChatRows):
+        deque(packer.rows([_sample(documents, _CHAT_CHARACTERS, unread)]), maxlen=0)
+    elif files_of(documents):
+        deque(_sample(documents, _TEXT_CHARACTERS, unread), maxlen=0)
+    corpus = getattr(documents, "documents", documents)
+    if files_of(corpus):
+        unread.report(corpus.max_left_out, corpus.name)  # type: ignore[union-attr]
+
+
+def longest_chat(packer: ChatRows, documents: Documents) -> int:
+    """In tokens. Only those with the most characters are rendered."""
+    parts = _sample(documents, _SEARCHED_CHARACTERS, LeftOut())
+    longest = heapq.nlargest(_LONGEST_CHATS, parts, key=lambda part: size_of(chat_in(part)))
+    with suppress(NothingToLearn):
+        return max(len(tokens) for tokens, _ in packer.examples(longest, LeftOut()))
+    return 0
+
+
+def _sample(documents: Any, characters: int, left_out: LeftOut) -> Iterator[Part]:
+    """The start of each file, or of some that are evenly spaced. A small corpus is read whole."""
+    if not (files := files_of(documents)):
+        yield from leading(documents, characters)
+        return
+    is_remote = "://" in files[0]
+    indices = range(0, len(files), -(-len(files) // (_REMOTE_FILES if is_remote else _LOCAL_FILES)))
+    sizes = {index: 1 if is_remote else os.path.getsize(files[index]) + 1 for index in indices}
+    per_byte = characters / sum(sizes.values())
+    for index, size in sizes.items():
+        stop = left_out.total + size * per_byte
+        for _, part in documents.parts_in([index], left_out):
+            yield part
+            if left_out.total >= stop:
+                break

@@ -1,0 +1,1 @@
+"""Rows that lie on disk: our own shards, and ids from elsewhere."""

@@ -1,0 +1,51 @@
+"""Stretches of text that are packed apart from each other, so that any process can take any of them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ...errors import NothingToLearn
+from ..left_out import LeftOut
+from ..packing.chat_packer import ChatRows
+from ..packing.text_packer import TextRows
+from ..parts import Part
+from .shard_format import as_table
+
+# What a part counts for beside its text, so that a chunk of very short documents is not far larger in memory.
+_CHARACTERS_PER_PART = 64
+
+
+class Chunk(NamedTuple):
+    parts: list[Part]
+    starts_inside: bool  # Whether its first document began in the chunk before.
+
+    @property
+    def ends_inside(self) -> bool:
+        return bool(self.parts) and self.parts[-1]["continues"]
+
+
+def take_chunk(parts: Iterator[Part], characters: int, starts_inside: bool) -> Chunk:
+    """Reads no part beyond those that it returns. A chunk without any means that there are no more."""
+    taken = []
+    for part in parts:
+        taken.append(part)
+        if (characters := characters - len(part["text"]) - _CHARACTERS_PER_PART) <= 0:
+            break
+    return Chunk(taken, starts_inside)
+
+
+def pack_chunk(chunk: Chunk, packer: TextRows | ChatRows, left_out: LeftOut | None = None) -> pa.Table:
+    """The last row is kept, though it is short. What chats lose goes into `left_out`, or else a warning."""
+    tally = LeftOut() if left_out is None else left_out
+    rows = []
+    with suppress(NothingToLearn):  # The other chunks may have enough.
+        if isinstance(packer, TextRows):
+            rows = list(replace(packer, keep_remainder=True, starts_inside=chunk.starts_inside).rows([chunk.parts]))
+        else:
+            rows = list(packer.rows([chunk.parts], left_out=tally))
+    if left_out is None:
+        tally.warn()
+    return as_table(rows, len(packer.tokenizer), isinstance(packer, ChatRows))

@@ -1,0 +1,79 @@
+"""The one table from a file's suffix to its reader. To add a format, write its reader and list it here."""
+
+import bz2
+import gzip
+import io
+import lzma
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import PurePath
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+from ..parts import Part, parts_of_rows
+from .arrow_rows import read_arrow
+from .columns import TextColumn
+from .csv_rows import read_csv
+from .json_rows import read_json
+from .plain_text import read_text
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "xz", ".zst": "zstd", ".zstd": "zstd"}
+
+
+class Reading(NamedTuple):
+    """What a reader is told."""
+
+    encoding: str
+    separator: str | None
+    columns: TextColumn
+
+
+class Format(NamedTuple):
+    read: Callable[[IO[bytes], Reading], Iterator[Part]]
+    has_rows: bool  # Or else a file is one text, unless a separator parts it.
+
+
+def _plain_text(stream: IO[bytes], reading: Reading) -> Iterator[Part]:
+    return read_text(io.TextIOWrapper(stream, reading.encoding), reading.separator)
+
+
+def _csv(stream: IO[bytes], reading: Reading) -> Iterator[Part]:
+    return parts_of_rows(read_csv(io.TextIOWrapper(stream, reading.encoding), reading.columns))
+
+
+def _json(stream: IO[bytes], reading: Reading, one_to_a_line: bool) -> Iterator[Part]:
+    return parts_of_rows(read_json(io.TextIOWrapper(stream, reading.encoding), reading.columns, one_to_a_line))
+
+
+def _arrow(stream: IO[bytes], reading: Reading, parquet: bool) -> Iterator[Part]:
+    return parts_of_rows(read_arrow(stream, reading.columns, parquet))
+
+
+PLAIN_TEXT = Format(_plain_text, has_rows=False)
+
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), PLAIN_TEXT),
+    **dict.fromkeys((".jsonl", ".ndjson"), Format(partial(_json, one_to_a_line=True), has_rows=True)),
+    ".json": Format(partial(_json, one_to_a_line=False), has_rows=True),
+    **dict.fromkeys((".csv", ".tsv"), Format(_csv, has_rows=True)),
+    ".parquet": Format(partial(_arrow, parquet=True), has_rows=True),
+    ".arrow": Format(partial(_arrow, parquet=False), has_rows=True),
+}
+ROW_SUFFIXES = tuple(suffix for suffix, kind in FORMATS.items() if kind.has_rows)
+
+
+def format_of(file: str) -> tuple[str, str | None]:
+    """The suffix that names the format, and the compression."""
+    path = PurePath(file.lower())
+    if path.name.endswith(".parquet.gzip"):  # pandas's name for a Parquet file with compression inside.
+        return ".parquet", None
+    compression = COMPRESSIONS.get(path.suffix)
+    return (path.with_suffix("") if compression else path).suffix, compression
+
+
+# The zstandard package takes the end of a file that was cut short for the end of its text. Arrow does not.
+_ZSTD = partial(pa.CompressedInputStream, compression="zstd")
+
+
+DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zstd": _ZSTD}

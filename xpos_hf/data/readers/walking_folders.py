@@ -1,0 +1,52 @@
+"""The files in a folder or behind a glob."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...support.folders import RUN_RECORD
+from ...support.manifest import MANIFEST
+from .splits import split_of
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(file for root in _folders(folder) for file in root.glob("[!.]*") if not file.is_dir())
+
+
+def files_matching(pattern: Path) -> list[Path]:
+    """Python's own `**` follows a link to a parent round and round."""
+    parts = pattern.parts
+    fixed = next(index for index, part in enumerate(parts) if re.search(r"[*?[]", part))
+
+    def matches(parts: tuple[str, ...]) -> Iterator[str]:
+        if "**" not in parts:
+            yield from glob.glob(str(Path(*parts)))
+            return
+        at = parts.index("**")
+        for top in filter(os.path.isdir, glob.glob(str(Path(*parts[:at])))):
+            for folder in _folders(Path(top)):
+                yield from matches((*Path(glob.escape(str(folder))).parts, *(parts[at + 1 :] or ["*"])))
+
+    files = (Path(match) for match in sorted(set(matches(parts))) if os.path.isfile(match))
+    return [file for file in files if not any(map(_is_output, file.parents[: len(file.parts) - fixed - 1]))]
+
+
+def _folders(top: Path) -> Iterator[Path]:
+    """Links are followed, but not upwards, and to each folder only once for each split."""
+    visited, above = set(), {top.resolve(), *top.resolve().parents}
+    for root, names, _ in os.walk(top, followlinks=True):
+        yield Path(root)
+        folders = [Path(root, name) for name in names if not name.startswith((".", "__MACOSX"))]
+        names.clear()
+        for folder in sorted(folders, key=lambda folder: (folder.is_symlink(), folder)):
+            key = folder.resolve(), split_of(folder, top)
+            if key not in visited and key[0] not in above and not _is_output(folder):
+                visited.add(key)
+                names.append(folder.name)
+
+
+def _is_output(folder: Path) -> bool:
+    """A run, a model or a report of ours may lie inside its data's folder."""
+    return (folder / RUN_RECORD).exists() or (folder / MANIFEST).exists()

@@ -1,0 +1,144 @@
+"""Where one layer keeps its keys and values. A pass fills a new storage, and the last one stays valid."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .positions import KeptColumns, Write
+
+
+class Storage:
+    """`keys` and `values`, `[batch, kv_heads, slots, head_dim]`, or a retention `state`, `[batch, heads, d, d]`."""
+
+    supports_early_init = False
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        self.tensors = list(tensors)
+        self.archive: Any = None  # Look-back's.
+
+    is_initialized = property(lambda self: bool(self.tensors))
+    keys = property(lambda self: self.tensors[0] if len(self.tensors) == 2 else None)
+    values = property(lambda self: self.tensors[1] if len(self.tensors) == 2 else None)
+    state = property(lambda self: self.tensors[0] if len(self.tensors) == 1 else None)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Storage":
+        mapped = type(self)([function(tensor) for tensor in self.tensors])
+        return mapped.with_archive(self.archive and self.archive.map(function))
+
+    def with_archive(self, archive: Any) -> "Storage":
+        self.archive = archive
+        return self
+
+    def backup(self) -> "Storage":
+        """A storage that no later pass overwrites. Appending overwrites nothing, and so needs no copy."""
+        return type(self)([tensor.clone() for tensor in self.tensors]).with_archive(self.archive)
+
+    def undo(self) -> None:
+        """Restore what `update` overwrote in the storage that this one was made from."""
+
+
+class KeyStorage(Storage):
+    columns: KeptColumns | None = None  # Those that enter this layer, of the `width` in the pass; None if all.
+    width = 0
+    earlier: "AppendStorage | None" = None  # The one that this was made from, until `update`.
+
+    def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
+        if self.columns is not None:  # All layers share one history. No wanted output sees these zeros.
+            key, value = self.columns.spread(key, self.width), self.columns.spread(value, self.width)
+        visible, self.earlier = self._store([key, value]), None
+        return visible
+
+    def _store(self, new: list[Tensor]) -> list[Tensor]:
+        raise NotImplementedError
+
+
+class AppendStorage(KeyStorage):
+    """Keeps every key. Its tensors are the start of larger `buffers`, so that a step copies nothing."""
+
+    _is_backed_up = False
+
+    def __init__(self, tensors: Sequence[Tensor] = (), buffers: Sequence[Tensor] = (), likely_length: int = 0) -> None:
+        super().__init__(tensors)
+        self.buffers, self._likely_length = list(buffers or tensors), likely_length
+
+    def backup(self) -> Storage:
+        self._is_backed_up = True
+        return self
+
+    def move_to(self, copies: list[Tensor], will_be_overwritten: bool = False) -> None:
+        """Let go of tensors that a later storage has copied. Until a call's end, the cache would hold both."""
+        same_kind = self.tensors and (self.keys.dtype, self.keys.device) == (copies[0].dtype, copies[0].device)
+        if same_kind and not (will_be_overwritten and self._is_backed_up):
+            self.buffers, self.tensors = copies, [part[:, :, : self.keys.shape[2]] for part in copies]
+
+    def _store(self, new: list[Tensor]) -> list[Tensor]:
+        start = self.tensors[0].shape[2] if self.tensors else 0
+        stop = start + new[0].shape[2]
+        if not (room := self._room(stop)) or torch.is_grad_enabled():  # Autograd's saved tensors must stay as they are.
+            self.tensors = self.buffers = _concat(self.tensors, new)
+            return self.tensors
+        if not self.buffers or stop > self.buffers[0].shape[2] or not is_writable(self.buffers[0], new[0]):
+            self.buffers = [part.new_empty(*part.shape[:2], room, part.shape[3]) for part in new]
+            for buffer, part in zip(self.buffers, self.tensors, strict=False):
+                buffer[:, :, :start] = part
+            if self.earlier:
+                self.earlier.move_to(self.buffers)
+        for buffer, part in zip(self.buffers, new, strict=True):
+            buffer[:, :, start:stop] = part
+        self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
+        return self.tensors
+
+    def _room(self, length: int) -> int:
+        """The size of any new buffers. A first call gets none, since it may be the last."""
+        limit = self._likely_length if length <= self._likely_length else 2 * length
+        return min(length + length // 32 + 64, limit) if self.tensors else 0
+
+
+class RingStorage(KeyStorage):
+    """Keeps two blocks and the sinks. A step overwrites the oldest key, and touches no other."""
+
+    def __init__(self, tensors: Sequence[Tensor] = (), write: Write | None = None, shared: bool = False) -> None:
+        super().__init__(tensors)
+        self._write = write or Write()
+        self._shared = shared  # Whether the tensors are another kind of storage's, and so must not be overwritten.
+        self._overwritten: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def undo(self) -> None:
+        for tensor, index, old in self._overwritten:
+            tensor.scatter_(2, index, old)
+
+    def _store(self, new: list[Tensor]) -> list[Tensor]:
+        if self._write.kept is not None:
+            visible = _concat(self.tensors, new)
+            self.tensors = gather_slots(visible, self._write.kept)
+            return visible
+        assert self._write.slot is not None
+        if self._shared or not is_writable(self.tensors[0], new[0]):
+            self.tensors = [part.to(new[0], copy=True, memory_format=torch.contiguous_format) for part in self.tensors]
+            if self.earlier:
+                self.earlier.move_to(self.tensors, will_be_overwritten=True)
+        index = self._write.slot.to(new[0].device).view(-1, 1, 1, 1).expand_as(new[0])
+        for tensor, part in zip(self.tensors, new, strict=True):
+            self._overwritten.append((tensor, index, tensor.gather(2, index)))
+            tensor.scatter_(2, index, part)
+        return self.tensors
+
+
+def gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
+    """Whole rows of features are copied at a time, which is several times as fast as `gather`."""
+    (batch, heads, width, features), device = tensors[0].shape, tensors[0].device
+    index = slots.to(device)[:, None] + width * torch.arange(batch * heads, device=device).view(batch, heads, 1)
+    return [part.flatten(0, 2).index_select(0, index.flatten()).view(batch, heads, -1, features) for part in tensors]
+
+
+def is_writable(stored: Tensor, new: Tensor) -> bool:
+    """Not so if autocast or inference mode was switched since the tensor was stored, or it was loaded elsewhere."""
+    frozen = not torch.compiler.is_compiling() and stored.is_inference() and not torch.is_inference_mode_enabled()
+    return (stored.dtype, stored.device) == (new.dtype, new.device) and not frozen
+
+
+def _concat(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
+    return [torch.cat([a.to(b), b], dim=2) for a, b in zip(old, new, strict=True)] if old else new

@@ -1,0 +1,103 @@
+"""The back end `xpos_varlen`, which needs no mask: all rows' real queries go end to end, beside their keys.
+
+The causal rule of `torch.nn.attention.varlen` is aligned to a sequence's end, so it hides exactly the later keys.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .attention_kernels import (
+    AMPERE,
+    HALF_DTYPES,
+    LARGEST_FLASH_HEAD,
+    Attended,
+    has_flash_attention,
+    nvidia_generation,
+    pick,
+)
+from .lookback import Fetched
+from .planning import Plan, Visibility
+from .rotation import KEY, QUERY, PositionEncoding, rotate
+from .sequences import Sequences, true_indices
+
+# Older versions have no switch for grouped keys.
+_VARLEN_ASKS_ABOUT_GROUPS = torch.__version__ >= "2.12"
+
+
+def check_varlen(head_dim: int, device: torch.device) -> None:
+    if head_dim % 8 or head_dim > LARGEST_FLASH_HEAD:
+        raise ValueError(f"attn_implementation='xpos_varlen' needs a head_dim of 8, 16, ... or 256; got {head_dim}.")
+    if 0 < nvidia_generation(device) < AMPERE:
+        raise ValueError("attn_implementation='xpos_varlen' needs an Ampere GPU or a later one. Leave it out.")
+    if device.type == "cuda" and not has_flash_attention():
+        raise ValueError("attn_implementation='xpos_varlen' needs a build of torch with FlashAttention. Leave it out.")
+
+
+def varlen_kernel(query: Tensor) -> Callable[..., Tensor]:
+    check_varlen(query.shape[-1], query.device)
+    if not query.is_cuda or query.dtype not in HALF_DTYPES:
+        raise ValueError(
+            f"attn_implementation='xpos_varlen' needs CUDA and bf16 or fp16; got {query.device.type} and {query.dtype}."
+        )
+    from torch.nn.attention.varlen import varlen_attn
+
+    options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_ASKS_ABOUT_GROUPS else {}
+    return partial(varlen_attn, **options)  # type: ignore[return-value]
+
+
+class Varlen:
+    """It serves as a `Layout`."""
+
+    def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan) -> None:
+        self.rule, self.queries, self.keys, self.encoding = view.rule, view.queries, view.keys, encoding
+        size, sequences = self.rule.size, Sequences.of(view, joins_first_blocks=True)
+        queries, query_order, keys, key_order, block, first_sink, first_key, own_key, sinks, is_last = sequences
+        origin, is_real = block * size, queries.is_real
+        key_counts = (sinks + own_key + 1 - first_key) * is_last
+        count, query_count, key_count = plan.sync.to_host(is_last.sum(), is_real.sum(), key_counts.sum())
+
+        last = true_indices(is_last, count)
+        ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))
+        self._query_bounds, self._key_bounds = (nn.functional.pad(each, (1, 0)).int() for each in ends)
+        index = torch.arange(len(is_real), device=last.device)[:, None] * queries.width + query_order
+        self._query_index: Tensor | None = index.flatten()[true_indices(is_real, query_count)]
+
+        # For each key of each sequence: its sequence's last query, and its own place among the sorted keys.
+        numbers = torch.arange(key_count, device=last.device)
+        sequence = torch.searchsorted(self._key_bounds[1:].long(), numbers, right=True)
+        last, rank = last[sequence], numbers - self._key_bounds[sequence]
+        sinks, first_sink, first_key, origin = (each.flatten()[last] for each in (sinks, first_sink, first_key, origin))
+        row, column = last // queries.width, torch.where(rank < sinks, first_sink + rank, first_key + rank - sinks)
+        self._key_index: Tensor | None = row * keys.width + key_order[row, column]
+
+        position = self.queries.position.clamp(min=0)
+        self.query_cos_sin = encoding.cos_sin(position - (position // size).clamp(min=1) * size, QUERY)
+        position = keys.position[row, column]
+        offset = torch.where(position < origin, -size, 0)
+        self.key_cos_sin = encoding.cos_sin(view.new_keys.position % size, KEY) if plan.is_cached else None
+        self._key_cos_sin = encoding.cos_sin(offset if plan.is_cached else offset + position % size, KEY)
+
+        # Rows of training mostly are their own sequences, and then nothing is copied.
+        self._is_empty = not torch.compiler.is_compiling() and count == 0
+        if not torch.compiler.is_compiling() and query_count == is_real.numel():
+            self._query_index = None
+            self._key_index = None if key_count == query_count == keys.column.numel() else self._key_index
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
+        query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+        if self._is_empty:
+            return query * 0, None
+        queries = pick(query, self._query_index).flatten(0, -3)
+        key, value = (pick(states, self._key_index).flatten(0, -3) for states in (key, value))
+        bounds = (each.to(query.device) for each in (self._query_bounds, self._key_bounds))
+        longest = min(2 * self.rule.size, self.queries.width), min(self.rule.max_keys, self.keys.width)
+        key, scale = rotate(key, self._key_cos_sin), self.encoding.scaling
+        output = varlen_kernel(query)(queries, key, value, *bounds, *longest, scale=scale, window_size=(-1, 0))
+        if self._query_index is not None:
+            blank = output.new_zeros(query.shape[0] * query.shape[1], *query.shape[2:])
+            output = blank.index_copy(0, self._query_index.to(query.device), output)
+        return output.view(query.shape), None

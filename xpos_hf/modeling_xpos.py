@@ -1,1 +1,0 @@
-from .model.modeling_xpos import *  # noqa: F403 (a path that programs and pickles name)

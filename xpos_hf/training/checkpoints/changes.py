@@ -1,0 +1,113 @@
+"""`train --continue`: going on from a chosen checkpoint, with another schedule or past some batches."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback
+
+from ...errors import InputError
+from ...support.folders import RUN_RECORD
+from .keeping import checkpoints_in, is_whole, last_whole_checkpoint, step_of
+
+logger = logging.getLogger(__name__)
+
+_SCHEDULE = (
+    "learning_rate",
+    "max_steps",
+    "num_train_epochs",
+    "warmup_steps",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+)
+_CHANGEABLE = [f"training.{name}" for name in (*_SCHEDULE, "max_grad_norm")]
+_STATEFUL = "--continue can change only a schedule of Trainer's that is a function of the step."
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """As it was asked for. `checkpoint` is a step or a path, and by default the last."""
+
+    checkpoint: str | None
+    skipped_batches: int
+
+    def find_checkpoint(self, output: Path) -> Path:
+        if self.checkpoint is None:
+            chosen = last_whole_checkpoint(output)
+        elif (step := self.checkpoint.removeprefix("checkpoint-").rstrip("/")).isdecimal():
+            chosen = output / f"checkpoint-{int(step)}"
+        else:
+            chosen = Path(os.path.abspath(os.path.expanduser(self.checkpoint)))
+        folder = chosen.parent if chosen else output
+        if not (folder / RUN_RECORD).is_file():
+            raise InputError(f"{folder} holds no run to continue.")
+        whole = list(filter(is_whole, checkpoints_in(folder)))
+        if chosen is None or chosen not in whole:
+            steps = ", ".join(str(step_of(checkpoint)) for checkpoint in whole) or "no step"
+            raise InputError(
+                f"{chosen or 'There'} is no whole checkpoint to continue from. {folder} has those of {steps}."
+            )
+        return chosen
+
+
+@dataclass(frozen=True)
+class Change:
+    """What was changed after `step`. `settings` has each one's old and new value, or `None` for Trainer's default."""
+
+    step: int
+    date: str
+    settings: dict[str, list[Any]]
+    skipped_batches: int
+    asked_for: str | None  # The checkpoint as it was named, by which the same command is known again.
+    keeps_checkpoints: bool  # Those up to `step`, which newer ones would otherwise push out.
+
+    def describe(self) -> str:
+        def shown(value: Any) -> str:
+            return "the default" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+        parts = [f"{key.split('.')[1]} from {shown(old)} to {shown(new)}" for key, (old, new) in self.settings.items()]
+        parts += [f"skipped {self.skipped_batches:,} batch(es)"] * bool(self.skipped_batches)
+        return "; ".join(parts) or "went back to this step"
+
+
+def with_change(
+    changes: Sequence[Change], theirs: dict[str, Any], ours: dict[str, Any], step: int, asked: Continuation, keeps: bool
+) -> list[Change]:
+    """The changes of a run whose identity goes from `theirs` to `ours`. Those from `step` on are taken back."""
+    for change in reversed(changes):
+        theirs = theirs | {key: old for key, (old, _) in change.settings.items() if change.step >= step}
+    settings = {key: [theirs.get(key), ours.get(key)] for key in theirs | ours if theirs.get(key) != ours.get(key)}
+    if others := sorted(settings.keys() - set(_CHANGEABLE)):
+        raise InputError(
+            f"--continue cannot change {', '.join(others)}, but only {', '.join(_CHANGEABLE)}. Give the run's own "
+            "command with those. Or start a new run from its weights, with --from."
+        )
+    if {"reduce_lr_on_plateau", "greedy"} & set(settings.get("training.lr_scheduler_type", ())):
+        raise InputError(_STATEFUL)
+    new = Change(step, date.today().isoformat(), settings, asked.skipped_batches, asked.checkpoint, keeps)
+    return [*(change for change in changes if change.step < step), new]
+
+
+class Rescheduling(TrainerCallback):
+    """Trainer loads the old learning rate with the optimizer. This gives the step the rate of the new settings."""
+
+    def __init__(self, changes: Sequence[Change]) -> None:
+        names = ((change.step, key.removeprefix("training.")) for change in changes for key in change.settings)
+        self._steps = {step for step, name in names if name in _SCHEDULE}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **kwargs: Any) -> None:
+        if state.global_step not in self._steps:
+            return
+        scheduler = getattr(lr_scheduler, "scheduler", lr_scheduler)  # DeepSpeed's may be wrapped.
+        if not isinstance(scheduler, LambdaLR):
+            raise InputError(_STATEFUL)
+        before, scheduler.base_lrs = scheduler.get_last_lr()[0], [args.learning_rate] * len(scheduler.base_lrs)
+        scheduler.last_epoch -= 1
+        scheduler.step()
+        logger.info("The learning rate goes from %.3g to %.3g.", before, scheduler.get_last_lr()[0])

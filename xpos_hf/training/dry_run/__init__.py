@@ -1,0 +1,1 @@
+"""What is worked out, shown and checked before the first step."""

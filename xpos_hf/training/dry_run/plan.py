@@ -1,0 +1,112 @@
+"""What a run is about to do, said before it costs anything."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ...data.mixture.copying import Exercises
+from ...data.mixture.order import Batch, Mixture
+from . import costs
+
+logger = logging.getLogger(__name__)
+
+# Up to here, repeated text is nearly as good as new text (Muennighoff et al., arXiv 2305.16264).
+_MANY_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    args: TrainingArguments
+    mixture: Mixture
+    batch: Batch
+    parameters: int
+    trained_parameters: int
+    flops_per_token: float
+    memory: float
+    exercises: Exercises | None
+    block_size: int | None  # `None` under full attention.
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        args: TrainingArguments,
+        mixture: Mixture,
+        batch: Batch,
+        uses_muon: bool,
+        exercises: Exercises | None,
+    ) -> "RunPlan":
+        counts = model.num_parameters(), model.num_parameters(only_trainable=True)
+        memory = costs.expected_bytes(model, args, mixture.row_length, uses_muon)
+        flops = costs.flops_per_token(model, mixture.row_length)
+        block_size = model.config.attention_block_size if model.config.blockwise else None
+        return cls(args, mixture, batch, *counts, flops, memory, exercises, block_size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.mixture.steps_per_epoch(self.batch)
+
+    @property
+    def steps(self) -> int:
+        args = self.args
+        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps_per_epoch)
+
+    @property
+    def tokens(self) -> int:
+        rows = self.steps * self.batch.rows
+        if not self.mixture.streaming and self.mixture.is_plain(self.batch):  # Each epoch's last step is then smaller.
+            epochs, steps = divmod(self.steps, self.steps_per_epoch)
+            rows = epochs * self.mixture.size + steps * self.batch.rows
+        return rows * self.mixture.row_length
+
+    @property
+    def epochs(self) -> list[float]:
+        """Over each source."""
+        rows, sources = self.tokens / self.mixture.row_length, self.mixture.sources
+        return [rows * share / source.size for source, share in zip(sources, self.mixture.shares, strict=True)]
+
+    def describe(self) -> str:
+        args, mixture, length = self.args, self.mixture, self.mixture.row_length
+        trained = f", of which {self.trained_parameters:,} are trained" * (self.trained_parameters < self.parameters)
+        passes = f"{args.gradient_accumulation_steps} × {args.per_device_train_batch_size} rows of {length:,}"
+        lines = [
+            ("Parameters", f"{self.parameters:,}{trained}"),
+            ("Blocks", f"{self.block_size:,} tokens wide" if self.block_size else "none, under full attention"),
+            ("Tokens", f"{self.tokens:,}, in {self.steps:,} steps of {self.batch.rows * length:,}"),
+        ]
+        about = "about " * mixture.streaming
+        for source, share, epochs in zip(mixture.sources, mixture.shares, self.epochs, strict=True):
+            size = f"{about}{_rounded(epochs)} of {source.name}, which has {about}{source.size * length:,} tokens"
+            lines.append(("Epochs", size + f" and is {_rounded(100 * share)}% of the mix" * (share < 1)))
+        lines += [("Exercises", f"in copying: {self.exercises.describe()}")] if self.exercises else []
+        lines += [
+            ("Device", f"{costs.hardware(args)}, taking {passes} a step"),
+            ("Precision", costs.precision(args) + ", with weights in fp32" * (args.bf16 or args.fp16)),
+            ("Memory", f"about {_size(self.memory)} of tensors{' each' * (args.world_size > 1)}"),
+        ]
+        return "\n".join(f"{name:<12}{text}" for name, text in lines)
+
+    def warn(self) -> None:
+        if self.exercises and self.exercises.drill_steps > self.steps / 2:
+            logger.warning("Most steps are copying drills, which teach no language. See data.copying_drill_steps.")
+        for source, epochs in zip(self.mixture.sources, self.epochs, strict=True):
+            if epochs > _MANY_EPOCHS:
+                remedy = "Add text, or train for fewer steps" + ", or lower its weight" * bool(self.mixture.weights)
+                seen = f"This run goes through {source.name} {_rounded(epochs)} times"
+                logger.warning("%s. Past about %d, repeats teach less and less. %s.", seen, _MANY_EPOCHS, remedy)
+        if self.memory > (available := costs.device_bytes(self.args.device) or math.inf):
+            remedy = "Lower training.per_device_train_batch_size, or set training.activation_checkpointing=true"
+            logger.warning("The device has only %s. %s.", _size(available), remedy)
+
+
+def _size(count: float) -> str:
+    return f"{_rounded(count / 2**30)} GiB" if count >= 2**30 else f"{_rounded(count / 2**20)} MiB"
+
+
+def _rounded(number: float) -> str:
+    return (
+        f"{number:,.0f}" if number >= 10 else f"{number:.{1 - math.floor(math.log10(number))}f}".rstrip("0").rstrip(".")
+    )

@@ -1,0 +1,19 @@
+"""The shipped recipes' settings for AdamW, where Muon is not wanted or cannot run. Runs of format 1 need them too."""
+
+from typing import Any
+
+# `None` leaves a setting out.
+_SHARED = {"model.qk_norm": None, "training.optim": None, "training.optim_args": None}
+_RATES = {"tiny": 3e-3, "tiny-mixed": 3e-3, "mini": 3e-3, "small": 6e-4, "medium": 3e-4}
+
+ADAMW_SETTINGS: dict[str, dict[str, Any]] = {
+    name: {**_SHARED, "training.lr_scheduler_type": "cosine", "training.learning_rate": rate}
+    for name, rate in _RATES.items()
+}
+
+
+def rules_out_muon(training: dict[str, Any]) -> bool:
+    """DeepSpeed and FSDP 1 flatten the matrices."""
+    sharding = training.get("fsdp_config")
+    is_fsdp_1 = training.get("fsdp") and isinstance(sharding, dict) and str(sharding.get("version")) == "1"
+    return bool(training.get("optim") != "muon" or training.get("deepspeed") or is_fsdp_1)
