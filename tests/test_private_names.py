@@ -17,7 +17,6 @@ import torch
 import xpos_hf
 
 MODELS, GENERATION = "transformers.modeling_utils", "transformers.generation.utils"
-BATCHING = "transformers.generation.continuous_batching"
 
 PRIVATE_NAMES = {
     "model/modeling_xpos.py": {  # What every model of Transformers declares.
@@ -41,15 +40,11 @@ PRIVATE_NAMES = {
         GENERATION: "_get_candidate_generator _is_user_defined _mask_length _prepare_attention_mask_for_generation "
         "_prepare_cache_for_generation _prepare_position_ids_for_generation"
     },
-    "model/batching.py": {
-        f"{BATCHING}.continuous_api": "_attn_implementation _cached_continuous_batching_manager",
-        f"{BATCHING}.cache_allocators.sliding_attention": "_kv_token_views",
-    },
     "check/accuracy.py": {"torch.utils.flop_counter": "_python_dispatch"},
     "cpu/linear.py": {"torch._inductor.fx_passes.mkldnn_fusion": "_linear_pointwise"},
     "data/caching.py": {"datasets.arrow_dataset": "_fingerprint"},
     "hub/pushing.py": {"huggingface_hub.hf_api": "_validate_yaml"},
-    "training/arguments.py": {"transformers.training_args": "_n_gpu"},
+    "training/recipe/arguments.py": {"transformers.training_args": "_n_gpu"},
     "training/models.py": {"transformers.configuration_utils": "_attn_implementation"},
     "training/trainer.py": {
         "transformers.trainer": "_get_train_sampler _issue_warnings_after_load _maybe_log_save_evaluate "
@@ -61,11 +56,24 @@ PRIVATE_NAMES = {
 USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names in by.items() for name in names.split()]
 
 
+def names_in_code(source):
+    """Not those in comments or docstrings. A whole string counts, since `getattr` takes one."""
+    fields = ("id", "attr", "name", "module", "value")
+    values = (getattr(node, field, None) for node in ast.walk(ast.parse(source)) for field in fields)
+    names = {value for value in values if isinstance(value, str)}
+    return {part for name in names if re.fullmatch(r"[\w.]+", name) for part in name.split(".")}
+
+
+def test_a_comment_does_not_count():
+    source = '"""Calls _one."""\n# _two\nx._three = getattr(x, "_four")'
+    assert names_in_code(source) == {"x", "_three", "getattr", "_four"}
+
+
 @pytest.mark.parametrize(("file", "module", "name"), USES)
 def test_it_has_not_moved(file, module, name):
     if module.startswith("vllm."):
         pytest.skip("Only one minor version of vLLM is allowed, and `.ci/vllm` tests with it.")
-    assert re.search(rf"\b{name}\b", inspect.getsource(importlib.import_module(module)))
+    assert name in names_in_code(inspect.getsource(importlib.import_module(module)))
     assert not name.endswith("_hooks") or hasattr(torch.nn.modules.module, f"_global{name}")
 
 
@@ -96,5 +104,5 @@ def test_no_other_is_used_and_nothing_walks_the_call_stack():
     sources = {x.relative_to(package).as_posix(): x.read_text(encoding="utf-8") for x in package.rglob("*.py")}
     found = {(file, name) for file, source in sources.items() for name in private_names_in(source)}
     assert found <= {(file, name) for file, _, name in USES}
-    assert all(name in sources[file] for file, _, name in USES)
+    assert all(name in names_in_code(sources[file]) for file, _, name in USES)
     assert not any(re.search(r"walk_stack|_getframe|currentframe|inspect\.stack", x) for x in sources.values())

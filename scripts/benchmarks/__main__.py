@@ -49,7 +49,9 @@ def main() -> None:
     bench = Bench(shape, 1024 if args.gpu else 512, torch.device("cuda" if args.gpu else "cpu"), args.plot)
     if args.tiny:
         bench = Bench(shape | dict(zip(fields, (1, 16, 16, 4, 32), strict=True)), 8, bench.device, args.plot, 256)
-    bench.llama_bench, bench.attention, bench.data = args.llama_bench, args.attention, args.data
+    bench.llama_bench = args.llama_bench
+    bench.attention = args.attention
+    bench.data = args.data
     print(describe_machine(bench.device))
     for name in args.sections or SECTIONS:
         rows = []

@@ -2,6 +2,7 @@
 
 import gc
 from functools import partial
+from queue import SimpleQueue
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -11,6 +12,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedT
 
 from xpos_hf.chat import Conversation
 from xpos_hf.cpu.threads import release_cpu_threads
+from xpos_hf.serve.engine import Engine
+from xpos_hf.serve.jobs import Event, Job
+from xpos_hf.serve.sampling import Penalties, Sampler, resolve
 
 from ..measuring import now, peak_mib, seconds, take_turns
 from .racing import Bench, Rows
@@ -23,7 +27,9 @@ _CHATML = (
 
 def held_mib(owner: Any) -> float:
     """Of the tensors that an object keeps, apart from a model's weights."""
-    storages, seen, waiting = {}, set(), [owner]
+    storages = {}
+    seen = set()
+    waiting = [owner]
     while waiting:
         if isinstance(item := waiting.pop(), torch.Tensor):
             storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
@@ -69,7 +75,8 @@ def late_against_early(bench: Bench, last_turn: int, reread_tokens: int) -> Rows
 
 def users(bench: Bench) -> Rows:
     """Eight users at once, with replies of 128 tokens, against the same requests queued, and against Mistral's best"""
-    count, ours = max(128 // bench.shrink, 4), bench.for_inference("xpos")
+    count = max(128 // bench.shrink, 4)
+    ours = bench.for_inference("xpos")
     pages = {"num_blocks": 8 * (bench.length // 256 + 1), "max_requests_per_batch": 8, "safety_margin": 0}
     peers = {
         f"{kernel}, {size} tokens a batch": (
@@ -82,6 +89,19 @@ def users(bench: Bench) -> Rows:
     def queued(prompts: list[list[int]]) -> None:
         for prompt in prompts:
             ours.generate(torch.tensor([prompt], device=bench.device), max_new_tokens=count, pad_token_id=0)
+
+    def served_seconds(prompts: list[list[int]]) -> float:
+        """By the server's engine, without HTTP."""
+        config = resolve(ours, {"max_new_tokens": count, "do_sample": False})
+        events = SimpleQueue[Event]()
+        with Engine(ours, len(prompts), cache_bytes=0) as engine:
+            release_cpu_threads()
+            start = now()
+            for user, ids in enumerate(map(torch.tensor, prompts)):
+                sampler = Sampler(ours, config, ids, Penalties({}, 0, 0), seed=0)
+                engine.submit(Job(ids, 0, user, user, sampler, count, (), None, False, events.put))
+            assert sum(events.get(timeout=600) == "length" for _ in range(len(prompts) * (count + 1))) == len(prompts)
+            return now() - start
 
     def batched_seconds(model: Any, options: Any, prompts: list[list[int]], count: int = count) -> float:
         """As in a server, the manager runs before the requests come, and has the cores to itself."""
@@ -98,7 +118,7 @@ def users(bench: Bench) -> Rows:
         prompts = [bench.ids(1, unit * (user + 1))[0].tolist() for user in range(8)]
         best = min(peers, key=lambda name: batched_seconds(*peers[name], prompts, count // 4))
         contenders = {
-            "ours": partial(batched_seconds, ours, None, prompts),
+            "ours": partial(served_seconds, prompts),
             "queued": partial(seconds, partial(queued, prompts)),
             f"Mistral ({best})": partial(batched_seconds, *peers[best], prompts),
         }

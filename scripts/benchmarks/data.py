@@ -39,7 +39,8 @@ def preparing(bench: Bench) -> Rows:
     speeds = [f"{sizes[1] / 1e6 / time:.2f} MB/s" for time in (stock, one["seconds"], two["seconds"])]
     yield "One core, against encode_batch", speeds[1], speeds[0], f"{stock / one['seconds']:.2f}× speed"
     yield "Two cores, against one", speeds[2], speeds[1], f"{one['seconds'] / two['seconds']:.2f}× speed"
-    title, ratio = f"{sizes[1] / 1e6:g} MB, against {sizes[0] / 1e6:g} MB", one["MiB"] / small["MiB"]
+    title = f"{sizes[1] / 1e6:g} MB, against {sizes[0] / 1e6:g} MB"
+    ratio = one["MiB"] / small["MiB"]
     yield title, f"{one['MiB']:,.0f} MiB", f"{small['MiB']:,.0f} MiB", f"{ratio:.2f}× memory"
     each = one["bytes"] / one["tokens"]
     yield "Disk, against the cache of a run", f"{each:.2f} bytes a token", "8", f"{each / 8:.2f}× size"
@@ -53,7 +54,8 @@ def resuming(bench: Bench) -> Rows:
     settings |= {"training.max_steps": steps[1] + 9, "training.save_steps": steps[0], "training.eval_strategy": "no"}
     with _texts(bench, [size], vocab_size=2048) as folder:
         recipe = partial(load_recipe, "tiny")
-        settings["data.tokenizer"], text = folder / "tokenizer", folder / f"{size}.parquet"
+        settings["data.tokenizer"] = folder / "tokenizer"
+        text = folder / f"{size}.parquet"
         prepare(recipe(settings), text, folder / "prepared")
         for name, source in {"Streamed": text, "Prepared": folder / "prepared"}.items():
             run = partial(_until_step, recipe(settings | {"data.streaming": source == text}), source)
@@ -86,10 +88,8 @@ def _alone(function: Any, *arguments: Any) -> Any:
 def _encode_batch(file: Path) -> float:
     """On text that is in memory already. Nothing is done with the tokens."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    backend, texts = (
-        load_tokenizer(file.parent / "tokenizer").backend_tokenizer,
-        pq.read_table(file)["text"].to_pylist(),
-    )
+    backend = load_tokenizer(file.parent / "tokenizer").backend_tokenizer
+    texts = pq.read_table(file)["text"].to_pylist()
     return sum(seconds(partial(backend.encode_batch, texts[at : at + 16])) for at in range(0, len(texts), 16))
 
 
@@ -97,7 +97,8 @@ def _prepare(file: Path, jobs: int) -> dict[str, float]:
     """The memory is that of the largest process."""
     multiprocessing.set_start_method(None, force=True)  # That of a user's program, and not of this spawned one.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    recipe, start = load_recipe("small", {"data.tokenizer": file.parent / "tokenizer"}), now()
+    recipe = load_recipe("small", {"data.tokenizer": file.parent / "tokenizer"})
+    start = now()
     totals = prepare(recipe, file, file.with_suffix(f".{jobs}"), jobs=jobs)
     own = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     return totals | {
@@ -108,7 +109,8 @@ def _prepare(file: Path, jobs: int) -> dict[str, float]:
 
 def _until_step(recipe: Any, source: Path, folder: Path, steps: int) -> float:
     """The seconds until the step after so many is about to be taken. Steps after the first only draw their rows."""
-    times, stock = [now()], RecipeTrainer.training_step
+    times = [now()]
+    stock = RecipeTrainer.training_step
 
     def training_step(self: Any, *arguments: Any) -> Any:
         if self.state.global_step == steps:

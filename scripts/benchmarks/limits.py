@@ -14,7 +14,8 @@ class Limits:
 
     def __init__(self, device: torch.device, shrink: int) -> None:
         self._like: dict[str, Any] = {"device": device, "dtype": torch.bfloat16 if device.type == "cuda" else None}
-        self._side, self._rows = (8192 if device.type == "cuda" else 1536) // shrink, 2**18 // shrink
+        self._side = (8192 if device.type == "cuda" else 1536) // shrink
+        self._rows = 2**18 // shrink
 
     def flops(self) -> float:
         square = torch.randn(self._side, self._side, **self._like)
@@ -25,7 +26,8 @@ class Limits:
 
     def bytes(self) -> float:
         """In a matrix far larger than any cache."""
-        matrix, vector = torch.ones(self._rows, 512, **self._like), torch.ones(512, **self._like)
+        matrix = torch.ones(self._rows, 512, **self._like)
+        vector = torch.ones(512, **self._like)
         in_parts = partial(torch.bmm, matrix.view(64, -1, 512), vector.expand(64, 1, -1).mT)
         return matrix.nbytes / _best([matrix.sum, partial(torch.mv, matrix, vector), in_parts])
 
@@ -36,7 +38,8 @@ def _best(contenders: Sequence[Callable[[], Any]]) -> float:
 
 def prompt_flops(config: Any, length: int) -> float:
     """For the first token. With blocks, a layer's outputs are needed only from some way before the end."""
-    layers, total = config.num_hidden_layers, 0.0
+    layers = config.num_hidden_layers
+    total = 0.0
     for layer in range(layers):
         first = 0
         if size := getattr(config, "attention_block_size", 0):
@@ -52,7 +55,8 @@ def training_flops(config: Any, rows: int, length: int) -> float:
 
 def step_bytes(model: Any, rows: int, length: int) -> float:
     """The weights, and the keys and values that a token at this position sees."""
-    config, table = model.config, model.get_input_embeddings().weight
+    config = model.config
+    table = model.get_input_embeddings().weight
     weights = sum(weight.nbytes for weight in model.parameters()) - table.nbytes * (not config.tie_word_embeddings)
     key = 2 * config.num_hidden_layers * config.num_key_value_heads * _head_dim(config) * table.element_size()
     return weights + rows * key * int(_keys_seen(config, torch.tensor(length)))

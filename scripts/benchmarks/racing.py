@@ -129,13 +129,15 @@ class Bench:
             limits.append(self.limits.flops())
 
         def cell(name: str) -> str:
-            time, limit = median(times[name]), median(limits)
+            time = median(times[name])
+            limit = median(limits)
             if name not in needed:
                 return f"{time * 1000:,.0f} ms"
             return f"{time * 1000:,.0f} ms ({needed[name] / time / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s)"
 
         for name in [name for name in contenders if name != "theirs"]:
-            own, peaks = title if name == "ours" else f"{title}, {name}", (memory[name], memory["theirs"])
+            own = title if name == "ours" else f"{title}, {name}"
+            peaks = (memory[name], memory["theirs"])
             yield f"{own}: time", cell(name), cell("theirs"), speed(times[name], times["theirs"])
             yield f"{own}: peak", f"{peaks[0]:,.0f} MiB", f"{peaks[1]:,.0f} MiB", f"{peaks[0] / peaks[1]:.2f}× memory"
 
@@ -149,7 +151,8 @@ class Bench:
     ) -> Rows:
         """Against the best of the peers. Each contender returns the seconds of a step, which reads `sizes` bytes."""
         times = each_in_turn({**ours, "limit": self.limits.bytes, **peers}, rounds)
-        best, limit = min(peers, key=lambda name: median(times[name])), median(times["limit"])
+        best = min(peers, key=lambda name: median(times[name]))
+        limit = median(times["limit"])
 
         def cell(name: str, size: float) -> str:
             rate = 1 / median(times[name])

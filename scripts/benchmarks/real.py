@@ -53,7 +53,8 @@ def wide_blocks(bench: Bench) -> Rows:
     shapes = {"SmolLM2-135M": (SHAPE, 4096, (2048, 8192)), "Width 64": (narrow, 16_384, (3000, 20_000, 40_000))}
     for title, (shape, block_size, lengths) in shapes.items():
         sized = replace(bench, shape=shape if bench.shrink == 1 else bench.shape, length=2 * block_size // bench.shrink)
-        ours, llama = sized.for_inference("converted"), sized.for_inference("llama")
+        ours = sized.for_inference("converted")
+        llama = sized.for_inference("llama")
         for length in lengths:
             ids = sized.long_ids(1, length)
             works = {chunk: first_token(llama, ids, prefill_chunk_size=chunk) for chunk in (256, 1024, None)}
@@ -61,8 +62,10 @@ def wide_blocks(bench: Bench) -> Rows:
             peaks = {name: peak_mib(work, bench.device) for name, work in works.items()}
             rounds = 1 if shape is SHAPE and length > LONGEST_TRIAL else 3
             times = each_in_turn({name: partial(seconds, work) for name, work in works.items()}, rounds, False)
-            own_time, own_peak = times.pop(0), peaks.pop(0)
-            fastest, leanest = min(times, key=lambda x: median(times[x])), min(peaks, key=peaks.__getitem__)
+            own_time = times.pop(0)
+            own_peak = peaks.pop(0)
+            fastest = min(times, key=lambda x: median(times[x]))
+            leanest = min(peaks, key=peaks.__getitem__)
             cells = (f"{median(x) * 1000:,.0f} ms" for x in (own_time, times[fastest]))
             name = f"{title}, {length:,} tokens"
             yield f"{name}: time (chunks of {fastest})", next(cells), next(cells), speed(own_time, times[fastest])
@@ -86,7 +89,8 @@ def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[
         return min(times, key=times.__getitem__)
 
     for length, count in rounds.items():
-        ids, best = bench.long_ids(1, length), best_at(min(length, LONGEST_TRIAL))
+        ids = bench.long_ids(1, length)
+        best = best_at(min(length, LONGEST_TRIAL))
         yield f"{length:,} tokens: Llama's best", "", f"{best[0]}, chunks of {best[1]}" if best[1] else best[0], ""
         others: dict[str, Any] = {"optimized": first_token(optimized(ours), ids)} if ids.is_cpu else {}
         flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama, *[ours] * len(others))]
@@ -109,7 +113,8 @@ def real_decoding(bench: Bench) -> Rows:
 
     def their_step(ids: torch.Tensor, kernel: str, static: bool) -> float:
         """Random keys take as long to read as real ones, and spare the prompt."""
-        config, length = llama.config, ids.shape[1]
+        config = llama.config
+        length = ids.shape[1]
         cache = StaticCache(config, max_cache_len=length + STEPS + 2) if static else DynamicCache(config=config)
         keys = torch.randn(1, config.num_key_value_heads, length - 1, config.head_dim).to(llama.device, llama.dtype)
         for layer in range(config.num_hidden_layers):
@@ -152,7 +157,8 @@ def write_gguf(llama: Any, file: Path) -> None:
     """Enough for llama-bench, which needs no tokenizer."""
     import gguf
 
-    config, writer = llama.config, gguf.GGUFWriter(file, "llama")
+    config = llama.config
+    writer = gguf.GGUFWriter(file, "llama")
     writer.add_context_length(8192)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)

@@ -33,7 +33,8 @@ def serving(bench: Bench) -> Rows:
 
         def turn(messages: list[Any], text: str) -> float:
             messages.append({"role": "user", "content": text})
-            start, pieces = now(), [(chunk.choices[0].delta.content, now()) for chunk in ask(messages, stream=True)]
+            start = now()
+            pieces = [(chunk.choices[0].delta.content, now()) for chunk in ask(messages, stream=True)]
             messages.append({"role": "assistant", "content": "".join(piece for piece, _ in pieces)})
             return pieces[0][1] - start
 
@@ -47,10 +48,8 @@ def serving(bench: Bench) -> Rows:
 
         with ThreadPoolExecutor(8) as users:
             questions = [[{"role": "user", "content": letter * second}] for letter in "fghijklm"]
-            together, queued = (
-                seconds(lambda: list(users.map(ask, questions))),
-                seconds(lambda: list(map(ask, questions))),
-            )
+            together = seconds(lambda: list(users.map(ask, questions)))
+            queued = seconds(lambda: list(map(ask, questions)))
         rates = [f"{8 * count / time:,.1f} tokens/s" for time in (together, queued)]
         yield "Eight users at once, against one after another", rates[0], rates[1], f"{queued / together:.2f}× speed"
 

@@ -41,13 +41,15 @@ def training(bench: Bench) -> Rows:
 def million(bench: Bench) -> Rows:
     """Our first token after 1,048,576 tokens, against ours after (L+1)·B"""
     model = bench.for_inference("xpos")
-    huge, short = first_token(model, bench.long_ids(1, 2**20)), first_token(model, bench.ids(1, bench.reach))
+    huge = first_token(model, bench.long_ids(1, 2**20))
+    short = first_token(model, bench.ids(1, bench.reach))
     yield from bench.race("First token", huge, short, 31)
 
 
 def prompts(bench: Bench) -> Rows:
     """The first token, against Mistral with its best prefill_chunk_size"""
-    ours, mistral = bench.for_inference("xpos"), bench.for_inference("mistral")
+    ours = bench.for_inference("xpos")
+    mistral = bench.for_inference("mistral")
     trial = bench.ids(1, 8 * bench.length)
     sizes = [bench.length * halves // 2 for halves in (1, 2, 4)]
     times = take_turns({n: partial(seconds, first_token(mistral, trial, prefill_chunk_size=n)) for n in sizes}, 1)
@@ -75,7 +77,8 @@ def plot_first_token(bench: Bench, file: Path, ours: Callable[..., Any], peer: C
     """The peer stops at 65,536 tokens, since its time goes on growing."""
     curves: dict[str, dict[int, tuple[float, ...]]] = {"xPos": {}, f"Mistral, window {bench.length}": {}}
     for width in (2**power for power in range(9, 21)):
-        ids, readers = bench.long_ids(1, width), (ours, peer) if width <= 2**16 else (ours,)
+        ids = bench.long_ids(1, width)
+        readers = (ours, peer) if width <= 2**16 else (ours,)
         contenders = {name: partial(seconds, read(ids)) for name, read in zip(curves, readers, strict=False)}
         for name, times in each_in_turn(contenders, 3, warm_up=width < 2**13).items():
             curves[name][width] = times
@@ -114,7 +117,9 @@ def decoding(bench: Bench) -> Rows:
 def steady(bench: Bench) -> Rows:
     """Our decoding late in a text, against our decoding at its start"""
     model = bench.for_inference("xpos")
-    token, start, huge = bench.ids(1, 1), bench.ids(1, bench.length), bench.long_ids(1, 2**20)
+    token = bench.ids(1, 1)
+    start = bench.ids(1, bench.length)
+    huge = bench.long_ids(1, 2**20)
     reply = model.generate(start, max_new_tokens=10_000 // bench.shrink, pad_token_id=0, return_dict_in_generate=True)
     caches = {
         "start": model(start).cache,
@@ -133,7 +138,8 @@ def steady(bench: Bench) -> Rows:
                 model.generate(ids, max_new_tokens=50, pad_token_id=0)
         return median(later - earlier for earlier, later in list(pairwise(ticks))[1::2])
 
-    late, early = between_passes(huge), between_passes(start)
+    late = between_passes(huge)
+    early = between_passes(start)
     yield "The loop's own work after 1,048,576 tokens", f"{late * 1000:.2f} ms", f"{early * 1000:.2f} ms", ""
 
 
@@ -142,7 +148,8 @@ def retention(bench: Bench) -> Rows:
     for rows, width, rounds in ((4, bench.length, 7), (1, 16 * bench.length, 3)):
         ours, theirs = (bench.training_step(name, rows, width) for name in ("retention", "xpos"))
         yield from bench.race(f"Training, {rows} × {width:,} tokens", ours, theirs, rounds)
-    models, ids = [bench.for_inference(name) for name in ("retention", "xpos")], bench.ids(8, bench.length + 8)
+    models = [bench.for_inference(name) for name in ("retention", "xpos")]
+    ids = bench.ids(8, bench.length + 8)
     times = take_turns({index: partial(step_seconds, model, ids) for index, model in enumerate(models)}, 3)
     yield (
         "Decoding, batch 8",

@@ -36,7 +36,8 @@ def head(bench: Bench) -> Rows:
 def optimizers(bench: Bench) -> Rows:
     """A training step at the shape of `tiny` with Muon, against AdamW"""
     bench = shaped_like(bench, "tiny")
-    model, ids = bench.model("xpos").train(), bench.ids(8, bench.length)
+    model = bench.model("xpos").train()
+    ids = bench.ids(8, bench.length)
     matrices = [weight for name, weight in model.named_parameters() if name.endswith("proj.weight")]
     others = [weight for name, weight in model.named_parameters() if not name.endswith("proj.weight")]
     args = TrainingArguments(optim="adamw_torch_fused", use_cpu=not bench.on_gpu)

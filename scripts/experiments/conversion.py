@@ -68,7 +68,8 @@ def skipping(model: Any, texts: Texts) -> dict[str, Any]:
     """
     results: dict[str, Any] = {}
     for index, ids in enumerate(texts.sample(33 * texts.unit, 4).tokens.to(model.device)):
-        prompt, model.config.prompt_blocks = ids[None, : 32 * texts.unit + 1 + index % 2 * texts.unit // 2], None
+        prompt = ids[None, : 32 * texts.unit + 1 + index % 2 * texts.unit // 2]
+        model.config.prompt_blocks = None
         options = {"max_new_tokens": 64, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
         exact = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **options)
         expected = torch.cat(exact.logits)

@@ -20,8 +20,13 @@ KINDS: dict[str, dict[str, Any]] = {
     "alibi": {"position_embedding_type": "alibi"},
     "retention": {"retention_layers": [0, 1]},
 }
-LENGTH, LOOKBACK, SPAN, DISTANCES, TRIALS = 32, 8, 10, (4, 16, 32, 64, 128, 512, 2048), 128
-_VOCABULARY, _ROWS = 256, 32
+LENGTH = 32
+LOOKBACK = 8
+SPAN = 10
+DISTANCES = (4, 16, 32, 64, 128, 512, 2048)
+TRIALS = 128
+_VOCABULARY = 256
+_ROWS = 32
 
 
 def rows_with_a_repeat(generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -29,7 +34,9 @@ def rows_with_a_repeat(generator: torch.Generator) -> tuple[Tensor, Tensor]:
     ids = torch.randint(_VOCABULARY, (_ROWS, LENGTH), generator=generator)
     span = torch.randint(6, 15, (_ROWS, 1), generator=generator)
     starts = (torch.rand(_ROWS, 2, generator=generator) * (LENGTH - 2 * span + 1)).long().sort().values
-    first, second, column = starts[:, :1], starts[:, 1:] + span, torch.arange(LENGTH)
+    first = starts[:, :1]
+    second = starts[:, 1:] + span
+    column = torch.arange(LENGTH)
     repeated = (column >= second) & (column < second + span)
     ids = ids.gather(1, torch.where(repeated, column - second + first, column))
     return ids, ids.masked_fill(~repeated | (column == second), -100)
@@ -43,7 +50,8 @@ def learn_and_recall(kind: str, seed: int, steps: int, folder: Path) -> dict[str
     model = XPosForCausalLM(XPosConfig(**shape, **KINDS[kind], initializer_range=0.1)).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, steps // 50, steps)
-    generator, losses = torch.Generator().manual_seed(seed), []
+    generator = torch.Generator().manual_seed(seed)
+    losses = []
     for _ in range(steps):
         ids, labels = rows_with_a_repeat(generator)
         loss = model(ids, labels=labels, use_cache=False).loss

@@ -51,7 +51,9 @@ def tuned(args: argparse.Namespace, base: int) -> Path:
 @torch.no_grad()
 def measure(args: argparse.Namespace, folder: Path) -> dict[str, list[float]]:
     """For each document: the loss in its third and fourth blocks, recall from a block back, and pass keys found."""
-    model, block, length = load_for_inference(folder), args.block_size, max(SHORTEST, 2 * args.block_size)
+    model = load_for_inference(folder)
+    block = args.block_size
+    length = max(SHORTEST, 2 * args.block_size)
     texts = Texts(Corpus.open(args.data, split="validation"), load_tokenizer(folder), block)
     sample = texts.sample(8 * length)
     recalls = [recall_by_distance(model, Sample(row[None], 0, 1), [block], trials=args.trials) for row in sample.tokens]
@@ -72,7 +74,8 @@ def against(ours: dict[str, list[float]], control: dict[str, list[float]]) -> li
     change, error = mean_and_error([a - b for a, b in zip(ours["loss"], control["loss"], strict=True)])
     ratios = [(math.exp(change), error), mean_loss(ours["recall"], control["recall"])]
     first, second = ("" if ours is control else "{:.3f} ± {:.3f}".format(*ratio) for ratio in ratios)
-    perplexity, recall = math.exp(fmean(ours["loss"])), "{:.2f} ± {:.2f}".format(*mean_and_error(ours["recall"]))
+    perplexity = math.exp(fmean(ours["loss"]))
+    recall = "{:.2f} ± {:.2f}".format(*mean_and_error(ours["recall"]))
     return [f"{perplexity:.2f}", first, recall, second, f"{sum(ours['keys'])} of {len(ours['keys'])}"]
 
 

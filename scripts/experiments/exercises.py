@@ -60,7 +60,8 @@ def run_one(args: argparse.Namespace, job: tuple[str, int]) -> Any:
         | {"training.seed": seed}
         | ({"data.copying": 0} if kind == "without" else {})
     )
-    recipe, folder = load_recipe(args.recipe, settings), args.output / f"{kind}-seed{seed}"
+    recipe = load_recipe(args.recipe, settings)
+    folder = args.output / f"{kind}-seed{seed}"
     train_once(recipe, args.data, folder)
     return measured_once(folder.with_suffix(".json"), partial(measure, args, folder))
 

@@ -65,7 +65,8 @@ class LookbackStudy(Study):
 def table(results: dict[str, Retrieval]) -> str:
     rows = []
     for name, result in results.items():
-        right, figures = [key for text in result.pass_key_right for key in text], result.summary()
+        right = [key for text in result.pass_key_right for key in text]
+        figures = result.summary()
         passages = f"{figures['passages']:.2f} ± {figures['passages_error']:.2f}"
         rows.append([name, f"{sum(right)} of {len(right)}", passages, f"{figures['text']:.3f}"])
     return markdown_table(["", "Pass keys right", "Loss on repeated passages", "Loss on the text"], rows)
@@ -76,7 +77,8 @@ class PrefillsOnce(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.device = model, model.device
+        self.model = model
+        self.device = model.device
         self.caches: dict[tuple[int, ...], Any] = {}
 
     def with_lookback(self, count: int) -> "PrefillsOnce":
@@ -92,7 +94,8 @@ class PrefillsOnce(torch.nn.Module):
 
 
 def tune(study: LookbackStudy) -> str:
-    length, results = 2 * study.context, {}
+    length = 2 * study.context
+    results = {}
     sample = study.sample(length, "train")
     for size in (study.context // 16, study.context // 8):
         model = PrefillsOnce(study.converted(size, 1))
@@ -104,8 +107,11 @@ def tune(study: LookbackStudy) -> str:
 
 def retrieval(study: LookbackStudy) -> str:
     """At a quarter of the original's context, and at 2 and 4 times it."""
-    size, count, context = study.args.block_size, study.args.lookback, study.context
-    sample, short = study.sample(4 * context), max(context // 4, SHORTEST)
+    size = study.args.block_size
+    count = study.args.lookback
+    context = study.context
+    sample = study.sample(4 * context)
+    short = max(context // 4, SHORTEST)
     found: dict[str, dict[int, Retrieval]] = {"Blocks alone": {}, "Look-back": {}, "Original, with YaRN if needed": {}}
     for length, texts in ((short, 3), (2 * context, 3), (4 * context, 2)):
         loaders = {
@@ -122,7 +128,9 @@ def retrieval(study: LookbackStudy) -> str:
 
 def far(study: LookbackStudy) -> str:
     """One text of 16 times the original's context. Only the start of another is needed, for the passages."""
-    size, count, length = study.args.block_size, study.args.lookback, 16 * study.context
+    size = study.args.block_size
+    count = study.args.lookback
+    length = 16 * study.context
     text = study.sample(length, documents=1).tokens[0]
     other = next(row for row in study.sample(SHORTEST).tokens if not torch.equal(row, text[: len(row)]))
     sample = Sample(torch.stack([text, torch.nn.functional.pad(other, (0, len(text) - len(other)))]), 0, 2)
@@ -132,7 +140,8 @@ def far(study: LookbackStudy) -> str:
 
 def chat(study: LookbackStudy) -> str:
     """A question about a note on the first page of a text that is longer than the original's context."""
-    tokenizer, text = load_tokenizer(study.args.chat_model), study.sample(5 * study.context // 4).tokens[0]
+    tokenizer = load_tokenizer(study.args.chat_model)
+    text = study.sample(5 * study.context // 4).tokens[0]
     note = "This copy of the book belongs to Margaret Ashworth, who lives in Whitby."
     question = "Who does this copy of the book belong to, and where does she live?"
     messages = [{"role": "user", "content": f"{note}\n\n{study.tokenizer.decode(text)}\n\n{question}"}]
@@ -150,9 +159,13 @@ def chat(study: LookbackStudy) -> str:
 
 def speed(study: LookbackStudy) -> str:
     """Decoding at 4 times the original's context, where that decodes from caches of random keys, one of each kind."""
-    size, count, length = study.args.block_size, study.args.lookback, 4 * study.context
-    ours, original = study.converted(size, count), study.stretched()
-    ids, config = study.sample(length).tokens[:1, :-1].to(ours.device), original.config
+    size = study.args.block_size
+    count = study.args.lookback
+    length = 4 * study.context
+    ours = study.converted(size, count)
+    original = study.stretched()
+    ids = study.sample(length).tokens[:1, :-1].to(ours.device)
+    config = original.config
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1, "return_dict_in_generate": True}
 
     def filled(cache: Any) -> Any:

@@ -44,7 +44,8 @@ def recall_by_mask(args: argparse.Namespace, folder: Path, masks: list[str], len
 def run_one(args: argparse.Namespace, rates: dict[str, float], job: tuple[str, int]) -> dict[str, Any]:
     kind, seed = job
     recipe = recipe_of(args, kind, {"training.learning_rate": rates[kind], "training.seed": seed})
-    folder, length = args.output / f"{kind}-seed{seed}", recipe.model["training_length"]
+    folder = args.output / f"{kind}-seed{seed}"
+    length = recipe.model["training_length"]
     train_once(recipe, args.data, folder)
     masks = ["blockwise", "full"] if kind in ATTENTION else ["blockwise"]
 
@@ -142,9 +143,11 @@ def copying_part(args: argparse.Namespace, pool: ProcessPoolExecutor) -> str:
     for (kind, _), result in zip(jobs, pool.map(partial(copy_one, args), jobs), strict=True):
         for count, recall in result["recall"].items():
             runs.setdefault((kind, int(count)), []).append({"recall": recall, "loss": result["loss"]})
-    curves, rows = [], []
+    curves = []
+    rows = []
     for (kind, count), results in runs.items():
-        name, points = NAMES[kind] + ", look-back" * bool(count), statistics(results, "recall", "gain")
+        name = NAMES[kind] + ", look-back" * bool(count)
+        points = statistics(results, "recall", "gain")
         means, spreads = zip(*points.values(), strict=True)
         curves.append(Curve(name, list(points), means, spreads, list(NAMES).index(kind), dashed=not count))
         losses = ", ".join(f"{result['loss']:.2f}" for result in results)

@@ -78,11 +78,13 @@ def ask_all(study: Study, split: str, embeddings: str | None, kind: str) -> list
     """Each question is independent of the others."""
     results = []
     for book, questions in books_with_questions(study, split):
-        start, chat = now(), Conversation(study.rereading, study.tokenizer, embeddings=embeddings, **REPLY)
+        start = now()
+        chat = Conversation(study.rereading, study.tokenizer, embeddings=embeddings, **REPLY)
         chat.read(book)
         reading = now() - start
         for question in questions:
-            start, reply = now(), chat.send(question[kind])
+            start = now()
+            reply = chat.send(question[kind])
             is_found = any(evidence_in(passage.text, question) for passage in chat.passages)
             result = {"found": is_found, "right": is_right(reply, question), "reply": reply}
             results.append(result | {"reading": reading, "seconds": now() - start})
@@ -97,7 +99,8 @@ def ask_with(study: Study, has_passage: bool, kind: str) -> list[dict[str, Any]]
         for question in questions:
             match = evidence_in(book, question)
             assert match, question
-            start, stop = book.rfind(". ", 0, match.start() - _CONTEXT) + 2, book.find(". ", match.end() + _CONTEXT) + 1
+            start = book.rfind(". ", 0, match.start() - _CONTEXT) + 2
+            stop = book.find(". ", match.end() + _CONTEXT) + 1
             quoted = memory.quote([("", book[start:stop])]) if has_passage else ""
             reply = Conversation(study.blocks, study.tokenizer, **REPLY).send(quoted + question[kind])
             results.append({"found": has_passage, "right": is_right(reply, question), "reply": reply})
@@ -106,7 +109,8 @@ def ask_with(study: Study, has_passage: bool, kind: str) -> list[dict[str, Any]]
 
 def by_pipeline(study: Study, parts: list[str]) -> tuple[str, str]:
     """Each route returns what the model read of the message, and its reply."""
-    model, read = study.rereading, []
+    model = study.rereading
+    read = []
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0])):
         chat = [{"role": "user", "content": "\n\n".join(parts)}]
         [result] = pipeline("text-generation", model, tokenizer=study.tokenizer)(chat, **REPLY)
@@ -122,7 +126,8 @@ def by_conversation(study: Study, parts: list[str]) -> tuple[str, str]:
 
 def by_server(study: Study, parts: list[str]) -> tuple[str, str]:
     """The server's own prompt for a message of several parts, without the HTTP around it."""
-    model, content = study.rereading, [{"type": "text", "text": part} for part in parts]
+    model = study.rereading
+    content = [{"type": "text", "text": part} for part in parts]
     prompts = RequestPrompts(model.config, study.tokenizer, 2**20, 1, None)
     prompt = prompts.of_chat([{"role": "user", "content": content}], [], {}, "messages", None)
     ids = prompt.tokens[None].to(model.device)
@@ -174,7 +179,8 @@ def answers(study: Study) -> str:
 
 
 def places(study: Study) -> str:
-    columns, rows = [(field, route) for field in ("found", "right") for route in ROUTES], []
+    columns = [(field, route) for field in ("found", "right") for route in ROUTES]
+    rows = []
     for at, place in enumerate(PLACES):
         results = {x: study.once(f"place-{at}-{x}", partial(ask_in_place, study, x, place)) for x in ROUTES}
         rows.append([place, *(count(results[route], field) for field, route in columns)])

@@ -22,7 +22,8 @@ def try_rate(args: argparse.Namespace, job: tuple[str, float]) -> float:
     """The validation perplexity after a short run."""
     scheme, rate = job
     settings = {"training.learning_rate": rate, "training.max_steps": args.trial_steps, "training.seed": SEED}
-    recipe, folder = recipe_of(args, scheme, settings), args.output / "rates" / f"{scheme}-{rate:g}"
+    recipe = recipe_of(args, scheme, settings)
+    folder = args.output / "rates" / f"{scheme}-{rate:g}"
     return measured_once(
         folder.with_name(f"{folder.name}.json"), lambda: train(recipe, args.data, folder)["eval_perplexity"]
     )

@@ -92,7 +92,8 @@ def text_losses(study: Study, name: str, split: str, texts: Tensor, count: int) 
 
 
 def tune(study: Study) -> str:
-    length, rows = max(12 * study.unit, SHORTEST), []
+    length = max(12 * study.unit, SHORTEST)
+    rows = []
     texts = texts_of(study, "validation", length, max(study.args.texts * 2 // 3, 2))
     for recent, quoting, threshold in SETTINGS:
         name = f"recent{recent}-{quoting}-threshold{threshold}"
@@ -111,7 +112,8 @@ def tune(study: Study) -> str:
 
 def retrieval(study: Study) -> str:
     size = study.unit
-    texts, short = texts_of(study, "train", 1024 * size, study.args.texts), max(2 * size, SHORTEST)
+    texts = texts_of(study, "train", 1024 * size, study.args.texts)
+    short = max(2 * size, SHORTEST)
     rows = [[f"The original, at {short:,}", *retrieve(study, "original", study.original, texts, short)]]
     for length in (max(32 * size, SHORTEST), 128 * size, 1024 * size):
         rows.append([f"Rereading, at {length:,}", *retrieve(study, "rereading", study.rereading, texts, length)])
@@ -128,17 +130,23 @@ def text(study: Study) -> str:
 
 def long_replies(study: Study) -> str:
     """The model is made to write a long reply: a copy of a far passage, or other text and only then that passage."""
-    size, model = study.unit, study.rereading
-    texts, given, step = texts_of(study, "train", 35 * size, max(study.args.texts // 3, 2)), 16, max(size // 16, 1)
+    size = study.unit
+    model = study.rereading
+    texts = texts_of(study, "train", 35 * size, max(study.args.texts // 3, 2))
+    given = 16
+    step = max(size // 16, 1)
 
     def measure(index: int) -> dict[str, float]:
-        own, passage = texts[index], texts[index - 1, 8 * size :][: given + 5 * step]
+        own = texts[index]
+        passage = texts[index - 1, 8 * size :][: given + 5 * step]
         prompt = torch.cat([own[: 16 * size], passage, own[16 * size : 32 * size], passage[:given]])
-        rest, pieces = passage[given:], passage[given:].split(step)
+        rest = passage[given:]
+        pieces = passage[given:].split(step)
         again = [forced_losses(model, torch.cat([prompt, *pieces[:at]]), piece) for at, piece in enumerate(pieces)]
         losses = {"Copying, found once": forced_losses(model, prompt, rest), "Copying, found again": torch.cat(again)}
 
-        short, reply = rereading_passages.shorten(prompt, model.config, size // 2), own[32 * size :][: 5 * size // 2]
+        short = rereading_passages.shorten(prompt, model.config, size // 2)
+        reply = own[32 * size :][: 5 * size // 2]
         ids = torch.cat([short.ids, reply, passage[: given + step // 2]])[None].to(model.device)
         for name, sinks in (("pinned", short.pinned), ("not pinned", model.config.num_sink_tokens)):
             logits = model(ids[:, :-1], num_sink_tokens=sinks, use_cache=False, logits_to_keep=size // 2).logits

@@ -24,7 +24,8 @@ from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
 
 def needles(haystack: str, key: str, value: str, **sizes: Any) -> list[dict[str, Any]]:
     kinds = {"type_haystack": haystack, "type_needle_k": key, "type_needle_v": value}
-    text, tokenizer = prepare_niah.get_haystack(haystack), sizes.pop("tokenizer")
+    text = prepare_niah.get_haystack(haystack)
+    tokenizer = sizes.pop("tokenizer")
     return prepare_niah.generate_samples(text, tokenizer, template=niah_utils.TEMPLATE, **kinds, **sizes)
 
 

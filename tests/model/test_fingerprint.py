@@ -128,7 +128,7 @@ def test_a_conversation_reads_its_text_afresh(tokenizer, tmp_path, caplog, chang
         CHANGES[change](model)
     if is_saved:
         chat = Conversation.load(tmp_path / "chat", model, tokenizer)
-        assert "read afresh" in caplog.text
+        assert "prefilled afresh" in caplog.text
     read = []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.extend(ids[0][0].tolist()))
     reply = chat.send(second)

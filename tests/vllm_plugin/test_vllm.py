@@ -256,7 +256,7 @@ def test_a_gptq_checkpoint_loads_as_a_llamas_does(tmp_path):
     gptq.get_quant_method = plain_method
     weights = model.state_dict() | {"model.layers.0.self_attn.q_proj.g_idx": torch.zeros(32, dtype=torch.int32)}
     with running(tmp_path), set_current_vllm_config(vllm_config):
-        loaded = plugin.XPosForCausalLM(vllm_config=vllm_config)
+        loaded = plugin.XPosForVllm(vllm_config=vllm_config)
         assert len(loaded.load_weights(weights.items())) == len(list(loaded.parameters()))
     assert "model.embed_tokens" in asked
     assert gptq.packed_modules_mapping["qkv_proj"] == ["q_proj", "k_proj", "v_proj"]

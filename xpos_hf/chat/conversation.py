@@ -66,13 +66,16 @@ class Conversation:
     ) -> None:
         if model.config.model_type != "xpos":
             raise InputError(f"This is a {model.config.model_type} model, not an xPos one. `xpos-hf convert` it first.")
-        self._tokenizer, self._options, self._template_options = tokenizer, options, dict(template_options or {})
+        self._tokenizer = tokenizer
+        self._options = options
+        self._template_options = dict(template_options or {})
         self._messages: list[Message] = [] if system is None else [_message("system", system)]
         self._prompts = Prompts(tokenizer, self._template_options)
         self._prompts.require_shown(self._messages)
         self._documents: list[Document] = []
         self._passages: list[Passage] = []
-        config, asked = model.config, options.pop("reread_tokens", None)
+        config = model.config
+        asked = options.pop("reread_tokens", None)
         model.get_decoder().trained_span.apply(config)
         asked = vars(model.generation_config).get("reread_tokens") if asked is None else asked
         budget = self._budget = reread_budget(config, asked)
@@ -161,8 +164,10 @@ class Conversation:
         """Take back the last message and its reply. Returns that message."""
         self._close_stream()
         start = _last_turn(self._messages)
-        message, self._messages = self._messages[start], self._messages[:start]
-        self._documents, self._passages = no_later_than(self._documents, start), []
+        message = self._messages[start]
+        self._messages = self._messages[:start]
+        self._documents = no_later_than(self._documents, start)
+        self._passages = []
         self._cache_is_ahead = True
         return message["content"]
 
@@ -196,7 +201,8 @@ class Conversation:
         tensors, fields = read_file(path)
         if "transcript" not in tensors:
             raise InputError(f"{path} holds only a cache. Open it with XPosCache.load.")
-        saved, tokens = json.loads(tensors.pop("transcript").numpy().tobytes()), tensors.pop("tokens")
+        saved = json.loads(tensors.pop("transcript").numpy().tobytes())
+        tokens = tensors.pop("tokens")
         system = system_prompt_of(saved["messages"])
         settings = _saved_settings(saved, fields["sinks"], model.config, options)
         conversation = cls(model, tokenizer, system, template_options=saved["template_options"], **settings)
@@ -204,7 +210,8 @@ class Conversation:
         conversation._documents = [Document(*fields) for fields in saved.get("documents", ())]
         conversation._passages = [Passage(**fields) for fields in saved.get("passages", ())]
         if "embedded" in tensors:
-            keys, vectors = tensors.pop("embedded"), tensors.pop("embeddings")
+            keys = tensors.pop("embedded")
+            vectors = tensors.pop("embeddings")
             if (embedder := conversation._embedder) and embedder.name == saved["embedder"]:
                 embedder.remember(keys.tolist(), vectors)
         for document in conversation._documents:
@@ -213,19 +220,23 @@ class Conversation:
             cache = XPosCache.from_file_contents((tensors, fields), model.config, model.device)
             cache.check_model(model.get_decoder())
         except ValueError:
-            logger.warning("%s was saved with another model, or other settings. Its text will be read afresh.", path)
+            logger.warning(
+                "%s was saved with another model, or other settings. Its text will be prefilled afresh.", path
+            )
             return conversation
         if "made_by" not in fields and hasattr(model, "peft_config"):
-            logger.warning("%s is too old to say which adapters made it. Its text will be read afresh.", path)
+            logger.warning("%s is too old to say which adapters made it. Its text will be prefilled afresh.", path)
         elif options.get("num_sink_tokens") in (None, sinks := saved.get("sinks", cache.num_sink_tokens)):
-            conversation._prefix, conversation._sinks = PrefixCache(model, cache, tokens), sinks
+            conversation._prefix = PrefixCache(model, cache, tokens)
+            conversation._sinks = sinks
             conversation._cache_is_ahead = "reread_tokens" not in saved  # Such files kept what was taken back.
         return conversation
 
     def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
         """`generate()` pushes its tokens, so it runs in a thread. Prefill does not, so Ctrl-C stops it at once."""
         waiting: SimpleQueue[str | None] = SimpleQueue()
-        is_wanted, generating = True, threading.Lock()
+        is_wanted = True
+        generating = threading.Lock()
 
         def on_text(text: str) -> None:
             if not is_wanted:
@@ -279,12 +290,15 @@ class Conversation:
         finally:
             if is_whole or any(pieces):
                 self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
-                self._documents, self._passages = documents, passages
+                self._documents = documents
+                self._passages = passages
                 self._cache_is_ahead = False
 
     def _prefill(self, messages: list[Message], documents: list[Document]) -> tuple[torch.Tensor, list[Passage]]:
         """Bring the cache to the prompt for a reply. Returns that prompt, and the passages in it."""
-        prompts, model, sinks = self._prompts, self._prefix.model, self._sinks
+        prompts = self._prompts
+        model = self._prefix.model
+        sinks = self._sinks
         is_whole = self._is_whole(messages, documents)
         if self._memory and not is_whole:
             chat = self._memory.shorten(messages, documents)
@@ -348,7 +362,8 @@ class Conversation:
 
 def _saved_settings(saved: dict[str, Any], sinks: int, config: Any, options: dict[str, Any]) -> dict[str, Any]:
     """`options`, and the saved settings that they leave open, as far as this model can have them."""
-    size, settings = config.attention_block_size, dict(options)
+    size = config.attention_block_size
+    settings = dict(options)
     if "reread_tokens" not in saved:  # Then its passages tell whether it reread, and its sinks may have been chosen.
         has_reread = bool(saved.get("passages") or saved.get("embedder"))
         saved = saved | {"reread_tokens": config.reread_tokens or config.usual_reread_tokens * has_reread}

@@ -13,7 +13,8 @@ from ..errors import InputError, first_line
 from ..support.loading import StrPath
 from ..support.terminal import long_task
 
-_TEXTS_AT_ONCE, _MANY_TEXTS = 64, 256
+_TEXTS_AT_ONCE = 64
+_MANY_TEXTS = 256
 
 # Those of about ten million tokens. The oldest are forgotten first.
 _MOST_VECTORS = 400_000

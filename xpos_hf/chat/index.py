@@ -17,7 +17,8 @@ from .queries import Queries
 from .sentences import chunks_of, search_tokens
 
 # A chunk has at least so many tokens, and a passage grows around it up to about so many.
-CHUNK_TOKENS, PASSAGE_TOKENS = 16, 96
+CHUNK_TOKENS = 16
+PASSAGE_TOKENS = 96
 
 # A sentence's meaning often rests on those beside it, so their similarity to the query counts a little too.
 NEIGHBOUR_WEIGHT = 0.25
@@ -30,7 +31,9 @@ class Index:
     """A search returns passages of at most `budget` tokens in all."""
 
     def __init__(self, tokenizer: Any, budget: int, embedder: Embedder | None = None) -> None:
-        self._tokenizer, self._budget, self._embedder = tokenizer, budget, embedder
+        self._tokenizer = tokenizer
+        self._budget = budget
+        self._embedder = embedder
         self.checkpoint: Callable[[], None] = _go_on  # Called often during long work, which it may end by raising.
         self._numbers: dict[str, int] = {}
         self._texts: list[str] = []
@@ -46,7 +49,9 @@ class Index:
         """The text's number. One that is known is not read again, and an interrupt leaves the index as it was."""
         if (number := self._numbers.get(text)) is not None:
             return number
-        number, first, chunks = len(self._texts), len(self._chunks), []
+        number = len(self._texts)
+        first = len(self._chunks)
+        chunks = []
         with long_task("Indexing the text", len(text), len(text) > _LONG_TEXT) as advance:
             for chunk in chunks_of(text, self._tokenizer, min(CHUNK_TOKENS, self._budget // 8), self._budget // 3):
                 self.checkpoint()
@@ -59,7 +64,11 @@ class Index:
         tokens, pairs = terms_of(torch.tensor(list(chain.from_iterable(x.tokens for x in chunks)), dtype=torch.long))
         owner = first + torch.repeat_interleave(rows[:, 3])
         postings = self._postings.adding(torch.cat([tokens, pairs]), torch.cat([owner, owner[1:]]))
-        self._postings, self._chunks, self._texts = postings, torch.cat([self._chunks, rows]), [*self._texts, text]
+        rows = torch.cat([self._chunks, rows])
+        # No call stands between these, so an interrupt leaves the index whole.
+        self._postings = postings
+        self._chunks = rows
+        self._texts = [*self._texts, text]
         return self._numbers.setdefault(text, number)
 
     def borders(self, text: str) -> list[tuple[int, int]]:
@@ -133,16 +142,21 @@ class Index:
         terms = torch.cat(terms_of(torch.tensor(tokens, dtype=torch.long))).unique()
         term, chunk = self._postings.hits(terms)
         place = torch.full((len(self._chunks),), -1).index_put((chosen,), torch.arange(len(chosen)))[chunk]
-        term, chunk = term[place >= 0], place[place >= 0]
-        weights, count = torch.ones(len(terms), dtype=torch.float64), len(follows) - 1
-        has_previous, has_next = follows[chunk], follows[chunk + 1]
+        term = term[place >= 0]
+        chunk = place[place >= 0]
+        weights = torch.ones(len(terms), dtype=torch.float64)
+        count = len(follows) - 1
+        has_previous = follows[chunk]
+        has_next = follows[chunk + 1]
         near = torch.cat([chunk, chunk[has_previous] - 1, chunk[has_next] + 1])
         near_terms = torch.cat([term, term[has_previous], term[has_next]])
         return bm25(term, chunk, weights, count) + bm25(near_terms, near, weights, count)
 
     def _around(self, chunk: int, sizes: Tensor, follows: Tensor) -> Span:
         """The first and last chunk of a passage. It grows at each end in turn."""
-        first, last, limit = chunk, chunk, min(PASSAGE_TOKENS, self._budget // 2)
+        first = chunk
+        last = chunk
+        limit = min(PASSAGE_TOKENS, self._budget // 2)
         for _ in range(2):
             last += bool(follows[last + 1] and sizes[first : last + 2].sum() <= limit)
             first -= bool(follows[first] and sizes[first - 1 : last + 1].sum() <= limit)

@@ -14,7 +14,8 @@ from .index import Index
 from .prompts import Message, count_system_messages
 from .queries import Queries, queries_of
 
-QUOTATION, QUOTATIONS = '{speaker}"{text}"\n\n', INTRODUCTION + "{quotations}"
+QUOTATION = '{speaker}"{text}"\n\n'
+QUOTATIONS = INTRODUCTION + "{quotations}"
 _SPEAKERS = {"user": "I wrote earlier: ", "assistant": "You wrote earlier: "}
 
 # No text is tokenized to learn that it is too long: hardly any has more characters than this for each token.
@@ -44,12 +45,16 @@ class Memory:
 
     def __init__(self, config: Any, tokenizer: Any, budget: int, embedder: Embedder | None, is_plain: bool) -> None:
         """A model without a chat template, `is_plain`, gets the passages as they are."""
-        self._tokenizer, self._size, self._budget = tokenizer, config.attention_block_size, budget
-        self.index, self._is_plain = Index(tokenizer, budget, embedder), is_plain
+        self._tokenizer = tokenizer
+        self._size = config.attention_block_size
+        self._budget = budget
+        self.index = Index(tokenizer, budget, embedder)
+        self._is_plain = is_plain
 
     def shorten(self, messages: list[Message], documents: Sequence[Document]) -> ShortChat:
         messages = _as_one_turn(messages)
-        system, recent = count_system_messages(messages), recent_tokens(self._size)
+        system = count_system_messages(messages)
+        recent = recent_tokens(self._size)
         asked = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "user"), system)
         cut = {
             at: [self._opening(messages[at]["content"], recent // 2)]
@@ -69,15 +74,19 @@ class Memory:
         queries = queries_of(query, asked in cut)
         found = self.index.search(queries, sources, {messages[at]["content"]: spans for at, spans in cut.items()})
 
-        passages, quoted = [], []
+        passages = []
+        quoted = []
         for text, (start, stop) in found:
-            source, words = sources[text], text[start:stop].strip()
+            source = sources[text]
+            words = text[start:stop].strip()
             if isinstance(source, Document):
-                name, speaker = source.name, ""
+                name = source.name
+                speaker = ""
             else:
                 role = messages[source]["role"]
                 is_pasted = source in cut or self._cost(messages[source]) > self._size
-                name, speaker = f"message {source + 1} ({role})", "" if is_pasted else _SPEAKERS.get(role, "")
+                name = f"message {source + 1} ({role})"
+                speaker = "" if is_pasted else _SPEAKERS.get(role, "")
             passages.append(Passage(words, name, text.index(words, start)))
             quoted.append((speaker, words))
         quotations = quote(quoted[::-1], self._is_plain)
@@ -106,7 +115,8 @@ class Memory:
 
     def _ends(self, text: str) -> list[Span]:
         """Those of a long message, where its question may stand: at least a chunk of each."""
-        borders, count = self.index.borders(text), end_tokens(self._size)
+        borders = self.index.borders(text)
+        count = end_tokens(self._size)
         *starts, (_, total) = borders
         ending = next((at for at, tokens in starts if total - tokens <= count), starts[-1][0])
         if questions := queries_of(text, is_cut=True).questions:  # Its options may follow it.

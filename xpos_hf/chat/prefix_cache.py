@@ -28,7 +28,9 @@ _NEED_WHOLE_TEXT = (
 class PrefixCache:
     def __init__(self, model: Any, cache: XPosCache, tokens: Tensor) -> None:
         """The cache holds the start of `tokens`. Its own length says how much, even after an interrupt."""
-        self.model, self.cache, self.tokens = model, cache, tokens
+        self.model = model
+        self.cache = cache
+        self.tokens = tokens
         self._copies: dict[int, Contents] = {}
 
     @classmethod
@@ -47,7 +49,9 @@ class PrefixCache:
     def prefill(self, prompt: Tensor) -> None:
         """All of a prompt but its end."""
         self._go_back(min(common_length(self.tokens, prompt), len(prompt) - 1))
-        self.tokens, start, stop = prompt, self.cache.get_seq_length(), len(prompt) - _REVISABLE_TOKENS
+        self.tokens = prompt
+        start = self.cache.get_seq_length()
+        stop = len(prompt) - _REVISABLE_TOKENS
         if start < stop:
             with prefill_progress(self.model.config, stop - start) as progress:
                 ids = prompt[None, start:stop].to(self.model.device, torch.long)
@@ -64,7 +68,8 @@ class PrefixCache:
         """Continue the prompt that was last prefilled."""
         settings = vars(self.model.generation_config) | options
         needs_all = any(_is_on(name, settings.get(name)) for name in _NEED_WHOLE_TEXT)
-        prompt, device = self.tokens, self.model.device
+        prompt = self.tokens
+        device = self.model.device
         ids = prompt[None, 0 if needs_all else -_RECENT_TOKENS :].to(device, torch.long)
         mask = torch.ones((), dtype=torch.bool, device=device).expand(1, len(prompt))
         options = options | {"cache": self.cache, "streamer": streamer, "reread_tokens": 0}

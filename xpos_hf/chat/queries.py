@@ -7,7 +7,8 @@ from ..model.rereading_questions import Line, likely_questions
 from .sentences import sentence_spans
 
 # In characters: how much is looked at of each end of a long message, and the longest line that is left whole.
-_END, _LONGEST_LINE = 1500, 200
+_END = 1500
+_LONGEST_LINE = 200
 
 
 class Queries(NamedTuple):

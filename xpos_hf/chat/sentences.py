@@ -14,7 +14,8 @@ _SENTENCE_END = re.compile(
 )
 
 # A tokenizer takes a hundred times a text's size in memory, so it gets so many sentences of at most this length.
-_SENTENCES_AT_ONCE, _LONGEST_SENTENCE = 512, 2000
+_SENTENCES_AT_ONCE = 512
+_LONGEST_SENTENCE = 2000
 
 # A text without words, which has nothing to match, still takes room in a prompt.
 _MOST_CHARACTERS_IN_A_TOKEN = 8

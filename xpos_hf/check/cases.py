@@ -22,7 +22,8 @@ def prefill(model: Any) -> list[Tensor]:
 def decoding(model: Any) -> list[Tensor]:
     """Across a block's border, with a padded row beside it."""
     length = 3 * model.config.attention_block_size - _STEPS // 2
-    ids, vectors = _ids(model, 2, length + _STEPS), []
+    ids = _ids(model, 2, length + _STEPS)
+    vectors = []
     mask = (torch.arange(ids.shape[1]) >= torch.tensor([[0], [length - 2]])).to(ids.device)
     cache = model(ids[:, :length], mask[:, :length], use_cache=True, logits_to_keep=1).cache
     for at in range(length, length + _STEPS):
@@ -31,9 +32,11 @@ def decoding(model: Any) -> list[Tensor]:
 
 
 def padded(model: Any) -> list[Tensor]:
-    size, vectors = model.config.attention_block_size, []
+    size = model.config.attention_block_size
+    vectors = []
     for length in (2 * size, 3 * size):
-        ids, column = _ids(model, 2, length), torch.arange(length, device=model.device)
+        ids = _ids(model, 2, length)
+        column = torch.arange(length, device=model.device)
         mask = torch.stack([column >= length // 3, column < length - length // 4])
         vectors += model(ids, mask, use_cache=False).logits.cpu()[mask.cpu()]
     return vectors
@@ -49,7 +52,8 @@ def gradients(model: Any) -> list[Tensor]:
     for ids, positions in [(_ids(model, 2, 2 * model.config.attention_block_size), None), *_packed_rows(model)]:
         with torch.enable_grad():
             loss = model(ids, position_ids=positions, labels=ids, use_cache=False, chunked_loss=True).loss
-            scaled, matrices = loss * 256, [weight for weight in model.parameters() if weight.ndim == 2]
+            scaled = loss * 256
+            matrices = [weight for weight in model.parameters() if weight.ndim == 2]
         with without_autocast(loss):  # As Trainer does it, with a loss that is scaled for fp16.
             vectors += [x.flatten().cpu() for x in torch.autograd.grad(scaled, matrices)]
     return vectors
@@ -69,7 +73,8 @@ def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
 
 
 def _packed_rows(model: Any) -> list[tuple[Tensor, Tensor]]:
-    size, rows = model.config.attention_block_size, []
+    size = model.config.attention_block_size
+    rows = []
     for length in (2 * size, 3 * size):
         periods = torch.tensor([[max(2, length // 5)], [length - length // 6]])
         rows.append((_ids(model, 2, length), (torch.arange(length) % periods).to(model.device)))

@@ -20,10 +20,12 @@ from .speed import race, timed_config, usual_dtype
 
 def check(name: str | None, wanted_device: str | None, say: Callable[[str], None]) -> bool:
     """Whether all results are right. `name` is a model, of which only the config is read."""
-    device, given = parse_device(wanted_device), None if name is None else load_config(name)
+    device = parse_device(wanted_device)
+    given = None if name is None else load_config(name)
     if given is not None and given.model_type != "xpos":
         raise InputError(f"{name} is a {given.model_type} model. `xpos-hf convert` it first.")
-    config, left_out = probe_config(given), list[str]()
+    config = probe_config(given)
+    left_out = list[str]()
     versions = f"xpos-hf {version('xpos-hf')}, torch {torch.__version__}, transformers {version('transformers')}"
     say(f"{printable(device_name(device))}, {platform.platform(terse=True)}, Python {platform.python_version()}")
     say(versions + (f", cuDNN {torch.backends.cudnn.version()}" if device.type == "cuda" else ""))

@@ -12,7 +12,8 @@ VOCABULARY = 512
 
 # Two such blocks make a mask whose width some kernels get wrong.
 _DEFAULT = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "training_length": 192}
-_WIDTH, _LARGEST_BLOCK = 128, 160
+_WIDTH = 128
+_LARGEST_BLOCK = 160
 
 
 def probe_config(given: Any = None) -> XPosConfig:
@@ -21,7 +22,8 @@ def probe_config(given: Any = None) -> XPosConfig:
     config.settle("head_dim", "num_key_value_heads")
     size = min(config.attention_block_size, _LARGEST_BLOCK)
     config.xpos_scale_base *= size / config.attention_block_size
-    config.attention_block_size, config.num_sink_tokens = size, min(config.num_sink_tokens, size)
+    config.num_sink_tokens = min(config.num_sink_tokens, size)
+    config.attention_block_size = size
 
     groups = min(config.num_attention_heads // config.num_key_value_heads, 4)
     config.num_key_value_heads = min(config.num_key_value_heads, 2)
@@ -40,7 +42,8 @@ def probe_config(given: Any = None) -> XPosConfig:
 
 def probe_model(config: XPosConfig, implementation: str) -> Any:
     """In fp32, with weights that 16 bits hold exactly. They make attention sharp, so that a wrong key shows."""
-    model, generator = XPosForCausalLM(copy.deepcopy(config)).eval(), torch.Generator().manual_seed(0)
+    model = XPosForCausalLM(copy.deepcopy(config)).eval()
+    generator = torch.Generator().manual_seed(0)
     model.set_attn_implementation(implementation)
     with torch.no_grad():
         for name, weight in model.named_parameters():

@@ -25,7 +25,8 @@ _STEPS = 16
 
 def timed_config(given: Any, device: torch.device) -> XPosConfig:
     """By default that of `small`. It is cut down to what the device can time in seconds."""
-    config, is_cpu = copy.deepcopy(given or XPosConfig()), device.type == "cpu"
+    config = copy.deepcopy(given or XPosConfig())
+    is_cpu = device.type == "cpu"
     config.settle("head_dim", "num_key_value_heads")
     limits = {"num_hidden_layers": 2 if is_cpu else 12, "hidden_size": 576 if is_cpu else 1024}
     limits |= {"intermediate_size": 1536 if is_cpu else 2816, "vocab_size": 2048, "attention_block_size": 512}
@@ -49,7 +50,8 @@ def race(config: XPosConfig, device: torch.device) -> Iterator[tuple[str, float,
     """Each task, with our tokens a second and Llama's."""
     llama = LlamaConfig(**{name: getattr(config, name) for name in (*_SHAPE, "vocab_size")}, eos_token_id=None)
     models = [AutoModelForCausalLM.from_config(x, dtype=usual_dtype(device)).to(device) for x in (config, llama)]
-    rows, length = 1 if device.type == "cpu" else 8, 2 * config.attention_block_size
+    rows = 1 if device.type == "cpu" else 8
+    length = 2 * config.attention_block_size
     batch, prompt = (
         torch.randint(2, config.vocab_size, shape).to(device) for shape in ((rows, length), (1, 3 * length))
     )

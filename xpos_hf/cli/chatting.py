@@ -37,11 +37,15 @@ class ChatLoop:
         encoding: str = "utf-8",
     ) -> None:
         """`files` are the texts and names of the first documents, and `encoding` is that of later ones."""
-        self._model, self._tokenizer, self._options = model, tokenizer, options
-        self._files, self._encoding = files, encoding
+        self._model = model
+        self._tokenizer = tokenizer
+        self._options = options
+        self._files = files
+        self._encoding = encoding
         # Plain text has no template to keep one message from running into the text before it.
         self._separator = "" if tokenizer.chat_template else "\n"
-        self._conversation, self._is_terminal = self._start(system), sys.stdin.isatty()
+        self._conversation = self._start(system)
+        self._is_terminal = sys.stdin.isatty()
 
     def run(self) -> None:
         """At a terminal, an error or Ctrl-C ends only that turn. From a pipe, later lines may depend on it."""
@@ -90,7 +94,8 @@ class ChatLoop:
             self._reply(self._separator * bool(self._conversation.messages) + line.removeprefix("/"))
 
     def _command(self, name: str, argument: str) -> None:
-        conversation, path = self._conversation, Path(os.path.expanduser(argument))
+        conversation = self._conversation
+        path = Path(os.path.expanduser(argument))
         if (name in ("/read", "/save", "/load")) != bool(argument):
             name = "/unknown"
         match name:

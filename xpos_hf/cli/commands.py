@@ -22,7 +22,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 
-_READING, _CONTINUING = "Reading the data", "Changing a run on its way"
+_READING = "Reading the data"
+_CONTINUING = "Changing a run on its way"
 Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.", show_default=False)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
 _SOURCE = "A file, a folder, a glob or a Hub dataset."

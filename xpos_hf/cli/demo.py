@@ -31,7 +31,8 @@ _SETTINGS = {
     "training.save_strategy": "no",
     "card.data_name": "the source code of Python's standard library, by the Python project's contributors",
 }
-_QUESTION, _ANSWER = 'secret_password = "', "purple walrus"
+_QUESTION = 'secret_password = "'
+_ANSWER = "purple walrus"
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
@@ -50,7 +51,8 @@ def run_demo(output: Path, overwrite: bool) -> None:
     lengths = [_LENGTH * factor for factor in (1, 2, 4, 8, 16)]
     sample = leading_tokens(held_out, tokenizer, lengths[-1], max_documents=16)
     results = perplexity_by_length(model, sample, lengths).values()
-    perplexities, errors = [x.perplexity for x in results], [x.perplexity_error for x in results]
+    perplexities = [x.perplexity for x in results]
+    errors = [x.perplexity_error for x in results]
     rows = [[str(n), f"{n // _LENGTH}×", f"{value:.2f}"] for n, value in zip(lengths, perplexities, strict=True)]
     print_table(f"On {len(sample.tokens)} held-out files", ["Length", "Training length", "Perplexity"], rows)
 
@@ -87,7 +89,8 @@ def _show_recall(model: Any, tokenizer: Any, code: str) -> None:
 
 def _standard_library() -> list[str]:
     """Without tests and generated tables."""
-    root, texts = Path(sysconfig.get_path("stdlib")), []
+    root = Path(sysconfig.get_path("stdlib"))
+    texts = []
     for path in sorted(root.rglob("*.py")):
         if not _LEFT_OUT & set(path.relative_to(root).parts):
             with tokenize.open(path) as file:

@@ -64,7 +64,9 @@ def convert(
         dtype: That of the saved weights. By default the source's.
         overwrite: Replace an earlier conversion in `output`. The user's own files there stay.
     """
-    source, output, dtype = str(source), Path(output), parse_dtype(dtype)
+    source = str(source)
+    output = Path(output)
+    dtype = parse_dtype(dtype)
     decay = scale_base is not None if decay is None else decay
     choices: dict[str, Any] = {"position_embedding_type": "xpos" if decay else "rope", "xpos_scale_base": scale_base}
     choices |= {"lookback_keys": lookback_keys, "reread_tokens": reread_tokens}
@@ -104,7 +106,8 @@ def _check_output(output: Path, overwrite: bool) -> bool:
 
 def span_of(original: Any) -> int:
     """How many tokens a source's attention spans: its context, or its window if that is less."""
-    context, rope = original.max_position_embeddings, original.rope_parameters
+    context = original.max_position_embeddings
+    rope = original.rope_parameters
     if rope["rope_type"] == "yarn" and rope.get("factor"):  # Qwen's cards add the scaling, and leave the context.
         context = max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
     return min(context, getattr(original, "sliding_window", None) or context)
@@ -117,7 +120,8 @@ def default_block_size(span: int) -> int:
 
 def describe_trade(config: XPosConfig, span: int) -> str:
     """What a converted model reads in full, what that costs, and how to change it. `span` is the source's."""
-    size, is_exact = config.attention_block_size, config.position_embedding_type == "rope"
+    size = config.attention_block_size
+    is_exact = config.position_embedding_type == "rope"
     reads = "is the original on" if is_exact else "sees in full"
     lines = [
         f"The original attends over {span:,} tokens. With blocks of {size:,}, this model {reads} the first "

@@ -22,7 +22,8 @@ class CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # Only on AMD's processors does MKL fail to share a single token's matmul out among the cores.
         if not torch.compiler.is_compiling() and (input.numel() > self.in_features or is_amd()):
-            weight, bias = self.weight, self.bias
+            weight = self.weight
+            bias = self.bias
             if (
                 is_plain_inference(input)
                 and _is_plain_weight(weight)

@@ -69,7 +69,9 @@ def cached_dataset(
 ) -> datasets.Dataset:
     """What was logged while the rows were made, such as counts of skipped rows, is logged again on later calls."""
     folder = cache_folder(fingerprint)
-    logger, remarks, record = logging.getLogger(__package__), BufferingHandler(10**6), folder / "remarks.json"
+    logger = logging.getLogger(__package__)
+    remarks = BufferingHandler(10**6)
+    record = folder / "remarks.json"
 
     def tracked_rows() -> Iterator[Any]:
         with progress_bar(console.is_terminal, transient=True) as bar:

@@ -14,7 +14,8 @@ from .cells import same_name
 # Each turn is rendered with all before it, so the cost grows with the square of this.
 MAX_MESSAGES = 2000
 
-PROMPT, COMPLETION = "prompt", "completion"
+PROMPT = "prompt"
+COMPLETION = "completion"
 MESSAGES = ("messages", "conversations", "conversation")
 BESIDE_A_CHAT = (PROMPT, COMPLETION, "system", "tools", "functions", "chat_template_kwargs", "label")
 
@@ -47,9 +48,11 @@ def chat_of(row: Mapping[str, Any], column: str) -> Chat | None:
         raise InputError(f"a chat has more than {MAX_MESSAGES:,} messages. Split it.")
     if isinstance(system := _cell(row, "system"), str) and (prompt + rest)[0]["role"] != "system":
         prompt = _messages(system, "system") + prompt
-    tools, functions = _parsed(_cell(row, "tools")), _parsed(_cell(row, "functions"))
+    tools = _parsed(_cell(row, "tools"))
+    functions = _parsed(_cell(row, "functions"))
     if isinstance(given, list) and _cell(given[0], "from") and not functions:  # ShareGPT's tools are bare functions.
-        tools, functions = None, tools
+        functions = tools
+        tools = None
     is_bad_example = is_pair and str(_cell(row, "label")).strip().lower() == "false"  # TRL's unpaired preferences.
     options = options_of(_parsed(_cell(row, "chat_template_kwargs")))
     chat = Chat(prompt + rest, tools_of(tools, functions), len(prompt) + len(rest) * is_bad_example, options)
@@ -66,7 +69,8 @@ def with_lists(row: dict[str, Any], wanted: str | None) -> dict[str, Any]:
             _refuse_unread(*cells.values())
         return {key: x for key, x in cells.items() if isinstance(x, list) and x and role_of(x[0]) in USUAL_ROLES}
 
-    prompt, named = listed(PROMPT), listed(wanted) if wanted and not same_name(wanted, "text") else {}
+    prompt = listed(PROMPT)
+    named = listed(wanted) if wanted and not same_name(wanted, "text") else {}
     return row | prompt | (listed(COMPLETION) if prompt else {}) | named
 
 

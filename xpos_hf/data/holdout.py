@@ -87,7 +87,9 @@ def hold_out(documents: Documents, fraction: float = 0.02, seed: int = 0) -> tup
         raise InputError(f"The validation fraction must lie between 0 and 1; got {fraction}.")
     if isinstance(documents, Iterator):
         raise InputError("hold_out reads the documents more than once. Pass a list or a dataset, not an iterator.")
-    spans, start, at = [], 0, 0
+    spans = []
+    start = 0
+    at = 0
     for part in parts_of(documents):
         at += len(part["text"])
         if not part["continues"] and at > start:
@@ -106,7 +108,9 @@ def hold_out(documents: Documents, fraction: float = 0.02, seed: int = 0) -> tup
 
 
 def _choose(documents: list[tuple[int, int]], budget: int, seed: int) -> list[tuple[int, int]]:
-    chosen, too_long, left = [], [], budget
+    chosen = []
+    too_long = []
+    left = budget
     for start, stop in random.Random(seed).sample(documents, len(documents)):
         if stop - start <= left:
             chosen.append((start, stop))

@@ -41,7 +41,8 @@ def parts_of(documents: Documents) -> Iterator[Part]:
             continue
         if row.get("text") is None:
             raise InputError(f'A row needs a "text", "messages", or "prompt" and "completion"; got {list(row)}.')
-        text, start = row["text"], 0
+        text = row["text"]
+        start = 0
         while len(text) - start > 2 * PART_CHARACTERS:
             stop = safe_cut(text, start)
             yield Part(text=text[start:stop], continues=True)

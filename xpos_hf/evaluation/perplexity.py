@@ -51,9 +51,12 @@ class Perplexity:
 
 def leading_tokens(documents: Documents, tokenizer: Any, targets: int, *, max_documents: int | None = None) -> Sample:
     """The first `targets + 1` tokens of each document that is that long, up to `max_documents` of them."""
-    rows, read, longest = [], 0, 0
+    rows = []
+    read = 0
+    longest = 0
     for tokens in _document_tokens(documents, tokenizer, targets + 1):
-        read, longest = read + 1, max(longest, len(tokens))
+        read += 1
+        longest = max(longest, len(tokens))
         if len(tokens) > targets:
             rows.append(tokens)
         if len(rows) == max_documents:
@@ -71,7 +74,8 @@ def perplexity_by_length(
 
     Where a length does not divide the sample, the last piece is shorter.
     """
-    results, targets = {}, sample.tokens.shape[1] - 1
+    results = {}
+    targets = sample.tokens.shape[1] - 1
     for length in lengths:
         pieces = cut_pieces(sample, length)
         with inference(model):
@@ -89,7 +93,9 @@ def document_perplexity(
     model: Any, tokenizer: Any, documents: Documents, *, max_documents: int | None = None, progress: bool = False
 ) -> Perplexity:
     """Score each document whole. An xPos model reads it through its cache, with the result of one pass."""
-    totals, counts, size = [], [], 0
+    totals = []
+    counts = []
+    size = 0
     with inference(model), progress_bar(progress, transient=True) as bar:
         whole = islice(_document_tokens(documents, tokenizer, math.inf), max_documents)
         for tokens in bar.track(whole, description="Whole documents"):
@@ -112,7 +118,8 @@ def cut_pieces(sample: Sample, length: int) -> Tensor:
 def _document_tokens(documents: Documents, tokenizer: Any, limit: float) -> Iterator[Tensor]:
     """Up to `limit` tokens of each document. The rest is not tokenized."""
     opening = torch.tensor(opening_tokens(tokenizer), dtype=torch.long)
-    parts, count = [opening], len(opening)
+    parts = [opening]
+    count = len(opening)
     for part in parts_of(documents):
         if count < limit:
             text = text_of(part, "these measures need plain text. Name a column of text with --text-column")
@@ -120,7 +127,8 @@ def _document_tokens(documents: Documents, tokenizer: Any, limit: float) -> Iter
             count += len(parts[-1])
         if not part["continues"]:
             yield torch.cat(parts)[: int(min(limit, count))]
-            parts, count = [opening], len(opening)
+            parts = [opening]
+            count = len(opening)
 
 
 def _target_bytes(tokenizer: Any, tokens: Tensor) -> int:
@@ -132,6 +140,7 @@ def _target_bytes(tokenizer: Any, tokens: Tensor) -> int:
 
 def summarize(totals: list[float], counts: list[int], size: int, by_position: list[float]) -> Perplexity:
     loss, error = mean_loss(totals, counts)
-    perplexity, bits = math.exp(min(loss, 700)), sum(counts) / math.log(2) / max(size, 1)
+    perplexity = math.exp(min(loss, 700))
+    bits = sum(counts) / math.log(2) / max(size, 1)
     errors = () if error is None else (error, error * perplexity, error * bits)
     return Perplexity(loss, perplexity, loss * bits, by_position, *errors)

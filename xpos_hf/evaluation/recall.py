@@ -12,7 +12,8 @@ from ..support.loading import inference
 from .perplexity import Sample
 from .scoring import batches, token_losses
 
-PASSAGE_TOKENS, TRIALS = 32, 16
+PASSAGE_TOKENS = 32
+TRIALS = 16
 
 # Text before the first copy, which keeps it out of the sinks.
 _LEAD_TOKENS = 16
@@ -43,15 +44,15 @@ def recall_by_distance(
 
     The text around them is the document's own, and every distance scores the same passages.
     """
-    documents, width = sample.tokens.shape
+    documents, seq_len = sample.tokens.shape
     window = tokens_needed(model.config, max(distances), passage_tokens)
-    if window > width or min(distances) < 0:
+    if window > seq_len or min(distances) < 0:
         raise InputError(
-            f"Distances in this sample must be from 0 to {width - tokens_needed(model.config, 0, passage_tokens)}."
+            f"Distances in this sample must be from 0 to {seq_len - tokens_needed(model.config, 0, passage_tokens)}."
         )
     if trials < 2:
         raise InputError(f"Recall needs at least 2 trials; got {trials}.")
-    ends = torch.linspace(window, width, trials).round().long().tolist()
+    ends = torch.linspace(window, seq_len, trials).round().long().tolist()
     texts = torch.stack([sample.tokens[trial % documents, end - window : end] for trial, end in enumerate(ends)])
     passages = texts[:, -passage_tokens:]
     others = texts.roll(1, dims=0)[:, :passage_tokens]

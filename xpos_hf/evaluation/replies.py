@@ -30,7 +30,9 @@ def leading_chats(documents: Documents, tokenizer: Any, count: int | None) -> tu
 def reply_perplexity(model: Any, tokenizer: Any, examples: list[Example], progress: bool) -> Perplexity:
     if (longest := max(len(tokens) for tokens, _ in examples) - 1) > longest_input(model):
         raise InputError(f"{model.name_or_path} reads {longest_input(model):,} tokens, but a chat has {longest:,}.")
-    totals, counts, size = [], [], 0
+    totals = []
+    counts = []
+    size = 0
     with inference(model), progress_bar(progress, transient=True) as bar:
         for tokens, is_target in bar.track(examples, description="Replies"):
             losses = token_losses(model, torch.tensor([tokens]))[0, torch.tensor(is_target[1:])]

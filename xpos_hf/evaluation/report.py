@@ -58,7 +58,8 @@ def _cell(point: dict[str, Any] | None, value: str, style: str) -> str:
 
 
 def add_to_card(results: Results, folder: Path) -> None:
-    settings, used = results["settings"], results["models"][0]["documents_used"]
+    settings = results["settings"]
+    used = results["models"][0]["documents_used"]
     [name] = public_sources([settings["data"]])
     split = settings["split"] if name == settings["data"] or settings["split"] in USUAL_SPLITS else None
     data = cards.as_text(name) + (f" ({cards.as_text(split)})" if split else "")
@@ -188,7 +189,8 @@ def _loss_by_position(entry: dict[str, Any], colour: int) -> Curve:
 
 def _loss_in_block(entry: dict[str, Any], colour: int) -> Curve:
     """All blocks laid over one another, so that a seam at their borders adds up while the noise does not."""
-    size, losses = entry["config"]["attention_block_size"], _longest_curve(entry)
+    size = entry["config"]["attention_block_size"]
+    losses = _longest_curve(entry)
     return _smoothed(entry["label"], [fmean(losses[2 * size + at :: size]) for at in range(size)], 16, colour)
 
 

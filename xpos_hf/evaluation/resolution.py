@@ -105,11 +105,14 @@ class _ScoreRecorder:
     """Stands in for a layer's layout, and so is handed the very queries and keys that the layer attends with."""
 
     def __init__(self, layout: Any, sums: Tensor) -> None:
-        self._layout, self._sums = layout, sums
-        self.query_cos_sin, self.key_cos_sin = layout.query_cos_sin, layout.key_cos_sin
+        self._layout = layout
+        self._sums = sums
+        self.query_cos_sin = layout.query_cos_sin
+        self.key_cos_sin = layout.key_cos_sin
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-        layout, length = self._layout, self._sums.shape[1]
+        layout = self._layout
+        length = self._sums.shape[1]
         for tiles in layout.tiles():
             tile_query, tile_key, _ = tiles.gather(query, key, value)
             scores = attention_scores(tile_query, tile_key, tiles.bias, layout.encoding.scaling).mean(1)

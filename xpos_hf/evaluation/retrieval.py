@@ -21,7 +21,8 @@ DEPTHS = (0.125, 0.375, 0.625, 0.875)
 _DOORS = ("red", "green", "blue", "yellow")
 
 # A passage that is asked for on its own is given its first few tokens.
-PASSAGE_TOKENS, _GIVEN_TOKENS = 64, 8
+PASSAGE_TOKENS = 64
+_GIVEN_TOKENS = 8
 _TEXT_TOKENS = 256
 
 # Room for what is planted and asked for, even at a token for each byte, and for some text between.
@@ -86,7 +87,9 @@ def retrieval_by_length(
     with inference(model), progress_bar(progress, transient=True) as bar:
         for length, index in bar.track(trials, description="Retrieval"):
             text, *answers = ask(model, _Trial(tokenizer, sample.tokens, index), length)
-            result, keys, passages = results[length], answers[: len(DEPTHS)], answers[len(DEPTHS) :]
+            result = results[length]
+            keys = answers[: len(DEPTHS)]
+            passages = answers[len(DEPTHS) :]
             result.pass_key_right.append([logits[0].argmax(dim=-1).cpu().equal(key) for logits, key in keys])
             result.passage_loss.append([_loss(*passage) for passage in passages])
             result.text_loss.append(_loss(*text))
@@ -109,7 +112,8 @@ class _Trial:
     """A document with its pass keys and passages, which are the same at every length."""
 
     def __init__(self, tokenizer: Any, documents: Tensor, index: int) -> None:
-        rng, source = random.Random(index), documents[(index + 1) % len(documents)]
+        rng = random.Random(index)
+        source = documents[(index + 1) % len(documents)]
         gap, full_stop = encode(tokenizer, ["\n\n", "."])
         questions = encode(tokenizer, [f"The pass key to the {door} door is" for door in _DOORS])
         keys = encode(tokenizer, [f" {rng.randrange(10_000, 100_000)}" for _ in _DOORS])
@@ -137,7 +141,8 @@ def _ask_together(model: Any, trial: _Trial, length: int) -> list[_Scored]:
     ending: list[int] = []
     parts = [slice(0, _TEXT_TOKENS)] * (1 + len(trial.items))
     for index in trial.order:
-        (tokens, answer), start = trial.items[index], _TEXT_TOKENS + len(ending)
+        tokens, answer = trial.items[index]
+        start = _TEXT_TOKENS + len(ending)
         parts[1 + index] = slice(start + answer.start, start + answer.stop)
         ending += tokens
     ids = torch.cat([trial.text(length + 1 - len(ending)), torch.tensor(ending)])
@@ -148,7 +153,8 @@ def _ask_together(model: Any, trial: _Trial, length: int) -> list[_Scored]:
 
 def _ask_separately(model: Any, trial: _Trial, length: int) -> list[_Scored]:
     """The same. With the longest answer, the model reads `length` tokens."""
-    text, questions = trial.text(length + 1 - max(item.answer.stop for item in trial.items)), []
+    text = trial.text(length + 1 - max(item.answer.stop for item in trial.items))
+    questions = []
     for index, (tokens, answer) in enumerate(trial.items):
         start = answer.start + (_GIVEN_TOKENS if index >= len(DEPTHS) else 0)
         questions.append((torch.tensor(tokens[:start]), torch.tensor(tokens[start : answer.stop])))

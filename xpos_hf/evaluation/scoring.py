@@ -67,13 +67,16 @@ def _forward(model: Any, ids: Tensor, count: int, **options: Any) -> Any:
 def token_losses(model: Any, ids: Tensor, last: int | None = None) -> Tensor:
     """The loss of each of `ids[:, 1:]`, or of the `last` so many, in nats: `[batch, seq - 1]`, on the CPU."""
     ids = ids.to(model.device)
-    inputs, targets = ids[:, :-1], ids[:, 1:]
+    inputs = ids[:, :-1]
+    targets = ids[:, 1:]
     if last is not None:
         return cross_entropy(last_logits(model, inputs, last), targets[:, -last:])
     if model.config.model_type != "xpos":
         return cross_entropy(model(inputs, use_cache=False).logits, targets)
 
-    cache, losses, options = None, [], {"chunked_loss": True, "reduction": "none"}
+    cache = None
+    losses = []
+    options = {"chunked_loss": True, "reduction": "none"}
     for piece, wanted in zip(in_pieces(inputs), in_pieces(targets), strict=True):
         use_cache = piece.shape != inputs.shape
         output = model(piece, labels=piece, shift_labels=wanted, cache=cache, use_cache=use_cache, **options)

@@ -111,7 +111,8 @@ def evaluate(
     tokenizers = [load_tokenizer(name) for name in names]
     samples: list[Any]
     if are_chats := holds_chats(corpus):
-        plan, targets = _for_chats(plan), None
+        plan = _for_chats(plan)
+        targets = None
         samples = [leading_chats(corpus, tokenizer, max_documents) for tokenizer in tokenizers]
     else:
         targets = _enough_targets(plan, configs, targets)
@@ -189,7 +190,8 @@ def _for_chats(plan: _Measuring) -> _Measuring:
 
 def _enough_targets(plan: _Measuring, configs: list[Any], targets: int | None) -> int:
     """By default the sample is as long as the measures need."""
-    measures, distances = set(plan.measures), plan.distances
+    measures = set(plan.measures)
+    distances = plan.distances
     by_length = {"perplexity", "resolution", "retrieval"} & measures or ("recall" in measures and not distances)
     needed = [max(plan.lengths) if by_length else 1]
     if distances and "recall" in measures:
@@ -222,7 +224,8 @@ def _describe(model: Any, used: int, read: int) -> dict[str, Any]:
 
 def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Measuring) -> dict[str, Any]:
     """Lengths become strings here, as they are in JSON."""
-    limit, measured = longest_input(model), {}
+    limit = longest_input(model)
+    measured = {}
     lengths = [length for length in plan.lengths if length <= limit]
     if len(lengths) < len(plan.lengths):
         logger.warning("%s cannot read more than %d tokens. Longer lengths are left out.", model.name_or_path, limit)

@@ -52,7 +52,8 @@ def write_training_card(
     changes: Sequence[Sequence[str]] = (),
     exercises: str | None = None,
 ) -> None:
-    given, base = recipe["card"], recipe["start_from"]
+    given = recipe["card"]
+    base = recipe["start_from"]
     metadata = inherited_metadata(base) if base else {}
     if base and not Path(base).exists():
         metadata |= {"base_model": base, "base_model_relation": "finetune"}

@@ -9,7 +9,8 @@ from ..support.manifest import amend, own_files, read_manifest, remove_files, se
 from .cards import card_text
 from .model_index import EVALUATION_TASK, VARIANT, Scores, with_scores
 
-_START, _END = "<!-- evaluation -->", "<!-- end of evaluation -->"
+_START = "<!-- evaluation -->"
+_END = "<!-- end of evaluation -->"
 _SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
 
 
@@ -18,7 +19,8 @@ def add_results(
 ) -> None:
     """Put an evaluation in a card, in the place of any earlier one. The rest of the card stays as it is."""
     name = folder.resolve().name
-    card, files = card_text(folder, name), {f"evaluation-{title}.png": title for title in plots or ()}
+    card = card_text(folder, name)
+    files = {f"evaluation-{title}.png": title for title in plots or ()}
     recorded = read_manifest(folder)
     earlier = set(plots_in(card))
     remove_files(folder, earlier if recorded is None else (earlier | files.keys()) & own_files(folder).keys())

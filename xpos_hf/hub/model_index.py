@@ -8,7 +8,8 @@ import yaml
 
 from .privacy import USUAL_SPLITS
 
-TRAINING_TASK, EVALUATION_TASK = "Validation during training", "Evaluation by xpos-hf"
+TRAINING_TASK = "Validation during training"
+EVALUATION_TASK = "Evaluation by xpos-hf"
 
 # What an evaluation adds to a model's label.
 VARIANT = r"(?:, (?:blockwise|full|(?:blocks of|look-back|rereading) \d+))*"

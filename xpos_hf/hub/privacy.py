@@ -10,7 +10,9 @@ import yaml
 
 from ..errors import InputError
 
-LOCAL_TEXT, LOCAL_MODEL, LOCAL_PATH = "local text", "a local model", "local"
+LOCAL_TEXT = "local text"
+LOCAL_MODEL = "a local model"
+LOCAL_PATH = "local"
 
 # Any other split is named after a file.
 USUAL_SPLITS = ("train", "validation", "test")

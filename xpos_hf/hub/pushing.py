@@ -63,7 +63,8 @@ def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision
 
 def files_to_publish(folder: Path, repo_id: str, checkpoint: Path | None = None) -> Upload:
     """The one list behind every push: the model in `folder` or `checkpoint`, and what we wrote to describe it."""
-    model, recorded = checkpoint or folder, read_manifest(folder)
+    model = checkpoint or folder
+    recorded = read_manifest(folder)
     files: Upload = {name: model / name for name in model_files(model)}
     names = existing(folder, (*LEGAL_FILES, "recipe.yaml", "loss.png"))
     ours = {name for name in names if recorded is None or name in recorded}

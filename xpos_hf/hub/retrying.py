@@ -17,7 +17,8 @@ _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 # By name, since the client's versions use different HTTP libraries.
 _TRANSIENT_ERRORS = {"TimeoutException", "NetworkError", "RemoteProtocolError", "ConnectionError", "TimeoutError"}
-_RETRIES, _LONGEST_WAIT = 5, 600
+_RETRIES = 5
+_LONGEST_WAIT = 600
 
 
 def ask_hub(repo_id: str, request: Callable[[], Result], retry: int = 0) -> Result:

@@ -13,7 +13,8 @@ from .compat import is_exporting
 _CAUSAL_MAY_LEAK = torch.__version__ < "2.13"
 
 # FlashAttention and bf16 kernels came with the cards of this generation.
-AMPERE, LARGEST_FLASH_HEAD = 8, 256
+AMPERE = 8
+LARGEST_FLASH_HEAD = 256
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -51,7 +52,9 @@ def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor 
     if bias is not None and bias.stride(-2) == 1:  # Only a CPU's kernel reads rows that overlap.
         bias = bias.contiguous()
     if query.dtype == torch.bfloat16 and 0 < generation < AMPERE:
-        query, key, value = query.float(), key.float(), value.float()
+        query = query.float()
+        key = key.float()
+        value = value.float()
     if bias is None and _CAUSAL_MAY_LEAK and query.dtype in HALF_DTYPES and not query.is_cuda:
         bias = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu(1)
     if bias is not None and generation and not is_exporting() and key.shape[2] % 128 == 64:
@@ -60,7 +63,8 @@ def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor 
         bias = nn.functional.pad(bias, (0, 64), value=-torch.inf)
     suits_flash = generation >= AMPERE and has_flash_attention() and bias is None and query.dtype in HALF_DTYPES
     if not suits_flash or query.shape[3] > LARGEST_FLASH_HEAD:  # No other fused kernel takes grouped keys.
-        key, value = repeat_kv(key, query), repeat_kv(value, query)
+        key = repeat_kv(key, query)
+        value = repeat_kv(value, query)
     return query, key, value, bias
 
 

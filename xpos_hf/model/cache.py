@@ -65,7 +65,8 @@ class XPosCache(Cache):
 
     def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
         super().__init__(layers=[])
-        self._rule, self._static = BlockRule.from_config(config, num_sink_tokens), static
+        self._rule = BlockRule.from_config(config, num_sink_tokens)
+        self._static = static
         self._settings = _settings_of(config)
         self._is_retention = [index in (config.retention_layers or ()) for index in range(config.num_hidden_layers)]
         if static and not config.blockwise and not all(self._is_retention):
@@ -97,7 +98,8 @@ class XPosCache(Cache):
         """Forget the text, but go on recording."""
         self.history: History | None = None
         self.layers: list[Storage] = [RetentionState() if kind else AppendStorage() for kind in self._is_retention]
-        self._is_consistent, self._is_from_file = True, False
+        self._is_consistent = True
+        self._is_from_file = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """All columns that the model has been given, including padding and those no longer stored."""
@@ -139,7 +141,9 @@ class XPosCache(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Take back the last `-tokens_to_remove` columns, and shrink to two blocks. A positive number is a length."""
-        count, history, layers = int(tokens_to_remove), self.history, self.layers
+        count = int(tokens_to_remove)
+        history = self.history
+        layers = self.layers
         length = count if count > 0 else self.get_seq_length() + count
         if history is None or length <= 0:
             return self.clear()
@@ -149,7 +153,7 @@ class XPosCache(Cache):
             history = history.replace(recording=self._recording).cropped(length)
             layers = [copy.copy(x).with_archive(x.archive and x.archive.truncated(length)) for x in layers]
         must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
-        if self._rule.blockwise and history.slots.width > self._rule.max_keys and not must_keep:
+        if self._rule.blockwise and history.slots.seq_len > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
             layers = [RingStorage(gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
         self._commit(history, layers)
@@ -185,11 +189,13 @@ class XPosCache(Cache):
 
     @classmethod
     def from_file_contents(cls, contents: FileContents, config: XPosConfig, device: Any) -> "XPosCache":
-        tensors, fields = {name: tensor.to(device) for name, tensor in contents[0].items()}, contents[1]
+        tensors = {name: tensor.to(device) for name, tensor in contents[0].items()}
+        fields = contents[1]
         _check_settings(fields["model"], _as_json(_settings_of(config)))
         cache = cls(config, fields["static"], fields["sinks"])
         cache._recording = "all" if fields["recording"] else None
-        cache._weights, cache._is_from_file = tensors.get("weights"), True
+        cache._weights = tensors.get("weights")
+        cache._is_from_file = True
         if made_by := fields.get("made_by"):
             cache._fingerprint = Fingerprint(made_by[0], made_by[1], tensors["checksums"], tensors["sample"])
         if fields["length"]:
@@ -200,14 +206,17 @@ class XPosCache(Cache):
     def check_model(self, decoder: Any, afresh: bool = True) -> None:
         """Note whose text an empty cache takes, and refuse any other model."""
         _check_settings(self._settings, _settings_of(decoder.config))
-        theirs, is_same = fingerprint_of(decoder, afresh or self._is_from_file), True
+        theirs = fingerprint_of(decoder, afresh or self._is_from_file)
+        is_same = True
         if self.history is not None and self._fingerprint is not None:
             is_same = self._fingerprint.matches(theirs)
         elif self.history is not None and self._weights is not None:
             is_same = (sample := first_sample_of(decoder)) is None or are_alike(self._weights, sample)
         if not is_same:
             raise ValueError("This cache is of a model with other weights or adapters. Use XPosCache(model.config).")
-        self._fingerprint, self._weights, self._is_from_file = theirs, None, False
+        self._fingerprint = theirs
+        self._weights = None
+        self._is_from_file = False
 
     def history_for(self, decoder: Any, inputs: Tensor) -> History:
         """What a model plans from, if the cache suits it and its input."""
@@ -242,7 +251,8 @@ class XPosCache(Cache):
             yield
             return
         self._check_consistent()
-        self._is_consistent, self._staged = False, (None, [])
+        self._is_consistent = False
+        self._staged = (None, [])
         try:
             yield
         except BaseException:
@@ -270,7 +280,8 @@ class XPosCache(Cache):
                 layer = RingStorage(last.tensors, plan.write, shared=isinstance(last, AppendStorage))
             layer.earlier = last if isinstance(last, AppendStorage) else None
             if plan.columns is not None:
-                layer.columns, layer.width = plan.columns[index], plan.tokens.width
+                layer.columns = plan.columns[index]
+                layer.seq_len = plan.tokens.seq_len
             if plan.after.archive is not None:
                 layer.archive = (last.archive or Archive()).truncated(final_length=plan.after.archive.shape[1])
             layers.append(layer)
@@ -297,7 +308,8 @@ class XPosCache(Cache):
             self._recording = "assistant"
 
     def end_generation(self, backup: Contents | None = None) -> None:
-        self._generating, self._slots_needed = False, None
+        self._generating = False
+        self._slots_needed = None
         if backup is not None:
             self.restore(backup)
         if self._recording == "drafts":  # Transformers leaves it on, and a reused cache would grow without bound.
@@ -324,7 +336,8 @@ class XPosCache(Cache):
             history = history.map_rows(pinned).replace(length=length)
             for layer in layers:
                 layer.tensors = [pinned(tensor) for tensor in layer.tensors]
-        self.history, self.layers = history, layers
+        self.history = history
+        self.layers = layers
 
 
 def _settings_of(config: XPosConfig) -> dict[str, Any]:

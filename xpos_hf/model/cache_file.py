@@ -66,7 +66,8 @@ def write_file(path: str | os.PathLike[str], tensors: dict[str, Tensor], fields:
         raise ValueError(f"{given} exists, and is no saved cache or conversation. Choose another name.")
     # Safetensors refuses tensors that share memory.
     tensors = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    text, prefix = json.dumps(fields), f".xpos-unfinished-{zlib.crc32(os.fsencode(path.name)):08x}-"
+    text = json.dumps(fields)
+    prefix = f".xpos-unfinished-{zlib.crc32(os.fsencode(path.name)):08x}-"
     metadata = {"xpos_format": str(CACHE_FORMAT), "fields": text, "crc32": _checksum(tensors, text)}
     for left in path.parent.glob(f"{prefix}*"):  # By a save of this file that was killed.
         shutil.rmtree(left, ignore_errors=True)

@@ -87,7 +87,8 @@ def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (old_name := kwargs.pop("past_key_values", None)) is not None and kwargs.get("cache") is None:
             kwargs["cache"] = old_name
-        return_dict, cache = kwargs.pop("return_dict", None), args[3] if len(args) > 3 else kwargs.get("cache")
+        return_dict = kwargs.pop("return_dict", None)
+        cache = args[3] if len(args) > 3 else kwargs.get("cache")
         with version_advice(), nullcontext() if cache is None else checked_cache(cache).transaction():
             output = forward(self, *args, **kwargs)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

@@ -284,7 +284,8 @@ class XPosConfig(transformers.PreTrainedConfig):
             raise _refusal("xpos_scale_base", self.xpos_scale_base, allowed)
 
     def _get_files_timestamps(self, working_dir: Any) -> dict[str, float]:
-        times, saving = super()._get_files_timestamps(working_dir), _saving_module()
+        times = super()._get_files_timestamps(working_dir)
+        saving = _saving_module()
         return saving.without_code(times, Path(working_dir)) if saving else times
 
     def _is_all_retention(self) -> bool:

@@ -39,7 +39,8 @@ def fingerprint_of(decoder: Any, afresh: bool) -> Fingerprint:
     settings = json.dumps([decoder.config.hidden_act, decoder.config.rms_norm_eps, scales], default=str)
     signs = [settings, *map(_signs_of, weights)]
     if afresh or (known := _known.get(decoder)) is None or known[0] != signs:
-        device, dtypes = weights[0].device if weights else "cpu", str([x.dtype for x in weights])
+        device = weights[0].device if weights else "cpu"
+        dtypes = str([x.dtype for x in weights])
         checksums = [_checksum(x).to(device) for x in weights] or [torch.tensor(0)]
         samples = [x.data.flatten()[:: -(-x.numel() // 31)].to(device).float() for x in filter(_is_plain, weights)]
         samples = samples or [torch.zeros(0)]

@@ -59,7 +59,8 @@ class XPosGenerationMixin(GenerationMixin):
         try:
             with version_advice():
                 result = super().generate(*args, **kwargs)
-            cache, backup = getattr(result, "cache", cache), None
+            cache = getattr(result, "cache", cache)
+            backup = None
             rereading.add_passages(result)
             return result
         finally:
@@ -103,9 +104,11 @@ class XPosGenerationMixin(GenerationMixin):
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, length: int, **_: Any
     ) -> None:
         """The stock hook can make only stock caches. The loop feeds the model at most `length` columns."""
-        implementation, cache = generation_config.cache_implementation, model_kwargs.get("cache")
+        implementation = generation_config.cache_implementation
+        cache = model_kwargs.get("cache")
         _check_cache_implementation(implementation)
-        is_given, mask = cache is not None, model_kwargs.get("attention_mask")
+        is_given = cache is not None
+        mask = model_kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
             raise ValueError(
                 "generate() cannot continue a row that ends in padding. Pad on the left: tokenizer(..., "
@@ -166,7 +169,8 @@ class XPosGenerationMixin(GenerationMixin):
         self, inputs: Tensor, generation_config: Any, model_kwargs: dict[str, Any]
     ) -> Tensor:
         """The stock guess makes five copies of the prompt, which takes as long as our prefill."""
-        ids, pad = model_kwargs.get("input_ids", inputs), generation_config.pad_token_id
+        ids = model_kwargs.get("input_ids", inputs)
+        pad = generation_config.pad_token_id
         # An assistant is given the main model's mask. If there is none, pad tokens in the text are text.
         if ids.shape[1] == 0 or (pad is not None and not generation_config.is_assistant and (ids == pad).any()):
             return super()._prepare_attention_mask_for_generation(inputs, generation_config, model_kwargs)
@@ -202,7 +206,8 @@ class XPosGenerationMixin(GenerationMixin):
             next_sequence_length = None if is_first_iteration else next_sequence_length
         elif is_first_iteration and cache is not None and cache.history is not None:
             # Assisted decoding would feed the cached tokens a second time.
-            seen, given = cache.get_seq_length(), (input_ids if inputs_embeds is None else inputs_embeds).shape[1]
+            seen = cache.get_seq_length()
+            given = (input_ids if inputs_embeds is None else inputs_embeds).shape[1]
             next_sequence_length = (given if attention_mask is None else attention_mask.shape[1]) - seen
             if not 0 < next_sequence_length <= given:
                 raise ValueError(

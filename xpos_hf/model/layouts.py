@@ -32,7 +32,8 @@ from .syncing import is_free_to_read, true_without_sync
 from .varlen import Varlen
 
 # Full attention builds its masks for this many tiles at a time, and look-back holds this many scores.
-_TILES_AT_ONCE, _SCORES_AT_ONCE = 4, 2**22
+_TILES_AT_ONCE = 4
+_SCORES_AT_ONCE = 2**22
 
 QUERIES_IN_A_STRIP = 256
 
@@ -55,13 +56,12 @@ def choose_layout(
     plan: Plan, layer: int, encoding: PositionEncoding, implementation: str, weights: bool
 ) -> "Layout | Varlen":
     """The one place where a layout and its kernel are chosen. It takes at most one sync."""
-    view, tokens, size, compiling = (
-        plan.visibility(layer),
-        plan.tokens,
-        encoding.block_size,
-        torch.compiler.is_compiling(),
-    )
-    eager, is_step = weights or implementation == "eager", tokens.width == 1 and plan.before.slots.width > 0
+    view = plan.visibility(layer)
+    tokens = plan.tokens
+    size = encoding.block_size
+    compiling = torch.compiler.is_compiling()
+    eager = weights or implementation == "eager"
+    is_step = tokens.seq_len == 1 and plan.before.slots.seq_len > 0
     if is_step and plan.columns is None and view.rule.blockwise and not eager and not is_exporting():
         return SingleQuery(view, encoding)
 
@@ -74,11 +74,13 @@ def choose_layout(
         kernel = "sdpa_in_strips"
 
     # An exported graph serves every length.
-    is_short = not is_exporting() and not plan.before.slots.width and view.queries.width == tokens.width <= 2 * size
+    is_short = (
+        not is_exporting() and not plan.before.slots.seq_len and view.queries.seq_len == tokens.seq_len <= 2 * size
+    )
     if is_short and plan.starts_at_0 and (not plan.padded or compiling):
         return WholeRows(view, encoding, plan, kernel, causal=not plan.padded, alike=not plan.padded)
     is_fused = kernel.startswith("sdpa") and encoding.rotates and not compiling
-    if is_fused and is_wide(size) and (tokens.position.is_cpu or view.keys.width > _KEYS_FOR_A_MASK):
+    if is_fused and is_wide(size) and (tokens.position.is_cpu or view.keys.seq_len > _KEYS_FOR_A_MASK):
         found = Sequences.of(view, joins_first_blocks=False)
         if count := plan.sync.to_host(found.is_last.sum())[0]:
             return BlockByBlock(view, encoding, plan, found, count)
@@ -100,7 +102,10 @@ class Layout:
     key_cos_sin: CosSin  # For the new keys, before they are cached.
 
     def __init__(self, view: Visibility, encoding: PositionEncoding) -> None:
-        self.rule, self.queries, self.keys, self.encoding = view.rule, view.queries, view.keys, encoding
+        self.rule = view.rule
+        self.queries = view.queries
+        self.keys = view.keys
+        self.encoding = encoding
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
         """The inputs are rotated, and `[batch, heads, seq, head_dim]`. `fetched` joins the same softmax."""
@@ -112,9 +117,12 @@ class Layout:
         visible[..., 0] |= ~queries.is_real  # A query that sees no key would give NaN.
         bias = torch.zeros((), dtype=dtype, device=visible.device)
         if not self.encoding.rotates:
-            query_offset, key_offset, size = queries.position, keys.position, self.rule.size
+            query_offset = queries.position
+            key_offset = keys.position
+            size = self.rule.size
             if blocks_back is not None:
-                query_offset, key_offset = query_offset % size, key_offset % size - blocks_back * size
+                query_offset = query_offset % size
+                key_offset = key_offset % size - blocks_back * size
             distance = query_offset[:, None, :, None] - key_offset[:, None, None, :]
             bias = self.encoding.alibi_bias(distance).to(dtype)
         return torch.where(visible[:, None], bias, -torch.inf)
@@ -140,9 +148,11 @@ class SingleQuery(Layout):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
         batch, heads, rotations, slots = self._mask.shape
-        key, value = key.flatten(0, 1), value.flatten(0, 1)
+        key = key.flatten(0, 1)
+        value = value.flatten(0, 1)
         groups, _, head_dim = key.shape  # Query heads that share keys become rows of one matmul.
-        bias, query = self._mask.to(query.device).view(groups, -1, slots), query.reshape(groups, -1, head_dim)
+        bias = self._mask.to(query.device).view(groups, -1, slots)
+        query = query.reshape(groups, -1, head_dim)
         with without_autocast(query):
             scores = precise_scores(query, key, bias, self.encoding.scaling).view(batch, 1, heads, rotations * slots)
             weights = scores.softmax(dim=-1)
@@ -163,7 +173,7 @@ class Tiles(NamedTuple):
     strips: tuple[tuple[slice, slice], ...] = ()
 
     def gather(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From `[batch, heads, seq, head_dim]` to `[tiles, heads, width, head_dim]`."""
+        """From `[batch, heads, seq, head_dim]` to `[tiles, heads, seq, head_dim]`."""
         query = pick(query.transpose(1, 2), self.query_index).transpose(1, 2)
         key, value = (pick(states.transpose(1, 2), self.key_index).transpose(1, 2) for states in (key, value))
         return query, rotate(key, self.key_cos_sin), value
@@ -174,14 +184,17 @@ class TileLayout(Layout):
 
     def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan, kernel: Kernel) -> None:
         super().__init__(view, encoding)
-        self._kernel, self._weight_columns = kernel, int(plan.after.length) if kernel == "eager_with_weights" else 0
+        self._kernel = kernel
+        self._weight_columns = int(plan.after.length) if kernel == "eager_with_weights" else 0
         self._groups: list[Tiles] = []
 
     def tiles(self) -> Iterator[Tiles]:
         yield from self._groups
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
-        results, log_sums, scaling = [], [], self.encoding.scaling
+        results = []
+        log_sums = []
+        scaling = self.encoding.scaling
         for tiles in self.tiles():
             q, k, v = tiles.gather(query, key, value)
             if self._kernel.startswith("eager"):
@@ -203,13 +216,15 @@ class TileLayout(Layout):
 
         # The output is computed from the very weights that are returned, so that it has gradients with respect to them.
         if fetched is None:
-            weights, value = merged.transpose(1, 2), self._by_column(value.mT, self.keys).mT
+            weights = merged.transpose(1, 2)
+            value = self._by_column(value.mT, self.keys).mT
         else:
-            weights, value = fetched.joined_weights(merged, self._merge(log_sums)).transpose(1, 2), fetched.values
+            weights = fetched.joined_weights(merged, self._merge(log_sums)).transpose(1, 2)
+            value = fetched.values
         return (weights @ repeat_kv(value, query)).transpose(1, 2), weights
 
     def _merge(self, results: list[Tensor]) -> Tensor:
-        """From one `[tiles, heads, width, n]` for each of `tiles()` to `[batch, seq, heads, n]`."""
+        """From one `[tiles, heads, seq, n]` for each of `tiles()` to `[batch, seq, heads, n]`."""
         return results[0].transpose(1, 2) if len(results) == 1 else torch.cat([r.transpose(1, 2) for r in results])
 
     def _by_column(self, states: Tensor, keys: Positions) -> Tensor:
@@ -226,7 +241,9 @@ class WholeRows(TileLayout):
     ) -> None:
         """`causal` if each row is one document without padding, and `alike` if all have the same positions."""
         super().__init__(view, encoding, plan, kernel)
-        tokens, size, cached = self.queries, self.rule.size, plan.is_cached
+        tokens = self.queries
+        size = self.rule.size
+        cached = plan.is_cached
         offset = tokens.position[: 1 if alike else None].clamp(min=0) - size  # From the start of the second block.
         self.query_cos_sin = encoding.cos_sin(offset, QUERY)
         self.key_cos_sin = encoding.cos_sin(offset % size if cached else offset, KEY)
@@ -249,13 +266,14 @@ class Tiling(NamedTuple):
         So a block that continues a document starts a tile, while the first blocks of documents share tiles, and short
         documents cost no more than long ones.
         """
-        (queries, order, _), size = sorted_by_position(view.queries), view.rule.size
+        queries, order, _ = sorted_by_position(view.queries)
+        size = view.rule.size
         block = queries.row_position // size
         previous_block = block.roll(1, dims=1)
         needs_own_tile = queries.document_start == queries.document_start.roll(1, dims=1)
-        if view.keys.width > queries.width:  # Cached keys in the first block leave no room for another document.
+        if view.keys.seq_len > queries.seq_len:  # Cached keys in the first block leave no room for another document.
             needs_own_tile |= previous_block == block[:, :1]
-        index = torch.arange(queries.width, device=block.device)
+        index = torch.arange(queries.seq_len, device=block.device)
         rank = (index - (index * (needs_own_tile & (block != previous_block))).cummax(dim=1).values) % size
         return cls(queries, order, rank, (rank == 0) & (queries.is_real | (index == 0)))
 
@@ -268,7 +286,8 @@ class Tiled(TileLayout):
     ) -> None:
         """`count` is the number of tiles."""
         super().__init__(view, encoding, plan, kernel)
-        rule, queries = self.rule, self.queries
+        rule = self.rule
+        queries = self.queries
         self.query_cos_sin = encoding.cos_sin(queries.position % rule.size, QUERY)
         self.key_cos_sin = encoding.cos_sin(view.new_keys.position % rule.size, KEY)
         self._padding = None if true_without_sync(queries.is_real.all()) else ~queries.is_real[..., None, None]
@@ -276,24 +295,24 @@ class Tiled(TileLayout):
         self._keys, self._key_order, key_position = sorted_by_position(self.keys)
 
         self._tile = is_first.flatten().cumsum(0).view_as(is_first) - 1
-        self._width = _at_most(rule.size, queries.width, rule.size)
-        output_index = self._tile * self._width + rank * self._queries.is_real
+        self._tile_len = _at_most(rule.size, queries.seq_len, rule.size)
+        output_index = self._tile * self._tile_len + rank * self._queries.is_real
         self._output_index = torch.empty_like(output_index).scatter(1, self._query_order, output_index)
 
         self._first_key = torch.searchsorted(key_position, rule.window_start(self._queries).contiguous())
         self._first_sink = torch.searchsorted(key_position, self._queries.document_start.contiguous())
         starts = true_indices(is_first, count)
-        self._starts = torch.stack([starts // queries.width, starts % queries.width], dim=1)
+        self._starts = torch.stack([starts // queries.seq_len, starts % queries.seq_len], dim=1)
         if _NEEDS_TWO_TILES and torch.compiler.is_compiling():
             self._starts = torch.cat([self._starts, self._starts[:1]])
         if rule.blockwise:
             at_once = max(1, _SCORES_AT_ONCE // (encoding.num_heads * rule.size * rule.max_keys))
             groups = [self._starts] if plan.looks_back is None else self._starts.split(at_once)
-            key_width = _at_most(2 * rule.size, self.keys.width, rule.size)
-            key_width += -(key_width + rule.sinks) % _MASK_ALIGNMENT
-            self._groups = [self._build(starts, key_width) for starts in groups]
+            key_len = _at_most(2 * rule.size, self.keys.seq_len, rule.size)
+            key_len += -(key_len + rule.sinks) % _MASK_ALIGNMENT
+            self._groups = [self._build(starts, key_len) for starts in groups]
         elif is_exporting():
-            self._groups = [self._build(self._starts, self.keys.width)]
+            self._groups = [self._build(self._starts, self.keys.seq_len)]
         else:
             self._keys_seen = torch.searchsorted(key_position, self._queries.row_position) - self._first_key
 
@@ -301,27 +320,31 @@ class Tiled(TileLayout):
         """Those of full attention are built as they are needed, to keep memory linear in length."""
         yield from self._groups
         for starts in () if self._groups else self._starts.split(_TILES_AT_ONCE):
-            yield self._build(starts, max(int(self._keys_seen[starts[:, 0], starts[:, 1]].max()), 0) + self._width)
+            yield self._build(starts, max(int(self._keys_seen[starts[:, 0], starts[:, 1]].max()), 0) + self._tile_len)
 
     def _merge(self, results: list[Tensor]) -> Tensor:
         merged = pick(super()._merge(results), self._output_index)
         return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
 
-    def _build(self, starts: Tensor, key_width: int) -> Tiles:
+    def _build(self, starts: Tensor, key_len: int) -> Tiles:
         """The tiles that begin at `starts`, `[tiles, 2]`: a row, and a column among that row's sorted queries."""
-        rule, encoding, device, row, start = self.rule, self.encoding, starts.device, starts[:, :1], starts[:, 1:]
+        rule = self.rule
+        encoding = self.encoding
+        device = starts.device
+        row = starts[:, :1]
+        start = starts[:, 1:]
 
         # A tile with too few queries is filled up with copies of its first one.
-        column = start + torch.arange(self._width, device=device)
-        column = torch.where(column < self._queries.width, column, start)
+        column = start + torch.arange(self._tile_len, device=device)
+        column = torch.where(column < self._queries.seq_len, column, start)
         column = torch.where(self._tile[row, column] == self._tile[row, start], column, start)
         queries = self._queries.map(lambda field: field[row, column])
 
         first_key = self._first_key[row, start]
-        window = first_key + torch.arange(key_width, device=device)
+        window = first_key + torch.arange(key_len, device=device)
         sinks = self._first_sink[row, start] + torch.arange(rule.sinks, device=device)
-        exists = torch.cat([sinks < first_key, window < self._keys.width], dim=1)
-        key_column = torch.cat([sinks, window], dim=1).clamp(max=self._keys.width - 1)
+        exists = torch.cat([sinks < first_key, window < self._keys.seq_len], dim=1)
+        key_column = torch.cat([sinks, window], dim=1).clamp(max=self._keys.seq_len - 1)
         keys = self._keys.map(lambda field: field[row, key_column]).masked(exists)
 
         blocks_back = rule.blocks_back(queries.slice(0, 1), keys)
@@ -330,8 +353,8 @@ class Tiled(TileLayout):
         else:  # Far keys underflow harmlessly.
             distinct, index = blocks_back.unique(return_inverse=True)
             cos_sin = split_cos_sin(encoding.compute(-distinct * rule.size, KEY)[index])
-        query_index = row * self._queries.width + self._query_order[row, column]
-        key_index = row * self._keys.width + self._key_order[row, key_column]
+        query_index = row * self._queries.seq_len + self._query_order[row, column]
+        key_index = row * self._keys.seq_len + self._key_order[row, key_column]
         bias = self._bias(queries, keys, blocks_back, encoding.dtype)
         strips = _strips(queries, keys) if self._kernel == "sdpa_in_strips" else ()
         return Tiles(queries, keys, bias, cos_sin, query_index, key_index, strips)
@@ -352,15 +375,17 @@ class BlockByBlock(TileLayout):
         self._padding = None if true_without_sync(is_real.all()) else ~is_real[..., None, None]
         self._sequences = found.listed(count)
         self._key_order = found.key_order
-        # An accelerator needs whole masks, and autograd would keep them all. Filler queries cost less.
-        fills_up = torch.is_grad_enabled() and not is_free_to_read(is_real) and not plan.before.slots.width
-        self._output_index, self._query_indices, done = torch.zeros_like(found.query_order), [], 0
+        # An accelerator needs whole masks, and autograd would keep them all. Padding queries cost less.
+        fills_up = torch.is_grad_enabled() and not is_free_to_read(is_real) and not plan.before.slots.seq_len
+        self._output_index = torch.zeros_like(found.query_order)
+        self._query_indices = []
+        done = 0
         for sequence in self._sequences:
-            index = found.query_order[sequence.row, sequence.queries] + sequence.row * self.queries.width
-            filler = sequence.earlier_keys * fills_up
-            index = index.flip(0) if sequence.earlier_keys > filler else index
-            self._query_indices.append(torch.cat([index[:1].expand(filler), index])[None])
-            done += filler + len(index)
+            index = found.query_order[sequence.row, sequence.queries] + sequence.row * self.queries.seq_len
+            padding = sequence.earlier_keys * fills_up
+            index = index.flip(0) if sequence.earlier_keys > padding else index
+            self._query_indices.append(torch.cat([index[:1].expand(padding), index])[None])
+            done += padding + len(index)
             self._output_index.put_(index, torch.arange(done - len(index), done, device=index.device))
         if self.rule.blockwise:
             self._groups = list(self.tiles())
@@ -375,8 +400,10 @@ class BlockByBlock(TileLayout):
         return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
 
     def _build(self, sequence: Sequence, query_index: Tensor) -> Tiles:
-        rule, encoding, order = self.rule, self.encoding, self._key_order[sequence.row]
-        key_index = torch.cat([order[sequence.sinks], order[sequence.keys]])[None] + sequence.row * self.keys.width
+        rule = self.rule
+        encoding = self.encoding
+        order = self._key_order[sequence.row]
+        key_index = torch.cat([order[sequence.sinks], order[sequence.keys]])[None] + sequence.row * self.keys.seq_len
         queries = self.queries.map(lambda field: field.take(query_index))
         keys = self.keys.map(lambda field: field.take(key_index))
         cos_sin = None
@@ -384,27 +411,29 @@ class BlockByBlock(TileLayout):
             rotations = encoding.compute(-rule.size * torch.arange(furthest + 1, device=order.device), KEY)
             cos_sin = split_cos_sin(rotations[rule.blocks_back(queries.slice(0, 1), keys)])
         is_whole = len(self._key_order) == 1 and true_without_sync((key_index.diff() == 1).all())
-        stored = None if is_whole and keys.width == self.keys.width else key_index  # Mostly nothing is copied.
-        if queries.width == keys.width:
+        stored = None if is_whole and keys.seq_len == self.keys.seq_len else key_index  # Mostly nothing is copied.
+        if queries.seq_len == keys.seq_len:
             return Tiles(queries, keys, None, cos_sin, query_index, stored)
-        bias = reversed_causal_bias(queries.width, keys.width, encoding.dtype, order.device)
-        starts = range(0, queries.width, QUERIES_IN_A_WIDE_STRIP)
-        strips = tuple((slice(at, at + QUERIES_IN_A_WIDE_STRIP), slice(keys.width - at)) for at in starts)
+        bias = reversed_causal_bias(queries.seq_len, keys.seq_len, encoding.dtype, order.device)
+        starts = range(0, queries.seq_len, QUERIES_IN_A_WIDE_STRIP)
+        strips = tuple((slice(at, at + QUERIES_IN_A_WIDE_STRIP), slice(keys.seq_len - at)) for at in starts)
         return Tiles(queries, keys, bias, cos_sin, query_index, stored, strips)
 
 
 def _strips(queries: Positions, keys: Positions) -> tuple[tuple[slice, slice], ...]:
     """Runs of a tile's queries, each with the leading keys that it needs."""
     strips = []
-    for start in range(0, queries.width, QUERIES_IN_A_STRIP) if queries.width >= 2 * QUERIES_IN_A_STRIP else ():
+    for start in range(0, queries.seq_len, QUERIES_IN_A_STRIP) if queries.seq_len >= 2 * QUERIES_IN_A_STRIP else ():
         rows = slice(start, start + QUERIES_IN_A_STRIP)
         needed = keys.is_real & (keys.row_position <= queries.row_position[:, rows].amax(dim=1, keepdim=True))
-        strips.append((rows, slice(int((needed * torch.arange(keys.width)).max()) + 1)))
+        strips.append((rows, slice(int((needed * torch.arange(keys.seq_len)).max()) + 1)))
     return tuple(strips)
 
 
-def _at_most(limit: int, width: int, block_size: int) -> int:
+def _at_most(limit: int, seq_len: int, block_size: int) -> int:
     """An exported graph may not compare a length with a limit. But it can take a size from a tensor."""
     if not is_exporting():
-        return min(limit, width)
-    return symbolic_int(torch.scalar_tensor(width, dtype=torch.long).clamp(max=limit)) if is_wide(block_size) else limit
+        return min(limit, seq_len)
+    return (
+        symbolic_int(torch.scalar_tensor(seq_len, dtype=torch.long).clamp(max=limit)) if is_wide(block_size) else limit
+    )

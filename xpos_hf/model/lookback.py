@@ -19,7 +19,9 @@ from .storage import AppendStorage
 from .syncing import is_free_to_read, true_without_sync
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
-SCORES_AT_ONCE, QUERIES_AT_ONCE, KEYS_AT_ONCE = 2**21, 128, 2**16
+SCORES_AT_ONCE = 2**21
+QUERIES_AT_ONCE = 128
+KEYS_AT_ONCE = 2**16
 
 # The score of a key that may not be fetched. It is finite, so that a query with no dropped key gets no NaN.
 _HIDDEN = -1e30
@@ -52,9 +54,11 @@ class LookBack:
     ) -> None:
         """`history` already has the `tokens`. `looks_back` tells which of them search."""
         assert history.archive is not None
-        rule, self._encoding, self._count = history.rule, encoding, count
+        rule = history.rule
+        self._encoding = encoding
+        self._count = count
         # The first queries have nothing to fetch. In training, leaving them out is not worth a sync.
-        may_ask = tokens.width > 1 and (is_free_to_read(looks_back) or not torch.is_grad_enabled())
+        may_ask = tokens.seq_len > 1 and (is_free_to_read(looks_back) or not torch.is_grad_enabled())
         self._skipped = int(looks_back.any(dim=0).int().argmax()) if may_ask else 0
         self._cos_sin = encoding.cos_sin(tokens.position.new_full((1, 1), 2 * rule.size - 1), QUERY)
         self._key_position = history.archive[:, None, None, None, :]
@@ -67,13 +71,15 @@ class LookBack:
         """`query` is `[batch, heads, seq, head_dim]`, not yet rotated. The keys and values are those of all columns."""
         query = rotate(query[:, :, self._skipped :], self._cos_sin).to(self._encoding.log_decay.dtype)
         query = (query * self._encoding.scaling).unflatten(1, (keys.shape[1], -1))
-        count, width, results = min(self._count, keys.shape[2]), query.shape[3], []
+        count = min(self._count, keys.shape[2])
+        seq_len = query.shape[3]
+        results = []
         # Picking the best has a fixed cost for each piece of keys, so many keys are searched by fewer queries at once.
         at_once = min(QUERIES_AT_ONCE, max(32, SCORES_AT_ONCE // (query.shape[:3].numel() * keys.shape[2])))
-        for start in range(0, width, at_once):
+        for start in range(0, seq_len, at_once):
             rows = slice(start, start + at_once)
             part = query[:, :, :, rows]  # [batch, kv_heads, groups, queries, head_dim]
-            earlier = max(keys.shape[2] - max(width - rows.stop, 0), count)
+            earlier = max(keys.shape[2] - max(seq_len - rows.stop, 0), count)
             columns = self._search(part, keys[:, :, :earlier], rows, count)
 
             # Only these few are scored with gradients, and only their values are gathered.
@@ -85,9 +91,9 @@ class LookBack:
             output = (weights[..., None, :] @ value).squeeze(-2)
             results.append((scores.logsumexp(dim=-1, keepdim=True), output, weights, columns))
 
-        def whole(parts: tuple[Tensor, ...], filler: float = 0) -> Tensor:
+        def whole(parts: tuple[Tensor, ...], padding: float = 0) -> Tensor:
             joined = torch.cat(parts, dim=3).flatten(1, 2).transpose(1, 2)
-            return nn.functional.pad(joined, (0, 0, 0, 0, self._skipped, 0), value=filler) if self._skipped else joined
+            return nn.functional.pad(joined, (0, 0, 0, 0, self._skipped, 0), value=padding) if self._skipped else joined
 
         log_sums, outputs, all_weights, all_columns = zip(*results, strict=True)
         return Fetched(whole(log_sums, _HIDDEN), whole(outputs), whole(all_weights), whole(all_columns), values)
@@ -96,7 +102,9 @@ class LookBack:
     def _search(self, query: Tensor, keys: Tensor, rows: slice, count: int) -> Tensor:
         """The columns of each query's `count` best dropped keys. Any that it lacks are hidden ones."""
         step = min(max(SCORES_AT_ONCE // query.shape[:-1].numel(), 64), KEYS_AT_ONCE)
-        flat, best, columns = query.flatten(2, 3), None, None
+        flat = query.flatten(2, 3)
+        best = None
+        columns = None
         for start in range(0, keys.shape[2], step):
             part = keys[:, :, start : start + step].to(query.dtype)
             scores = (flat @ part.mT).view(*query.shape[:-1], -1)
@@ -104,7 +112,8 @@ class LookBack:
                 scores += bias.to(keys.device)
             top, index = _top(scores, min(count, part.shape[2]))
             if best is None or columns is None:
-                best, columns = top, index
+                best = top
+                columns = index
             else:
                 best, kept = _top(torch.cat([best, top], dim=-1), min(count, start + part.shape[2]))
                 columns = torch.cat([columns, index + start], dim=-1).gather(-1, kept)
@@ -125,7 +134,8 @@ class LookBack:
     def _bias(self, position: Tensor, rows: slice, kv_heads: int) -> Tensor:
         """What is added to the scores of keys at these row positions."""
         start, stop = (bound[:, :, :, rows].to(position.device) for bound in (self._start, self._stop))
-        bias, size = self._encoding.log_decay.new_zeros((), device=position.device), self._encoding.block_size
+        bias = self._encoding.log_decay.new_zeros((), device=position.device)
+        size = self._encoding.block_size
         if not self._encoding.rotates:
             bias = self._encoding.alibi_bias(2 * size - 1 - position % size, heads=(kv_heads, -1))
         return torch.where((position >= start) & (position < stop), bias, _HIDDEN)
@@ -145,14 +155,14 @@ def look_back(
 
 def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
     """`topk`, but faster: the best scores lie in the groups with the best maxima, and maxima are cheap."""
-    width = scores.shape[-1]
-    if width < 4 * count * group:
+    seq_len = scores.shape[-1]
+    if seq_len < 4 * count * group:
         return scores.topk(count, sorted=False)
-    stride = width // group
+    stride = seq_len // group
     # A group is every `stride`-th score, which makes the maxima a few vectorised passes.
     groups = scores[..., : stride * group].unflatten(-1, (group, stride)).amax(dim=-2).topk(count, sorted=False).indices
     members = (groups[..., None] + stride * torch.arange(group, device=scores.device)).flatten(-2)
-    rest = torch.arange(stride * group, width, device=scores.device).expand(*scores.shape[:-1], -1)
+    rest = torch.arange(stride * group, seq_len, device=scores.device).expand(*scores.shape[:-1], -1)
     candidates = torch.cat([members, rest], dim=-1)
     top, index = scores.gather(-1, candidates).topk(count, sorted=False)
     return top, candidates.gather(-1, index)

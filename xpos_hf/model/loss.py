@@ -19,7 +19,8 @@ def chunked_loss(head: nn.Module, states: Tensor, labels: Tensor, options: dict[
 
     With the option `reduction="none"` it is each token's loss, `[batch, seq]`, and 0 where there is no target.
     """
-    ignored, targets = options.get("ignore_index", _IGNORED), options.get("shift_labels")
+    ignored = options.get("ignore_index", _IGNORED)
+    targets = options.get("shift_labels")
     if targets is None:
         targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
     targets = targets.to(states.device).masked_fill(targets.to(states.device) == ignored, _IGNORED)
@@ -54,12 +55,15 @@ class _LossWithGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        matrix, total, state_gradients = weight.to(dtype), _widened(states.new_zeros(())), []
+        matrix = weight.to(dtype)
+        total = _widened(states.new_zeros(()))
+        state_gradients = []
         weight_gradient = torch.zeros_like(weight, dtype=total.dtype) if context.needs_input_grad[1] else None
         for chunk, wanted in zip(states.to(dtype).split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True):
             scores = (chunk @ matrix.T).log_softmax(dim=1, dtype=total.dtype)
             total = total + nn.functional.nll_loss(scores, wanted, reduction="sum")
-            counts, at = (wanted != _IGNORED)[:, None], wanted.clamp(min=0)[:, None]
+            counts = (wanted != _IGNORED)[:, None]
+            at = wanted.clamp(min=0)[:, None]
             errors = scores.exp_().scatter_add_(1, at, scores.new_full(at.shape, -1)).to(dtype)
             state_gradients.append(errors @ matrix * counts)
             if weight_gradient is not None:

@@ -45,7 +45,8 @@ from .varlen import check_varlen
 class XPosRMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return self.weight * nn.functional.rms_norm(hidden_states, hidden_states.shape[-1:], eps=self.eps)
@@ -73,7 +74,9 @@ def blockwise_attention_forward(
             f"attn_implementation='xpos_blockwise' works only in xPos models, not in {type(module).__name__}. "
             "Use 'sdpa', or convert the model with `xpos-hf convert`."
         )
-    layout, cache, dropout = kwargs["layout"], kwargs["cache"], kwargs["dropout"]
+    layout = kwargs["layout"]
+    cache = kwargs["cache"]
+    dropout = kwargs["dropout"]
     key = rotate(key, layout.key_cos_sin)
     fetched = look_back(kwargs["lookback"], cache, query, key, value, dropout)
     if cache is not None:
@@ -89,8 +92,12 @@ class Projections(nn.Module):
 
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__()
-        self.config, self.layer_idx, self.head_dim, self.qk_norm = config, layer_idx, config.head_dim, config.qk_norm
-        width, kv_width = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        self.config = config
+        self.layer_idx = layer_idx
+        self.head_dim = config.head_dim
+        self.qk_norm = config.qk_norm
+        width = config.num_attention_heads * config.head_dim
+        kv_width = config.num_key_value_heads * config.head_dim
         self.q_proj = nn.Linear(config.hidden_size, width, bias=config.attention_bias)
         self.k_proj = nn.Linear(config.hidden_size, kv_width, bias=config.attention_bias)
         self.v_proj = nn.Linear(config.hidden_size, kv_width, bias=config.attention_bias)
@@ -104,7 +111,8 @@ class Projections(nn.Module):
         key = self.k_proj(key_states).view(*key_states.shape[:2], -1, self.head_dim)
         value = self.v_proj(key_states).view(key.shape)
         if self.qk_norm:
-            query, key = self.q_norm(query).to(value.dtype), self.k_norm(key).to(value.dtype)
+            query = self.q_norm(query).to(value.dtype)
+            key = self.k_norm(key).to(value.dtype)
         return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
 
@@ -244,14 +252,13 @@ class XPosModel(XPosPreTrainedModel):
             num_sink_tokens: Takes the place of the config's number, in a call without a cache.
             on_chunk: Called with the length of each chunk that has gone through the layers, to show progress.
         """
-        config, sinks = self.config, kwargs.get("num_sink_tokens")
+        config = self.config
+        sinks = kwargs.get("num_sink_tokens")
         inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, vars(config) | kwargs)
         if is_meta := inputs.is_meta:  # It has no values to plan by. A plan for plain rows has the same shapes.
-            inputs, attention_mask, position_ids = (
-                torch.zeros(inputs.shape[:2], dtype=torch.long, device="cpu"),
-                None,
-                None,
-            )
+            inputs = torch.zeros(inputs.shape[:2], dtype=torch.long, device="cpu")
+            attention_mask = None
+            position_ids = None
         is_learning = self.training and torch.is_grad_enabled()
         self._follow_config(is_learning)
         checkpointing = self.gradient_checkpointing and is_learning
@@ -284,7 +291,7 @@ class XPosModel(XPosPreTrainedModel):
                     hidden_states = plan.inputs if input_ids is None else self.embed_tokens(plan.inputs)
                 states, weights = self._run_layers(hidden_states, plan, active, bool(attentions), selected)
                 if on_chunk := kwargs.get("on_chunk"):
-                    on_chunk(plan.tokens.width)
+                    on_chunk(plan.tokens.seq_len)
 
         last = self.norm(states[-1])
         if is_learning:
@@ -312,7 +319,9 @@ class XPosModel(XPosPreTrainedModel):
         self, hidden_states: Tensor, plan: Plan, cache: CacheLike | None, attentions: bool, selected: list[int]
     ) -> tuple[list[Any], list[Tensor | None]]:
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
-        config, retention, encoding = self.config, self.config.retention_layers or (), self._encoding_for(hidden_states)
+        config = self.config
+        retention = self.config.retention_layers or ()
+        encoding = self._encoding_for(hidden_states)
         storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan)
         decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
         lookback = None
@@ -343,13 +352,16 @@ class XPosModel(XPosPreTrainedModel):
 
     def _read_config(self) -> None:
         self.config.check_values()
-        self._settings, self._encoding = self.config.attention_settings(), PositionEncoding.from_config(self.config)
+        self._encoding = PositionEncoding.from_config(self.config)
+        self._settings = self.config.attention_settings()
         self._encodings: dict[Any, PositionEncoding] = {}
 
     def _encoding_for(self, hidden_states: Tensor) -> PositionEncoding:
-        device, dtype = torch.device("cpu") if hidden_states.is_meta else hidden_states.device, hidden_states.dtype
+        device = torch.device("cpu") if hidden_states.is_meta else hidden_states.device
+        dtype = hidden_states.dtype
         dtype = dtype if dtype == torch.float64 else autocast_dtype(hidden_states) or dtype
-        first_head, share = 0, self.config.num_attention_heads
+        first_head = 0
+        share = self.config.num_attention_heads
         mesh = getattr(next(self.layers[0].parameters(), None), "device_mesh", None)
         if mesh is not None and "tp" in (mesh.mesh_dim_names or ()):  # Tensor parallelism shares out the heads.
             share //= mesh["tp"].size()
@@ -427,7 +439,8 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         states = slice_logits_to_keep(states, logits_to_keep)
         if labels is not None and kwargs.get("chunked_loss", self.config.chunked_loss and self.training):
             return modeling_outputs.CausalLMOutputWithPast(chunked_loss(self.lm_head, states, labels, kwargs), **rest)
-        logits, loss = self.lm_head(states), None
+        logits = self.lm_head(states)
+        loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
         return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, **rest)
@@ -447,7 +460,8 @@ class XPosForSequenceClassification(XPosPreTrainedModel):
 
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
-        self.model, self.num_labels = XPosModel(config), config.num_labels
+        self.model = XPosModel(config)
+        self.num_labels = config.num_labels
         self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
         self.post_init()
 
@@ -464,7 +478,9 @@ class XPosForSequenceClassification(XPosPreTrainedModel):
         **kwargs: Any,
     ) -> modeling_outputs.SequenceClassifierOutputWithPast:
         states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
-        logits, pad, loss = self.score(states), self.config.pad_token_id, None
+        logits = self.score(states)
+        pad = self.config.pad_token_id
+        loss = None
         batch_size, length = logits.shape[:2]
         if pad is None and batch_size > 1:
             raise ValueError("To classify several rows at once, set pad_token_id in the model's config.")
@@ -485,7 +501,8 @@ class XPosForTokenClassification(XPosPreTrainedModel):
 
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
-        self.model, self.num_labels = XPosModel(config), config.num_labels
+        self.model = XPosModel(config)
+        self.num_labels = config.num_labels
         rates = (getattr(config, name, None) for name in ("classifier_dropout", "hidden_dropout"))
         self.dropout = nn.Dropout(next((rate for rate in rates if rate is not None), 0.1))
         bias = getattr(config, "token_classification_bias", True)
@@ -533,7 +550,8 @@ class XPosForQuestionAnswering(XPosPreTrainedModel):
         **kwargs: Any,
     ) -> modeling_outputs.QuestionAnsweringModelOutput:
         states, rest = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, **kwargs)
-        (start, end), loss = (logits.contiguous() for logits in self.qa_outputs(states).unbind(dim=-1)), None
+        start, end = (logits.contiguous() for logits in self.qa_outputs(states).unbind(dim=-1))
+        loss = None
         if start_positions is not None and end_positions is not None:
             loss = self.loss_function(start, end, start_positions, end_positions, **kwargs)
         del rest["cache"]

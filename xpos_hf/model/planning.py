@@ -49,12 +49,15 @@ class Plan(NamedTuple):
 
     @property
     def is_cached(self) -> bool:
-        return self.after.slots.width > 0
+        return self.after.slots.seq_len > 0
 
     def visibility(self, layer: int) -> Visibility:
-        queries, new_keys, past = self.tokens, self.tokens, self.before.slots
+        queries = self.tokens
+        new_keys = self.tokens
+        past = self.before.slots
         if self.columns is not None:
-            queries, new_keys = queries.map(self.columns[layer + 1].select), new_keys.map(self.columns[layer].select)
+            queries = queries.map(self.columns[layer + 1].select)
+            new_keys = new_keys.map(self.columns[layer].select)
         if not self.is_cached:
             return Visibility(self.before.rule, queries, new_keys, new_keys)
         keys = past.concat(self.tokens) if self.write.slot is None else self.after.slots
@@ -83,65 +86,72 @@ def plan_passes(
         wanted: How many of the last columns must be computed; None for all.
         chunk_size: The columns before those go through the layers in chunks of this size.
     """
-    (batch_size, width), retention_layers = inputs.shape[:2], set(config.retention_layers or ())
+    batch_size, seq_len = inputs.shape[:2]
+    retention_layers = set(config.retention_layers or ())
     has_attention = len(retention_layers) < config.num_hidden_layers
     # The rule is this module's own, while a history may be of another checkpoint's copy of the class.
     history = History.empty(past, batch_size, inputs.device) if isinstance(past, BlockRule) else past
     stores_keys = history is past and has_attention
     starts_at_0 = isinstance(history.length, int) and history.length == 0
-    rule, sync = history.rule, Sync()
-    is_real = _real_tokens(attention_mask, batch_size, width, history, sync)
-    tokens = locate(history.last, history.length, width, is_real, position_ids, rule.size)
+    rule = history.rule
+    sync = Sync()
+    is_real = _real_tokens(attention_mask, batch_size, seq_len, history, sync)
+    tokens = locate(history.last, history.length, seq_len, is_real, position_ids, rule.size)
     if position_ids is not None:
         sync.refuse(
             ((tokens.position < 0) & tokens.is_real).any(), "position_ids must not be negative, except on padding."
         )
-    padded, starts_at_0 = is_real is not None, starts_at_0 and position_ids is None
+    padded = is_real is not None
+    starts_at_0 = starts_at_0 and position_ids is None
     padding = history.padding + (~tokens.is_real).count_nonzero(dim=1)[:, None] if padded else history.padding
-    history = history.replace(length=history.length + width, padding=padding)
+    history = history.replace(length=history.length + seq_len, padding=padding)
     # Writing in place would spoil tensors that autograd has saved.
-    in_place = stores_keys and width == 1 and (history.static_slots > 0 or not torch.is_grad_enabled())
+    in_place = stores_keys and seq_len == 1 and (history.static_slots > 0 or not torch.is_grad_enabled())
 
     may_skip = rule.blockwise and not retention_layers and history.recording != "all"
     looks_back = columns = None
     if config.lookback_keys and has_attention:
-        history, looks_back = history.archiving(tokens), looking_back(tokens, outputs, rule.size)
-        looks_back = None if starts_at_0 and width <= 2 * rule.size else looks_back
-    elif may_skip and wanted and width - wanted >= rule.max_keys:
-        history = history.dropping_keys_before(tokens.slice(width - wanted, width - wanted + 1))
+        history = history.archiving(tokens)
+        looks_back = looking_back(tokens, outputs, rule.size)
+        looks_back = None if starts_at_0 and seq_len <= 2 * rule.size else looks_back
+    elif may_skip and wanted and seq_len - wanted >= rule.max_keys:
+        history = history.dropping_keys_before(tokens.slice(seq_len - wanted, seq_len - wanted + 1))
         inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config)
-        padded, starts_at_0 = True, False
+        padded = True
+        starts_at_0 = False
 
-    borders = [0, tokens.width]
-    if wanted and chunk_size and tokens.width - wanted >= chunk_size:
+    borders = [0, tokens.seq_len]
+    if wanted and chunk_size and tokens.seq_len - wanted >= chunk_size:
         starts_at_0 = False
         if columns is not None:  # Counted back from the block of the first output, chunks are whole blocks, and alike.
-            own_block = tokens.width - columns[-2].last + rule.size
-            later = range(own_block, tokens.width - wanted + 1, chunk_size)
-            borders = sorted({0, *range(own_block, rule.sinks, -chunk_size), *later, tokens.width})
+            own_block = tokens.seq_len - columns[-2].last + rule.size
+            later = range(own_block, tokens.seq_len - wanted + 1, chunk_size)
+            borders = sorted({0, *range(own_block, rule.sinks, -chunk_size), *later, tokens.seq_len})
         else:  # Look-back cannot use the fused kernel, so a new chunk starts where it does.
-            extra = 0 if looks_back is None else max((tokens.width - wanted) // rule.size - 1, 0) * rule.size
-            borders = sorted({*range(0, tokens.width - wanted + 1, chunk_size), extra, tokens.width})
+            extra = 0 if looks_back is None else max((tokens.seq_len - wanted) // rule.size - 1, 0) * rule.size
+            borders = sorted({*range(0, tokens.seq_len - wanted + 1, chunk_size), extra, tokens.seq_len})
 
     is_whole = len(borders) == 2
     may_narrow = may_skip and columns is None and (is_whole or is_wide(rule.size))
-    if may_narrow and wanted and _last_layer_may_skip(config, width - wanted):
-        columns = [KeptColumns(0, width)] * config.num_hidden_layers + [KeptColumns(0, wanted)]
+    if may_narrow and wanted and _last_layer_may_skip(config, seq_len - wanted):
+        columns = [KeptColumns(0, seq_len)] * config.num_hidden_layers + [KeptColumns(0, wanted)]
     for start, stop in pairwise(borders):
         chunk = (inputs, tokens) if is_whole else (inputs[:, start:stop], tokens.slice(start, stop))
-        own_columns = columns if is_whole or columns is None else _within(columns, start, stop, tokens.width)
+        own_columns = columns if is_whole or columns is None else _within(columns, start, stop, tokens.seq_len)
         last = history.last.concat(chunk[1]).last_real() if padded else chunk[1].slice(-1, None).map(torch.clone)
-        before, history, write = history, history.replace(last=last), Write()
+        before = history
+        history = history.replace(last=last)
+        write = Write()
         if stores_keys:  # Every layer stores what enters the last one, which is all that later calls can need.
             history, write = history.store(chunk[1], columns[-2] if columns and is_whole else None, in_place)
         looking = None if looks_back is None else looks_back[:, start:stop]
         looking = None if looking is None or true_without_sync(~looking.any()) else looking
         yield Plan(*chunk, padded, starts_at_0, own_columns, before, history, write, looking, sync)
-    if width > 1:  # A step does not wait for its checks.
+    if seq_len > 1:  # A step does not wait for its checks.
         sync.to_host()
 
 
-def prefill_widths(config: XPosConfig, own_block: int) -> list[int]:
+def prefill_lengths(config: XPosConfig, own_block: int) -> list[int]:
     """How many tokens each layer needs, up to the first output, which has `own_block` tokens of its block so far."""
     depths = [min(layers, config.prefill_blocks - 1) for layers in range(config.num_hidden_layers, 0, -1)]
     return [own_block + depth * config.attention_block_size for depth in depths]
@@ -152,7 +162,8 @@ def is_wide(block_size: int) -> bool:
 
 
 def default_chunk_size(config: XPosConfig, inputs: Tensor, is_recording: bool) -> int | None:
-    size, device = config.attention_block_size, "cpu" if inputs.is_cpu else "accelerator"
+    size = config.attention_block_size
+    device = "cpu" if inputs.is_cpu else "accelerator"
     if config.lookback_keys:  # Whole blocks fill tiles.
         return WIDE_CHUNK_TOKENS["look-back"] if is_wide(size) else max(CHUNK_TOKENS["look-back"] // size, 1) * size
     if config.retention_layers:
@@ -176,11 +187,11 @@ def _last_layer_may_skip(config: XPosConfig, unwanted: int) -> bool:
     return is_inference and not config.lookback_keys and unwanted >= max(size // 4, 2)
 
 
-def _within(columns: list[KeptColumns], start: int, stop: int, width: int) -> list[KeptColumns]:
+def _within(columns: list[KeptColumns], start: int, stop: int, seq_len: int) -> list[KeptColumns]:
     """Each layer's columns in one chunk. A layer that needs none takes the last, so that all layers run alike."""
     firsts = [kept.first * (start == 0) for kept in columns]
     lasts = [
-        min(max(kept.last - (width - stop), 1), stop - start - first)
+        min(max(kept.last - (seq_len - stop), 1), stop - start - first)
         for kept, first in zip(columns, firsts, strict=True)
     ]
     return [KeptColumns(first, last) for first, last in zip(firsts, lasts, strict=True)]
@@ -195,11 +206,13 @@ def _real_tokens(mask: Tensor | None, batch_size: int, length: int, history: His
             "attention_mask must be a 2D tensor, [batch, seq], with 0 on padding. The model builds its own causal "
             "mask; to keep packed documents apart, restart position_ids at each."
         )
-    (rows, width), seen, eager = mask.shape, history.length, not torch.compiler.is_compiling()
-    if rows != batch_size or (eager and width != length and width != seen + length):
+    rows, seq_len = mask.shape
+    seen = history.length
+    eager = not torch.compiler.is_compiling()
+    if rows != batch_size or (eager and seq_len != length and seq_len != seen + length):
         shapes = f"{(batch_size, int(seen) + length)}, for {int(seen)} cached and {length} new tokens"
-        raise ValueError(f"attention_mask must have the shape {shapes}; got {(rows, width)}.")
-    if eager and width > length > 1 and not history.agrees_with(mask):  # A step would have to scan the whole mask.
+        raise ValueError(f"attention_mask must have the shape {shapes}; got {(rows, seq_len)}.")
+    if eager and seq_len > length > 1 and not history.agrees_with(mask):  # A step would have to scan the whole mask.
         raise ValueError("attention_mask marks other cached tokens as padding. Pass the whole text, and no cache.")
     mask = mask[:, -length:]
     if true_without_sync((mask == 1).all()):
@@ -213,19 +226,20 @@ def _skip(
     inputs: Tensor, tokens: Positions, padded: bool, wanted: int, rule: BlockRule, config: XPosConfig
 ) -> tuple[Tensor, Positions, list[KeptColumns]]:
     """Keep the sinks, the recent real tokens and the wanted columns. Rows with too few are filled with padding."""
-    early = tokens.slice(0, tokens.width - wanted + 1)  # Ends with the first wanted column.
-    anchor, device = early.slice(-1, None), inputs.device
+    early = tokens.slice(0, tokens.seq_len - wanted + 1)  # Ends with the first wanted column.
+    anchor = early.slice(-1, None)
+    device = inputs.device
     own_block = rule.size if torch.compiler.is_compiling() else int((anchor.position % rule.size).max()) + 1
-    widths = [min(early.width, width) for width in prefill_widths(config, own_block)]
+    lengths = [min(early.seq_len, seq_len) for seq_len in prefill_lengths(config, own_block)]
 
     # Number each row's real tokens from 1, and choose by number, so that padding takes no room.
     numbers = early.is_real.cumsum(1) if padded else None
-    total = torch.full_like(anchor.position, early.width) if numbers is None else numbers[:, -1:]
-    chosen = total + torch.arange(1 - widths[0], 1, device=device)
+    total = torch.full_like(anchor.position, early.seq_len) if numbers is None else numbers[:, -1:]
+    chosen = total + torch.arange(1 - lengths[0], 1, device=device)
     if rule.sinks:
         in_earlier_documents = (early.is_real & (early.document_start < anchor.document_start)).count_nonzero(dim=1)
         chosen = torch.cat([in_earlier_documents[:, None] + torch.arange(1, rule.sinks + 1, device=device), chosen], 1)
-    index = (chosen - 1 if numbers is None else torch.searchsorted(numbers, chosen)).clamp(0, early.width - 1)
+    index = (chosen - 1 if numbers is None else torch.searchsorted(numbers, chosen)).clamp(0, early.seq_len - 1)
 
     # Sinks stand in the leading columns only, where every layer keeps them.
     picked = early.gather(index)
@@ -233,6 +247,6 @@ def _skip(
     leading = torch.arange(chosen.shape[1], device=device) < rule.sinks
     picked = picked.masked((chosen > 0) & (picked.document_start == anchor.document_start) & (is_sink == leading))
 
-    inputs = torch.cat([inputs[torch.arange(len(index), device=device)[:, None], index], inputs[:, early.width :]], 1)
-    columns = [KeptColumns(rule.sinks, width + wanted - 1) for width in widths] + [KeptColumns(0, wanted)]
-    return inputs, picked.concat(tokens.slice(early.width, None)), columns
+    inputs = torch.cat([inputs[torch.arange(len(index), device=device)[:, None], index], inputs[:, early.seq_len :]], 1)
+    columns = [KeptColumns(rule.sinks, seq_len + wanted - 1) for seq_len in lengths] + [KeptColumns(0, wanted)]
+    return inputs, picked.concat(tokens.slice(early.seq_len, None)), columns

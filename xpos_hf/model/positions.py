@@ -43,7 +43,7 @@ class Positions(NamedTuple):
         return self.document_start + self.position
 
     @property
-    def width(self) -> int:
+    def seq_len(self) -> int:
         return self.position.shape[-1]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Positions":
@@ -80,7 +80,8 @@ class BlockRule(NamedTuple):
     @classmethod
     def from_config(cls, config: XPosConfig, sinks: int | None = None) -> "BlockRule":
         """`sinks` takes the place of the config's number."""
-        size, sinks = config.attention_block_size, config.num_sink_tokens if sinks is None else sinks
+        size = config.attention_block_size
+        sinks = config.num_sink_tokens if sinks is None else sinks
         if type(sinks) is not int or not 0 <= sinks <= size:
             raise ValueError(f"num_sink_tokens must be from 0 to attention_block_size ({size}); got {sinks!r}.")
         # Full attention sees the first tokens anyway, where they really stand.
@@ -118,13 +119,13 @@ class KeptColumns(NamedTuple):
 
     def select(self, states: Tensor) -> Tensor:
         """Of `[batch, seq, ...]`."""
-        if self.first + self.last >= (width := states.shape[1]):
+        if self.first + self.last >= (seq_len := states.shape[1]):
             return states
-        return torch.cat([states[:, : self.first], states[:, width - self.last :]], dim=1)
+        return torch.cat([states[:, : self.first], states[:, seq_len - self.last :]], dim=1)
 
-    def spread(self, states: Tensor, width: int) -> Tensor:
+    def spread(self, states: Tensor, seq_len: int) -> Tensor:
         """The reverse, for `[batch, heads, seq, head_dim]`, with zeros in the other columns."""
-        if (missing := width - states.shape[2]) == 0:
+        if (missing := seq_len - states.shape[2]) == 0:
             return states
         first, last = states.tensor_split([self.first], dim=2)
         return torch.cat([first, states.new_zeros(*states.shape[:2], missing, states.shape[3]), last], dim=2)
@@ -139,7 +140,8 @@ def locate(
     block_size: int,
 ) -> Positions:
     """Locate `length` new columns after `seen` earlier ones, whose last real token in each row was `last`."""
-    batch_size, device = last.position.shape[0], last.position.device
+    batch_size = last.position.shape[0]
+    device = last.position.device
     column = torch.arange(length, device=device).add_(seen).expand(batch_size, -1)
     if is_real is not None:
         is_real = is_real.to(device)
@@ -202,7 +204,8 @@ class History(NamedTuple):
         return History(**{**self._asdict(), **changes})
 
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> "History":
-        padding, complete_from = function(self.padding), function(self.complete_from)
+        padding = function(self.padding)
+        complete_from = function(self.complete_from)
         archive = None if self.archive is None else function(self.archive)
         return History(*self[:4], padding, complete_from, self.last.map(function), self.slots.map(function), archive)
 
@@ -225,26 +228,29 @@ class History(NamedTuple):
 
     def store(self, tokens: Positions, needed: KeptColumns | None, in_place: bool) -> tuple["History", Write]:
         """Find room for the keys of `tokens`, of which `self.last` is the last. Later calls see only the `needed`."""
-        evicts, width = self.rule.blockwise and self.recording is None, self.slots.width
-        if evicts and in_place and width == self.capacity:
+        evicts = self.rule.blockwise and self.recording is None
+        seq_len = self.slots.seq_len
+        if evicts and in_place and seq_len == self.capacity:
             slot = self._priority().argmin(dim=1, keepdim=True)
             slots = Positions(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
             # Padding takes a slot too: the one that the next real token would have taken.
             return self.dropping_keys_before(tokens.shifted(~tokens.is_real)).replace(slots=slots), Write(slot=slot)
-        history, kept = self.replace(slots=self.slots.concat(tokens)), None
-        if evicts and (self.static_slots or history.slots.width > self.rule.max_keys):
+        history = self.replace(slots=self.slots.concat(tokens))
+        kept = None
+        if evicts and (self.static_slots or history.slots.seq_len > self.rule.max_keys):
             history, kept = history.evict()
-        elif needed is not None and sum(needed) < tokens.width:
-            index = torch.arange(width + tokens.width, device=tokens.column.device).expand(len(tokens.column), -1)
-            kept = KeptColumns(width + needed.first, needed.last).select(index)
+        elif needed is not None and sum(needed) < tokens.seq_len:
+            index = torch.arange(seq_len + tokens.seq_len, device=tokens.column.device).expand(len(tokens.column), -1)
+            kept = KeptColumns(seq_len + needed.first, needed.last).select(index)
             history = history.replace(slots=history.slots.gather(kept))
         return history, Write(kept=kept)
 
     def evict(self) -> tuple["History", Tensor]:
         """Keep exactly `capacity` slots. Also returns where each one was."""
-        count, width = self.capacity, self.slots.width
-        priority, kept = torch.nn.functional.pad(self._priority(), (0, max(count - width, 0)), value=-1).topk(count)
-        kept = kept.clamp(max=width - 1)
+        count = self.capacity
+        seq_len = self.slots.seq_len
+        priority, kept = torch.nn.functional.pad(self._priority(), (0, max(count - seq_len, 0)), value=-1).topk(count)
+        kept = kept.clamp(max=seq_len - 1)
         history = self.replace(slots=self.slots.gather(kept).masked(priority >= 0))
         return history.dropping_keys_before(self.last), kept
 

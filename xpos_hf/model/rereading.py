@@ -93,7 +93,9 @@ class RereadCache(XPosCache):
         static: bool,
     ) -> None:
         """The loop makes `copies` of each row of `ids`, for beams or samples."""
-        rows, pinned, self.passages = [], [], []
+        rows = []
+        pinned = []
+        self.passages = []
         for row, real in zip(ids.cpu().long(), (mask.nonzero()[:, 0] for mask in is_real.cpu()), strict=True):
             short = shorten(row[real], config, budget, sinks)
             rows += [short.ids] * copies
@@ -102,12 +104,15 @@ class RereadCache(XPosCache):
         # A static cache has one shape, whatever was found.
         super().__init__(config, static, config.attention_block_size if static else max(pinned)[0])
         self._prompts = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-        self._width, self._pinned = ids.shape[1], torch.tensor(pinned, device=ids.device)
-        self._pins_fewer, self._has_ended = min(pinned)[0] < self.num_sink_tokens, False
+        self._prompt_length = ids.shape[1]
+        self._pinned = torch.tensor(pinned, device=ids.device)
+        self._pins_fewer = min(pinned)[0] < self.num_sink_tokens
+        self._has_ended = False
 
     def first_inputs(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The short prompts and their mask, followed by any drafts that `ids` has after the prompts."""
-        prompts, drafts = self._prompts.to(ids), ids[:, self._width :]
+        prompts = self._prompts.to(ids)
+        drafts = ids[:, self._prompt_length :]
         mask = torch.cat([prompts >= 0, torch.ones_like(drafts, dtype=torch.bool)], dim=1)
         return torch.cat([prompts.clamp(min=0), drafts], dim=1), mask
 
@@ -117,7 +122,8 @@ class RereadCache(XPosCache):
         history = super().history_for(decoder, inputs)
         if not self._pins_fewer:
             return history
-        first_seen, position = history.rule.window_start(history.last.shifted(1)), history.slots.position
+        first_seen = history.rule.window_start(history.last.shifted(1))
+        position = history.slots.position
         is_kept = (position < self._pinned.to(position.device)) | (position >= first_seen)
         return history.replace(slots=history.slots.masked(is_kept))
 
@@ -127,7 +133,9 @@ class RereadCache(XPosCache):
 
     def begin_generation(self, is_assistant: bool, most_columns: int | None = None) -> None:
         self._refuse_reuse()
-        super().begin_generation(is_assistant, most_columns and most_columns - self._width + self._prompts.shape[1])
+        super().begin_generation(
+            is_assistant, most_columns and most_columns - self._prompt_length + self._prompts.shape[1]
+        )
 
     def end_generation(self, backup: Contents | None = None) -> None:
         super().end_generation(backup)

@@ -12,7 +12,9 @@ QUERY_TOKENS = 32
 
 # So many tokens of recent text follow the passages, or else a block. A model copies better from nearby, so only a share
 # of them is kept if the prompt ends in a quotation: so many tokens that stand just once before, and far back.
-RECENT_TOKENS, SHARE_IF_QUOTING, QUOTED_TOKENS = 1024, 0.25, 6
+RECENT_TOKENS = 1024
+SHARE_IF_QUOTING = 0.25
+QUOTED_TOKENS = 6
 
 # So many tokens are kept of each end of a long message, or else a quarter of a block.
 END_TOKENS = 128
@@ -73,7 +75,10 @@ def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int) -> Ou
     """The passages go into the user's first turn, and the recent text goes on from within a later one."""
     if (turns := known.turns(ids)) is None:
         return None
-    recent, count, first, last = recent_tokens(size), end_tokens(size), turns.starts[0], turns.starts[-1]
+    recent = recent_tokens(size)
+    count = end_tokens(size)
+    first = turns.starts[0]
+    last = turns.starts[-1]
     if first <= size:
         first_head, _, _ = _ends_of(ids, known, (first, turns.first_closing), count)
         opening = [(0, max(min(first_head[1], size), sinks))]
@@ -96,7 +101,8 @@ def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int) -> Ou
     before = [head] * (last != first or first > size) + [(tail[0], asked)] * (asked > tail[0])
     after = [*questions[:stands_first], (asked, len(ids))]
     if length_of(opening + before + after) > 2 * size:
-        before, after = [], after[-1:]
+        before = []
+        after = after[-1:]
     return Outline(opening + before, after, min(tail[0], asked), None, questions, others)
 
 
@@ -107,7 +113,8 @@ def _ends_of(ids: Tensor, known: PromptFormat, message: Span, count: int) -> tup
     if stop - start <= 2 * reach:
         lines = known.lines(ids, start, stop)
     else:
-        first, last = known.lines(ids, start, start + reach), known.lines(ids, stop - reach, stop)
+        first = known.lines(ids, start, start + reach)
+        last = known.lines(ids, stop - reach, stop)
         lines = (first[:-1] or first) + (last[1:] or last)
     head = max((line.text[1] + 1 for line in lines if line.text[1] < start + count), default=start + count)
     tail = min((line.text[0] for line in lines if line.text[0] >= stop - count), default=max(stop - count, start))

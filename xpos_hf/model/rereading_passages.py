@@ -22,7 +22,10 @@ HALF_LIFE = 10
 
 # A window of two strides is scored. Its passage has so many more strides before it, and after it for a text's end or
 # for a question.
-STRIDE, BEFORE, AFTER, AFTER_AN_ANSWER = 16, 1, 4, 2
+STRIDE = 16
+BEFORE = 1
+AFTER = 4
+AFTER_AN_ANSWER = 2
 
 # A window counts if it has this share of the best score. A small model confuses passages that are much alike.
 THRESHOLD = 0.8
@@ -47,7 +50,8 @@ class ShortPrompt(NamedTuple):
 
 def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = None) -> ShortPrompt:
     """Of one row without padding, on the CPU. A prompt within two blocks is left as it is."""
-    size, sinks = config.attention_block_size, config.num_sink_tokens if sinks is None else sinks
+    size = config.attention_block_size
+    sinks = config.num_sink_tokens if sinks is None else sinks
     BlockRule.from_config(config, sinks)
     if not budget or len(ids) <= 2 * size:
         return ShortPrompt(ids, torch.arange(len(ids)), sinks, [])
@@ -87,10 +91,12 @@ def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) 
 
 def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
     """Those of the far text that match best, best first, with at most `budget` tokens in all."""
-    start, stop = outline.opening[0][1], outline.far_end
+    start = outline.opening[0][1]
+    stop = outline.far_end
     if not budget or stop <= start:
         return []
-    stride, far = min(max(budget // (BEFORE + 2 + AFTER), 1), STRIDE), ids.clone()
+    stride = min(max(budget // (BEFORE + 2 + AFTER), 1), STRIDE)
+    far = ids.clone()
     for span in (*outline.opening, *outline.recent):  # A question would find itself.
         far[slice(*span)] = -1
     texts = terms_of(far[start:stop])
@@ -154,7 +160,8 @@ def terms_of(ids: Tensor) -> tuple[Tensor, Tensor]:
 def bm25(term: Tensor, window: Tensor, weights: Tensor, count: int) -> Tensor:
     """The scores of `count` windows of about equal length, from each hit's `window` and its index in `weights`."""
     pairs, frequency = (term * count + window).unique(return_counts=True)
-    term, window = pairs // count, pairs % count
+    term = pairs // count
+    window = pairs % count
     rarity = ((count + 1) / (term.bincount(minlength=len(weights)).double() + 0.5)).log()
     return weights.new_zeros(count).index_add(0, window, (weights * rarity)[term] * frequency / (frequency + _BM25_K1))
 

@@ -15,7 +15,9 @@ Span = tuple[int, int]
 Text = TypeVar("Text")
 
 # At each end of a message, so many lines may be a question by their question mark; and the outermost without one.
-_NEAR_LINES, _FIRST_LINES, _LAST_LINES = 8, 2, 3
+_NEAR_LINES = 8
+_FIRST_LINES = 2
+_LAST_LINES = 3
 
 # A line of more tokens is cut into its sentences.
 _LONGEST_LINE = 48
@@ -100,7 +102,8 @@ class PromptFormat(NamedTuple):
         if not len(firsts := firsts if len(firsts) else headers[headers < closings[0]]):
             header = start = 0
         else:
-            header, start = int(firsts[0]), int(firsts[0]) + len(marker)
+            header = int(firsts[0])
+            start = int(firsts[0]) + len(marker)
         later = torch.searchsorted(headers, closings[:-1])
         later = headers[later[later < len(headers)]] + len(self.before_user)
         starts = [start, *later[later <= closings[-1]].unique().tolist()]
@@ -120,7 +123,8 @@ class PromptFormat(NamedTuple):
         is_mark = torch.isin(ids, self.question_marks).tolist()
         lines = []
         for before, last in pairwise([-1, *is_break.nonzero()[:, 0].tolist(), len(ids)]):
-            first, cuts = before + 1, []
+            first = before + 1
+            cuts = []
             is_whole = last - first <= _LONGEST_LINE
             if not is_whole:
                 cuts = (torch.isin(ids[first:last], self.sentence_ends).nonzero()[:, 0] + first + 1).tolist()

@@ -36,8 +36,9 @@ class Decay:
 
     def __init__(self, tokens: Positions, last: Positions, encoding: PositionEncoding) -> None:
         self.cos_sin = split_cos_sin(encoding.compute(tokens.position, decay_sign=0))
-        self.scaling, self._log_decay = encoding.rope_scaling, encoding.retention_log_decay
-        if tokens.width == 1:
+        self.scaling = encoding.rope_scaling
+        self._log_decay = encoding.retention_log_decay
+        if tokens.seq_len == 1:
             self._plan_step(tokens, last)
         else:
             self._plan_chunks(tokens, last)
@@ -51,21 +52,23 @@ class Decay:
 
     def _plan_chunks(self, tokens: Positions, last: Positions) -> None:
         # An exported graph cannot loop over a number of chunks that depends on the length.
-        self.chunk_size = size = tokens.width if is_exporting() else min(CHUNK_SIZE, tokens.width)
-        if missing := -tokens.width % size:
-            filler = tokens.slice(-1, None).map(lambda field: field.expand(-1, missing))
-            tokens = tokens.concat(filler.masked(torch.zeros_like(filler.is_real)))
+        self.chunk_size = size = tokens.seq_len if is_exporting() else min(CHUNK_SIZE, tokens.seq_len)
+        if missing := -tokens.seq_len % size:
+            padding = tokens.slice(-1, None).map(lambda field: field.expand(-1, missing))
+            tokens = tokens.concat(padding.masked(torch.zeros_like(padding.is_real)))
         rows = tokens.map(lambda field: field.unflatten(1, (-1, size, 1)))
         columns = rows.map(lambda field: field.mT)
         ends = last.concat(rows.map(lambda field: field[:, :, -1, 0]))
         states = _state_of(ends).map(lambda field: field[:, :, None, None])
-        before, after = states.slice(0, -1), states.slice(1, None)
+        before = states.slice(0, -1)
+        after = states.slice(1, None)
 
         def between(later: Positions, earlier: Positions, kept: Tensor | bool = True) -> Tensor:
             same_document = later.document_start == earlier.document_start
             return self._factor(later.position - earlier.position, same_document & kept)
 
-        self.carry, self.write = between(after, before), between(after, rows, rows.is_real)
+        self.carry = between(after, before)
+        self.write = between(after, rows, rows.is_real)
         self.read = between(rows, before)
         self.within = between(rows, columns, columns.is_real & (columns.position <= rows.position))
 
@@ -86,8 +89,11 @@ def retain(
     """From unrotated `[batch, heads, seq, head_dim]` to each head's normalised output, and the new state."""
     # No softmax bounds these sums, so they would overflow fp16.
     query, key, value = (part.to(decay.carry.dtype) for part in (query, key, value))
-    query, key = rotate(query, decay.cos_sin), rotate(key, decay.cos_sin)
-    key, value = repeat_kv(key, query), repeat_kv(value, query)  # Each head has its own decay.
+    query = rotate(query, decay.cos_sin)
+    key = rotate(key, decay.cos_sin)
+    # Each head has its own decay.
+    key = repeat_kv(key, query)
+    value = repeat_kv(value, query)
     batch, heads, length, head_dim = query.shape
     state = query.new_zeros(batch, heads, head_dim, head_dim) if state is None else state.to(query.device)
     with without_autocast(query):
@@ -103,7 +109,9 @@ def retain_recurrent(query: Tensor, key: Tensor, value: Tensor, state: Tensor, d
 
 
 def retain_chunkwise(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
-    length, size, device = query.shape[2], decay.chunk_size, query.device
+    length = query.shape[2]
+    size = decay.chunk_size
+    device = query.device
 
     def in_chunks(states: Tensor) -> Tensor:
         """`[batch, heads, chunks, chunk_size, head_dim]`"""
@@ -111,7 +119,9 @@ def retain_chunkwise(query: Tensor, key: Tensor, value: Tensor, state: Tensor, d
             states = nn.functional.pad(states, (0, 0, 0, -length % size))
         return states.contiguous().unflatten(2, (-1, size))
 
-    query, key, value = in_chunks(query), in_chunks(key), in_chunks(value)
+    query = in_chunks(query)
+    key = in_chunks(key)
+    value = in_chunks(value)
     additions = (key * decay.write.to(device)).mT @ value
     before = []
     for addition, carry in zip(additions.unbind(2), decay.carry.to(device).unbind(2), strict=True):

@@ -17,7 +17,9 @@ from .configuration_xpos import XPosConfig
 # Cosines and signed sines, each `[batch, 1, seq, head_dim]`, with any decay folded in. ALiBi has none.
 CosSin = tuple[Tensor, ...] | None
 
-QUERY, KEY = 1, -1  # The sign of each one's decay exponent.
+# The sign of each one's decay exponent.
+QUERY = 1
+KEY = -1
 
 # Above this block size × head size, rotations are computed for each input instead of looked up in a table,
 # which would take more memory than a short prompt.
@@ -72,8 +74,11 @@ class PositionEncoding(NamedTuple):
 
     @classmethod
     def from_config(cls, config: XPosConfig) -> "PositionEncoding":
-        (theta, factor), size, head_dim = frequencies(config), config.attention_block_size, config.head_dim
-        circles, heads = theta / math.tau, torch.arange(config.num_attention_heads, dtype=torch.float64, device="cpu")
+        theta, factor = frequencies(config)
+        size = config.attention_block_size
+        head_dim = config.head_dim
+        circles = theta / math.tau
+        heads = torch.arange(config.num_attention_heads, dtype=torch.float64, device="cpu")
         scheme = size, head_dim, config.position_embedding_type != "alibi", factor * head_dim**-0.5, torch.float64
         per_pair = ((circles - circles.round()) * 2.0**64).long(), log_decay_per_token(config)
         per_head = 2 ** (-8 * (heads + 1) / len(heads)), torch.log1p(-(2 ** (-5 - heads)))
@@ -116,5 +121,6 @@ class PositionEncoding(NamedTuple):
         """`[..., 2, head_dim]`. The integer phase wraps around with the circle, so it is exact at any offset."""
         angle = (offset[..., None] * self.phase_step).to(self.log_decay.dtype) * (math.tau / 2.0**64)
         scale = ((decay_sign * offset)[..., None] * self.log_decay).exp() if decay_sign else 1.0
-        cos, sin = angle.cos() * scale, angle.sin() * scale
+        cos = angle.cos() * scale
+        sin = angle.sin() * scale
         return torch.cat([cos, cos, -sin, sin], dim=-1).unflatten(-1, (2, -1))

@@ -13,7 +13,8 @@ _ENTRY_POINTS = {"modeling_xpos": "class XPosModel(", "configuration_xpos": "cla
 
 def save_code(folder: Path) -> None:
     """A module whose name is taken by a user's file is saved under a longer one."""
-    sources, existing = read_code(Path(__file__).parent), read_code(folder)
+    sources = read_code(Path(__file__).parent)
+    existing = read_code(folder)
     # The first release wrote no header. Its files are those that its model imports.
     ours = set() if existing.get("modeling_xpos", "").startswith(_HEADER) else set(existing)
     names = {}
@@ -48,7 +49,8 @@ def is_trainer_checkpoint(folder: Path) -> bool:
 
 def read_code(folder: Path) -> dict[str, str]:
     """The source of the model in `folder`, and of all that it imports, by module name."""
-    sources, waiting = {}, ["modeling_xpos"]
+    sources = {}
+    waiting = ["modeling_xpos"]
     while waiting:
         if (module := waiting.pop()) not in sources and (source := _read(folder, module)) is not None:
             sources[module] = source

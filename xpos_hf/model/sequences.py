@@ -59,9 +59,10 @@ class Sequences(NamedTuple):
 
     def listed(self, count: int) -> list[Sequence]:
         """On the host. They are known to number `count`."""
-        last, width = true_indices(self.is_last, count), self.queries.width
+        last = true_indices(self.is_last, count)
+        seq_len = self.queries.seq_len
         fields = self.block, self.first_sink, self.sinks, self.first_key, self.own_key
-        table = torch.stack([last // width, last % width + 1, *(field.take(last) for field in fields)], dim=1)
+        table = torch.stack([last // seq_len, last % seq_len + 1, *(field.take(last) for field in fields)], dim=1)
         listed: list[Sequence] = []
         for row, stop, block, first_sink, sinks, first_key, own_key in table.tolist():
             start = listed[-1].queries.stop if listed and listed[-1].row == row else 0

@@ -40,15 +40,17 @@ class Storage:
 
 
 class KeyStorage(Storage):
-    columns: KeptColumns | None = None  # Those that enter this layer, of the `width` in the pass; None if all.
-    width = 0
+    columns: KeptColumns | None = None  # Those that enter this layer, of the `seq_len` in the pass; None if all.
+    seq_len = 0
     earlier: "AppendStorage | None" = None  # The one that this was made from, until `update`.
 
     def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
         if self.columns is not None:  # All layers share one history. No wanted output sees these zeros.
-            key, value = self.columns.spread(key, self.width), self.columns.spread(value, self.width)
-        visible, self.earlier = self._store([key, value]), None
+            key = self.columns.spread(key, self.seq_len)
+            value = self.columns.spread(value, self.seq_len)
+        visible = self._store([key, value])
+        self.earlier = None
         return visible
 
     def _store(self, new: list[Tensor]) -> list[Tensor]:
@@ -62,7 +64,8 @@ class AppendStorage(KeyStorage):
 
     def __init__(self, tensors: Sequence[Tensor] = (), buffers: Sequence[Tensor] = (), likely_length: int = 0) -> None:
         super().__init__(tensors)
-        self.buffers, self._likely_length = list(buffers or tensors), likely_length
+        self.buffers = list(buffers or tensors)
+        self._likely_length = likely_length
 
     def backup(self) -> Storage:
         self._is_backed_up = True
@@ -72,7 +75,8 @@ class AppendStorage(KeyStorage):
         """Let go of tensors that a later storage has copied. Until a call's end, the cache would hold both."""
         same_kind = self.tensors and (self.keys.dtype, self.keys.device) == (copies[0].dtype, copies[0].device)
         if same_kind and not (will_be_overwritten and self._is_backed_up):
-            self.buffers, self.tensors = copies, [part[:, :, : self.keys.shape[2]] for part in copies]
+            self.tensors = [part[:, :, : self.keys.shape[2]] for part in copies]
+            self.buffers = copies
 
     def _store(self, new: list[Tensor]) -> list[Tensor]:
         start = self.tensors[0].shape[2] if self.tensors else 0
@@ -129,8 +133,9 @@ class RingStorage(KeyStorage):
 
 def gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
     """Whole rows of features are copied at a time, which is several times as fast as `gather`."""
-    (batch, heads, width, features), device = tensors[0].shape, tensors[0].device
-    index = slots.to(device)[:, None] + width * torch.arange(batch * heads, device=device).view(batch, heads, 1)
+    batch, heads, seq_len, features = tensors[0].shape
+    device = tensors[0].device
+    index = slots.to(device)[:, None] + seq_len * torch.arange(batch * heads, device=device).view(batch, heads, 1)
     return [part.flatten(0, 2).index_select(0, index.flatten()).view(batch, heads, -1, features) for part in tensors]
 
 

@@ -26,7 +26,8 @@ class Sync:
         """In a compiled graph they are symbols, which can be sizes but decide nothing."""
         if torch.compiler.is_compiling():
             return [symbolic_int(value) for value in values]
-        checks, self._checks = self._checks, []
+        checks = self._checks
+        self._checks = []
         asked = [*values, *(is_wrong for is_wrong, _ in checks)]
         answers = torch.stack([value.long().to(asked[0].device) for value in asked]).tolist() if asked else []
         for is_wrong, (_, message) in zip(answers[len(values) :], checks, strict=True):

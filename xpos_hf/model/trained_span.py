@@ -32,7 +32,7 @@ class TrainedSpan:
         if not self._is_open or not output.requires_grad or output.is_meta:
             return
         if torch.compiler.is_compiling():  # A graph takes no hook, so there the shape counts.
-            self._longest.clamp_(min=plan.tokens.width)
+            self._longest.clamp_(min=plan.tokens.seq_len)
             return
         length = (plan.tokens.position.max() + 1).clamp(max=plan.after.length)
 
@@ -50,7 +50,8 @@ class TrainedSpan:
         # The config remembers, since several models may be built from one.
         if config.fitted_length and config.fitted_length[1] == config.training_length:
             config.training_length = config.fitted_length[0]
-        configured, config.fitted_length = config.training_length, None
+        configured = config.training_length
+        config.fitted_length = None
         if not for_training:
             self._longest = self._longest.cpu()  # So that later calls do not wait for the device.
             if fit_to_rows(config, int(self._longest)):
@@ -61,7 +62,8 @@ class TrainedSpan:
 
     def resume(self, config: XPosConfig, longest: Tensor) -> None:
         """The model may have been built afresh, or loaded from the checkpoint."""
-        self._is_open, self._longest = True, self._longest.clamp(min=int(longest))
+        self._is_open = True
+        self._longest = self._longest.clamp(min=int(longest))
         self.apply(config)
 
 

@@ -53,26 +53,33 @@ class Varlen:
     """It serves as a `Layout`."""
 
     def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan) -> None:
-        self.rule, self.queries, self.keys, self.encoding = view.rule, view.queries, view.keys, encoding
-        size, sequences = self.rule.size, Sequences.of(view, joins_first_blocks=True)
+        self.rule = view.rule
+        self.queries = view.queries
+        self.keys = view.keys
+        self.encoding = encoding
+        size = self.rule.size
+        sequences = Sequences.of(view, joins_first_blocks=True)
         queries, query_order, keys, key_order, block, first_sink, first_key, own_key, sinks, is_last = sequences
-        origin, is_real = block * size, queries.is_real
+        origin = block * size
+        is_real = queries.is_real
         key_counts = (sinks + own_key + 1 - first_key) * is_last
         count, query_count, key_count = plan.sync.to_host(is_last.sum(), is_real.sum(), key_counts.sum())
 
         last = true_indices(is_last, count)
         ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))
         self._query_bounds, self._key_bounds = (nn.functional.pad(each, (1, 0)).int() for each in ends)
-        index = torch.arange(len(is_real), device=last.device)[:, None] * queries.width + query_order
+        index = torch.arange(len(is_real), device=last.device)[:, None] * queries.seq_len + query_order
         self._query_index: Tensor | None = index.flatten()[true_indices(is_real, query_count)]
 
         # For each key of each sequence: its sequence's last query, and its own place among the sorted keys.
         numbers = torch.arange(key_count, device=last.device)
         sequence = torch.searchsorted(self._key_bounds[1:].long(), numbers, right=True)
-        last, rank = last[sequence], numbers - self._key_bounds[sequence]
+        last = last[sequence]
+        rank = numbers - self._key_bounds[sequence]
         sinks, first_sink, first_key, origin = (each.flatten()[last] for each in (sinks, first_sink, first_key, origin))
-        row, column = last // queries.width, torch.where(rank < sinks, first_sink + rank, first_key + rank - sinks)
-        self._key_index: Tensor | None = row * keys.width + key_order[row, column]
+        row = last // queries.seq_len
+        column = torch.where(rank < sinks, first_sink + rank, first_key + rank - sinks)
+        self._key_index: Tensor | None = row * keys.seq_len + key_order[row, column]
 
         position = self.queries.position.clamp(min=0)
         self.query_cos_sin = encoding.cos_sin(position - (position // size).clamp(min=1) * size, QUERY)
@@ -94,8 +101,9 @@ class Varlen:
         queries = pick(query, self._query_index).flatten(0, -3)
         key, value = (pick(states, self._key_index).flatten(0, -3) for states in (key, value))
         bounds = (each.to(query.device) for each in (self._query_bounds, self._key_bounds))
-        longest = min(2 * self.rule.size, self.queries.width), min(self.rule.max_keys, self.keys.width)
-        key, scale = rotate(key, self._key_cos_sin), self.encoding.scaling
+        longest = min(2 * self.rule.size, self.queries.seq_len), min(self.rule.max_keys, self.keys.seq_len)
+        key = rotate(key, self._key_cos_sin)
+        scale = self.encoding.scaling
         output = varlen_kernel(query)(queries, key, value, *bounds, *longest, scale=scale, window_size=(-1, 0))
         if self._query_index is not None:
             blank = output.new_zeros(query.shape[0] * query.shape[1], *query.shape[2:])

@@ -30,7 +30,9 @@ class CacheRows(CacheLike):
 
     def history_for(self, decoder: Any, inputs: Tensor) -> History:
         """It has only the earlier keys that each row sees, so one rule serves rows with unequal sinks."""
-        self._plans, lasts, slots = [], [], []
+        self._plans = []
+        lasts = []
+        slots = []
         for cache, token in zip(self._caches, inputs[:, None], strict=True):
             [plan] = plan_passes(decoder.config, token, None, None, cache.history_for(decoder, token), 1, 1, None)
             rule, query, _, keys = plan.visibility(0)
@@ -44,7 +46,7 @@ class CacheRows(CacheLike):
     def stage(self, plan: Plan) -> list["_LayerRows"]:
         storages = [cache.stage(own) for cache, own in zip(self._caches, self._plans, strict=True)]
         buffers: list[Tensor] = []  # The layers use them in turn.
-        return [_LayerRows(layer, plan.after.slots.width, buffers) for layer in zip(*storages, strict=True)]
+        return [_LayerRows(layer, plan.after.slots.seq_len, buffers) for layer in zip(*storages, strict=True)]
 
 
 def can_batch(config: Any) -> bool:
@@ -60,12 +62,14 @@ def _stacked(rows: list[Positions]) -> Positions:
 class _LayerRows(LayerCache):
     archive = None
 
-    def __init__(self, storages: Sequence[Any], width: int, buffers: list[Tensor]) -> None:
-        self._storages, self._width, self._buffers = storages, width, buffers
+    def __init__(self, storages: Sequence[Any], seq_len: int, buffers: list[Tensor]) -> None:
+        self._storages = storages
+        self._seq_len = seq_len
+        self._buffers = buffers
 
     def update(self, key: Tensor, value: Tensor) -> list[Tensor]:
         if not self._buffers:
-            self._buffers += [new.new_zeros(*new.shape[:2], self._width, new.shape[3]) for new in (key, value)]
+            self._buffers += [new.new_zeros(*new.shape[:2], self._seq_len, new.shape[3]) for new in (key, value)]
         for row, storage in enumerate(self._storages):
             for buffer, stored in zip(self._buffers, storage.update(key[row, None], value[row, None]), strict=True):
                 buffer[row, :, : stored.shape[2]] = stored[0]

@@ -33,7 +33,8 @@ class _Choices:
 
     def __init__(self, service: Service, request: Any) -> None:
         service.check_name(request.model)
-        self.service, self.request = service, request
+        self.service = service
+        self.request = request
         self._head = {"id": f"{self.kinds[0]}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
 
     async def whole(self) -> bytes:
@@ -41,7 +42,8 @@ class _Choices:
         return await asyncio.to_thread(lambda: as_json(self._whole(deltas)).encode())
 
     async def events(self) -> AsyncIterator[str]:
-        head, wants_usage = self._head | {"object": self.kinds[2]}, self.request.stream_options.include_usage
+        head = self._head | {"object": self.kinds[2]}
+        wants_usage = self.request.stream_options.include_usage
         async for delta in self.answer.deltas():
             event = partial(self._event, head | ({"usage": None} if wants_usage else {}), delta)
             yield await asyncio.to_thread(event) if delta.prompt else event()
@@ -116,7 +118,8 @@ class Completion(_Choices):
 
     def __init__(self, service: Service, body: bytes, checkpoint: Checkpoint) -> None:
         super().__init__(service, request := CompletionRequest.parse(body))
-        each, given = request.best_of or request.n, request.prompt
+        each = request.best_of or request.n
+        given = request.prompt
         if each < request.n or (each > request.n and request.stream):
             raise Refusal("best_of must be at least n, and above it the choices cannot be streamed.", "best_of")
         texts: Any = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
@@ -159,13 +162,15 @@ class Completion(_Choices):
         return [x if isinstance(x, str) else self.service.tokenizer.decode(x) for x in prompts]
 
     def _logprobs(self, delta: Delta, prompt: str) -> Object:
-        detokenizer, offsets = self.service.detokenizer, self._offsets_in(prompt, delta.prompt)
+        detokenizer = self.service.detokenizer
+        offsets = self._offsets_in(prompt, delta.prompt)
         for scored in delta.tokens:
             offsets.append(self._offsets[delta.choice])
             self._offsets[delta.choice] += characters_in(detokenizer.bytes_of(scored.token))
         tokens = delta.prompt + delta.tokens
         top = [None if x.logprob is None else self._by_spelling([*x.top, (x.token, x.logprob)]) for x in tokens]
-        names, values = [detokenizer.text_of(x.token) for x in tokens], [x.logprob for x in tokens]
+        names = [detokenizer.text_of(x.token) for x in tokens]
+        values = [x.logprob for x in tokens]
         return {"tokens": names, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets}
 
     def _by_spelling(self, scores: list[tuple[int, float]]) -> dict[str, float]:
@@ -177,7 +182,9 @@ class Completion(_Choices):
 
     def _offsets_in(self, text: str, tokens: list[Scored]) -> list[int]:
         """A tokenizer may have added BOS or a space, which the text lacks."""
-        data, at, offsets = text.encode() if tokens else b"", 0, [0]
+        data = text.encode() if tokens else b""
+        at = 0
+        offsets = [0]
         for piece in (self.service.detokenizer.bytes_of(scored.token) for scored in tokens):
             piece = next((form for form in (piece, piece.lstrip()) if data.startswith(form, at)), b"")
             at += len(piece)

@@ -33,7 +33,9 @@ class Delta:
     finish: str | None = None
 
     def add(self, later: "Delta") -> None:
-        self.text, self.reasoning, self.finish = self.text + later.text, self.reasoning + later.reasoning, later.finish
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.finish = later.finish
         self.calls += later.calls
         self.prompt += later.prompt
         self.tokens += later.tokens
@@ -51,12 +53,18 @@ class Style(NamedTuple):
 class Reply:
     def __init__(self, choice: int, job: Job, context: list[int], tokenizer: Any, style: Style) -> None:
         """A completion is spelled as it follows the `context` of its prompt, and a chat's reply by itself."""
-        self.job, self.count, self.is_finished = job, 0, False
-        self._style, self._delta, self._held, self._calls = style, Delta(choice), "", 0
+        self.job = job
+        self.count = 0
+        self.is_finished = False
+        self._style = style
+        self._delta = Delta(choice)
+        self._held = ""
+        self._calls = 0
         spelled_after = [] if style.is_chat else context[-TextStreamer.CONTEXT_NEEDED :]
         self._streamer = TextStreamer(tokenizer, spelled_after, self._add_text, list(job.eos))
         self._streamer.put(torch.tensor([[]]))  # It takes the first call for the prompt.
-        self._parser, self._unparsed = None, ""
+        self._parser = None
+        self._unparsed = ""
         if style.is_chat and getattr(tokenizer, "response_template", None):
             self._parser = tokenizer.get_response_parser(prefix=context, tools=style.tools, token_ids=True)
 
@@ -88,14 +96,16 @@ class Reply:
         """An end that may become a stop string is held back."""
         if self.is_finished:
             return
-        text, stops = self._held + new, self._style.stops
+        text = self._held + new
+        stops = self._style.stops
         if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
             self._delta.text += text[: min(found)]
             return self._finish("stop")
         certain = next(
             at for at in range(len(text) + 1) if at == len(text) or any(x.startswith(text[at:]) for x in stops)
         )
-        self._delta.text, self._held = self._delta.text + text[:certain], text[certain:]
+        self._delta.text = self._delta.text + text[:certain]
+        self._held = text[certain:]
 
     def _parse(self, read: Any) -> None:
         try:
@@ -118,6 +128,7 @@ class Reply:
                 raise ValueError("No tool was offered.")
             arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
             self._delta.calls.append(Call(self._calls, f"call_{uuid.uuid4().hex}", name, arguments))
-            self._calls, self._unparsed = self._calls + 1, ""
+            self._calls += 1
+            self._unparsed = ""
             if self._style.one_call:
                 self._finish("stop")

@@ -28,7 +28,8 @@ _CHUNK_TOKENS = {"cpu": 1024, "accelerator": 8192}
 _SCORED_AT_ONCE = 256
 
 # A template may word a prompt's last tokens differently in the next turn, so the cache is also kept before them.
-_REVISABLE_TOKENS, _WORTH_A_PASS = 16, 32
+_REVISABLE_TOKENS = 16
+_WORTH_A_PASS = 32
 
 
 class Engine:

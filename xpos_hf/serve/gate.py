@@ -29,7 +29,8 @@ class Gate:
         self.stopping = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, sent = Headers(scope=scope), list[Message]()
+        headers = Headers(scope=scope)
+        sent = list[Message]()
         own_id = (b"x-request-id", headers.get("x-request-id", uuid.uuid4().hex).encode("latin-1"))
 
         async def tracked_send(message: Message) -> None:

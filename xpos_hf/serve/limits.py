@@ -15,14 +15,19 @@ MAX_MESSAGES = 20_000
 MAX_CHOICES = 1024
 
 # Of a request's JSON. The ids of a prompt are not counted.
-MAX_VALUES, MAX_KEYS, MAX_DEPTH = 200_000, 10_000, 64
+MAX_VALUES = 200_000
+MAX_KEYS = 10_000
+MAX_DEPTH = 64
 
 # Over all of a request's choices.
-MAX_PROMPT_TOKENS, MAX_REPLY_TOKENS, MAX_SCORES = 2**21, 2**20, 500_000
+MAX_PROMPT_TOKENS = 2**21
+MAX_REPLY_TOKENS = 2**20
+MAX_SCORES = 500_000
 MAX_ECHOED_CHARACTERS = 4 * MAX_REQUEST_BYTES
 
 # A long request is refused while the open ones hold so many bytes. A short one always gets in.
-LONG_REQUEST_BYTES, MAX_OPEN_BYTES = 100_000, 6 * MAX_REQUEST_BYTES
+LONG_REQUEST_BYTES = 100_000
+MAX_OPEN_BYTES = 6 * MAX_REQUEST_BYTES
 MAX_OPEN_REQUESTS = 512
 SECONDS_FOR_A_BODY = 120
 
@@ -55,13 +60,13 @@ def check_work(
 ) -> None:
     """Prompts of these `lengths` get so many choices `each`. One prompt or reply may be as long as the `longest`."""
     choices = len(lengths) * each
-    read = sum(lengths) * each
-    written = choices * max_tokens
-    scores = 0 if top is None else (written + read * scores_prompt) * (top + 1)
+    prefilled = sum(lengths) * each
+    generated = choices * max_tokens
+    scores = 0 if top is None else (generated + prefilled * scores_prompt) * (top + 1)
     amounts = [
         ("n", "choices", choices, MAX_CHOICES),
-        ("n", "prompt tokens, over all choices", read, max(MAX_PROMPT_TOKENS, longest)),
-        ("n", "new tokens, over all choices", written, max(MAX_REPLY_TOKENS, longest)),
+        ("n", "prompt tokens, over all choices", prefilled, max(MAX_PROMPT_TOKENS, longest)),
+        ("n", "new tokens, over all choices", generated, max(MAX_REPLY_TOKENS, longest)),
         ("logprobs", "log-probabilities", scores, MAX_SCORES),
     ]
     for field, what, asked, limit in amounts:

@@ -29,7 +29,7 @@ class Prefixes:
         self._kept: list[Prefix] = []  # The one that was used last comes last.
 
     def longest(self, scope: Hashable, prompt: Tensor) -> Prefix | None:
-        """It leaves at least one token of the prompt to be read."""
+        """It leaves at least one token of the prompt to be prefilled."""
         shorter = (kept for kept in self._kept if kept.scope == scope and len(kept.tokens) < len(prompt))
         found = (kept for kept in shorter if torch.equal(kept.tokens, prompt[: len(kept.tokens)]))
         return max(found, key=lambda kept: len(kept.tokens), default=None)

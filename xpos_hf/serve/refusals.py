@@ -10,7 +10,8 @@ class Refusal(InputError):
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.param, self.status = param, status
+        self.param = param
+        self.status = status
 
     @property
     def body(self) -> dict[str, Any]:

@@ -44,10 +44,14 @@ class Prompt(NamedTuple):
 
 class RequestPrompts:
     def __init__(self, config: Any, tokenizer: Any, max_tokens: int, users: int, embedder: Embedder | None) -> None:
-        self._config, self._tokenizer, self._max_tokens = config, tokenizer, max_tokens
-        self._memories, self._budget = Memories(users, embedder), reread_budget(config)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
+        self._memories = Memories(users, embedder)
+        self._budget = reread_budget(config)
         # A tokenizer fails if one thread switches its settings while another uses it. So each use has its own.
-        self._for_search, self._for_template = copy.deepcopy(tokenizer), copy.deepcopy(tokenizer)
+        self._for_search = copy.deepcopy(tokenizer)
+        self._for_template = copy.deepcopy(tokenizer)
         encode(self._for_search, ["a"]), tokenizer("a")
 
     def of_text(self, given: str | list[int], may_reread: bool) -> Prompt:
@@ -55,7 +59,8 @@ class RequestPrompts:
         tokenizer = self._tokenizer
         ids = tokenizer(given, verbose=False)["input_ids"] if isinstance(given, str) else given
         ids = ids or [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None and given == ""][:1]
-        tokens, budget = self._checked(ids, "prompt"), self._budget * may_reread
+        tokens = self._checked(ids, "prompt")
+        budget = self._budget * may_reread
         try:
             short = shorten(tokens, self._config, budget)
         except ValueError as error:
@@ -125,7 +130,8 @@ class RequestPrompts:
         if omitted := self._omitted(chat._replace(messages=messages)):
             raise Refusal(f"The field {field} has a {omitted[0]}, which this model's chat template leaves out.", field)
         tokens = self._checked(ids := tokens_of(messages), field)
-        length, size = system_prompt_length(tokens_of, messages, quotations), config.attention_block_size
+        length = system_prompt_length(tokens_of, messages, quotations)
+        size = config.attention_block_size
         try:
             sinks = min(length, size) if quotations else sinks_to_pin(config, length, bool(self._budget))
         except InputError as error:

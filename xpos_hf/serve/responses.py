@@ -68,7 +68,7 @@ class Response:
         yield status, {"response": self._fields}
 
     @property
-    def _place(self) -> Object:
+    def _indices(self) -> Object:
         return {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1, "content_index": 0}
 
     def _open(self, prefix: str, item: Object) -> Iterator[tuple[str, Object]]:
@@ -83,22 +83,22 @@ class Response:
             yield from self._open(prefix, {"type": kind, "content": []} | own)
             self._items[-1]["content"].append({"type": text_type, "text": "", "annotations": []})
             if kind == "message":
-                yield "content_part.added", self._place | {"part": self._items[-1]["content"][0]}
+                yield "content_part.added", self._indices | {"part": self._items[-1]["content"][0]}
         self._items[-1]["content"][0]["text"] += text
-        yield f"{text_type}.delta", self._place | {"delta": text, "logprobs": []}
+        yield f"{text_type}.delta", self._indices | {"delta": text, "logprobs": []}
 
     def _call(self, call: Call) -> Iterator[tuple[str, Object]]:
         yield from self._open("fc", {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""})
         self._items[-1]["arguments"] = call.arguments
-        yield "function_call_arguments.delta", self._place | {"delta": call.arguments}
-        yield "function_call_arguments.done", self._place | {"name": call.name, "arguments": call.arguments}
+        yield "function_call_arguments.delta", self._indices | {"delta": call.arguments}
+        yield "function_call_arguments.done", self._indices | {"name": call.name, "arguments": call.arguments}
 
     def _close(self, status: str) -> Iterator[tuple[str, Object]]:
         for item in self._items[-1:]:
             for part in item.get("content", ()):
-                yield f"{part['type']}.done", self._place | {"text": part["text"], "logprobs": []}
+                yield f"{part['type']}.done", self._indices | {"text": part["text"], "logprobs": []}
                 if item["type"] == "message":
-                    yield "content_part.done", self._place | {"part": part}
+                    yield "content_part.done", self._indices | {"part": part}
             item["status"] = status
             yield "output_item.done", {"output_index": len(self._items) - 1, "item": item}
 
@@ -117,7 +117,8 @@ def _messages(request: ResponseRequest) -> list[Message]:
         elif kind == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""} | reasoning)
-            function, reasoning = {"name": item["name"], "arguments": item["arguments"]}, {}
+            function = {"name": item["name"], "arguments": item["arguments"]}
+            reasoning = {}
             call = {"id": item["call_id"], "type": "function", "function": function}
             messages[-1].setdefault("tool_calls", []).append(call)
         elif kind == "message":

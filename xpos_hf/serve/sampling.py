@@ -58,14 +58,17 @@ def resolve(model: Any, settings: dict[str, Any]) -> Any:
 class Sampler:
     def __init__(self, model: Any, config: Any, prompt: Tensor, penalties: Penalties, seed: int | None) -> None:
         config = copy.copy(config)
-        config.max_length, self._prompt = len(prompt) + config.max_new_tokens, prompt.to(model.device)[None]
+        config.max_length = len(prompt) + config.max_new_tokens
+        self._prompt = prompt.to(model.device)[None]
         self._processors = model._get_logits_processor(config, len(prompt), self._prompt, device=model.device)  # noqa: SLF001
-        self._samples, self._penalties = config.do_sample, penalties
+        self._samples = config.do_sample
+        self._penalties = penalties
         self._generator = torch.Generator(model.device)
         self._generator.manual_seed(self._generator.seed() if seed is None else seed % 2**64)
 
     def choose(self, generated: list[int], logits: Tensor) -> int:
-        scores, (bias, frequency, presence) = logits[None].to(torch.float32, copy=True), self._penalties
+        scores = logits[None].to(torch.float32, copy=True)
+        bias, frequency, presence = self._penalties
         if bias:
             scores[0, list(bias)] += scores.new_tensor(list(bias.values()))
         if frequency or presence:

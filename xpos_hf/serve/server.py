@@ -32,10 +32,12 @@ except ImportError as missing:
 logger = logging.getLogger(__name__)
 
 # With a low limit on tokens, a request may hold so much for each of them.
-_BYTES_PER_TOKEN, _BYTES_BESIDE_TEXT = 12, 100_000
+_BYTES_PER_TOKEN = 12
+_BYTES_BESIDE_TEXT = 100_000
 
 # In a prompt or a reply. Look-back and full attention store every token.
-_MAX_TOKENS, _MAX_STORED_TOKENS = 2**20, 2**17
+_MAX_TOKENS = 2**20
+_MAX_STORED_TOKENS = 2**17
 
 
 class Server(uvicorn.Server):
@@ -74,7 +76,8 @@ def serve(
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. See --host and --port.") from None
 
     with listener, handling(signal.SIGTERM, stop):
-        model, tokenizer = load_for_inference(name, **loading), load_tokenizer(name)
+        model = load_for_inference(name, **loading)
+        tokenizer = load_tokenizer(name)
         release_cpu_threads()
         # The model's thread gives the interpreter up at every operation, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0002)

@@ -26,7 +26,8 @@ Result = TypeVar("Result")
 _DEFAULT_MAX_TOKENS = 1024
 
 # A long text takes seconds to tokenize, and a hundred times its size in memory. It holds up no short one.
-_THREADS_FOR_SHORT, _THREADS_FOR_LONG = 4, 2
+_THREADS_FOR_SHORT = 4
+_THREADS_FOR_LONG = 2
 
 
 class _UnwantedError(Exception):
@@ -49,7 +50,8 @@ class Answer:
 
     def start(self, engine: Engine, exits: ExitStack) -> None:
         """The jobs end when `exits` is closed."""
-        self._events, loop = asyncio.Queue[tuple[Reply, Event]](), asyncio.get_running_loop()
+        self._events = asyncio.Queue[tuple[Reply, Event]]()
+        loop = asyncio.get_running_loop()
 
         def deliver(reply: Reply, event: Event) -> None:
             if not loop.is_closed():
@@ -80,8 +82,13 @@ class Service:
     def __init__(
         self, name: str, model: Any, tokenizer: Any, prompts: RequestPrompts, engine: Engine, max_tokens: int
     ) -> None:
-        self.name, self.tokenizer, self.prompts, self.engine = name, tokenizer, prompts, engine
-        self.detokenizer, self._model, self._max_tokens = Detokenizer(tokenizer), model, max_tokens
+        self.name = name
+        self.tokenizer = tokenizer
+        self.prompts = prompts
+        self.engine = engine
+        self.detokenizer = Detokenizer(tokenizer)
+        self._model = model
+        self._max_tokens = max_tokens
         self._threads = {False: ThreadPoolExecutor(_THREADS_FOR_SHORT), True: ThreadPoolExecutor(_THREADS_FOR_LONG)}
 
     async def in_thread(self, work: Callable[[bytes, Checkpoint], Result], body: bytes, exits: ExitStack) -> Result:
@@ -126,10 +133,8 @@ class Service:
         self, request: Request, prompts: list[Prompt], limit: tuple[str, int | None], each: int = 1, **job: Any
     ) -> Answer:
         """`limit` is the field for a reply's length, with its value. `job` has `top` and `scores_prompt`."""
-        own, choices = (
-            request.generation_config or Generation(),
-            request if isinstance(request, ChoicesRequest) else ChoicesRequest(),
-        )
+        own = request.generation_config or Generation()
+        choices = request if isinstance(request, ChoicesRequest) else ChoicesRequest()
         if any(not 0 <= token < self._model.config.vocab_size for token in choices.logit_bias):
             raise Refusal(f"logit_bias takes token ids from 0 to {self._model.config.vocab_size - 1}.", "logit_bias")
         config, max_tokens = self._settings(request, own, *limit)
@@ -142,10 +147,8 @@ class Service:
         # A client that does not say who it is counts as one for each request.
         client = request.scope if request.user or request.safety_identifier else object()
         seed = own.seed if request.seed is None else request.seed
-        penalties, style = (
-            Penalties(choices.logit_bias, choices.frequency_penalty, choices.presence_penalty),
-            Style(False, stops),
-        )
+        penalties = Penalties(choices.logit_bias, choices.frequency_penalty, choices.presence_penalty)
+        style = Style(False, stops)
         if isinstance(request, ToolsRequest):
             style = Style(True, stops, self.tools_of(request), not request.parallel_tool_calls)
         replies: list[Reply] = []

@@ -99,7 +99,8 @@ def load_for_inference(
     name: StrPath, *, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None, **overrides: Any
 ) -> PreTrainedModel:
     """Most CPUs only emulate 16-bit arithmetic, so there the model runs in fp32 by default."""
-    device, dtype = parse_device(device), parse_dtype(dtype)
+    device = parse_device(device)
+    dtype = parse_dtype(dtype)
     model = load_model(name, dtype=dtype or (torch.float32 if device.type == "cpu" else "auto"), **overrides)
     return optimize(model) if device.type == "cpu" else model.to(device)
 

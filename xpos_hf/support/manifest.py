@@ -123,7 +123,8 @@ def _would_be_loaded(folder: Path, new: Collection[str]) -> set[str]:
 
 
 def _move_in(scratch: Path, folder: Path) -> None:
-    code, own = code_files(scratch), own_files(folder)
+    code = code_files(scratch)
+    own = own_files(folder)
     new = sizes_of(scratch, set(files_in(scratch)) - code)
     for name in new.keys() | _would_be_loaded(folder, new):
         target = folder / name

@@ -63,7 +63,8 @@ def _serve(work: Callable[[], None], pipe: Any) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent acts on it.
     logger = logging.getLogger("xpos_hf")
-    logger.handlers, logger.propagate = [QueueHandler(SimpleNamespace(put_nowait=pipe.send))], False
+    logger.handlers = [QueueHandler(SimpleNamespace(put_nowait=pipe.send))]
+    logger.propagate = False
     logger.setLevel(logging.WARNING)
     try:
         work()

@@ -11,7 +11,8 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 class Detokenizer:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._before = tokenizer, tokenizer("a", add_special_tokens=False)["input_ids"]
+        self._tokenizer = tokenizer
+        self._before = tokenizer("a", add_special_tokens=False)["input_ids"]
         self.bytes_of = cache(self._bytes_of)
 
     def text_of(self, token: int) -> str:

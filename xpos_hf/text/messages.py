@@ -29,13 +29,16 @@ def message_of(given: Any) -> Message:
     if (role := role_of(given)) is None:
         raise InputError(f'a message must have a "role" and a "content"; got {str(given)[:60]!r}.')
     message = {field: value for field, value in _renamed(given).items() if value is not None}
-    content, calls = message.pop("content", ""), _listed(message.pop("tool_calls", None), "tool_calls")
+    content = message.pop("content", "")
+    calls = _listed(message.pop("tool_calls", None), "tool_calls")
     functions = _listed(message.pop("function_call", None), "function_call")
     if role == "function_call":
         reasoning, tag, call = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
         if isinstance(_from_json(call), dict | list):
-            content, functions = reasoning + tag, _listed(call, "a function_call")
-    calls, role = [_call(call) for call in (*calls, *map(_as_tool, functions))], _ROLES.get(role, role)
+            content = reasoning + tag
+            functions = _listed(call, "a function_call")
+    calls = [_call(call) for call in (*calls, *map(_as_tool, functions))]
+    role = _ROLES.get(role, role)
     return plain(message) | {"role": role, "content": _text(content, role)} | ({"tool_calls": calls} if calls else {})
 
 

@@ -65,7 +65,8 @@ class _Parts:
         return chat._replace(messages=[self.message(message) for message in chat.messages], tools=tools or None)
 
     def message(self, message: Message) -> Message:
-        marked, role = dict(message), message["role"]
+        marked = dict(message)
+        role = message["role"]
         for field, value in message.items():
             if field == "tool_calls" and isinstance(value, list):
                 marked[field] = [self.function("tool call", call) for call in value]

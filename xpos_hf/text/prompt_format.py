@@ -54,7 +54,8 @@ def _markers(tokenizer: Any) -> dict[str, list[int]]:
             return [[]]
         return tokenizer(texts, add_special_tokens=False)["input_ids"]
 
-    alone, turns = rendered(["user"], 0), ["user", "assistant", "user"]
+    alone = rendered(["user"], 0)
+    turns = ["user", "assistant", "user"]
     # What only a prompt for a reply has, such as the start of its reasoning, depends on options.
     after_user = _same_start([_same_end(alone), _same_end(rendered(turns, 0))])
     before_user = _same_end([_same_start(alone), _same_start(rendered(turns, 2))])

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 # Text is tokenized again from this many characters before a change, and this many tokens before it must agree.
-_CONTEXT_CHARACTERS, _AGREEING_TOKENS = 256, 8
+_CONTEXT_CHARACTERS = 256
+_AGREEING_TOKENS = 8
 
 
 class Retokenizer:
@@ -20,7 +21,8 @@ class Retokenizer:
 
     def tokens_of(self, text: str) -> Tensor:
         old_text, old = self._last
-        unchanged, context = common_characters(old_text, text), _CONTEXT_CHARACTERS
+        unchanged = common_characters(old_text, text)
+        context = _CONTEXT_CHARACTERS
         while (start := unchanged - context) > 0:
             old_end = _tensor(self._encode(old_text[start:]))
             end = _tensor(self._encode(text[start:]))

@@ -23,7 +23,9 @@ class TextStreamer:
         The `eos` ids, one or several, are left out even where they are no special tokens.
         """
         self._eos = eos if isinstance(eos, list | tuple) else [eos]
-        self._tokenizer, self._on_text, self._has_seen_prompt = tokenizer, on_text, False
+        self._tokenizer = tokenizer
+        self._on_text = on_text
+        self._has_seen_prompt = False
         self._restart(prompt)
 
     def put(self, tokens: Tensor) -> None:
@@ -41,7 +43,8 @@ class TextStreamer:
 
     def put_whole(self, prompt: list[int], sequence: list[int]) -> None:
         """For the modes of decoding that revise their tokens, and so cannot stream."""
-        self._emitted, self._tokens = self._decode(prompt), sequence
+        self._emitted = self._decode(prompt)
+        self._tokens = sequence
         self.end()
 
     def _restart(self, tokens: list[int]) -> None:
@@ -62,5 +65,6 @@ class TextStreamer:
         )
 
     def _emit(self, text: str) -> None:
-        new, self._emitted = text[len(os.path.commonprefix([self._emitted, text])) :], text  # noqa: RUF071
+        new = text[len(os.path.commonprefix([self._emitted, text])) :]  # noqa: RUF071
+        self._emitted = text
         self._on_text(new)

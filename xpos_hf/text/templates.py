@@ -53,14 +53,16 @@ class ChatTemplate:
             raise InputError(
                 "Chats need a tokenizer with a chat_template and an eos_token. Set them, or choose another tokenizer."
             )
-        self._tokenizer, self._eos = tokenizer, tokenizer.eos_token
+        self._tokenizer = tokenizer
+        self._eos = tokenizer.eos_token
         self.control = ControlTokens(tokenizer)
         # Most templates want a call's arguments as a mapping. The others fail on one, or print it as Python does.
         self._wants_text = self._quotes_results = False
         if not (call := self._after_mark(_MARKED_CALL)) or "{'a': 1}" in call:
             self._wants_text = '{"a": 1}' in self._after_mark(with_arguments_as_text(_MARKED_CALL))
         self._quotes_results = '"RESULT"' in self._after_mark(_MARKED_CALL, _RESULT)
-        ending, going_on = self._after_mark(_MARKED_REPLY).rstrip(), self._after_mark(_MARKED_REPLY, _QUESTION)
+        ending = self._after_mark(_MARKED_REPLY).rstrip()
+        going_on = self._after_mark(_MARKED_REPLY, _QUESTION)
         # After the last turn's own end, some templates add EOS, and some always ask for another reply.
         shared = [] if going_on.startswith(ending) else self._tags(ending[: common_characters(ending, going_on)])
         own_end = min(shared, key=lambda tag: tag not in special_tokens(tokenizer), default="")
@@ -96,9 +98,12 @@ class ChatTemplate:
 
     def turn(self, chat: Chat, index: int) -> tuple[str, str] | None:
         """The prompt for a reply, and that reply with its end. `None` if the template shows nothing of the reply."""
-        before, reply = chat.messages[:index], chat.messages[index]
-        prompt, text = self.render(chat, before, as_prompt=True), self.render(chat, [*before, reply])
-        content, start = reply["content"], common_characters(prompt, text)
+        before = chat.messages[:index]
+        reply = chat.messages[index]
+        prompt = self.render(chat, before, as_prompt=True)
+        text = self.render(chat, [*before, reply])
+        content = reply["content"]
+        start = common_characters(prompt, text)
         is_cut = not shows(squeezed(text[max(start - len(content), 0) :]), content)
         is_ignored = is_cut and MARK not in self.render(chat, [*before, reply | {"content": MARK}])
         with suppress(*REFUSALS):  # Some templates take no empty reply.
@@ -121,7 +126,8 @@ class ChatTemplate:
             return rest(fields | {"content": content and MARK}).replace(MARK, content)
 
         # The first wording that goes on from the prompt. The last is for a prompt that has closed the reasoning.
-        prompt, content = rest(), reply["content"]
+        prompt = rest()
+        content = reply["content"]
         bare = {field: value for field, value in reply.items() if field in ("role", "tool_calls")}
         text = whole(content, reply)
         for wording in (text if is_cut else rest(reply), text, whole(content.lstrip(), reply), whole(content, bare)):

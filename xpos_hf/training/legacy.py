@@ -47,12 +47,13 @@ from .rules import Rules
 
 # In format 1, the batch also grew with the number of devices.
 FORMAT_1_SETTINGS = ADAMW_SETTINGS | {
-    name: ADAMW_SETTINGS[name] | {"training.tokens_per_step": None, "training.gradient_accumulation_steps": passes}
-    for name, passes in {"small": 32, "medium": 64}.items()
+    name: ADAMW_SETTINGS[name]
+    | {"training.tokens_per_step": None, "training.gradient_accumulation_steps": micro_batches}
+    for name, micro_batches in {"small": 32, "medium": 64}.items()
 }
 
 
-class _Splits(Splits):
+class _LegacySplits(Splits):
     """Fewer names tell a split, and they count only if every file has one."""
 
     def find_files(self, config: str | None) -> Files:
@@ -63,7 +64,7 @@ class _Splits(Splits):
         return found
 
 
-class _TokenFiles(TokenFiles):
+class _LegacyTokenFiles(TokenFiles):
     """Only EOS ends a document, and only an attention mask tells padding. The run has checked them already."""
 
     def check(self, tokenizer: Any, separate_documents: bool) -> None:
@@ -88,12 +89,12 @@ class _TokenFiles(TokenFiles):
             yield IdRow(ids if is_packed or ids[-1] == marks.end else np.append(ids, marks.end), ids[:0])
 
 
-class _TextRows(TextRows):
+class _LegacyTextRows(TextRows):
     def cut_tags(self, control: ControlTokens, text: str) -> list[str]:
         return [text]
 
 
-class _ChatRows(ChatRows):
+class _LegacyChatRows(ChatRows):
     """The template gets a chat as it is, and a long one goes on in other rows."""
 
     def adapted(self, template: ChatTemplate, chat: Chat) -> Chat:
@@ -105,9 +106,9 @@ class _ChatRows(ChatRows):
         return [(tokens[part], is_target[part]) for part in parts]
 
 
-class _Opening(Opening):
-    splits = _Splits
-    token_files = _TokenFiles
+class _LegacyOpening(Opening):
+    splits = _LegacySplits
+    token_files = _LegacyTokenFiles
 
     def open(
         self, path: str, name: str, options: dict[str, Any], data: DataSettings, is_one_of_several: bool
@@ -117,7 +118,7 @@ class _Opening(Opening):
 
 
 class _Format3(Rules):
-    opening = _Opening()
+    opening = _LegacyOpening()
     fits_rows_to_chats = False
 
     def recipe_as_begun(self, recipe: Recipe, identity: dict[str, Any]) -> Recipe:
@@ -166,7 +167,7 @@ def rules_of(run_format: int) -> Rules:
 
 def _packer_for(*args: Any, **kwargs: Any) -> TextRows | ChatRows:
     packer = packer_for(*args, **kwargs)
-    return (_ChatRows if isinstance(packer, ChatRows) else _TextRows)(**vars(packer))
+    return (_LegacyChatRows if isinstance(packer, ChatRows) else _LegacyTextRows)(**vars(packer))
 
 
 def _interleaved(streams: list[Any], shares: list[float], batch: Batch, padding: Any, seed: int) -> Iterator[Any]:
@@ -179,9 +180,11 @@ def _interleaved(streams: list[Any], shares: list[float], batch: Batch, padding:
 
 def _with_adamw(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
     """Put a shipped recipe's earlier settings back, where `recipe` has today's and the run had those."""
-    ours, changed = identity_of(recipe), set().union(*FORMAT_1_SETTINGS.values())
+    ours = identity_of(recipe)
+    changed = set().union(*FORMAT_1_SETTINGS.values())
     for name, earlier in FORMAT_1_SETTINGS.items():
-        begun, today = copy.deepcopy(recipe), identity_of(load_recipe(name))
+        begun = copy.deepcopy(recipe)
+        today = identity_of(load_recipe(name))
         for key, value in earlier.items():
             if ours.get(key) == today.get(key) and identity.get(key) == value:
                 set_or_remove(begun, key, value)
@@ -192,7 +195,8 @@ def _with_adamw(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
 
 def _with_its_decay(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
     """Take back the scale base that a shipped recipe now has, and give back the length that it had under --from."""
-    begun, model = copy.deepcopy(recipe), recipe.model
+    begun = copy.deepcopy(recipe)
+    model = recipe.model
     if "model.xpos_scale_base" not in identity and model.get("xpos_scale_base") == 2 * model.get("training_length", 0):
         del begun.model["xpos_scale_base"]
     shipped = {load_recipe(name).model.get("training_length") for name in shipped_recipes()}

@@ -120,7 +120,9 @@ def merge_adapter(base: PreTrainedModel, adapter: Path, generation_config: Any) 
     adapted = {name.partition(".lora_")[0].rpartition(".")[2] for name in load_peft_weights(str(adapter), "cpu")}
     if base.config.tie_word_embeddings and adapted & {"embed_tokens", "lm_head"}:
         logger.info("The adapter changes the embedding or the head, so the saved model has them untied.")
-        base.lm_head.weight, base.config.tie_word_embeddings = torch.nn.Parameter(base.lm_head.weight.clone()), False
+        base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.clone())
+        base.config.tie_word_embeddings = False
     merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
-    merged.config.use_cache, merged.generation_config = True, copy.deepcopy(generation_config)
+    merged.config.use_cache = True
+    merged.generation_config = copy.deepcopy(generation_config)
     return merged

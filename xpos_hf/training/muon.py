@@ -17,7 +17,8 @@ from transformers import TrainingArguments
 from ..errors import InputError
 
 # Jordan's polynomial. Five rounds bring the singular values between about 0.7 and 1.2.
-_COEFFICIENTS, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ROUNDS = 5
 
 # Matrices of one shape are stacked up to this many weights for each process.
 _MOST_STACKED = 2**24
@@ -118,7 +119,8 @@ def _orthogonalize_sharded(stack: Any) -> Any:
     """Each process trades its rows of all the matrices for all rows of some, and afterwards trades back."""
     from torch.distributed.tensor import DTensor, Shard  # Not every build of torch has it.
 
-    mesh, by_matrix = stack.device_mesh, [Shard(0) if x.is_shard() else x for x in stack.placements]
+    mesh = stack.device_mesh
+    by_matrix = [Shard(0) if x.is_shard() else x for x in stack.placements]
     own = orthogonalize(stack.redistribute(mesh, by_matrix).to_local()).contiguous()
     updates = DTensor.from_local(own, mesh, by_matrix, shape=stack.shape, stride=stack.stride())
     return updates.redistribute(mesh, stack.placements)

@@ -71,13 +71,12 @@ def prepare(
     Returns:
         The numbers of `rows`, `tokens`, `shards` and `bytes` for training.
     """
-    output, jobs = Path(output), usable_cores() if jobs is None else jobs
+    output = Path(output)
+    jobs = usable_cores() if jobs is None else jobs
     if jobs < 1:
         raise InputError(f"There must be at least 1 job; got {jobs}.")
-    config, sources = (
-        model_config(recipe, output),
-        open_sources(chosen_sources(source, recipe.data.sources), recipe.data, Opening()),
-    )
+    config = model_config(recipe, output)
+    sources = open_sources(chosen_sources(source, recipe.data.sources), recipe.data, Opening())
     length = row_length_of(recipe, config)
     identity = _identity(recipe, config, length, sources)
     texts: list[Text] = []
@@ -202,7 +201,8 @@ def _packer(text: Text, tokenizer: Any, length: int, config: Any) -> Any:
 
 def _batches(folder: Path, prefix: str, text: Text, packer: Any, identity: Any) -> dict[str, list[FileBatch]]:
     """Text that is held out lies near the start, and is read in one go."""
-    training, validation = text.source.training, text.source.validation
+    training = text.source.training
+    validation = text.source.validation
     files: list[Any] = [batches_of(x.files) if isinstance(x, Corpus) else [None] for x in (training, validation)]
     return {
         split: [
@@ -213,7 +213,8 @@ def _batches(folder: Path, prefix: str, text: Text, packer: Any, identity: Any) 
 
 
 def _write(folder: Path, batches: list[FileBatch], jobs: int, characters: float) -> None:
-    kinds, lines = Counter[str](), [time.monotonic()]
+    kinds = Counter[str]()
+    lines = [time.monotonic()]
     expected = len(batches) / 2 + characters / writer.SHARD_CHARACTERS
 
     def warn(record: logging.LogRecord) -> None:
@@ -225,7 +226,8 @@ def _write(folder: Path, batches: list[FileBatch], jobs: int, characters: float)
         if not console.is_terminal and time.monotonic() - lines[-1] < _SECONDS_BETWEEN_LINES:
             return
         done = len(_shards_in(folder))
-        lines[0], total = time.monotonic(), max(round(expected), done + 1)
+        lines[0] = time.monotonic()
+        total = max(round(expected), done + 1)
         bar.update(task, completed=done, total=total)
         if console.is_terminal:
             bar.start()  # Only now, since its thread must not be running when the workers fork.
@@ -255,7 +257,8 @@ def _report_left_out(text: Text, splits: dict[str, list[FileBatch]]) -> None:
 
 
 def _listing(text: Text, splits: dict[str, list[FileBatch]], folder: Path) -> dict[str, Any]:
-    source, data = text.source, text.source.data
+    source = text.source
+    data = text.source.data
     entry: dict[str, Any] = {"name": source.name, "weight": source.options.get("weight"), "chats": text.are_chats}
     entry["keep_special_tokens"] = data.keep_special_tokens
     entry["trained_on"] = source.trained_on

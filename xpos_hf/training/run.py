@@ -110,8 +110,12 @@ class _Run:
     def __init__(
         self, recipe: Recipe, sources: list[dict[str, Any]], output: Path, asked: Continuation | None, exits: ExitStack
     ) -> None:
-        self.sources, self.output, self.asked, self.exits = sources, output, asked, exits
-        self.request, self.started = StopRequest(), False
+        self.sources = sources
+        self.output = output
+        self.asked = asked
+        self.exits = exits
+        self.request = StopRequest()
+        self.started = False
         self.uploads: Uploads | None = None
         self._follow(recipe, Rules())
 
@@ -186,7 +190,8 @@ class _Run:
             dtype = parse_dtype(costs.precision(self.args)) or torch.float32
             row = mixture.validation_rows[0]["input_ids"]
             on_each(lambda: compare_with_cpu(model, row, self.args.device, dtype))
-            self.config, self.parameters = model.config, model.num_parameters()
+            self.config = model.config
+            self.parameters = model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
             is_pretrained = self.recipe.start_from is not None
             exercises = Exercises.of(
@@ -247,7 +252,7 @@ class _Run:
         self.row_length = on_main(lambda: self.texts.row_length(usual))
         if self.row_length > usual:
             logger.info("Rows have %s tokens, to hold the chats. See data.row_length.", f"{self.row_length:,}")
-        if self.recipe.training.get("tokens_per_step"):  # So that a pass takes no more memory.
+        if self.recipe.training.get("tokens_per_step"):  # So that a micro-batch takes no more memory.
             self.args.per_device_train_batch_size = max(
                 self.args.per_device_train_batch_size * usual // self.row_length, 1
             )
@@ -259,7 +264,8 @@ class _Run:
         return on_each(lambda: first or pack())
 
     def _trainer(self, on_ready: Callable[[], None]) -> RecipeTrainer:
-        tokenizer, first_row = self.texts.tokenizer, self.plan.mixture.validation_rows[0]["input_ids"]
+        tokenizer = self.texts.tokenizer
+        first_row = self.plan.mixture.validation_rows[0]["input_ids"]
         is_chat = any(text.are_chats for text in self.texts.texts)
         self.prompt = sample_prompt(tokenizer, self.recipe.card.prompt, is_chat, first_row)
         return RecipeTrainer(
@@ -292,7 +298,8 @@ class _Run:
 
     def _save(self, trainer: RecipeTrainer) -> dict[str, float]:
         """The weights as they are now, which may be those of an earlier and better step, and their own figures."""
-        state, history = trainer.state, list(trainer.state.log_history)
+        state = trainer.state
+        history = list(trainer.state.log_history)
         best = self.args.load_best_model_at_end and state.best_model_checkpoint
         step = step_of(Path(best)) if best else state.global_step
         if step != state.global_step and self.args.should_save:
@@ -330,12 +337,14 @@ class _Run:
             with whole_weights(self.args):
                 base = build_model(self.recipe, self.config, self.texts.tokenizer)  # The trained one may be sharded.
                 merged = merge_adapter(base, folder / "adapter", trainer.model.generation_config)
-            self.config, self.parameters = merged.config, merged.num_parameters()
+            self.config = merged.config
+            self.parameters = merged.num_parameters()
             merged.save_pretrained(folder)
             self.texts.tokenizer.save_pretrained(folder)
 
     def _write_card(self, folder: Path, outcome: cards.Outcome | None) -> None:
-        name, recipe = self.args.hub_model_id or self.output.resolve().name, dataclasses.asdict(self.recipe)
+        name = self.args.hub_model_id or self.output.resolve().name
+        recipe = dataclasses.asdict(self.recipe)
         sources = [source.name for source in self.plan.mixture.sources]
         changes = [(f"{change.step:,}", change.date, change.describe()) for change in self.folder.changes]
         facts = outcome, changes, self.plan.exercises.describe() if self.plan.exercises else None

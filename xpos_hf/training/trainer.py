@@ -53,11 +53,18 @@ class RecipeTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         """Samples continue `prompt`. `limit` checkpoints are kept."""
-        self._plan, self._prompt, mixture = plan, prompt, plan.mixture
-        self.speedometer, self._guard = Speedometer(plan.flops_per_token), guard
+        self._plan = plan
+        self._prompt = prompt
+        mixture = plan.mixture
+        self.speedometer = Speedometer(plan.flops_per_token)
+        self._guard = guard
         self._report = Report(mixture.names, self.sample)
-        self._nodes, self._limit, self._uploads, self._saved_step = nodes, limit, uploads, 0
-        self._changes, self._skipped = changes, sum(change.skipped_batches for change in changes)
+        self._nodes = nodes
+        self._limit = limit
+        self._uploads = uploads
+        self._saved_step = 0
+        self._changes = changes
+        self._skipped = sum(change.skipped_batches for change in changes)
         self._stream = dataset if isinstance(dataset, Stream) else None
         if self._stream is not None:
             plan.args.ignore_data_skip = True
@@ -88,7 +95,8 @@ class RecipeTrainer(Trainer):
         return self._stream
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        batch, seed = self._plan.batch, data_seed(self.args)
+        batch = self._plan.batch
+        seed = data_seed(self.args)
         order: Any = self._plan.mixture.order(batch, seed, lambda: self.state.global_step)
         if order is not None and self.args.train_sampling_strategy != "random":
             logger.warning("Left out training.train_sampling_strategy: weights and tokens_per_step set the order.")
@@ -105,7 +113,7 @@ class RecipeTrainer(Trainer):
             epoch_iterator = (exercises.put_into(batch, self.state.global_step) for batch in epoch_iterator)
             if self.state.global_step <= exercises.drill_steps:  # The loss leaps when they end, and that is no spike.
                 self._guard.spikes = Spikes()
-        if self.args.include_num_input_tokens_seen == "all":  # Filler rows are no tokens seen.
+        if self.args.include_num_input_tokens_seen == "all":  # Padding rows are no tokens seen.
             self.state.num_input_tokens_seen -= self._plan.batch.padding_rows * self._plan.mixture.row_length
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
@@ -135,9 +143,14 @@ class RecipeTrainer(Trainer):
 
     def train(self, checkpoint: Path | None = None) -> Any:
         self._stream_state, self._guard.spikes = RunState.read(checkpoint)
-        self._noted_step, self._noted_loss = keeping.step_of(checkpoint) if checkpoint else 0, 0.0
+        self._noted_step = keeping.step_of(checkpoint) if checkpoint else 0
+        self._noted_loss = 0.0
         # Trainer warns that new logging and saving intervals differ from the checkpoint's. We apply them.
-        stock, is_true = logging.getLogger("transformers.trainer_utils"), lambda entry: "do not match" not in entry.msg
+        stock = logging.getLogger("transformers.trainer_utils")
+
+        def is_true(entry: logging.LogRecord) -> bool:
+            return "do not match" not in entry.msg
+
         stock.addFilter(is_true)
         try:
             return super().train(checkpoint and str(checkpoint))
@@ -162,7 +175,8 @@ class RecipeTrainer(Trainer):
             )  # `loss` is the sum since the last log.
             self._guard.note(self.args, self.state.global_step, own, None if norm is None else float(norm))
         super()._maybe_log_save_evaluate(loss, norm, model, trial, *args, **kwargs)
-        self._noted_step, self._noted_loss = self.state.global_step, float(loss)
+        self._noted_step = self.state.global_step
+        self._noted_loss = float(loss)
         if self._guard.stop_signal:
             if self._saved_step != self.state.global_step:
                 self._save_checkpoint(model, trial)

@@ -14,10 +14,10 @@ def register() -> None:
     """With another version of vLLM, only loading an xPos model fails."""
     from vllm import ModelRegistry
 
-    ModelRegistry.register_model("XPosForCausalLM", f"{__name__}.decoder:XPosForCausalLM")
+    ModelRegistry.register_model("XPosForCausalLM", f"{__name__}.decoder:XPosForVllm")
     if is_tested_version():
         from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-        from .settings import Settings
+        from .model_config import XPosModelConfig
 
-        MODELS_CONFIG_MAP["XPosForCausalLM"] = Settings
+        MODELS_CONFIG_MAP["XPosForCausalLM"] = XPosModelConfig

@@ -20,8 +20,8 @@ from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 from ..model.rotation import QUERY, PositionEncoding, rotate
 from .kernels import choose_kernel
+from .model_config import SMALLEST_PAGE, check_page
 from .pages import PageManager
-from .settings import SMALLEST_PAGE, check_page
 
 
 @dataclass
@@ -37,19 +37,25 @@ class Calls:
 class CallBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        config, self._page = vllm_config.model_config.hf_config, kv_cache_spec.block_size
-        self._size, self._sinks = config.attention_block_size, config.num_sink_tokens
+        config = vllm_config.model_config.hf_config
+        self._page = kv_cache_spec.block_size
+        self._size = config.attention_block_size
+        self._sinks = config.num_sink_tokens
         check_page(config, self._page)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Calls:
         """On the host, whose lengths are exact without speculative decoding. So it never waits for the device."""
-        batch, size, page, table = common_attn_metadata, self._size, self._page, common_attn_metadata.block_table_tensor
+        batch = common_attn_metadata
+        size = self._size
+        page = self._page
+        table = common_attn_metadata.block_table_tensor
         counts = np.diff(batch.query_start_loc_cpu.numpy())
         stops = batch.seq_lens_cpu_upper_bound.numpy()[: len(counts)]
         request = np.arange(len(counts)).repeat(counts)
         position = np.arange(len(request)) + (stops - counts.cumsum())[request]
         is_last = (position % size == size - 1) | (position == stops[request] - 1)
-        bounds, block = np.append(0, np.flatnonzero(is_last) + 1), position[is_last] // size
+        bounds = np.append(0, np.flatnonzero(is_last) + 1)
+        block = position[is_last] // size
 
         def on_device(values: np.ndarray, dtype: torch.dtype = torch.int32) -> Tensor:
             return async_tensor_h2d(np.ascontiguousarray(values), self.device, dtype)
@@ -88,7 +94,8 @@ class _TwoCalls(TritonAttentionImpl):
         if (calls := attn_metadata) is None:  # vLLM measures the memory with a pass that has no cache.
             return output.zero_()
         keys, values = map(canonicalize_singleton_dim_strides, kv_cache.transpose(1, 2).split(self.head_size, dim=-1))
-        query, shared = query[: calls.num_actual_tokens], {"k": keys, "v": values, "softmax_scale": self.scale}
+        query = query[: calls.num_actual_tokens]
+        shared = {"k": keys, "v": values, "softmax_scale": self.scale}
         own = layer.kernel(q=query, **shared, **calls.own)
         earlier, denominators = layer.kernel(q=rotate(query, layer.one_block.unbind()), **shared, **calls.earlier)
         merge_attn_states(
@@ -124,5 +131,6 @@ class BlockAttention(Attention):
         self.register_buffer("one_block", encoding.compute(offset, QUERY), persistent=False)
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        config, spec = vllm_config.model_config.hf_config, super().get_kv_cache_config(vllm_config).spec
+        config = vllm_config.model_config.hf_config
+        spec = super().get_kv_cache_config(vllm_config).spec
         return PageManager.layer_config(spec, size=config.attention_block_size, sinks=config.num_sink_tokens)

@@ -44,7 +44,9 @@ class SelfAttention(nn.Module):
     def __init__(self, vllm_config: VllmConfig, encoding: PositionEncoding, prefix: str) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config
-        width, size, heads = config.hidden_size, config.head_dim, config.num_attention_heads
+        width = config.hidden_size
+        size = config.head_dim
+        heads = config.num_attention_heads
         options = {"bias": config.attention_bias, "quant_config": vllm_config.quant_config, "return_bias": False}
         self.qkv_proj = QKVParallelLinear(
             width, size, heads, config.num_key_value_heads, prefix=f"{prefix}.qkv_proj", **options
@@ -53,13 +55,16 @@ class SelfAttention(nn.Module):
         self.q_norm, self.k_norm = (
             RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity() for _ in "qk"
         )
-        own, own_kv = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads  # Those of this process.
-        self.heads, self.head_dim = (own, own_kv, own_kv), size
+        own = self.qkv_proj.num_heads
+        own_kv = self.qkv_proj.num_kv_heads  # Those of this process.
+        self.heads = (own, own_kv, own_kv)
+        self.head_dim = size
         self.attn = BlockAttention(own, own_kv, encoding, vllm_config, f"{prefix}.attn")
 
     def forward(self, hidden_states: Tensor, rotations: Tensor) -> Tensor:
         query, key, value = self.qkv_proj(hidden_states).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
-        query, key = rotate(self.q_norm(query), rotations[0].unbind()), rotate(self.k_norm(key), rotations[1].unbind())
+        query = rotate(self.q_norm(query), rotations[0].unbind())
+        key = rotate(self.k_norm(key), rotations[1].unbind())
         return self.o_proj(self.attn(query, key, value))
 
 
@@ -67,7 +72,8 @@ class MLP(nn.Module):
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
+        inner = config.intermediate_size
         options = {"bias": config.mlp_bias, "quant_config": vllm_config.quant_config, "return_bias": False}
         self.gate_up_proj = MergedColumnParallelLinear(width, [inner] * 2, prefix=f"{prefix}.gate_up_proj", **options)
         self.down_proj = RowParallelLinear(inner, width, prefix=f"{prefix}.down_proj", **options)
@@ -99,12 +105,15 @@ class Decoder(nn.Module):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        config, stage, device = vllm_config.model_config.hf_config, get_pp_group(), torch.get_default_device()
+        config = vllm_config.model_config.hf_config
+        stage = get_pp_group()
+        device = torch.get_default_device()
         encoding = PositionEncoding.from_config(config).to(device, vllm_config.model_config.dtype, slice(None))
         # [query and key, cosine and sine, offset in the block, 1 for all heads, head_dim], in fp32.
         tables = [encoding.compute(torch.arange(encoding.block_size), role).transpose(0, 1) for role in (QUERY, KEY)]
         self.register_buffer("rotations", torch.stack(tables)[:, :, :, None], persistent=False)
-        self.embed_tokens, self.norm = PPMissingLayer(), PPMissingLayer()
+        self.embed_tokens = PPMissingLayer()
+        self.norm = PPMissingLayer()
         if stage.is_first_rank or (stage.is_last_rank and config.tie_word_embeddings):
             options = {"quant_config": vllm_config.quant_config, "prefix": f"{prefix}.embed_tokens"}
             self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size, **options)
@@ -126,7 +135,8 @@ class Decoder(nn.Module):
             residual = torch.zeros_like(hidden_states)
         else:
             assert intermediate_tensors is not None
-            hidden_states, residual = intermediate_tensors["hidden_states"], intermediate_tensors["residual"]
+            hidden_states = intermediate_tensors["hidden_states"]
+            residual = intermediate_tensors["residual"]
         rotations = self.rotations[:, :, positions % self.rotations.shape[2]]
         for index in range(self.start_layer, self.end_layer):
             hidden_states, residual = self.layers[index](hidden_states, residual, rotations)
@@ -135,7 +145,7 @@ class Decoder(nn.Module):
         return self.norm(hidden_states, residual)[0]
 
 
-class XPosForCausalLM(nn.Module, SupportsPP, SupportsQuant):
+class XPosForVllm(nn.Module, SupportsPP, SupportsQuant):
     hf_to_vllm_mapper = WeightsMapper(
         orig_to_new_stacked={
             f".{name}": (f".{fused}", shard) for fused, parts in _FUSED.items() for name, shard in parts.items()
@@ -147,7 +157,8 @@ class XPosForCausalLM(nn.Module, SupportsPP, SupportsQuant):
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
         self.model = Decoder(vllm_config=vllm_config, prefix=maybe_prefix(prefix, "model"))
-        self.lm_head, self.logits_processor = PPMissingLayer(), LogitsProcessor(config.vocab_size)
+        self.lm_head = PPMissingLayer()
+        self.logits_processor = LogitsProcessor(config.vocab_size)
         if get_pp_group().is_last_rank:
             options = {"quant_config": vllm_config.quant_config, "prefix": maybe_prefix(prefix, "lm_head")}
             head = ParallelLMHead(config.vocab_size, config.hidden_size, **options)

@@ -46,7 +46,8 @@ def paged_attention(
     Returns the outputs, and the logarithms of the softmax's denominators, `[heads, tokens]`. As in FlashAttention, a
     sequence's last query sees its last key.
     """
-    outputs, denominators = [], []
+    outputs = []
+    denominators = []
     for rows, count, pages in zip(pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), block_table.long(), strict=True):
         query = q[slice(*rows)].transpose(0, 1)[None]
         key, value = (pool[pages].flatten(0, 1)[:count].transpose(0, 1)[None] for pool in (k, v))

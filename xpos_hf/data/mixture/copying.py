@@ -14,8 +14,10 @@ from ..settings import DataSettings
 _DRILL_STEPS = 200  # Copying sets in after about 150.
 
 # Each is a range of tokens, or of times, without its upper end.
-_DRILL_SPAN, _DRILL_REPEATS = (3, 14), (2, 5)
-_PASSAGE, _BETWEEN_PASSAGES = (8, 33), (0, 17)
+_DRILL_SPAN = (3, 14)
+_DRILL_REPEATS = (2, 5)
+_PASSAGE = (8, 33)
+_BETWEEN_PASSAGES = (0, 17)
 
 _COLUMNS = ("input_ids", "position_ids", "labels")
 
@@ -50,13 +52,14 @@ class Exercises:
             if step >= self.drill_steps and chance.random() >= self.share:
                 continue
             words = ids[row, (labels[row] != IGNORED) & ~np.isin(ids[row], self.special_tokens)]
-            if len(words):  # Filler has none.
+            if len(words):  # Padding has none.
                 ids[row, 1:] = np.resize(words, ids.shape[1] - 1)  # The first token may be one that the model needs.
                 if step < self.drill_steps:
                     _drill(ids[row], chance)
                 else:
                     _repeat_passages(ids[row], self.block_size, chance)
-                positions[row], labels[row, 1:] = range(ids.shape[1]), ids[row, 1:]
+                positions[row] = range(ids.shape[1])
+                labels[row, 1:] = ids[row, 1:]
         return {x: torch.from_numpy(y).to(batch[x]) for x, y in zip(_COLUMNS, (ids, positions, labels), strict=True)}
 
 

@@ -85,7 +85,9 @@ class Shifted(Sampler[int]):
     """An order from which the first `shift` rows are left out. Its epochs stay as long, and so reach into the next."""
 
     def __init__(self, order: Any, shift: int, epoch: Callable[[], int]) -> None:
-        self._order, self._shift, self._epoch = order, shift, epoch
+        self._order = order
+        self._shift = shift
+        self._epoch = epoch
 
     def __len__(self) -> int:
         return len(self._order)
@@ -106,8 +108,11 @@ class _Order(Sampler[int]):
     """An epoch of whole steps. Each source shows all its rows before any again, also from one epoch to the next."""
 
     def __init__(self, mixture: Mixture, batch: Batch, seed: int, step: Callable[[], int]) -> None:
-        self._sizes, self._shares = [source.size for source in mixture.sources], np.array(mixture.shares)
-        self._batch, self._seed, self._step = batch, seed, step
+        self._sizes = [source.size for source in mixture.sources]
+        self._shares = np.array(mixture.shares)
+        self._batch = batch
+        self._seed = seed
+        self._step = step
         self._steps = mixture.steps_per_epoch(batch)
 
     def __len__(self) -> int:
@@ -123,8 +128,8 @@ class _Order(Sampler[int]):
         rows = np.empty(count, dtype=np.int64)
         for source, quota in enumerate(quotas):
             rows[turns == source] = sum(self._sizes[:source]) + self._stretch(source, epoch * quota, quota)
-        filler = np.full((self._steps, self._batch.padding_rows), sum(self._sizes))
-        return map(int, np.hstack([rows.reshape(self._steps, -1), filler]).flat)
+        padding = np.full((self._steps, self._batch.padding_rows), sum(self._sizes))
+        return map(int, np.hstack([rows.reshape(self._steps, -1), padding]).flat)
 
     def _quotas(self, count: int) -> np.ndarray:
         """No source is rounded away, if there is room for all."""
@@ -136,6 +141,6 @@ class _Order(Sampler[int]):
     def _stretch(self, source: int, start: int, count: int) -> np.ndarray:
         """A stretch of the source's endless sequence of shuffles."""
         size = self._sizes[source]
-        passes = range(start // size, (start + count) // size + 1)
-        shuffles = [np.random.default_rng([self._seed, each, 1 + source]).permutation(size) for each in passes]
+        epochs = range(start // size, (start + count) // size + 1)
+        shuffles = [np.random.default_rng([self._seed, each, 1 + source]).permutation(size) for each in epochs]
         return np.concatenate(shuffles)[start % size :][:count]

@@ -32,7 +32,8 @@ logger = logging.getLogger(__name__)
 _TOKENS_TO_HOLD_OUT_OF = 50_000_000
 
 # Rows that nobody chose grow to hold the longest chat, in such steps and up to this length.
-_ROW_STEP, _LONGEST_CHAT_ROW = 64, 4096
+_ROW_STEP = 64
+_LONGEST_CHAT_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Text:
 
     @classmethod
     def of(cls, source: OpenSource, needs_size: bool) -> "Text":
-        data, validation = source.data, source.validation
+        data = source.data
+        validation = source.validation
         if not isinstance(source.training, Corpus):
             return cls(source, source.training, validation, 1, source.prepared_chats)
         sides: tuple[Any, Any] = source.training, validation
@@ -106,7 +108,8 @@ class Text:
                 raise InputError(f"The validation fraction must lie between 0 and 1; got {data.validation_fraction}.")
             last = max(2, int(min(len(rows), _TOKENS_TO_HOLD_OUT_OF // length) * data.validation_fraction))
             border = max(0, len(rows) - last)
-            rows, held_out = Subset(rows, range(border)), Subset(rows, range(border, len(rows)))
+            held_out = Subset(rows, range(border, len(rows)))
+            rows = Subset(rows, range(border))
         if not len(rows) or not len(held_out):
             raise InputError(f"{self.source.name} has too few tokens for rows of {length:,} to train and validate on.")
         return rows, held_out

@@ -84,7 +84,8 @@ class _Source:
     def __init__(self, text: Any, seed: int, state: dict[str, Any] | None, thread: ThreadPoolExecutor) -> None:
         assert isinstance(text, StreamedText)
         self._packer = replace(text.packer, tokenizer=copy.deepcopy(text.packer.tokenizer))  # Threads cannot share one.
-        self._seed, self._thread = seed, thread
+        self._seed = seed
+        self._thread = thread
         self._windows = windows(text.documents, seed, state and state["window"])
         self._read_ahead()
         self._pack_ahead()
@@ -105,9 +106,12 @@ class _Source:
         return row
 
     def _turn(self) -> None:
-        shares, self._start, count = gather(on_each(self._packing.result)), self._next.state, len(self._next.chunks)
+        shares = gather(on_each(self._packing.result))
+        self._start = self._next.state
+        count = len(self._next.chunks)
         tables = [shares[at % len(shares)][at // len(shares)] for at in range(count)]
-        self._rows, self._drawn = pa.concat_tables(tables) if tables else pa.table({}), 0
+        self._rows = pa.concat_tables(tables) if tables else pa.table({})
+        self._drawn = 0
         self._order = np.random.default_rng([self._seed, self._start["window"], 1]).permutation(len(self._rows))
         self._pack_ahead()
 

@@ -15,7 +15,9 @@ from ..parts import Part
 from ..prepared.chunks import Chunk, take_chunk
 
 # A window has about 4 million tokens. One file may be far larger, so it draws on several.
-_CHUNKS_PER_WINDOW, _CHUNK_CHARACTERS, _FILES_AT_ONCE = 16, 1_000_000, 8
+_CHUNKS_PER_WINDOW = 16
+_CHUNK_CHARACTERS = 1_000_000
+_FILES_AT_ONCE = 8
 
 
 class Window(NamedTuple):
@@ -28,7 +30,8 @@ def windows(documents: Any, seed: int, state: dict[str, Any] | None = None) -> I
     epoch, number, saved = (state["epoch"], state["window"], state["lanes"]) if state else (0, 0, None)
     count = len(documents.files)
     while True:
-        order, width = random.Random(f"{seed} {epoch}").sample(range(count), count), min(count, _FILES_AT_ONCE)
+        order = random.Random(f"{seed} {epoch}").sample(range(count), count)
+        width = min(count, _FILES_AT_ONCE)
         lanes = [_Lane(documents, order[at::width], saved[at] if saved else {}) for at in range(width)]
         while not all(lane.has_ended for lane in lanes):
             window = Window({"epoch": epoch, "window": number, "lanes": [lane.state for lane in lanes]}, [])
@@ -36,7 +39,8 @@ def windows(documents: Any, seed: int, state: dict[str, Any] | None = None) -> I
                 window.chunks.extend(chunk for lane in going if (chunk := lane.take()).parts)
             number += 1
             yield window
-        epoch, saved = epoch + 1, None
+        epoch += 1
+        saved = None
 
 
 class _Lane:

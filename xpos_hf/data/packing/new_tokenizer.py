@@ -20,7 +20,8 @@ END_OF_TEXT = "<|endoftext|>"
 _UNSPACED = re.compile(r"\S{32,}|[^\s\0-\u0dff]{3,}")
 
 
-_UNSPACED_BYTES_PER_TOKEN, _UNSPACED_BYTES = 200, 2_000_000
+_UNSPACED_BYTES_PER_TOKEN = 200
+_UNSPACED_BYTES = 2_000_000
 
 
 def train_tokenizer(
@@ -49,7 +50,9 @@ def train_tokenizer(
 
 def _sample(documents: Documents, max_characters: int, vocab_size: int) -> Iterator[str]:
     seen: set[str] = set()
-    size, left_out, budget = 0, 0, max(_UNSPACED_BYTES, _UNSPACED_BYTES_PER_TOKEN * vocab_size)
+    size = 0
+    left_out = 0
+    budget = max(_UNSPACED_BYTES, _UNSPACED_BYTES_PER_TOKEN * vocab_size)
     for part in parts_of(documents):
         new = set(_UNSPACED.findall(part["text"])) - seen
         if (cost := sum(len(run.encode()) for run in new)) <= budget:

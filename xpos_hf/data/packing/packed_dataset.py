@@ -57,7 +57,8 @@ def pack_documents(
     """
     if isinstance(documents, Iterator):  # The first one shows whether they are chats, and has to be put back.
         first = list(islice(documents, 1))
-        are_chats, documents = holds_chats(first), chain(first, documents)
+        are_chats = holds_chats(first)
+        documents = chain(first, documents)
     else:
         are_chats = holds_chats(documents)
     options: dict[str, Any] = {"separate_documents": separate_documents, "training_length": training_length}
@@ -125,12 +126,14 @@ def endless_rows(packer: TextRows | ChatRows, documents: Any, seed: int, shuffle
     """In an order that follows from the seed."""
     if isinstance(packer, ChatRows):  # A run that is under way does not stop for what a sample of its chats missed.
         packer = replace(packer, max_left_out=1)
-    generator, capacity = random.Random(seed), max(1, _SHUFFLED_TOKENS // packer.row_length)
+    generator = random.Random(seed)
+    capacity = max(1, _SHUFFLED_TOKENS // packer.row_length)
     count = len(files_of(documents)) if shuffle_files else 0
     while True:
         lanes = [documents]
         if count > 1:
-            order, width = generator.sample(range(count), count), min(count, _FILES_AT_ONCE)
+            order = generator.sample(range(count), count)
+            width = min(count, _FILES_AT_ONCE)
             lanes = [map(itemgetter(1), documents.parts_in(order[lane::width])) for lane in range(width)]
         waiting: list[Row] = []
         for row in packer.rows(lanes, generator):

@@ -38,7 +38,7 @@ def collate_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
 
     batch = {name: padded(name) for name in ("input_ids", "position_ids", "labels")}
     positions = batch["position_ids"]
-    # Filler comes with position 0 too. It is made one document, since FlashAttention needs memory for each.
-    is_filler = positions.flip(1).cumsum(1).flip(1) == 0
-    renumbered = torch.where(is_filler, is_filler.cumsum(1) - 1, positions)
+    # Padding comes with position 0 too. It is made one document, since FlashAttention needs memory for each.
+    is_padding = positions.flip(1).cumsum(1).flip(1) == 0
+    renumbered = torch.where(is_padding, is_padding.cumsum(1) - 1, positions)
     return batch | {"position_ids": renumbered, "labels": batch["labels"].masked_fill(positions == 0, IGNORED)}

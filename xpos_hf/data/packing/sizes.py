@@ -14,14 +14,17 @@ from .chat_packer import ChatRows
 from .text_packer import TextRows
 
 # The order of a mixed stream follows from these, so a change would alter unfinished runs.
-_READ_CHARACTERS, _TOKENIZED_CHARACTERS, _MEASURED_FILES = 20_000_000, 200_000, 64
+_READ_CHARACTERS = 20_000_000
+_TOKENIZED_CHARACTERS = 200_000
+_MEASURED_FILES = 64
 
 
 def estimated_characters(corpus: Corpus) -> float:
     """Exact for a small corpus. A larger one is judged by its files' sizes."""
     characters = before = current = 0
     for index, part in corpus.parts_in(range(len(corpus.files))):
-        before, current = characters if index != current else before, index
+        before = characters if index != current else before
+        current = index
         if (characters := characters + len(part["text"])) > _READ_CHARACTERS:
             per_byte = before / _bytes(corpus.files[:index]) if before else 1
             return max(characters, per_byte * _bytes(corpus.files))

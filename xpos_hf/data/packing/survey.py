@@ -16,11 +16,14 @@ from .sizes import leading
 from .text_packer import TextRows
 
 # Each file has its share of these. Rendering chats takes far longer than reading.
-_TEXT_CHARACTERS, _CHAT_CHARACTERS = 20_000_000, 4_000_000
-_LOCAL_FILES, _REMOTE_FILES = 1024, 16
+_TEXT_CHARACTERS = 20_000_000
+_CHAT_CHARACTERS = 4_000_000
+_LOCAL_FILES = 1024
+_REMOTE_FILES = 16
 
 # The length of a run's rows follows from these, so a change would alter unfinished runs.
-_SEARCHED_CHARACTERS, _LONGEST_CHATS = 200_000_000, 200
+_SEARCHED_CHARACTERS = 200_000_000
+_LONGEST_CHATS = 200
 
 
 def check_sample(packer: TextRows | ChatRows, documents: Documents) -> None:

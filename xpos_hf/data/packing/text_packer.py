@@ -42,14 +42,16 @@ class TextRows:
     columns = ("input_ids", "position_ids")
 
     def rows(self, lanes: Sequence[Documents], generator: random.Random | None = None) -> Iterator[Row]:
-        tally, length = _Tally(), self.row_length
+        tally = _Tally()
+        length = self.row_length
         left: list[int] = []
         left_opens: list[bool] = []
         for tokens, opens in at_random_from([self._pieces(lane, tally) for lane in lanes], generator):
             if len(tokens) == length:
                 yield _row(tokens, opens)
                 continue
-            left, left_opens = left + tokens, left_opens + [True][: len(tokens)] + opens[1:]
+            left = left + tokens
+            left_opens = left_opens + [True][: len(tokens)] + opens[1:]
             if len(left) >= length:
                 yield _row(left[:length], left_opens[:length])
                 del left[:length], left_opens[:length]
@@ -74,16 +76,19 @@ class TextRows:
         """The tokens of each full row and then of the rest, and which of them open a document."""
         tokens: list[int] = []
         opens: list[bool] = []
-        length, eos = 0, self.tokenizer.eos_token_id
+        length = 0
+        eos = self.tokenizer.eos_token_id
         parts = self._checked(documents, tally)
         for part, continues in tokenize(parts, self.tokenizer, self.keep_special_tokens, not self.starts_inside):
             if not continues and not (self.keep_special_tokens and self._ends_itself(part)):
                 part = [*part, eos]
             tokens += part
             opens += [length == 0 and self.separate_documents][: len(part)] + [False] * (len(part) - 1)
-            tally.tokens, length = tally.tokens + len(part), length + len(part)
+            tally.tokens += len(part)
+            length += len(part)
             if not continues:
-                tally.documents, tally.short = tally.documents + 1, tally.short + (length < (self.training_length or 0))
+                tally.documents += 1
+                tally.short += length < (self.training_length or 0)
                 length = 0
                 if tally.documents == _DOCUMENTS_TO_JUDGE_BY:  # A stream may never end.
                     self._warn_if_short(tally)

@@ -15,7 +15,8 @@ def tokenize(
     documents: Documents, tokenizer: PreTrainedTokenizerBase, special: bool = False, at_start: bool = True
 ) -> Iterator[tuple[list[int], bool]]:
     """The tokens of each part, and whether its document continues."""
-    opening, anchor = opening_tokens(tokenizer), anchor_tokens(tokenizer)
+    opening = opening_tokens(tokenizer)
+    anchor = anchor_tokens(tokenizer)
     for batch in _batches(documents):
         starts = [at_start, *(not part["continues"] for part in batch)]
         at_start = starts.pop()
@@ -31,11 +32,13 @@ def tokenize(
 
 
 def _batches(documents: Documents) -> Iterator[list[Part]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for part in parts_of(documents):
         batch.append(part)
         if (size := size + len(part["text"]) + 1) >= _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -71,11 +71,11 @@ def flattened(documents: Iterable[IdRow], target: Path, vocab_size: int) -> Flat
     return FlatFile(str(target), dtype.name, 0, target.stat().st_size // dtype.itemsize, np.load(starts_file))
 
 
-def require_known(ids: np.ndarray, vocab_size: int, place: str) -> None:
+def require_known(ids: np.ndarray, vocab_size: int, where: str) -> None:
     if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
         wrong = ids.min() if ids.min() < 0 else ids.max()
         known = f"the tokenizer's end at {vocab_size - 1:,}"
-        raise InputError(f"{place}: there is the id {wrong:,}, but {known}. Give the --tokenizer that made it.")
+        raise InputError(f"{where}: there is the id {wrong:,}, but {known}. Give the --tokenizer that made it.")
 
 
 def documents_in(corpus: Corpus, file: str, vocab_size: int, marks: Marks) -> Iterator[IdRow]:
@@ -83,9 +83,9 @@ def documents_in(corpus: Corpus, file: str, vocab_size: int, marks: Marks) -> It
 
     def rows() -> Iterator[IdRow]:
         for number, row in enumerate(table_rows(corpus, file), 1):
-            place = f"{file}, row {number:,}"
-            real = _real_ids(row, place, marks)
-            require_known(real.ids, vocab_size, place)
+            where = f"{file}, row {number:,}"
+            real = _real_ids(row, where, marks)
+            require_known(real.ids, vocab_size, where)
             yield real
 
     is_packed, cut_length = _cut_rows(Counter(len(row.ids) for row in rows()))
@@ -104,7 +104,7 @@ def _cut_rows(lengths: Counter[int]) -> tuple[bool, int]:
     return lengths.total() <= 1 + full // 10, longest
 
 
-def _real_ids(row: Mapping[str, Any], place: str, marks: Marks) -> IdRow:
+def _real_ids(row: Mapping[str, Any], where: str, marks: Marks) -> IdRow:
     names = (IDS, _MASK, "position_ids", "seq_lengths", *_LOSS_MASKS)
     try:
         cells = {name: np.asarray(row[name]) for name in names if row.get(name) is not None}
@@ -116,10 +116,10 @@ def _real_ids(row: Mapping[str, Any], place: str, marks: Marks) -> IdRow:
         is_text = (ids != marks.end) & (ids != marks.pad)
         ids = ids[is_real]
     except (ValueError, TypeError, KeyError, IndexError, OverflowError):
-        raise InputError(f"{place}: {IDS} must be a list of whole numbers, and any {_MASK} as long.") from None
+        raise InputError(f"{where}: {IDS} must be a list of whole numbers, and any {_MASK} as long.") from None
     for name, not_learnt in _LOSS_MASKS.items():
         if len(cells.get(name, ())) == len(is_real) and ((cells[name] == not_learnt) & is_text)[is_real][1:].any():
-            raise InputError(f"{place}: its {name} leave tokens out, but all would be learnt. Give chats as messages.")
+            raise InputError(f"{where}: its {name} leave tokens out, but all would be learnt. Give chats as messages.")
     starts = np.concatenate([[0], np.flatnonzero(is_start), cells.get("seq_lengths", ids[:0]).cumsum()])
     return IdRow(ids, np.unique(starts[starts < len(ids)]))
 

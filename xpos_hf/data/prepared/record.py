@@ -12,7 +12,8 @@ from ...errors import InputError
 from ..caching import digest
 from .shard_format import ShardRows, damaged, is_intact
 
-RECORD, FORMAT = "_prepared.json", 1
+RECORD = "_prepared.json"
+FORMAT = 1
 SPLITS = ("train", "validation")
 
 # So much is read before a run's first step. The other shards are checked when it first draws from them.

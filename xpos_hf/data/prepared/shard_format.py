@@ -1,6 +1,6 @@
 """Packed rows in little more than two bytes a token, as Arrow tables and files.
 
-A row has its `input_ids` without filler, and the `seq_lengths` of its documents. One of chats also has
+A row has its `input_ids` without padding, and the `seq_lengths` of its documents. One of chats also has
 `assistant_masks`, which marks what is learnt. TRL and Transformers use these names too.
 """
 
@@ -37,7 +37,8 @@ def as_table(rows: Sequence[Row], vocab_size: int, are_chats: bool) -> pa.Table:
 def row_at(table: pa.Table, index: int, row_length: int, separate_documents: bool) -> dict[str, list[int]]:
     """As `collate_rows` takes it."""
     cells = {name: table[name][index].values.to_numpy(zero_copy_only=False) for name in table.column_names}
-    ids, is_learnt = cells["input_ids"].astype(np.int64), cells.get("assistant_masks")
+    ids = cells["input_ids"].astype(np.int64)
+    is_learnt = cells.get("assistant_masks")
     lengths = cells["seq_lengths"] if separate_documents or is_learnt is not None else [len(ids)]
     row = filled(ids, np.cumsum(lengths) - lengths, row_length)
     if is_learnt is not None:
@@ -47,10 +48,11 @@ def row_at(table: pa.Table, index: int, row_length: int, separate_documents: boo
 
 def filled(ids: np.ndarray, starts: Any, row_length: int) -> dict[str, list[int]]:
     """A full row, whose documents begin at the columns `starts`."""
-    first, filler = np.zeros(len(ids), dtype=np.int64), [0] * (row_length - len(ids))
+    first = np.zeros(len(ids), dtype=np.int64)
+    padding = [0] * (row_length - len(ids))
     first[starts] = starts
     positions = np.arange(len(ids)) - np.maximum.accumulate(first)
-    return {"input_ids": ids.tolist() + filler, "position_ids": positions.tolist() + filler}
+    return {"input_ids": ids.tolist() + padding, "position_ids": positions.tolist() + padding}
 
 
 def as_bytes(table: pa.Table) -> bytes:

@@ -21,7 +21,7 @@ from .shard_format import filled, mapped
 
 _IDS_AT_ONCE = 1 << 24
 
-# So many of one special id in a row, or of zeros, are filler.
+# So many of one special id in a row, or of zeros, are padding.
 _FILLER_RUN = 8
 
 # A longer text without any special id is more likely another tokenizer's than one document.
@@ -52,16 +52,16 @@ class TokenFiles:
         found: set[int] = set()
         for name, file in zip(self.corpus.files, files, strict=True):
             ids = _ids_in(file)
-            filler = 0
+            padding = 0
             for start in range(0, len(ids), _IDS_AT_ONCE):
                 part = ids[start : start + _IDS_AT_ONCE]
                 require_known(part, len(tokenizer), f"{name}, read as {ids.dtype}")
                 found.update(np.unique(part[np.isin(part, special)]).tolist())
-                filler += _count_filler(part, [0, *special])
-            if filler > self.corpus.max_left_out * len(ids):
+                padding += _count_padding(part, [0, *special])
+            if padding > self.corpus.max_left_out * len(ids):
                 raise InputError(
-                    f"{filler / len(ids):.0%} of {name} is filler: runs of zeros or of a special token. Was it padded, "
-                    "or left unfinished? Write it without. To learn it as it is, pass --max-left-out 1."
+                    f"{padding / len(ids):.0%} of {name} is padding: runs of zeros or of a special token. Was it "
+                    "padded, or left unfinished? Write it without. To learn it as it is, pass --max-left-out 1."
                 )
         if separate_documents and not found & {marks.end, marks.start} and any(x.starts is None for x in files):
             self._refuse_unless_one_document(files, tokenizer.convert_ids_to_tokens(sorted(found)))
@@ -140,8 +140,8 @@ def _ids_in(file: FlatFile) -> np.ndarray:
     return np.frombuffer(mapped(file.path), file.dtype, file.size, file.offset)
 
 
-def _count_filler(ids: np.ndarray, fillers: list[int]) -> int:
+def _count_padding(ids: np.ndarray, pad_ids: list[int]) -> int:
     repeats = np.flatnonzero(ids[1:] == ids[:-1])
-    repeats = repeats[np.isin(ids[repeats], fillers)]
+    repeats = repeats[np.isin(ids[repeats], pad_ids)]
     steps = _FILLER_RUN - 2
     return int(np.count_nonzero(repeats[steps:] - repeats[:-steps] == steps))

@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 # The folder of locks, drafts, and each finished batch's number of shards and what it left out.
 PROGRESS = ".xpos-progress"
 
-SHARD_CHARACTERS, _BATCH_BYTES = 16_000_000, 64_000_000
+SHARD_CHARACTERS = 16_000_000
+_BATCH_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -150,12 +151,15 @@ class FileBatch:
 
 def batches_of(files: Sequence[str]) -> list[range]:
     """Small files go together, so that shards are not small. A remote file goes alone: its size takes a request."""
-    batches, first, size = [], 0, 0
+    batches = []
+    first = 0
+    size = 0
     for index, file in enumerate(files, 1):
         size += _BATCH_BYTES if "://" in file else os.path.getsize(file)
         if size >= _BATCH_BYTES or index == len(files):
             batches.append(range(first, index))
-            first, size = index, 0
+            first = index
+            size = 0
     return batches
 
 

@@ -14,7 +14,8 @@ from ..left_out import LeftOut
 
 logger = logging.getLogger(__name__)
 
-SAMPLE_ROWS, SAMPLE_CHARACTERS = 1000, 1 << 20
+SAMPLE_ROWS = 1000
+SAMPLE_CHARACTERS = 1 << 20
 
 _NAME_OF_AN_ID = re.compile(
     r"(?i)(.*[ _.-])?(id|uid|uuid|guid|url|uri|link|hash|path|file|filename|key)|.*(?-i:[a-z]Id)"
@@ -108,7 +109,8 @@ def _guess(cells: dict[str, list[Any]], outermost: set[str]) -> str | None:
         strings = [name for name in strings if filled[name]]
     if len(strings) != 1:
         return None
-    [name], others = strings, [column for other, column in filled.items() if other not in strings]
+    [name] = strings
+    others = [column for other, column in filled.items() if other not in strings]
     texts = [cell for cell in filled[name] if _is_words(cell)]
     if _NAME_OF_AN_ID.fullmatch(name.strip()) or all(map(_ADDRESS_OR_HASH.fullmatch, texts)):
         return None
@@ -153,7 +155,8 @@ def _characters(value: Any) -> int:
 
 
 def take_sample(rows: Iterator[Any]) -> list[Any]:
-    sample, size = [], 0
+    sample = []
+    size = 0
     for row in rows:
         sample.append(row)
         if len(sample) >= SAMPLE_ROWS or (size := size + len(repr(row))) > SAMPLE_CHARACTERS:

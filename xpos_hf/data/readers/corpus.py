@@ -225,7 +225,8 @@ def load_documents(
 
 
 def _whole_documents(corpus: Corpus, source: object) -> Iterator[dict[str, str]]:
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     for part in corpus:
         pieces.append(
             text_of(part, "load_documents gives only text. Read them with Corpus.open, or name a text_column")
@@ -237,4 +238,5 @@ def _whole_documents(corpus: Corpus, source: object) -> Iterator[dict[str, str]]
             )
         if not part["continues"]:
             yield {"text": "".join(pieces)}
-            pieces, size = [], 0
+            pieces = []
+            size = 0

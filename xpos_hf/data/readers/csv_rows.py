@@ -28,7 +28,9 @@ def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
     Without a word, pyarrow joins rows after an unclosed quotation mark, and DuckDB takes a ragged file for one column.
     """
     csv.field_size_limit(max(csv.field_size_limit(), parts.MAX_ROW_CHARACTERS))
-    lines, sample, size = _bounded_lines(stream), [], 0
+    lines = _bounded_lines(stream)
+    sample = []
+    size = 0
     for line in lines:
         sample.append(line)
         if (size := size + len(line)) > SAMPLE_CHARACTERS:

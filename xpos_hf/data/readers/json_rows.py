@@ -24,7 +24,8 @@ def read_json(stream: IO[str], choice: TextColumn, one_to_a_line: bool) -> Itera
     first = list(islice(values, 2))
     if len(first) == 1:
         first = [(first[0][0], row) for row in _unwrap(first[0][1], choice.name)]
-    rows, column = chain(first, values), None
+    rows = chain(first, values)
+    column = None
     while sample := take_sample(rows) if column is None else list(islice(rows, 1)):
         if column is None and (objects := [row for _, row in sample if isinstance(row, dict) and row]):
             column = choice.choose(objects)
@@ -72,18 +73,25 @@ def json_values(stream: IO[str], one_to_a_line: bool) -> Iterator[tuple[int, Any
     ijson refuses the NaN that Python writes for a missing value, respells 1e3, and turns half a surrogate into "?".
     """
     decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
-    buffer, at, line, ended, started = "", 0, 1, False, False
+    buffer = ""
+    at = 0
+    line = 1
+    ended = False
+    started = False
     opened = bare_list = 0  # The line of the open list, and that of the first list of anything but objects.
     is_whole_file = True
     while True:
         gap = _BETWEEN_VALUES.match(buffer, at)
         assert gap is not None
-        line, at = line + gap[0].count("\n"), gap.end()
+        line = line + gap[0].count("\n")
+        at = gap.end()
         if not opened and at < len(buffer):
-            is_whole_file, started = is_whole_file and not started, True
+            is_whole_file = is_whole_file and not started
+            started = True
         if buffer.startswith("]" if opened else "[", at):
             is_whole_file &= not (one_to_a_line and opened == line)
-            opened, at = 0 if opened else line, at + 1
+            opened = 0 if opened else line
+            at += 1
             continue
         if bare_list and not is_whole_file:
             raise InputError(
@@ -98,7 +106,8 @@ def json_values(stream: IO[str], one_to_a_line: bool) -> Iterator[tuple[int, Any
             if ended or end + 32 < len(buffer):  # A number may go on in the next block.
                 bare_list = bare_list or opened * (not isinstance(value, dict | None))
                 yield line, value
-                line, at = line + buffer.count("\n", at, end), end
+                line = line + buffer.count("\n", at, end)
+                at = end
                 continue
         except json.JSONDecodeError as error:
             if ended or not (error.msg.startswith("Unterminated string") or error.pos + 32 > len(buffer)):
@@ -108,4 +117,6 @@ def json_values(stream: IO[str], one_to_a_line: bool) -> Iterator[tuple[int, Any
         if (pending := len(buffer) - at) > parts.MAX_ROW_CHARACTERS:
             raise parts.too_large()
         more = stream.read(max(1 << 16, pending))
-        buffer, at, ended = buffer[at:] + more, 0, not more
+        buffer = buffer[at:] + more
+        at = 0
+        ended = not more

@@ -8,7 +8,8 @@ from ..parts import PART_CHARACTERS, Part, refuse_nul, safe_cut
 
 def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:
     """A plain text file. Line breaks around a separator belong to the separator."""
-    buffer, at_start = stream.read(1).removeprefix("\ufeff"), True
+    buffer = stream.read(1).removeprefix("\ufeff")
+    at_start = True
 
     def part(text: str, continues: bool) -> Part:
         nonlocal at_start

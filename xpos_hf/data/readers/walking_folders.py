@@ -35,7 +35,8 @@ def files_matching(pattern: Path) -> list[Path]:
 
 def _folders(top: Path) -> Iterator[Path]:
     """Links are followed, but not upwards, and to each folder only once for each split."""
-    visited, above = set(), {top.resolve(), *top.resolve().parents}
+    visited = set()
+    above = {top.resolve(), *top.resolve().parents}
     for root, names, _ in os.walk(top, followlinks=True):
         yield Path(root)
         folders = [Path(root, name) for name in names if not name.startswith((".", "__MACOSX"))]

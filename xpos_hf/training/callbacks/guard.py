@@ -20,7 +20,9 @@ class Guard(TrainerCallback):
     """Stops before anything that is not finite is saved, and decides when a signal stops the run."""
 
     def __init__(self, on_ready: Callable[[], None], request: StopRequest) -> None:
-        self.on_ready, self.request, self.stop_signal = on_ready, request, 0
+        self.on_ready = on_ready
+        self.request = request
+        self.stop_signal = 0
         self.spikes = Spikes()
 
     def note(self, args: Any, step: int, loss: float, norm: float | None) -> None:

@@ -21,7 +21,8 @@ class Speedometer(TrainerCallback):
         # Trainer's own figure counts only the time since the last start.
         earlier = [entry.get("train_seconds", entry.get("train_runtime")) for entry in state.log_history]
         self._started = time.monotonic() - next(filter(None, reversed(earlier)), 0)
-        self._tokens, self._busy = state.num_input_tokens_seen, 0.0
+        self._tokens = state.num_input_tokens_seen
+        self._busy = 0.0
         self.resume()
 
     def resume(self) -> None:
@@ -37,20 +38,24 @@ class Speedometer(TrainerCallback):
 
     def read(self, tokens_seen: int) -> dict[str, float]:
         speed = (tokens_seen - self._tokens) / max(self._busy, 1e-9)
-        self._tokens, self._busy = tokens_seen, 0.0
+        self._tokens = tokens_seen
+        self._busy = 0.0
         flops = speed * self._flops_per_token
         return {"train_tokens_per_second": speed, "train_flops_per_second": flops, "train_seconds": self.seconds}
 
 
 class Report(TrainerCallback):
     def __init__(self, sources: list[str], sample: Callable[[], str | None]) -> None:
-        self.bar, self._sources, self._sample = progress_bar(enabled=False), sources, sample
+        self.bar = progress_bar(enabled=False)
+        self._sources = sources
+        self._sample = sample
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar = progress_bar(state.is_world_process_zero and not args.disable_tqdm)
         self._task = self.bar.add_task("Training", total=state.max_steps, completed=state.global_step)
         self.bar.start()
-        self._first_step, self._started = state.global_step, time.monotonic()
+        self._first_step = state.global_step
+        self._started = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar.update(self._task, completed=state.global_step)

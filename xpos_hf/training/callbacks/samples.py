@@ -8,7 +8,9 @@ import torch
 from ...support.loading import inference
 from ...text.tokenizing import opening_tokens
 
-_NEW_TOKENS, _TEMPERATURE, _TOP_K = 32, 0.8, 40
+_NEW_TOKENS = 32
+_TEMPERATURE = 0.8
+_TOP_K = 40
 
 
 def sample_prompt(tokenizer: Any, given: str | None, is_chat: bool, row: list[int]) -> list[int]:
@@ -24,7 +26,9 @@ def sample_prompt(tokenizer: Any, given: str | None, is_chat: bool, row: list[in
 
 def sample_text(model: Any, tokenizer: Any, prompt: list[int]) -> str:
     """With random numbers of its own, so that it cannot change the run, and is the same for the same weights."""
-    tokens, generator, cache = list(prompt), torch.Generator().manual_seed(0), None
+    tokens = list(prompt)
+    generator = torch.Generator().manual_seed(0)
+    cache = None
     stops = model.generation_config.eos_token_id
     stops = stops if isinstance(stops, list) else [tokenizer.eos_token_id]
     with inference(model):
@@ -33,7 +37,8 @@ def sample_text(model: Any, tokenizer: Any, prompt: list[int]) -> str:
             output = model(new, cache=cache, use_cache=True, logits_to_keep=1)
             scores, candidates = output.logits[0, -1, : len(tokenizer)].float().cpu().topk(min(_TOP_K, len(tokenizer)))
             chosen = torch.multinomial((scores.nan_to_num() / _TEMPERATURE).softmax(0), 1, generator=generator)
-            tokens, cache = [*tokens, int(candidates[chosen])], output.cache
+            tokens = [*tokens, int(candidates[chosen])]
+            cache = output.cache
             if tokens[-1] in stops:
                 break
     return tokenizer.decode(tokens, skip_special_tokens=True)

@@ -11,8 +11,10 @@ from ..checkpoints.keeping import checkpoints_in, is_whole, step_of
 logger = logging.getLogger(__name__)
 
 # A spike is this many times the median of the calm steps before it, and three times as far above it as any of them.
-_LEAST_RATIO, _LEAST_LEAD = {"loss": 1.1, "gradient norm": 3.0}, 3
-_CALM_STEPS, _STEPS_TO_JUDGE_BY = 100, 20
+_LEAST_RATIO = {"loss": 1.1, "gradient norm": 3.0}
+_LEAST_LEAD = 3
+_CALM_STEPS = 100
+_STEPS_TO_JUDGE_BY = 20
 
 
 @dataclass
@@ -29,7 +31,8 @@ class Spikes:
         figures = {"loss": loss} | ({"gradient norm": norm} if norm is not None and math.isfinite(norm) else {})
         if self.steps and step - self.steps[0] >= _CALM_STEPS:  # So this is the new level.
             self.tell(folder)
-            self.calm, self.steps = {}, []
+            self.calm = {}
+            self.steps = []
         if not (high := {name: value for name, value in figures.items() if self._is_high(name, value)}):
             self.tell(folder)
             self.steps = []

@@ -12,11 +12,14 @@ from ...support.statistics import mean_loss
 def validation_metrics(mixture: Mixture, rows: Any) -> dict[str, float]:
     """The loss is each source's mean over its tokens, weighted by its share of training."""
     metrics: dict[str, Any] = {"rows": len(rows)}
-    loss, variance = 0.0, 0.0
+    loss = 0.0
+    variance = 0.0
     for source, share in zip(mixture.sources, mixture.shares, strict=True):
-        own, rows = rows[: len(source.validation)], rows[len(source.validation) :]
+        own = rows[: len(source.validation)]
+        rows = rows[len(source.validation) :]
         mean, error = mean_loss(*own.T.tolist()) if own[:, 1].any() else (math.nan, None)
-        loss, variance = loss + share * mean, variance + (share * (math.nan if error is None else error)) ** 2
+        loss = loss + share * mean
+        variance = variance + (share * (math.nan if error is None else error)) ** 2
         if mixture.names:
             metrics |= _figures(source.name, mean, error)
     return metrics | _figures(None, loss, None if math.isnan(variance) else variance**0.5)
@@ -38,7 +41,8 @@ def _figures(source: str | None, loss: float, error: float | None) -> dict[str, 
 
 def with_errors(logs: Mapping[str, float], source: str | None = None) -> tuple[str, str]:
     """The loss and the perplexity as text."""
-    loss, perplexity = logs[metric_name("loss", source)], logs[metric_name("perplexity", source)]
+    loss = logs[metric_name("loss", source)]
+    perplexity = logs[metric_name("perplexity", source)]
     error = logs.get(metric_name("loss_error", source))
     if error is None:
         return f"{loss:.4f}", f"{perplexity:.2f}"

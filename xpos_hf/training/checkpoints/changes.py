@@ -107,7 +107,8 @@ class Rescheduling(TrainerCallback):
         scheduler = getattr(lr_scheduler, "scheduler", lr_scheduler)  # DeepSpeed's may be wrapped.
         if not isinstance(scheduler, LambdaLR):
             raise InputError(_STATEFUL)
-        before, scheduler.base_lrs = scheduler.get_last_lr()[0], [args.learning_rate] * len(scheduler.base_lrs)
+        before = scheduler.get_last_lr()[0]
+        scheduler.base_lrs = [args.learning_rate] * len(scheduler.base_lrs)
         scheduler.last_epoch -= 1
         scheduler.step()
         logger.info("The learning rate goes from %.3g to %.3g.", before, scheduler.get_last_lr()[0])

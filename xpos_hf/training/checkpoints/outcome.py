@@ -14,10 +14,12 @@ from ..dry_run.plan import RunPlan
 
 def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], seconds: float, sample: str) -> Outcome:
     """`logged` holds what was logged at `step`, that of the saved weights."""
-    mixture, tokens = plan.mixture, logged["num_input_tokens_seen"]
+    mixture = plan.mixture
+    tokens = logged["num_input_tokens_seen"]
     run = {"Steps": f"{step:,}", "Tokens seen": f"{tokens:,}", "Hardware": costs.hardware(plan.args)}
     run |= {"Precision": costs.precision(plan.args), "Time": duration(seconds)}
-    rows, scores = [], []
+    rows = []
+    scores = []
     names = public_sources([source.name for source in mixture.sources])
     for source, name, share in zip(mixture.sources, names, mixture.shares, strict=True):
         own = source.name if mixture.names else None
@@ -28,7 +30,8 @@ def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], second
         rows.append(["All, by share", "100%", len(mixture.validation_rows), *with_errors(logged)])
     header = ["Text", "Share", "Validation rows", "Validation loss", "Validation perplexity"]
     if not mixture.names:
-        header, rows = header[2:], [rows[0][2:]]
+        header = header[2:]
+        rows = [rows[0][2:]]
     note = f"A row has {mixture.row_length:,} tokens, and errors are standard errors over the rows."
     tables = markdown_table(list(run), [list(run.values())]), markdown_table(header, rows), note
     return Outcome("\n\n".join(tables), scores, sample)

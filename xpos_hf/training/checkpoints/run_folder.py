@@ -45,13 +45,18 @@ class RunFolder:
         overwrite: bool,
         continuation: Continuation | None = None,
     ) -> None:
-        self.path, self.resumes, self.recipe, self.format = path, False, recipe, RUN_FORMAT
+        self.path = path
+        self.resumes = False
+        self.recipe = recipe
+        self.format = RUN_FORMAT
         self.checkpoint: Path | None = None
         self.changes: list[Change] = []
         self.trained_on: list[Trained] = []
         self._data = data
         self._base = {_BASE: base} if base else {}
-        self._devices, self._overwrite, self._goes_back = devices, overwrite, False
+        self._devices = devices
+        self._overwrite = overwrite
+        self._goes_back = False
         if continuation is not None and not self._has_begun(continuation):
             self._continue(continuation)
         elif not (path / RUN_RECORD).is_file():
@@ -87,7 +92,9 @@ class RunFolder:
         if changed := self._differences(record):
             remedy = "To go on with another schedule, pass --continue. Else choose another --output, or --overwrite it."
             raise InputError(f"{self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
-        self.resumes, self.recipe, self.format = True, self._compare(record)[0], record["format"]
+        self.recipe = self._compare(record)[0]
+        self.resumes = True
+        self.format = record["format"]
         self.checkpoint = keeping.last_whole_checkpoint(self.path)
         self.changes = record["changes"] if self.checkpoint else []
 
@@ -106,8 +113,10 @@ class RunFolder:
             require_unused(self.path)
         elif not (self.resumes or self._overwrite) and _has_weights(self.path):
             raise InputError(f"{self.path} holds a run. Choose another --output, or pass --overwrite to replace it.")
-        record, step = _read_record(self.checkpoint.parent), keeping.step_of(self.checkpoint)
-        (self.recipe, ours, theirs), self.format = self._compare(record), record["format"]
+        record = _read_record(self.checkpoint.parent)
+        step = keeping.step_of(self.checkpoint)
+        (self.recipe, ours, theirs) = self._compare(record)
+        self.format = record["format"]
         keeps = self.resumes and not self._overwrite
         self.changes = with_change(record["changes"], theirs, ours, step, asked, keeps)
 

@@ -21,7 +21,8 @@ class Uploads:
     """Follows the `hub_*` settings of `TrainingArguments`."""
 
     def __init__(self, args: TrainingArguments, is_adapter: bool) -> None:
-        self._folder, self._always = Path(args.output_dir), args.hub_always_push
+        self._folder = Path(args.output_dir)
+        self._always = args.hub_always_push
         name = args.hub_model_id or self._folder.resolve().name
         self.repository = Repository.open(name, private=args.hub_private_repo, revision=args.hub_revision)
         # Until it is merged, an adapter is no model that others could load.

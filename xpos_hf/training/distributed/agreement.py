@@ -23,7 +23,8 @@ def require_same_files(recipe: Recipe, sources: list[OpenSource], is_first_on_no
     """`sources` are those that the first process found. One process on each node reads them."""
 
     def checksums() -> dict[str, str]:
-        tokenizer, base = recipe.data.tokenizer or recipe.start_from or "", recipe.start_from
+        tokenizer = recipe.data.tokenizer or recipe.start_from or ""
+        base = recipe.start_from
         weights = [os.path.join(base, name) for name in ("config.json", *weight_files(Path(base)))] if base else []
         return {
             "the data": checksum_of_sources(sources),

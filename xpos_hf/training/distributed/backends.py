@@ -16,7 +16,8 @@ from ...errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_FULL, _SHARDED = "FSDP with FULL_STATE_DICT", "FSDP with SHARDED_STATE_DICT"
+_FULL = "FSDP with FULL_STATE_DICT"
+_SHARDED = "FSDP with SHARDED_STATE_DICT"
 _PLAIN = "one process or DDP"
 
 
@@ -55,9 +56,10 @@ def fit_deepspeed(args: TrainingArguments, is_global_batch: bool, clips: bool) -
     if clips:
         config.setdefault("gradient_clipping", args.max_grad_norm)
     if is_global_batch:
-        size, passes = args.per_device_train_batch_size, args.gradient_accumulation_steps
-        config |= {"train_micro_batch_size_per_gpu": size, "gradient_accumulation_steps": passes}
-        config["train_batch_size"] = size * passes * args.world_size
+        size = args.per_device_train_batch_size
+        micro_batches = args.gradient_accumulation_steps
+        config |= {"train_micro_batch_size_per_gpu": size, "gradient_accumulation_steps": micro_batches}
+        config["train_batch_size"] = size * micro_batches * args.world_size
     if _zero_stage(args) == 3:  # Trainer would otherwise save no model.
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
 

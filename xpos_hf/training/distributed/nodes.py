@@ -41,7 +41,8 @@ class Nodes:
             return cls(output)
         probe = output / broadcast(f"{UNFINISHED}{uuid.uuid4().hex}")
         on_main(lambda: write_atomically(probe, ""))
-        is_shared, leader = _appears(probe), rank() - args.local_process_index
+        is_shared = _appears(probe)
+        leader = rank() - args.local_process_index
         senders = tuple(sorted({first for first, shares in gather((leader, is_shared)) if not shares}))
         folder = output / f"{UNFINISHED}node-{leader}" if leader in senders else output
         if rank() in senders:

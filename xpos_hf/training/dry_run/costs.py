@@ -13,10 +13,12 @@ from ..distributed.backends import shards_of
 
 def flops_per_token(model: Any, row_length: int) -> float:
     """Of the products that a forward and a backward pass need. Hidden scores and recomputation do not count."""
-    config, table = model.config, model.get_input_embeddings().weight
+    config = model.config
+    table = model.get_input_embeddings().weight
     matrices = [x for x in model.parameters() if x.ndim == 2 and (x is not table or config.tie_word_embeddings)]
     products = sum((6 if matrix.requires_grad else 4) * matrix.numel() for matrix in matrices)
-    positions, size = torch.arange(row_length), config.attention_block_size
+    positions = torch.arange(row_length)
+    size = config.attention_block_size
     visible = torch.minimum(positions, size + positions % size) if config.blockwise else positions
     retention = len(set(config.retention_layers or ()))
     keys = (config.num_hidden_layers - retention) * (float(visible.double().mean()) + 1) + retention * config.head_dim
@@ -30,17 +32,20 @@ def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_mu
     head = config.vocab_size * config.hidden_size
     with_adamw = min(trained, head * (2 - config.tie_word_embeddings)) if uses_muon else trained
     shards = shards_of(args)
-    weights, gradients = 4 * model.num_parameters() / shards.weights, 4 * trained / shards.gradients
+    weights = 4 * model.num_parameters() / shards.weights
+    gradients = 4 * trained / shards.gradients
     optimizer = 4 * (trained + with_adamw) / shards.optimizer
 
-    size, tokens = 2 if args.bf16 or args.fp16 else 4, args.per_device_train_batch_size * row_length
+    size = 2 if args.bf16 or args.fp16 else 4
+    tokens = args.per_device_train_batch_size * row_length
     queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
     # What a layer keeps for its backward pass. The norms work in fp32.
     layer = 4 * 4 * config.hidden_size + size * (2 * config.hidden_size + 4 * config.intermediate_size)
     layer += size * 2 * (queries + keys) + config.qk_norm * (4 + size) * (queries + keys)
     layer += size * 2 * keys * (row_length > 2 * config.attention_block_size)  # Tiles hold each key twice.
     if size == 2:  # Each product keeps its own rounded copy of its input and its weights.
-        layer, weights = layer + 3 * size * config.hidden_size, weights * 1.5
+        layer = layer + 3 * size * config.hidden_size
+        weights = weights * 1.5
     layers = config.num_hidden_layers
     checkpointed = getattr(args, "activation_checkpointing", False) or getattr(args, "gradient_checkpointing", False)
     activations = tokens * (4 * config.hidden_size * layers + layer if checkpointed else layer * layers)

@@ -65,13 +65,16 @@ class RunPlan:
     @property
     def epochs(self) -> list[float]:
         """Over each source."""
-        rows, sources = self.tokens / self.mixture.row_length, self.mixture.sources
+        rows = self.tokens / self.mixture.row_length
+        sources = self.mixture.sources
         return [rows * share / source.size for source, share in zip(sources, self.mixture.shares, strict=True)]
 
     def describe(self) -> str:
-        args, mixture, length = self.args, self.mixture, self.mixture.row_length
+        args = self.args
+        mixture = self.mixture
+        length = self.mixture.row_length
         trained = f", of which {self.trained_parameters:,} are trained" * (self.trained_parameters < self.parameters)
-        passes = f"{args.gradient_accumulation_steps} × {args.per_device_train_batch_size} rows of {length:,}"
+        micro_batches = f"{args.gradient_accumulation_steps} × {args.per_device_train_batch_size} rows of {length:,}"
         lines = [
             ("Parameters", f"{self.parameters:,}{trained}"),
             ("Blocks", f"{self.block_size:,} tokens wide" if self.block_size else "none, under full attention"),
@@ -83,7 +86,7 @@ class RunPlan:
             lines.append(("Epochs", size + f" and is {_rounded(100 * share)}% of the mix" * (share < 1)))
         lines += [("Exercises", f"in copying: {self.exercises.describe()}")] if self.exercises else []
         lines += [
-            ("Device", f"{costs.hardware(args)}, taking {passes} a step"),
+            ("Device", f"{costs.hardware(args)}, taking {micro_batches} a step"),
             ("Precision", costs.precision(args) + ", with weights in fp32" * (args.bf16 or args.fp16)),
             ("Memory", f"about {_size(self.memory)} of tensors{' each' * (args.world_size > 1)}"),
         ]

@@ -28,7 +28,8 @@ def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: to
     tokens, ids = torch.tensor(row[: 5 * model.config.attention_block_size // 2]).unique(return_inverse=True)
     with torch.random.fork_rng(devices=[]):
         part = _part_of(model, tokens)
-    implementation, cpu = model.attention_implementation(), torch.device("cpu")
+    implementation = model.attention_implementation()
+    cpu = torch.device("cpu")
     exact = _results(part, ids, "sdpa", cpu, torch.float32)
     errors = _errors(_results(part, ids, implementation, device, dtype), exact)
     if wrong := [name for name, error in errors.items() if not error <= _TOLERANCES[dtype]]:
@@ -61,11 +62,13 @@ def _part_of(model: Any, tokens: Tensor) -> Any:
 def _results(
     part: Any, ids: Tensor, implementation: str, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    model, results = copy.deepcopy(part).to(device), {}
+    model = copy.deepcopy(part).to(device)
+    results = {}
     model.set_attn_implementation(implementation)
     matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
     for kind, period in {"a whole row": len(ids), "a packed row": max(2, len(ids) // 3)}.items():
-        row, positions = ids[None].to(device), (torch.arange(len(ids))[None] % period).to(device)
+        row = ids[None].to(device)
+        positions = (torch.arange(len(ids))[None] % period).to(device)
         with torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext():
             loss = model(row, position_ids=positions, labels=row, use_cache=False, chunked_loss=True).loss
         gradients = torch.autograd.grad(loss * 256, list(matrices.values()))  # Scaled, as for fp16.

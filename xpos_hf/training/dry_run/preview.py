@@ -28,7 +28,8 @@ def first_rows(plan: RunPlan, dataset: Any) -> dict[str, Any]:
 def print_rows(rows: dict[str, Any], plan: RunPlan, tokenizer: Any) -> None:
     batches = {f"A row of {name}": collate_rows([row]) for name, row in rows.items()}
     if (exercises := plan.exercises) is not None:
-        first, always = next(iter(batches.values())), replace(exercises, share=1)
+        first = next(iter(batches.values()))
+        always = replace(exercises, share=1)
         batches |= {"A copying drill": always.put_into(first, 0)} if exercises.drill_steps else {}
         batches["A copying exercise"] = always.put_into(first, exercises.drill_steps)
     for name, batch in batches.items():
@@ -39,7 +40,7 @@ def print_rows(rows: dict[str, Any], plan: RunPlan, tokenizer: Any) -> None:
 
 
 def marked_row(batch: dict[str, Any], tokenizer: Any) -> Text:
-    """The batch's first, by the labels that the model is given. Filler is left out."""
+    """The batch's first, by the labels that the model is given. Padding is left out."""
     ids, positions, labels = (batch[name][0].tolist() for name in ("input_ids", "position_ids", "labels"))
     examples = []
     for start, stop in pairwise([*(at for at, position in enumerate(positions) if position == 0), len(ids)]):
@@ -49,6 +50,7 @@ def marked_row(batch: dict[str, Any], tokenizer: Any) -> Text:
             for is_learnt, run in groupby(range(start, stop), lambda at: labels[at] != IGNORED):
                 # Alone, a run might lose its first space, or part of a character.
                 whole = tokenizer.decode(ids[start : max(run) + 1], clean_up_tokenization_spaces=False)
-                words, shown = printable(whole[len(shown) :]), whole
+                words = printable(whole[len(shown) :])
+                shown = whole
                 text.append(f"⟦{words}⟧" if is_learnt else words, "green" if is_learnt else None)
     return Text("\n┄┄┄\n").join(examples)

@@ -13,28 +13,33 @@ from transformers.trainer_utils import SaveStrategy
 from .plan import RunPlan
 
 # The first step is slower than the rest, and is not counted.
-_MOST_STEPS, _ENOUGH_SECONDS = 12, 20
+_MOST_STEPS = 12
+_ENOUGH_SECONDS = 20
 
 
 class Stopwatch(TrainerCallback):
-    """Takes steps of one pass each, since a step of many could take hours. It times the optimizer apart."""
+    """Takes steps of one micro-batch each, since a step of many could take hours. It times the optimizer apart."""
 
     def __init__(self, plan: RunPlan, steps_done: int) -> None:
         args = plan.args
-        self._steps, self._passes = plan.steps - steps_done, args.gradient_accumulation_steps
+        self._steps = plan.steps - steps_done
+        self._micro_batches = args.gradient_accumulation_steps
         every = plan.steps_per_epoch if args.eval_strategy == "epoch" else plan.steps
         if args.eval_strategy == "steps":
             every = args.eval_steps if args.eval_steps >= 1 else math.ceil(args.eval_steps * plan.steps)
         batches = len(plan.mixture.validation_rows) / (args.per_device_train_batch_size * args.world_size)
-        self._validation_passes = math.ceil(self._steps / every) * batches / 3  # They go only forward.
+        self._validation_batches = math.ceil(self._steps / every) * batches / 3  # They go only forward.
         self._ticks: list[float] = []
 
     @staticmethod
     def silence(args: TrainingArguments, scratch: str) -> None:
         """Make these the arguments of a run that only takes steps."""
-        args.output_dir, args.gradient_accumulation_steps, args.report_to = scratch, 1, []
+        args.output_dir = scratch
+        args.gradient_accumulation_steps = 1
+        args.report_to = []
         args.eval_strategy = args.logging_strategy = IntervalStrategy.NO
-        args.save_strategy, args.max_steps = SaveStrategy.NO, _MOST_STEPS
+        args.save_strategy = SaveStrategy.NO
+        args.max_steps = _MOST_STEPS
         args.eval_on_start = args.load_best_model_at_end = args.logging_first_step = False
 
     def on_step_begin(self, args: Any, *_: Any, **kwargs: Any) -> None:
@@ -53,8 +58,9 @@ class Stopwatch(TrainerCallback):
     def seconds(self) -> float:
         """For the steps that are left, and their validations."""
         spans = [later - earlier for earlier, later in zip(self._ticks[2:], self._ticks[3:], strict=False)]
-        one_pass, optimizer = median(spans[::2]), median(spans[1::2])
-        return self._steps * (self._passes * one_pass + optimizer) + self._validation_passes * one_pass
+        one_batch = median(spans[::2])
+        optimizer = median(spans[1::2])
+        return self._steps * (self._micro_batches * one_batch + optimizer) + self._validation_batches * one_batch
 
     def _tick(self, args: Any) -> None:
         if args.device.type != "cpu":

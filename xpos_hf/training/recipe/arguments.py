@@ -89,14 +89,14 @@ def _check_global_batch(settings: dict[str, Any], tokens: int) -> None:
 
 
 def fit_batch(args: TrainingArguments, tokens_per_step: int | None, row_length: int) -> Batch:
-    """Share a step's tokens out among the devices, in as few passes as the batch size allows."""
+    """Share a step's tokens out among the devices, in as few micro-batches as the batch size allows."""
     if tokens_per_step is None:
         return Batch(args.train_batch_size * args.gradient_accumulation_steps * args.world_size, 0, is_global=False)
     rows = max(1, round(tokens_per_step / row_length))
     each = -(-rows // args.world_size)
-    args.gradient_accumulation_steps = passes = -(-each // args.per_device_train_batch_size)
-    args.per_device_train_batch_size = size = -(-each // passes)
-    return Batch(rows, size * passes * args.world_size - rows, is_global=True)
+    args.gradient_accumulation_steps = micro_batches = -(-each // args.per_device_train_batch_size)
+    args.per_device_train_batch_size = size = -(-each // micro_batches)
+    return Batch(rows, size * micro_batches * args.world_size - rows, is_global=True)
 
 
 def use_one_device(args: TrainingArguments) -> None:

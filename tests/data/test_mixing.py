@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections import Counter
-from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -37,7 +35,7 @@ def chats(tmp_path):
 
 
 def order_of(sizes, weights, batch, epochs):
-    mixture, rows = Mixture([SourceRows("", None, None, size) for size in sizes], weights, 8, False), []
+    mixture, rows = Mixture([SourceRows("", None, None, size) for size in sizes], weights, 8), []
     order = mixture.order(batch, 0, lambda: len(rows) // (batch.rows + batch.padding_rows))
     for _ in range(epochs):
         rows += order
@@ -65,14 +63,6 @@ def test_any_number_of_devices_takes_the_same_rows_in_each_step():
         steps = torch.tensor(order_of([23], None, batch, epochs=2)).view(-1, width)
         assert steps[:, :10].flatten().tolist() == expected
         assert (steps[:, 10:] == 23).all()
-
-
-def test_streams_are_interleaved_by_weight():
-    sources = [SourceRows("", [{"input_ids": [mark] * 8, "position_ids": [1] * 8}] * 999, None, 1) for mark in (1, 2)]
-    rows = Mixture(sources, [3, 1], 8, True).training_rows(Batch(4, 1, True), seed=0)
-    counts = Counter(row["input_ids"][0] for row in islice(rows, 1000))
-    assert counts[0] == 200
-    assert counts[1] == pytest.approx(600, abs=40)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

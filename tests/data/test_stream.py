@@ -1,7 +1,8 @@
-"""A stream saves its place, and shares out its tokenizing."""
+"""A stream saves its state, and shares out its tokenizing."""
 
 import json
 from collections import Counter
+from itertools import islice
 
 import pytest
 import torch
@@ -34,33 +35,49 @@ def files(tmp_path):
 def test_an_epoch_has_all_the_text_once_and_any_window_can_come_first(files):
     corpus, epochs, seen = Corpus.open(files), Counter(), []
     for window in windows.windows(corpus, seed=0):
-        if window.place["epoch"] == 2:
+        if window.state["epoch"] == 2:
             break
         seen.append(window)
-        epochs.update((window.place["epoch"], part["text"]) for chunk in window.chunks for part in chunk.parts)
+        epochs.update((window.state["epoch"], part["text"]) for chunk in window.chunks for part in chunk.parts)
     assert epochs == Counter((epoch, part["text"]) for epoch in (0, 1) for part in corpus)
     assert any(chunk.starts_inside for window in seen for chunk in window.chunks)
-    assert seen[0].chunks != next(window.chunks for window in seen if window.place["epoch"])
+    assert seen[0].chunks != next(window.chunks for window in seen if window.state["epoch"])
     for index, window in enumerate(seen[:-1]):
-        resumed = windows.windows(corpus, 0, json.loads(json.dumps(window.place)))
+        resumed = windows.windows(corpus, 0, json.loads(json.dumps(window.state)))
         assert [next(resumed).chunks, next(resumed).chunks] == [window.chunks, seen[index + 1].chunks]
 
 
+def stream_of(sources, tokenizer, weights=None, size=2, micro_batches=2, padding_rows=1):
+    texts = [StreamedText(Corpus.open(source), TextRows(tokenizer, 32)) for source in sources]
+    rows = stream.Stream(Mixture([SourceRows("", text, None, 1) for text in texts], weights, 32), seed=0)
+    rows.set_batch(size, micro_batches, padding_rows)
+    return rows
+
+
 def test_resuming_late_tokenizes_no_more_than_resuming_early(files, tokenizer, monkeypatch):
-    text = StreamedText(Corpus.open(files), TextRows(tokenizer, 32))
-    mixture = Mixture([SourceRows("", None, None, 1, text)], None, 32, True)
     packed, pack = [], stream.pack_chunk
     monkeypatch.setattr(stream, "pack_chunk", lambda *args: packed.append(1) or pack(*args))
     for steps in (3, 700):
-        unbroken, resumed = (stream.Stream(mixture, 0, size=2, passes=2, filler=1) for _ in range(2))
-        unbroken.go_to(steps, None)
-        place, expected = unbroken.place, next(iter(unbroken))
+        unbroken, resumed = (stream_of([files], tokenizer) for _ in range(2))
+        unbroken.seek(steps)
+        state, expected = unbroken.state_dict(), next(iter(unbroken))
         unbroken.close()
         packed.clear()
-        resumed.go_to(steps, place)
+        resumed.seek(steps, state)
         torch.testing.assert_close(next(iter(resumed)), expected)
         resumed.close()
         assert 0 < len(packed) <= 9
+
+
+def test_streams_are_interleaved_by_weight(files, tokenizer, tmp_path):
+    shouts = write_documents(tmp_path / "shouts.jsonl", [text.upper() for text in sentences(40)])
+    rows = stream_of([shouts, files], tokenizer, [3, 1], size=5, micro_batches=1, padding_rows=1)
+    rows.seek(0)
+    batches = [batch["input_ids"] for batch in islice(rows, 200)]
+    rows.close()
+    assert not any(batch[-1].any() for batch in batches)
+    texts = [tokenizer.decode(row, skip_special_tokens=True) for batch in batches for row in batch[:-1]]
+    assert sum(text.isupper() for text in texts) == pytest.approx(600, abs=40)
 
 
 def test_a_run_on_text_and_chats_resumes_in_any_window(files, tmp_path):
@@ -72,15 +89,14 @@ def test_a_run_on_text_and_chats_resumes_in_any_window(files, tmp_path):
         stop_at(step, recipe, sources, tmp_path / "broken")
     train(recipe, sources, tmp_path / "broken")
     assert torch.equal(weights_in(tmp_path / "broken"), weights_in(tmp_path / "unbroken"))
-    place = json.loads((tmp_path / "broken/checkpoint-8/run_state.json").read_text())["stream"]
-    assert all(source["window"]["window"] > 0 for source in place["sources"])
+    state = json.loads((tmp_path / "broken/checkpoint-8/run_state.json").read_text())["stream"]
+    assert all(source["window"]["window"] > 0 for source in state["sources"])
 
 
 NOTING_CHUNKS = f"""
 import os, zlib
 from xpos_hf import cli
-from xpos_hf.data import windows
-from xpos_hf.training import stream
+from xpos_hf.data.mixture import stream, windows
 
 def pack_chunk(chunk, packer, stock=stream.pack_chunk):
     with open("chunks-" + os.environ["RANK"], "a") as file:

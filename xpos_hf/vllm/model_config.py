@@ -10,7 +10,7 @@ DEFAULT_MAX_MODEL_LEN = 131_072
 SMALLEST_PAGE = 16
 
 
-class Settings(VerifyAndUpdateConfig):
+class XPosModelConfig(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_model_config(model_config: Any) -> None:
         config = model_config.hf_config
@@ -38,7 +38,8 @@ class Settings(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_config(vllm_config: Any) -> None:
-        cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
+        cache = vllm_config.cache_config
+        parallel = vllm_config.parallel_config
         options = {
             "speculative decoding": vllm_config.speculative_config,
             "a quantized KV cache": cache.cache_dtype != "auto",
