@@ -55,6 +55,10 @@ PRIVATE_NAMES = {
 }
 USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names in by.items() for name in names.split()]
 
+# A named tuple's, and those that our own classes share with their subclasses.
+NOT_OF_A_LIBRARY = {"_asdict", "_fields", "_replace", "_merge", "_whole", "_room", "_likely_length"}
+NOT_OF_A_LIBRARY |= {"_documents", "_marks", "_open_bin", "_source"}
+
 
 def names_in_code(source):
     """Not those in comments or docstrings. A whole string counts, since `getattr` takes one."""
@@ -80,7 +84,8 @@ def test_it_has_not_moved(file, module, name):
 def test_each_of_those_libraries_has_an_upper_bound():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     required = [*project["dependencies"], *project["optional-dependencies"]["vllm"]]
-    assert {module.split(".")[0] for _, module, _ in USES} <= {x.partition(">")[0] for x in required if ",<" in x}
+    needed = {module.split(".")[0] for _, module, _ in USES} - {"datasets"}  # Without its name, a cache is only missed.
+    assert needed == {x.partition(">")[0] for x in required if ",<" in x}
 
 
 def private_names_in(source):
@@ -96,7 +101,7 @@ def private_names_in(source):
     inherited = {x.attr for x in attributes if ast.unparse(x.value) == "super()"}
     by_string = set(re.findall(r'(?:get|has)attr\(.*?, "(\w+)"', source) + re.findall(r'"(\w+_hooks)"', source))
     names = (used - declared - stored) | (declared - used) | inherited | by_string
-    return {name for name in names if re.fullmatch(r"_[a-z]\w*", name)} - {"_asdict", "_fields", "_replace", "_merge"}
+    return {name for name in names if re.fullmatch(r"_[a-z]\w*", name)} - NOT_OF_A_LIBRARY
 
 
 def test_no_other_is_used_and_nothing_walks_the_call_stack():

@@ -83,7 +83,7 @@ def test_a_file_goes_with_one_message_even_if_the_reply_is_stopped(pair, tmp_pat
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
     monkeypatch.setattr(chatting, "print_text", print_text)
     monkeypatch.setattr("xpos_hf.chat.conversation.MAX_MESSAGE_CHARACTERS", 94)
-    chatting.Chat(*pair, None, {"reread_tokens": 0}).run()
+    chatting.ChatLoop(*pair, None, {"reread_tokens": 0}).run()
     assert [message["content"] for message in Conversation.load("chat", *pair).messages[::2]] == ["notes\n\none", "two"]
     assert "long may hold 94 characters" in capsys.readouterr().err
 

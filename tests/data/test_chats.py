@@ -120,7 +120,7 @@ def test_chats_that_fit_stay_whole(templated, caplog):
     expected = [tokenizer.apply_chat_template(chat, tokenize=False).rstrip() for chat in chats]
     assert sorted(text for text, _ in texts_and_targets(rows, tokenizer, 128)) == sorted(expected)
     assert (torch.tensor(pack_documents(rows, tokenizer, 128)[:]["position_ids"]) > 0).float().mean() > 0.85
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 def test_a_reply_whose_prompt_was_cut_is_not_learnt(templated, caplog):

@@ -8,9 +8,9 @@ import pytest
 import torch
 from helpers import PEAK_MIB, python, sentences, spaced_tokenizer, write_documents
 
-from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents, streams, train_tokenizer
+from xpos_hf.data import Corpus, collate_rows, hold_out, load_documents, pack_documents, train_tokenizer
+from xpos_hf.data.packing import new_tokenizer, packed_dataset, tokenized_parts
 from xpos_hf.errors import InputError
-from xpos_hf.text import tokenizing
 
 
 def joined(parts):
@@ -104,7 +104,7 @@ def chinese(lines):
 @pytest.mark.parametrize("text", [chinese(4200), sentences(1, words=30_000)[0], "a" * 70_000], ids=["zh", "en", "a"])
 def test_cutting_a_text_does_not_change_it(tokenizer, text):
     for each in (spaced_tokenizer(), tokenizer):
-        parts = [tokens for tokens, _ in tokenizing.tokenize([text], each)]
+        parts = [tokens for tokens, _ in tokenized_parts.tokenize([text], each)]
         assert len(parts) > 2
         assert each.decode(sum(parts, []), skip_special_tokens=True) == text  # noqa: RUF017
 
@@ -128,7 +128,7 @@ def test_a_tokenizer_learns_text_without_spaces_in_bounded_memory(tmp_path):
 
 
 def test_spaced_text_is_still_learnt_once_that_budget_is_spent(monkeypatch):
-    monkeypatch.setattr(tokenizing, "_UNSPACED_BYTES", 0)
+    monkeypatch.setattr(new_tokenizer, "_UNSPACED_BYTES", 0)
     vocabulary = train_tokenizer([chinese(5000), *["under " * 999] * 99], 270).get_vocab()
     assert "Ġunder" in vocabulary
 
@@ -159,7 +159,7 @@ def streamed_files(tmp_path, count, documents):
 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_a_stream_draws_on_both_of_two_files_from_its_start(tmp_path, tokenizer, monkeypatch, held_out):
-    monkeypatch.setattr(streams, "_SHUFFLED_TOKENS", 64)
+    monkeypatch.setattr(packed_dataset, "_SHUFFLED_TOKENS", 64)
     corpus = streamed_files(tmp_path, 2, 150)
     for shuffle_files, expected in ((True, {"!", "#"}), (False, {"!"})):
         documents = hold_out(corpus)[0] if held_out else corpus

@@ -9,7 +9,8 @@ PROMPTS = [random_ids(length, seed=length).tolist() for length in (9, 1, 2, 4, 6
 
 
 def alone(model, **options):
-    return [model.generate(torch.tensor([x]), **options)[0, len(x) :].tolist() for x in PROMPTS]
+    rows = [torch.tensor([ids]) for ids in PROMPTS]
+    return [model.generate(x, attention_mask=x >= 0, **options)[0, x.shape[1] :].tolist() for x in rows]
 
 
 def batched(model, *arguments, **options):

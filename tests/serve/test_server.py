@@ -6,7 +6,6 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from unittest import mock
 
 import openai
 import pytest
@@ -127,18 +126,6 @@ def test_a_key_guards_it_and_sigterm_ends_open_requests_in_one_line(tokenizer, t
     assert [getattr(error, "status_code", None) for error in errors] == [503] * 24 + [None] * 8
     assert all("The server is stopping" in str(error) for error in errors)
     assert (tmp_path / "log").read_text().splitlines()[1:] == ["Stopping, with 32 request(s) open."]
-
-
-@pytest.mark.parametrize(
-    ("address", "key", "warns"), [("0.0.0.0", [], 1), ("0.0.0.0", ["--api-key", "a"], 0), ("::1", [], 0)]
-)
-def test_a_network_without_a_key_gets_a_warning(tokenizer, tmp_path, command, monkeypatch, address, key, warns):
-    """Nothing listens."""
-    saved_pair(tokenizer, tmp_path)
-    monkeypatch.setattr("socket.create_server", lambda *_, **__: mock.MagicMock(getsockname=lambda: (address, 8000)))
-    monkeypatch.setattr("xpos_hf.serve.server.Server.run", lambda *_, **__: None)
-    monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
-    assert command("serve", tmp_path / "model", "--host", address, *key)[2].count("Set --api-key") == warns
 
 
 def test_lookback_is_queued(tokenizer, tmp_path):

@@ -95,7 +95,7 @@ def test_a_new_rate_holds_from_the_next_step_and_the_same_command_resumes(comman
 def test_skipping_leaves_out_exactly_those_batches(tmp_path, monkeypatch, settings, run_format):
     """With a few steps to an epoch, and a stop after the change."""
     corpus, rows, stock = write_documents(tmp_path / "few.jsonl", sentences(12)), [], Trainer.training_step
-    monkeypatch.setattr(run_folder, "_FORMAT", run_format)
+    monkeypatch.setattr(run_folder, "RUN_FORMAT", run_format)
     note = lambda batch: rows.extend(row for row in batch["input_ids"].tolist() if any(row))  # noqa: E731
     monkeypatch.setattr(Trainer, "training_step", lambda *args: note(args[2]) or stock(*args))
     recipe = quick(**settings, **KEEP_ALL, training__max_steps=16, training__save_steps=2)

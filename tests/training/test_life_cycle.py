@@ -34,7 +34,8 @@ from xpos_hf.errors import InputError
 from xpos_hf.support.folders import locked
 from xpos_hf.training import load_recipe, run, train
 from xpos_hf.training.checkpoints.keeping import checkpoints_in, last_whole_checkpoint, step_of
-from xpos_hf.training.recipe.arguments import training_arguments, use_one_device
+from xpos_hf.training.legacy import rules_of
+from xpos_hf.training.recipe.arguments import training_arguments
 
 
 def is_finished(folder):
@@ -212,7 +213,7 @@ def test_several_gpus_without_a_launcher_do_not_multiply_the_batch(tmp_path, cap
     for checkpoint, batch in ((None, 4), (write(tmp_path, {"trainer_state.json": '{"train_batch_size": 32}'}), 32)):
         args = training_arguments(quick(), tmp_path)
         args._n_gpu = 8
-        use_one_device(args, checkpoint)
+        rules_of(1).choose_devices(args, checkpoint)
         assert args.train_batch_size == batch
     assert caplog.text.count("torchrun --nproc-per-node 8") == 1
 

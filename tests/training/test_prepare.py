@@ -27,7 +27,7 @@ from helpers import (
 from transformers import AutoTokenizer
 
 from xpos_hf.data import Corpus, collate_rows, hold_out, pack_documents
-from xpos_hf.data.packing import rows
+from xpos_hf.data.packing import text_packer
 from xpos_hf.data.prepared import record, writer
 from xpos_hf.data.prepared.record import PreparedSplit
 from xpos_hf.errors import InputError
@@ -150,7 +150,7 @@ def test_a_run_tokenizes_nothing_and_resumes_from_a_moved_folder(command, files,
     sources = ["--data", f"{files},weight=3", "--data", chats]
     code, _, log = command("prepare", "tiny", *sources, "-o", tmp_path / "out", *as_options(QUICK))
     assert code == 0, log
-    monkeypatch.setattr(rows, "tokenize", None)
+    monkeypatch.setattr(text_packer, "tokenize", None)
     recipe = quick(data__streaming=True)  # As it may have been for `prepare`.
     code, _, log = command("train", "tiny", "--data", tmp_path / "out", "-o", tmp_path / "a", *as_options(QUICK))
     assert "is 75% of the mix" in log

@@ -97,10 +97,10 @@ def retrieval_by_length(
 
 
 def check_sample(sample: Sample, lengths: Sequence[int]) -> None:
-    if len(sample.tokens) < 2:
-        raise InputError("Retrieval needs two documents that are long enough: a text, and a source of passages.")
     if wrong := [length for length in lengths if not SHORTEST <= length < sample.tokens.shape[1]]:
         raise InputError(f"Retrieval needs a length of at least {SHORTEST}, that the sample holds; got {wrong[0]}.")
+    if len(sample.tokens) < 2:
+        raise InputError("Retrieval needs two documents that are long enough: a text, and a source of passages.")
 
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:

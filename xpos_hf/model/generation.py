@@ -75,7 +75,7 @@ class XPosGenerationMixin(GenerationMixin):
         settings = self.generation_config.to_diff_dict()
         settings |= (generation_config.to_diff_dict() if generation_config else {}) | kwargs
         size = getattr(continuous_batching_config, "max_requests_per_batch", None) or _REQUESTS_AT_ONCE
-        if not settings.keys() <= _BLIND_TO_PADDING:
+        if not settings.keys() <= _BLIND_TO_PADDING or self.config.prompt_blocks:  # Which cuts all rows alike.
             size = 1
         ends = torch.tensor([] if settings.get("eos_token_id") is None else settings["eos_token_id"])
         prompts = [torch.as_tensor(ids, dtype=torch.long) for ids in inputs]
@@ -124,7 +124,7 @@ class XPosGenerationMixin(GenerationMixin):
         sinks = model_kwargs.pop("num_sink_tokens", sinks)
         copies = max(generation_config.num_beams, generation_config.num_return_sequences)
         rereading = model_kwargs.get("rereading")
-        prompt_length = generation_config._mask_length
+        prompt_length = generation_config._mask_length if mask is None else mask.shape[1]
         short = rereading and rereading.start(generation_config, model_kwargs, prompt_length, sinks, copies)
         if short is not None:
             cache = model_kwargs["cache"] = short
@@ -138,14 +138,14 @@ class XPosGenerationMixin(GenerationMixin):
                 cache.batch_repeat_interleave(copies)
             if mask is None and cache.get_seq_length():
                 # generate() drops a mask of ones, whose width tells the whole text from its new part alone.
-                shape = cache.batch_size, generation_config._mask_length
+                shape = cache.batch_size, prompt_length
                 model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=self.device)
         elif generation_config.use_cache is not False:
             cache = model_kwargs["cache"] = XPosCache(self.config, implementation == "static", sinks)
         else:
             model_kwargs["num_sink_tokens"] = sinks
             if self.config.lookback_keys:
-                model_kwargs["prompt_length"] = generation_config._mask_length if mask is None else mask.shape[1]
+                model_kwargs["prompt_length"] = prompt_length
         if cache is not None:
             # The input may leave out the tokens that are cached.
             cache.begin_generation(generation_config.is_assistant, cache.get_seq_length() + length)

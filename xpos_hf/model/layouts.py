@@ -227,6 +227,16 @@ class TileLayout(Layout):
         """From one `[tiles, heads, seq, n]` for each of `tiles()` to `[batch, seq, heads, n]`."""
         return results[0].transpose(1, 2) if len(results) == 1 else torch.cat([r.transpose(1, 2) for r in results])
 
+    def _back_by(self, blocks: Tensor) -> CosSin:
+        """What rotates each key back by so many whole blocks. Far keys underflow harmlessly."""
+        encoding = self.encoding
+        if not encoding.rotates or (self.rule.blockwise and encoding.tables):
+            return encoding.cos_sin(-blocks * self.rule.size, KEY)
+        distinct = torch.arange(2, device=blocks.device)
+        if not self.rule.blockwise:
+            distinct, blocks = blocks.unique(return_inverse=True)
+        return split_cos_sin(encoding.compute(-distinct * self.rule.size, KEY)[blocks])
+
     def _by_column(self, states: Tensor, keys: Positions) -> Tensor:
         """Move each entry of the last dimension to its key's column. Those of padding are left out."""
         index = (keys.column + 1).to(states.device)[:, None, None, :].expand_as(states)
@@ -348,11 +358,7 @@ class Tiled(TileLayout):
         keys = self._keys.map(lambda field: field[row, key_column]).masked(exists)
 
         blocks_back = rule.blocks_back(queries.slice(0, 1), keys)
-        if rule.blockwise or not encoding.rotates:
-            cos_sin = encoding.cos_sin(-blocks_back * rule.size, KEY)
-        else:  # Far keys underflow harmlessly.
-            distinct, index = blocks_back.unique(return_inverse=True)
-            cos_sin = split_cos_sin(encoding.compute(-distinct * rule.size, KEY)[index])
+        cos_sin = self._back_by(blocks_back)
         query_index = row * self._queries.seq_len + self._query_order[row, column]
         key_index = row * self._keys.seq_len + self._key_order[row, key_column]
         bias = self._bias(queries, keys, blocks_back, encoding.dtype)
@@ -406,10 +412,7 @@ class BlockByBlock(TileLayout):
         key_index = torch.cat([order[sequence.sinks], order[sequence.keys]])[None] + sequence.row * self.keys.seq_len
         queries = self.queries.map(lambda field: field.take(query_index))
         keys = self.keys.map(lambda field: field.take(key_index))
-        cos_sin = None
-        if furthest := min(sequence.block, 1) if rule.blockwise else sequence.block:
-            rotations = encoding.compute(-rule.size * torch.arange(furthest + 1, device=order.device), KEY)
-            cos_sin = split_cos_sin(rotations[rule.blocks_back(queries.slice(0, 1), keys)])
+        cos_sin = self._back_by(rule.blocks_back(queries.slice(0, 1), keys)) if sequence.block else None
         is_whole = len(self._key_order) == 1 and true_without_sync((key_index.diff() == 1).all())
         stored = None if is_whole and keys.seq_len == self.keys.seq_len else key_index  # Mostly nothing is copied.
         if queries.seq_len == keys.seq_len:

@@ -32,6 +32,11 @@ class Rereading:
         if settings.get("is_assistant"):
             asked = 0
         self._budget = model.config.reread_budget(settings.get("reread_tokens") if asked is None else asked)
+        is_prompt_tuned = getattr(model.prepare_inputs_for_generation, "__self__", model) is not model
+        if self._budget and is_prompt_tuned:
+            if ids is not None and ids.shape[1] > 2 * model.config.attention_block_size:
+                raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
+            self._budget = 0
         self._model = model
         self._ids = ids
         self._cache: RereadCache | None = None
@@ -57,8 +62,6 @@ class Rereading:
         for name, reason in _REFUSED.items():
             if given.get(name) is not None:
                 raise ValueError(f"Rereading takes no {name}, since {reason}. Leave it out, or pass reread_tokens=0.")
-        if getattr(model.prepare_inputs_for_generation, "__self__", model) is not model:  # As in prompt tuning.
-            raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
         assert self._ids is not None
         is_real = torch.ones_like(self._ids, dtype=torch.bool) if mask is None else mask[::copies] != 0
         static = generation_config.cache_implementation == "static"

@@ -5,7 +5,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..data.mixture.opening import OpenSource, checksum_of_sources, open_sources
 from ..data.mixture.order import Mixture
 from ..data.mixture.source_rows import Texts
 from ..data.provenance import trained_on
+from ..data.settings import DataSettings
 from ..errors import InputError, first_line
 from ..hub import cards
 from ..hub.privacy import public_sources
@@ -104,6 +105,23 @@ def train(
         run = _Run(recipe, sources, Path(output), asked, exits)
         pause_at_exit()
         return run.dry_run(overwrite) if dry_run else run.run(overwrite)
+
+
+class _OpenedSources:
+    """Which files a run reads depends on its format. This goes to the other processes, so it is no closure."""
+
+    def __init__(self, sources: list[dict[str, Any]], data: DataSettings) -> None:
+        self._sources = sources
+        self._data = data
+        self._opened: dict[int, list[OpenSource]] = {}
+
+    def by_rules_of(self, run_format: int) -> list[OpenSource]:
+        if run_format not in self._opened:
+            self._opened[run_format] = open_sources(self._sources, self._data, rules_of(run_format).opening)
+        return self._opened[run_format]
+
+    def checksum(self, run_format: int) -> str:
+        return checksum_of_sources(self.by_rules_of(run_format))
 
 
 class _Run:
@@ -221,21 +239,15 @@ class _Run:
 
     def _prepare(self, overwrite: bool, writes: bool) -> tuple[RunFolder, Texts, str | None, Path | None]:
         """Lock the folder, and then read, check and tokenize without changing what it holds."""
-
-        @cache
-        def opened(run_format: int) -> list[OpenSource]:
-            return open_sources(self.sources, self.recipe.data, rules_of(run_format).opening)
-
-        def checksum(run_format: int) -> str:
-            return checksum_of_sources(opened(run_format))
-
+        opened = _OpenedSources(self.sources, self.recipe.data)
         if self.asked is None and not self.output.exists():  # Or a source of that name would be found empty.
-            opened(RUN_FORMAT)
+            opened.by_rules_of(RUN_FORMAT)
         if writes:
             self.exits.enter_context(locked(self.output))
         base = base_checksum(self.recipe)
-        folder = RunFolder(self.output, self.recipe, checksum, base, self.args.world_size, overwrite, self.asked)
-        sources = opened(folder.format)
+        devices = self.args.world_size
+        folder = RunFolder(self.output, self.recipe, opened.checksum, base, devices, overwrite, self.asked)
+        sources = opened.by_rules_of(folder.format)
         inherited = trained_on(self.recipe.start_from) if self.recipe.start_from else None
         folder.trained_on = [*filter(None, (source.trained_on for source in sources)), *(inherited or ())]
         if writes and self.recipe.training.get("push_to_hub"):
