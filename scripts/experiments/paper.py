@@ -92,9 +92,10 @@ def report(runs: Runs, output: Path) -> str:
     first = by_seed[0]
     marks = {first["config"]["training_length"]: "training length"}
     note = f"Mean ± standard deviation of {len(by_seed)} seeds, on {first['documents_used']} held-out documents"
+    main_runs = {(kind, mask): results for (kind, mask), results in runs.items() if kind in ("xpos", "rope")}
     plot_lines(
         output / "perplexity.png",
-        lines(runs, "perplexity", "perplexity"),
+        lines(main_runs or runs, "perplexity", "perplexity"),
         title="Perplexity by length",
         note=note,
         x_label="Length (tokens)",

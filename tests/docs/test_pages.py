@@ -9,6 +9,7 @@ import pytest
 import reference
 import torch
 from helpers import CHAT_TEMPLATE, assert_close, error, random_ids, sentences
+from transformers import AutoTokenizer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
 
@@ -27,7 +28,7 @@ def examples(page):
 def run_examples(trained, tmp_path, monkeypatch):
     """Runs a page's examples in order, where the folders that the pages speak of exist. Returns their variables."""
     monkeypatch.chdir(tmp_path)
-    for name in ("xpos-demo", "my-model", "my-chat-model", "smol-xpos", "HuggingFaceTB/SmolLM2-135M"):
+    for name in ("my-model", "my-chat-model", "smol-xpos", "HuggingFaceTB/SmolLM2-135M"):
         shutil.copytree(trained, name)
     Path("my-chat-model/chat_template.jinja").write_text(CHAT_TEMPLATE)
     Path("book.txt").write_text(sentences(1, words=4200)[0], encoding="utf-8")
@@ -60,7 +61,14 @@ def assert_greedy(model, sequence, count):
 
 def continues_a_long_prompt(inputs, output, **_):
     assert torch.equal(output[:, : inputs.input_ids.shape[1]], inputs.input_ids)
-    assert_greedy(saved(), output, output.shape[1] - inputs.input_ids.shape[1])
+    assert_greedy(saved("smol-xpos"), output, output.shape[1] - inputs.input_ids.shape[1])
+
+
+def does_the_four_jobs(trainer, **variables):
+    continues_a_long_prompt(**variables)
+    assert saved().config.attention_block_size == 64
+    assert torch.equal(saved().lm_head.weight, trainer.model.lm_head.weight)
+    assert AutoTokenizer.from_pretrained("my-model").pad_token
 
 
 def keeps_the_first_turn(chat, model, tokenizer, **_):
@@ -117,7 +125,7 @@ def adapts_and_learns_a_preference(model, dpo, question, good, bad, **_):
 
 
 CHECKS = {
-    "README.md": continues_a_long_prompt,
+    "README.md": does_the_four_jobs,
     "docs/guides/long-text.md": continues_a_long_prompt,
     "docs/guides/chat.md": keeps_the_first_turn,
     "docs/reference.md": changes_only_the_mask,
@@ -151,3 +159,7 @@ def test_the_reference_names_all_that_is_public():
     names = set(re.findall(r"(?m)^xpos_hf(?:\.[a-z]+)?\.(\w+)$", listed)) - {"main"}
     assert len(names) > 25
     assert not [name for name in names if not re.search(rf"[`.]{name}[`(]", page)]
+    methods = set(re.findall(r"(?m)^xpos_hf\S*\.[A-Z]\w+\.([a-z]\w+)\(", listed))
+    pages = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert len(methods) > 10
+    assert not [name for name in methods if not re.search(rf"[`.]{name}[`(]", pages)]

@@ -1,4 +1,4 @@
-"""The public names, arguments, fields and flags, one fact to a line, so that adding one never changes another."""
+"""The names that the pages show, with their arguments and flags. One fact to a line; run this to print them."""
 
 import dataclasses
 import importlib
@@ -13,14 +13,9 @@ MODULES = ["xpos_hf", "xpos_hf.data", "xpos_hf.training", "xpos_hf.evaluation", 
 MODULES += ["xpos_hf.cpu"]
 OTHER_NAMES = {"xpos_hf.hub": ["push"], "xpos_hf.errors": ["InputError"], "xpos_hf.cli": ["main"]}
 METHODS = {
-    "XPosCache": (
-        "__init__ activate_past_recording batch_repeat_interleave batch_select_indices crop get_max_length "
-        "deactivate_past_recording get_seq_length reorder_cache reset save load"
-    ),
-    "XPosAttention": "__init__",
+    "XPosCache": "__init__ activate_past_recording deactivate_past_recording crop reset save load",
     "Conversation": "__init__ read send stream regenerate undo save load",
     "Corpus": "open",
-    "Recipe": "to_yaml",
 }
 
 
@@ -41,7 +36,7 @@ def describe_object(name, value):
         yield from describe_arguments(name, value)
     elif dataclasses.is_dataclass(value) and value.__name__ != "Corpus":
         for field in dataclasses.fields(value):
-            if field.name in value.__annotations__:
+            if field.name in value.__annotations__ and field.name != "fitted_length":  # The config's own record.
                 yield f"{name}.{field.name}" + ("" if field.default is dataclasses.MISSING else f"={field.default!r}")
     is_model = hasattr(value, "from_pretrained") and hasattr(value, "forward")
     for method in METHODS.get(value.__name__, "__init__ forward" * is_model).split():
@@ -62,3 +57,7 @@ def describe_interface():
     for section in ("data", "lora", "card"):
         for key, default in vars(getattr(schema.Recipe(), section)).items():
             yield f"recipe key {section}.{key}={default!r}"
+
+
+if __name__ == "__main__":
+    print(*describe_interface(), sep="\n")
