@@ -5,16 +5,20 @@ import json
 import os
 import random
 import re
+import runpy
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
@@ -284,6 +288,30 @@ def chat_pair(tokenizer, template=CHAT_TEMPLATE, **fields):
     suppressed = [token for token, match in enumerate(is_words) if not match]
     model.generation_config.update(max_new_tokens=12, pad_token_id=0, suppress_tokens=suppressed)
     return model, tokenizer
+
+
+def book_formats():
+    """The experiments' writers of PDF, Word and EPUB files."""
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts/experiments/book_formats.py")))
+
+
+def reranking_model(folder, liked):
+    """A cross-encoder that scores a passage by how much of it is the word `liked`."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", liked]
+    shape = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=6, num_labels=1, **shape))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_(name.endswith("LayerNorm.weight"))
+        model.bert.embeddings.word_embeddings.weight[:] = torch.tensor([[0, 0, 1, -1]] * 5 + [[1, -1, 0, 0]])
+        attention = model.bert.encoder.layer[0].attention
+        for linear in (attention.self.value, attention.output.dense, model.bert.pooler.dense, model.classifier):
+            torch.nn.init.eye_(linear.weight)
+    model.save_pretrained(folder)
+    transformers.BertTokenizer({word: at for at, word in enumerate(words)}, model_max_length=512).save_pretrained(
+        folder
+    )
+    return folder
 
 
 def embedding_model(folder, synonyms):

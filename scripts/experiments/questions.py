@@ -2,24 +2,24 @@
 
     python -m scripts.experiments.questions --data BOOKS --output DIR [PART ...]
 
-`wording` compares ways to introduce the passages, on the questions for the training split. `answers` uses those for
-the validation split, and so does `places`, which pastes the book into the message and moves the question about.
+`answers` reads each book as a document. `places` pastes it into the message, and moves the question about.
 The books need a `title` column.
 """
 
+import argparse
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import datasets
 import torch
 from transformers import pipeline
 
-from xpos_hf.chat import Conversation, memory
+from xpos_hf.chat import Conversation
+from xpos_hf.chat.passages import quote
 from xpos_hf.hub.cards import markdown_table
 from xpos_hf.serve.request_prompts import RequestPrompts
 
@@ -33,21 +33,6 @@ REPLY: dict[str, Any] = {"max_new_tokens": 48, "do_sample": False}
 
 # The right passage has so many characters on each side of the evidence, and then goes on to the sentences' ends.
 _CONTEXT = 150
-
-# The introduction to all passages, and the form of each.
-WORDINGS = {
-    "Bare passages": ("{quotations}", "{speaker}{text}\n\n"),
-    "Quotations": ("Here are some quotations from the text:\n\n{quotations}", '{speaker}"{text}"\n\n'),
-    "Quotations, then Question:": (
-        "Here are some quotations from the text:\n\n{quotations}Question: ",
-        '{speaker}"{text}"\n\n',
-    ),
-    "Quotations, then an order": (
-        "Here are some quotations from the text:\n\n{quotations}Answer this from the quotations: ",
-        '{speaker}"{text}"\n\n',
-    ),
-    "The text says": ("{quotations}According to the text: ", '{speaker}The text says: "{text}"\n\n'),
-}
 
 # The parts of one message.
 PLACES = {
@@ -74,20 +59,18 @@ def is_right(reply: str, question: Question) -> bool:
     return any(re.search(start, reply.lower()) for start in starts)
 
 
-def ask_all(study: Study, split: str, embeddings: str | None, kind: str) -> list[dict[str, Any]]:
+def ask_all(study: Study, options: dict[str, Any], kind: str) -> list[dict[str, Any]]:
     """Each question is independent of the others."""
     results = []
-    for book, questions in books_with_questions(study, split):
-        start = now()
-        chat = Conversation(study.rereading, study.tokenizer, embeddings=embeddings, **REPLY)
-        chat.read(book)
-        reading = now() - start
+    for book, questions in books_with_questions(study, "validation"):
+        chat = Conversation(study.rereading, study.tokenizer, **options | REPLY)
+        chat.read(book, "book.txt")
         for question in questions:
             start = now()
             reply = chat.send(question[kind])
             is_found = any(evidence_in(passage.text, question) for passage in chat.passages)
             result = {"found": is_found, "right": is_right(reply, question), "reply": reply}
-            results.append(result | {"reading": reading, "seconds": now() - start})
+            results.append(result | {"seconds": now() - start})
             chat.undo()
     return results
 
@@ -101,7 +84,7 @@ def ask_with(study: Study, has_passage: bool, kind: str) -> list[dict[str, Any]]
             assert match, question
             start = book.rfind(". ", 0, match.start() - _CONTEXT) + 2
             stop = book.find(". ", match.end() + _CONTEXT) + 1
-            quoted = memory.quote([("", book[start:stop])]) if has_passage else ""
+            quoted = quote([("", book[start:stop])]) if has_passage else ""
             reply = Conversation(study.blocks, study.tokenizer, **REPLY).send(quoted + question[kind])
             results.append({"found": has_passage, "right": is_right(reply, question), "reply": reply})
     return results
@@ -128,7 +111,7 @@ def by_server(study: Study, parts: list[str]) -> tuple[str, str]:
     """The server's own prompt for a message of several parts, without the HTTP around it."""
     model = study.rereading
     content = [{"type": "text", "text": part} for part in parts]
-    prompts = RequestPrompts(model.config, study.tokenizer, 2**20, 1, None)
+    prompts = RequestPrompts(model.config, study.tokenizer, 2**20, 1)
     prompt = prompts.of_chat([{"role": "user", "content": content}], [], {}, "messages", None)
     ids = prompt.tokens[None].to(model.device)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), num_sink_tokens=prompt.sinks, **REPLY)
@@ -153,21 +136,12 @@ def count(results: list[dict[str, Any]], field: str) -> str:
     return f"{sum(result[field] for result in results)} of {len(results)}"
 
 
-def wording(study: Study) -> str:
-    rows = []
-    for index, (title, (introduction, form)) in enumerate(WORDINGS.items()):
-        with mock.patch.multiple(memory, QUOTATIONS=introduction, QUOTATION=form):
-            results = study.once(f"wording-{index}", partial(ask_all, study, "train", None, "plain"))
-        rows.append([title, count(results, "found"), count(results, "right")])
-    return markdown_table(["", "Among the passages", "Right"], rows)
-
-
 def answers(study: Study) -> str:
     ways = {
         "No text": partial(ask_with, study, False),
         "The right passage alone": partial(ask_with, study, True),
-        "Rereading": partial(ask_all, study, "validation", None),
-        "With embeddings": partial(ask_all, study, "validation", study.args.embeddings),
+        "Rereading": partial(ask_all, study, {}),
+        "Recommended": partial(ask_all, study, {"embeddings": study.args.embeddings, "reranker": study.args.reranker}),
     }
     columns = [(field, kind) for field in ("found", "right") for kind in KINDS]
     rows = []
@@ -187,9 +161,14 @@ def places(study: Study) -> str:
     return markdown_table(["The question", *(f"{field.capitalize()}, {route}" for field, route in columns)], rows)
 
 
-if __name__ == "__main__":
-    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", DEFAULT_BLOCK_SIZE)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", required=True, help="books, with train and validation splits")
     parser.add_argument("--embeddings", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--questions", type=Path, default=Path(__file__).with_suffix(".json"))
-    run_parts(parser, {"wording": wording, "answers": answers, "places": places})
+
+
+if __name__ == "__main__":
+    parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", DEFAULT_BLOCK_SIZE)
+    add_options(parser)
+    run_parts(parser, {"answers": answers, "places": places})

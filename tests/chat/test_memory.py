@@ -1,5 +1,6 @@
 """With rereading, a conversation finds far turns and documents, shows them, and indexes each text once."""
 
+import copy
 import logging
 import re
 from itertools import pairwise
@@ -11,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from xpos_hf.chat import Conversation, Passage, embeddings, index, memory
-from xpos_hf.chat.queries import queries_of
+from xpos_hf.chat import Conversation, Passage, embeddings, index
+from xpos_hf.chat.documents import Document
+from xpos_hf.chat.passages import quote
 from xpos_hf.chat.sentences import chunks_of
 from xpos_hf.errors import InputError
 
@@ -52,7 +54,7 @@ def test_the_reply_is_that_to_the_pinned_quotations_and_the_question(tokenizer, 
     assert all(BOOK[passage.start :].startswith(passage.text) for passage in chat.passages)
     assert best.text[0].isupper()
     assert best.text.endswith(".")
-    quoted = memory.quote([("", passage.text) for passage in reversed(chat.passages)], not template)
+    quoted = quote([("From book: ", passage.text) for passage in reversed(chat.passages)], not template)
     parts = (f"<s>a cat.<|endoftext|>\n<u>{quoted}", f"{QUESTION}<|endoftext|>\n<a>")
     assert reply == plain_reply(model, tokenizer, *parts if template else (f"a cat.{quoted}", QUESTION))
     assert chat.messages[1]["content"] == QUESTION
@@ -141,9 +143,9 @@ def test_a_book_may_be_pasted_into_a_message(pair, role):
         ("门在那里。" * 900 + "红色的钥匙藏在井里。" + "天气很好。" * 900, "钥匙", "钥匙藏在井"),
         ("cat " * 3000 + "quince 7 " + "cat " * 3000, "quince", "quince 7"),
         ("a" * 20_000, "a" * 9, "aaaa"),
-        ("?! " * 9000, "?!", None),
-        (BOOK, "", None),
-        (BOOK, "999", None),
+        ("?! " * 9000, "?!", "?!"),
+        (BOOK, "", FILLER[0]),
+        (BOOK, "999", FILLER[0]),
     ],
     ids=["no spaces", "no sentences", "one letter", "no words", "no question", "no match"],
 )
@@ -151,7 +153,7 @@ def test_odd_texts_are_ordinary_input(pair, text, question, answer):
     chat = Conversation(*pair)
     chat.read(text)
     assert chat.send(question)
-    assert answer in chat.passages[0].text if answer else chat.passages == []
+    assert answer in chat.passages[0].text
     assert sum(len(pair[1](passage.text).input_ids) for passage in chat.passages) <= 128
 
 
@@ -163,7 +165,7 @@ PIECES = ["the cat", " ", ". ", "Mr. X", "\n\n", "猫。", "a" * 3000, "!", '" '
 def test_chunks_cover_a_text(tokenizer, text, shortest, longest):
     chunks = list(chunks_of(text[:4000], tokenizer, shortest, longest))
     assert "".join(text[chunk.start : chunk.stop] for chunk in chunks) == text[:4000]
-    assert all(len(chunk.tokens) <= shortest + max(longest, 4) for chunk in chunks)
+    assert all(chunk.size <= shortest + max(longest, 4) for chunk in chunks)
 
 
 def test_sentences_do_not_end_at_titles_or_initials(tokenizer):
@@ -172,21 +174,27 @@ def test_sentences_do_not_end_at_titles_or_initials(tokenizer):
     assert [text[start:stop] for start, stop, _ in chunks_of(text, tokenizer, 0, 99)] == parts
 
 
-@given(st.lists(st.lists(st.integers(0, 9), max_size=20), min_size=1, max_size=20), st.sets(st.integers(0, 12)))
-def test_postings_against_a_scan(texts, wanted):
-    postings, terms = index.Postings(), sorted(wanted)
-    for number, text in enumerate(texts):
-        postings = postings.adding(torch.tensor(text).long(), torch.full([len(text)], number))
-    found = zip(*(x.tolist() for x in postings.hits(torch.tensor(terms).long())), strict=True)
-    assert sorted(found) == sorted((terms.index(x), at) for at, text in enumerate(texts) for x in text if x in wanted)
+def found_in(finder, texts, query):
+    finder.hold([Document(text, "", 0) for text in texts], {})
+    return finder.ranking(query, {})
 
 
-def test_an_index_that_grew_finds_what_a_fresh_one_does(tokenizer):
+def test_texts_that_it_held_before_move_no_score(tokenizer):
     grown, texts = index.Index(tokenizer, 128), [" ".join(FILLER[a:b]) for a, b in pairwise(range(0, 400, 13))]
-    for text in (BOOK, *texts):
-        grown.add(text)
-    for query in map(queries_of, FILLER[::40]):
-        assert grown.search(query, texts[::2], {}) == index.Index(tokenizer, 128).search(query, texts[::2], {}) != []
+    found_in(grown, [BOOK, *texts], "cat")
+    for query in FILLER[::40]:
+        assert found_in(grown, texts[::2], query) == found_in(index.Index(tokenizer, 128), texts[::2], query)
+    assert found_in(grown, texts[::2], FILLER[0]).found
+
+
+def test_an_interrupt_leaves_the_index_whole(tokenizer):
+    finder, calls = index.Index(tokenizer, 128), []
+    expected = found_in(index.Index(tokenizer, 128), [BOOK], QUESTION)
+    finder.chunks(Document(BOOK, "", 0))
+    finder.checkpoint = lambda: calls.append(1) or 1 / (len(calls) - 2)
+    with pytest.raises(ZeroDivisionError):
+        found_in(finder, [FACT, BOOK], QUESTION)
+    assert found_in(finder, [BOOK], QUESTION) == found_in(copy.deepcopy(finder), [BOOK], QUESTION) == expected
 
 
 @pytest.mark.parametrize("budget", [128, 0])
@@ -222,13 +230,13 @@ def test_embeddings_find_other_words_and_a_text_is_embedded_once(pair, tmp_path,
     assert FACT in loaded.passages[0].text
 
 
-def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(tokenizer, tmp_path, monkeypatch):
+def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(tokenizer, tmp_path):
     embedding_model(tmp_path / "meaning", [["quince"], ["pear"]])
-    finder, scores = index.Index(tokenizer, 96, embeddings.embedder_for(tmp_path / "meaning", 96)), []
+    finder = index.Index(tokenizer, 96, embeddings.embedder_for(tmp_path / "meaning", 96, "cpu"))
     quince, pear = "quince quince quince\n\n", "pear pear pear pear\n\n"
-    monkeypatch.setattr(index, "best_windows", lambda values, _: scores.append(values.tolist()) or [])
-    finder.search(queries_of("quince"), [pear + quince + pear + pear + quince, pear + pear + quince], {})
-    assert scores[0] == pytest.approx([0.25, 1, 0.25, 0.25, 1, 0, 0.25, 1])
+    found_in(finder, [pear + quince + pear + pear + quince, pear + pear + quince], "")
+    scores = [score for score, *_ in sorted(finder._by_meaning("quince", {}), key=lambda item: item[1:3])]
+    assert scores == pytest.approx([0.25, 1, 0.25, 0.25, 1, 0, 0.25, 1])
 
 
 @pytest.mark.parametrize(
@@ -240,6 +248,8 @@ def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(toke
         (lambda pair: Conversation(*pair).read("a" * 10_000_001), "10,000,000"),
         (lambda pair: Conversation(*pair).send("a", reread_tokens=4), "not to one reply"),
         (lambda pair: Conversation(*pair, embeddings="any", reread_tokens=0), "--reread"),
+        (lambda pair: Conversation(*pair, reranker="any", reread_tokens=0), "--reread"),
+        (lambda pair: Conversation(*pair, reranker="./nowhere/at/all"), "Cannot load the reranker"),
         (lambda pair: Conversation(*pair, embeddings="./nowhere/at/all"), "Cannot load the embedding model"),
     ],
 )
@@ -272,9 +282,8 @@ def test_a_tie_does_not_depend_on_the_order_of_indexing(tokenizer):
     texts, found = [f"{FACT} {filler}" for filler in FILLER[:12]], []
     for earlier in (texts, texts[::-1]):
         finder = index.Index(tokenizer, 64)
-        for text in earlier:
-            finder.add(text)
-        found.append(finder.search(queries_of(QUESTION), texts, {}))
+        found_in(finder, earlier, "")
+        found.append(found_in(finder, texts, QUESTION).found)
     assert found[0] == found[1] != []
 
 

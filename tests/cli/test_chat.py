@@ -61,7 +61,7 @@ def test_slash_commands(pair, chat, tmp_path):
         ("/save nowhere/chat", "no folder nowhere"),
         ("/load model/config.json", "no saved cache"),
         ("/load ~nobody-at-all.chat", "no file"),
-        ("/read missing.txt", "No such file"),
+        ("/read missing.txt", "no file or folder"),
         (b"caf\xe9", "UTF-8"),
     ],
 )

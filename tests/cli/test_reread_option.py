@@ -59,16 +59,17 @@ def test_generate_says_when_nothing_matched(pair, command):
 def test_a_chat_about_a_file(pair, chat, script, options):
     code, output, errors = chat(f"{script}Who hid my quince?\n/sources", "--reread", 128, *options)
     expected = Conversation(*pair)
-    expected.read(BOOK)
+    expected.read(BOOK, "book.txt")
     assert (code, output) == (0, expected.send("Who hid my quince?") + "\n")
-    assert f"[1] book.txt, from character {expected.passages[0].start:,}:" in errors
+    assert "[1] book.txt, line 1:" in errors
+    assert expected.source_note in errors
     assert FACT in " ".join(errors.split())
 
 
 def test_a_chat_says_when_nothing_matched_and_embeddings_find_more(chat, tmp_path):
     embedding_model(tmp_path / "embedder", [["jelly", "999"]])
     options = ["--reread", 128, "--file", "book.txt"]
-    assert "Nothing in the documents matched" in chat("999", *options)[2]
+    assert "Nothing to search for" in chat("999", *options)[2]
     assert FACT in " ".join(chat("999\n/sources", *options, "--embeddings", "embedder")[2].split())
 
 
@@ -79,7 +80,7 @@ def test_a_chat_says_when_nothing_matched_and_embeddings_find_more(chat, tmp_pat
         (["--reread", 8, "--lookback", 2], "0 with look-back"),
         (["--embeddings", "embedder"], "Turn that on with --reread"),
         (["--reread", 8, "--embeddings", "./nowhere"], "Cannot load the embedding model ./nowhere"),
-        (["--file", "missing.txt"], "No such file"),
+        (["--file", "missing.txt"], "no file or folder"),
         (["--file", "empty.txt"], "no text in empty.txt"),
     ],
 )

@@ -10,7 +10,7 @@ from pretend import pretending, traffic_of
 
 from xpos_hf import XPosCache
 from xpos_hf.errors import InputError
-from xpos_hf.model import attention_kernels, layouts, loss, planning
+from xpos_hf.model import attention_kernels, layouts, loss, planning, varlen
 from xpos_hf.serve.cache_rows import CacheRows
 from xpos_hf.training.dry_run.preflight import compare_with_cpu
 
@@ -269,11 +269,11 @@ def test_a_step_in_16_bits_has_fp32_scores_and_copies_no_keys(card, dtype):
 def test_varlen_is_refused_at_loading_on_an_old_card_or_for_an_odd_head(monkeypatch):
     with pytest.raises(ValueError, match=r"head_dim of .* got 12"):
         tiny_model(attn_implementation="xpos_varlen", head_dim=12)
-    monkeypatch.setattr(attention_kernels, "nvidia_generation", lambda _: 7)
+    monkeypatch.setattr(varlen, "nvidia_generation", lambda _: 7)
     with pytest.raises(ValueError, match="Ampere"):
         tiny_model(attn_implementation="xpos_varlen")
-    monkeypatch.setattr(attention_kernels, "nvidia_generation", lambda _: 9)
-    monkeypatch.setattr(attention_kernels, "has_flash_attention", lambda: False)
+    monkeypatch.setattr(varlen, "nvidia_generation", lambda _: 9)
+    monkeypatch.setattr(varlen, "has_flash_attention", lambda: False)
     with pytest.raises(ValueError, match="a build of torch with FlashAttention"):
         attention_kernels.check_varlen(64, torch.device("cuda"))
 

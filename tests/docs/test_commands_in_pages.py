@@ -13,8 +13,10 @@ from helpers import (
     SHAPE,
     TORCHRUN,
     as_options,
+    book_formats,
     embedding_model,
     python,
+    reranking_model,
     sentences,
     write,
     write_documents,
@@ -73,6 +75,8 @@ def test_a_documented_command_runs(line, command, hub, trained, tokenizer, tmp_p
         tokenizer.save_pretrained(name)
     if "--embeddings" in line:
         embedding_model("sentence-transformers/all-MiniLM-L6-v2", [["cat", "dog"]])
+        reranking_model("cross-encoder/ms-marco-MiniLM-L6-v2", "cat")
+        write(tmp_path, {"book.pdf": book_formats().as_pdf(texts[0][:9000])})
     if "smol-xpos" in line and "--output smol-xpos" not in line:
         convert(smol, "smol-xpos")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("book.txt").read_bytes())))

@@ -119,7 +119,7 @@ TENSOR_PARALLEL = """
 import sys, torch, xpos_hf
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
-from xpos_hf.training.processes import pause_at_exit
+from xpos_hf.support.processes import pause_at_exit
 
 for folder in sys.argv[1:]:
     model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))

@@ -10,7 +10,18 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import QUICK, SHAPE, as_options, embedding_model, enlarge, python, sentences, write, write_documents
+from helpers import (
+    QUICK,
+    SHAPE,
+    as_options,
+    embedding_model,
+    enlarge,
+    python,
+    reranking_model,
+    sentences,
+    write,
+    write_documents,
+)
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from xpos_hf.data import Corpus
@@ -162,9 +173,11 @@ def test_rereading(llama, tmp_path):
     assert [figures[0] for figures in results["speed"].values()] == [128, 65_536, 65_536]
 
 
-def test_questions(llama, tmp_path):
+@pytest.fixture
+def zoo(llama, tmp_path):
+    """The options for a book with two questions."""
     filler = "".join(f"{text}\n" for text in sentences(200, words=5))
-    book = json.dumps({"title": "Zoo", "text": f"{filler}My zebra is Zed. {filler}"})
+    book = json.dumps({"title": "Zoo", "text": f"{filler[: len(filler) // 2]}\nMy zebra is Zed. {filler * 2}"})
     question = {"book": "Zoo", "evidence": "is Zed", "answers": [""], "plain": "zebra?", "reworded": "qq?"}
     question["casual"] = "qq zebra?"
     questions = [question, question | {"answers": ["never said"]}]
@@ -173,11 +186,22 @@ def test_questions(llama, tmp_path):
     embedding_model(tmp_path / "embedder", [["zebra", "qq"]])
     options = ["--data", tmp_path / "zoo", "--model", llama, "--block-size", 256, "--output", tmp_path / "out"]
     options += ["--questions", tmp_path / "questions.json", "--embeddings", tmp_path / "embedder"]
-    output = run("experiments.questions", *options, HF_HOME=str(tmp_path)).stdout
-    assert numbers_after("Bare passages", output) == [2, 2, 1, 2]
+    return [*options, "--reranker", reranking_model(tmp_path / "reranker", "zebra")]
+
+
+def test_search(zoo, tmp_path):
+    output = run("experiments.search", *zoo, "questions", "formats", HF_HOME=str(tmp_path)).stdout
+    assert numbers_after("| Words", output)[:10:2] == numbers_after("| Reranked", output)[:10:2] == [2, 2, 0, 2, 2]
+    assert numbers_after("| Both", output)[:10:2] == [2] * 5
+    for suffix in (".txt", ".pdf", ".docx", ".epub"):
+        assert numbers_after(f"| {suffix}", output) == [2] * 4
+
+
+def test_questions(zoo, tmp_path):
+    output = run("experiments.questions", *zoo, HF_HOME=str(tmp_path)).stdout
     assert numbers_after("No text", output)[::2] == [0, 0, 0, 1, 1, 1]
     assert numbers_after("| Rereading", output)[::2] == [2, 2, 0, 1, 1, 1]
-    assert numbers_after("With embeddings", output)[::2] == [2, 2, 2, 1, 1, 1]
+    assert numbers_after("Recommended", output)[::2] == [2, 2, 2, 1, 1, 1]
     for place in ("After the book", "Before the book", "Before an instruction"):
         assert numbers_after(place, output)[::2] == [2, 2, 2, 1, 1, 1]
 

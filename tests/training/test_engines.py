@@ -211,7 +211,7 @@ def test_a_launchers_fsdp_on_a_cpu_is_not_dropped_in_silence(tmp_path, monkeypat
 WAITS = """
 import time, torch.distributed as dist
 from xpos_hf.training import load_recipe
-from xpos_hf.training.arguments import training_arguments
+from xpos_hf.training.recipe.arguments import training_arguments
 
 args = training_arguments(load_recipe("tiny", {"training.ddp_timeout": 20, "training.use_cpu": True}), "unused")
 time.sleep(120) if args.process_index else dist.barrier()

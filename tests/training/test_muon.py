@@ -98,7 +98,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.fsdp import fully_shard
 from transformers import TrainingArguments
 from xpos_hf.training import muon
-from xpos_hf.training.processes import pause_at_exit
+from xpos_hf.support.processes import pause_at_exit
 
 done, stock = [], muon._orthogonalize_sharded
 def counted(stack, whole=muon.orthogonalize):

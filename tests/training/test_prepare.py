@@ -113,7 +113,7 @@ def test_after_a_worker_dies_only_the_missing_shards_are_written(files, tmp_path
 TASK = """
 import os, sys, time
 from xpos_hf import cli
-from xpos_hf.data import sharding
+from xpos_hf.data.prepared import writer
 
 def slowly(*args, pack=writer.pack_chunk):
     with open("packed", "a") as file:

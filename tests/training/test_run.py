@@ -143,7 +143,7 @@ def test_a_mixed_model_trains_on_long_rows(corpus, tmp_path):
 RECORD_ROWS = """
 import os
 from xpos_hf import cli, data
-from xpos_hf.data import rows
+from xpos_hf.data.packing import text_packer
 from xpos_hf.training import run
 
 def note(kind, line):
@@ -155,8 +155,8 @@ def training_step(self, model, inputs, *args, step=run.RecipeTrainer.training_st
         note("rows", row)
     return step(self, model, inputs, *args)
 
-tokenize = rows.tokenize
-rows.tokenize = lambda *args: note("tokenized", 1) or tokenize(*args)
+tokenize = text_packer.tokenize
+text_packer.tokenize = lambda *args: note("tokenized", 1) or tokenize(*args)
 run.RecipeTrainer.training_step = training_step
 cli.main()
 """
@@ -184,7 +184,7 @@ SHARDED_STEP = """
 import torch, xpos_hf
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
-from xpos_hf.training.processes import pause_at_exit
+from xpos_hf.support.processes import pause_at_exit
 
 torch.distributed.init_process_group("gloo")
 rank, mesh = torch.distributed.get_rank(), torch.distributed.init_device_mesh("cpu", (2,))

@@ -1,6 +1,6 @@
 """Conversations that hold their own cache."""
 
 from .conversation import Conversation
-from .memory import Passage
+from .passages import Passage
 
 __all__ = ["Conversation", "Passage"]

@@ -20,13 +20,18 @@ from ..model.cache_file import read_file, write_file
 from ..model.positions import BlockRule
 from ..support.folders import writing_to
 from ..support.loading import StrPath
+from ..text.extraction import FileText
 from ..text.streamer import TextStreamer
 from ..text.tokenizing import encode, has_surrogates
-from .documents import Document, no_later_than, with_documents
+from .documents import Document, headings_in, no_later_than, with_documents
 from .embeddings import embedder_for
-from .memory import Memory, Passage, ShortChat, fits
+from .files import read_files
+from .index import Index
+from .memory import Memory, ShortChat, fits
+from .passages import Passage, source_note
 from .prefix_cache import PrefixCache
 from .prompts import Message, Prompts, reread_budget, sinks_to_pin
+from .reranking import reranker_for
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +39,7 @@ logger = logging.getLogger(__name__)
 MAX_MESSAGE_CHARACTERS = 10_000_000
 
 _DEFAULT_NEW_TOKENS = 512
+_MANY_FILES = 100
 
 # One reply comes from the conversation's own cache.
 _FIXED: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
@@ -49,6 +55,7 @@ class Conversation:
         system: The system prompt. By default the template's own, if it has one.
         template_options: For `apply_chat_template`, such as `enable_thinking`.
         embeddings: A sentence-transformers model's folder or Hub name, with which rereading also finds by meaning.
+        reranker: A cross-encoder's folder or Hub name. It orders the passages that were found.
         **options: For `generate()`, such as `temperature`. Each reply may override them, except `reread_tokens`: how
             many tokens of the far passages that match its message a reply is given. A model that would forget them
             rereads by default, and 0 turns that off.
@@ -62,6 +69,7 @@ class Conversation:
         *,
         template_options: Mapping[str, Any] | None = None,
         embeddings: StrPath | None = None,
+        reranker: StrPath | None = None,
         **options: Any,
     ) -> None:
         if model.config.model_type != "xpos":
@@ -74,13 +82,17 @@ class Conversation:
         self._prompts.require_shown(self._messages)
         self._documents: list[Document] = []
         self._passages: list[Passage] = []
+        self._source_note = ""
         config = model.config
         asked = options.pop("reread_tokens", None)
         model.get_decoder().trained_span.apply(config)
         asked = vars(model.generation_config).get("reread_tokens") if asked is None else asked
         budget = self._budget = reread_budget(config, asked)
-        self._embedder = embedder_for(embeddings, budget)
-        self._memory = Memory(config, tokenizer, budget, self._embedder, self._prompts.is_plain) if budget else None
+        self._embedder = embedder_for(embeddings, budget, model.device)
+        self._reranker = reranker_for(reranker, budget, model.device)
+        index = Index(tokenizer, budget, self._embedder, self._reranker)
+        self._memory = Memory(config, tokenizer, budget, index, self._prompts.is_plain) if budget else None
+        self._names_documents = bool(budget) and not self._prompts.is_plain
         self._chosen_sinks = options.pop("num_sink_tokens", None)
         if (sinks := self._chosen_sinks) is None:
             sinks = sinks_to_pin(config, self._prompts.system_prompt_length(self._messages), bool(budget))
@@ -110,8 +122,13 @@ class Conversation:
 
     @property
     def passages(self) -> list[Passage]:
-        """What the last reply reread, best first. It is empty if nothing matched, or nothing is far back yet."""
+        """What the last reply reread, best first. It is empty if nothing is far back yet."""
         return list(self._passages)
+
+    @property
+    def source_note(self) -> str:
+        """What the last reply rests on, such as "From 4 passages, 0.4% of book.pdf"; or empty."""
+        return self._source_note
 
     @property
     def reread_tokens(self) -> int:
@@ -125,18 +142,37 @@ class Conversation:
 
     def read(self, text: str, name: str | None = None) -> None:
         """Add a document, and ask for no reply. It stays when turns are taken back."""
-        self._close_stream()
         name = f"document {len(self._documents) + 1}" if name is None else str(name)
-        if not _checked(text, name).strip():
-            raise InputError(f"There is no text in {name}.")
-        waiting = sum(len(document.text) for document in self._documents if document.before == len(self._messages))
+        self._add([(name, FileText(text))])
+
+    def read_file(self, path: StrPath, *more_paths: StrPath, encoding: str = "utf-8") -> None:
+        """As `read`, for a file or each file of a folder: text, PDF, Word, EPUB or HTML.
+
+        If a path is refused, nothing is added. Of a folder, a file that cannot be read is left out, with a warning.
+        """
+        self._add(read_files([path, *more_paths], encoding))
+
+    def _add(self, files: list[tuple[str, FileText]]) -> None:
+        self._close_stream()
+        documents = []
+        for name, (text, pages, headings, _) in files:
+            if not _checked(text, name).strip():
+                raise InputError(f"There is no text in {name}.")
+            name = name.encode(errors="replace").decode()  # A file's name need not be UTF-8.
+            documents.append(_with_headings(Document(text, name, len(self._messages), pages, headings)))
         if self._memory:
-            self._memory.index.add(text)
-        elif waiting + len(text) > MAX_MESSAGE_CHARACTERS:
-            limit = f"the documents before a message may hold {MAX_MESSAGE_CHARACTERS:,} characters"
-            raise InputError(f"{name} is too long: {limit}.")
-        self._documents.append(Document(text, name, len(self._messages)))
-        self._warn_if_forgotten(self._documents[-1])
+            if len(documents) > _MANY_FILES:
+                logger.info("Indexing %s files ...", f"{len(documents):,}")
+            for document in documents:
+                self._memory.index.chunks(document)
+        else:
+            waiting = (x for x in (*self._documents, *documents) if x.before == len(self._messages))
+            if sum(len(document.text) for document in waiting) > MAX_MESSAGE_CHARACTERS:
+                limit = f"the documents before a message may hold {MAX_MESSAGE_CHARACTERS:,} characters"
+                raise InputError(f"{documents[-1].name} is too long: {limit}.")
+        self._documents += documents
+        for document in documents:
+            self._warn_if_forgotten(document)
 
     def send(self, message: str, *, replace: bool = False, **options: Any) -> str:
         """The reply to a message, which takes the place of the last turn if `replace` is set.
@@ -168,6 +204,7 @@ class Conversation:
         self._messages = self._messages[:start]
         self._documents = no_later_than(self._documents, start)
         self._passages = []
+        self._source_note = ""
         self._cache_is_ahead = True
         return message["content"]
 
@@ -179,12 +216,15 @@ class Conversation:
         saved = {"messages": self._messages, "template_options": self._template_options, "sinks": self._sinks}
         saved |= {"reread_tokens": self._budget, "num_sink_tokens": self._chosen_sinks}
         saved |= {"documents": self._documents, "passages": [vars(passage) for passage in self._passages]}
+        saved |= {"embedder": self._embedder and self._embedder.name, "source_note": self._source_note}
         try:
-            transcript = json.dumps(saved | {"embedder": self._embedder and self._embedder.name})
+            transcript = json.dumps(saved | {"reranker": self._reranker and self._reranker.name})
         except TypeError as error:
             raise InputError(f"To be saved, template_options must be JSON: {error}.") from None
         tensors, fields = cache.file_contents()
-        if self._memory:
+        if self._memory and self._embedder:
+            for document in self._documents:  # Those of a loaded conversation may not have been searched yet.
+                self._memory.index.chunks(document)
             texts = [document.text for document in self._documents] + [x["content"] for x in self._messages]
             tensors |= self._memory.index.embeddings(texts)
         tensors["tokens"] = self._prefix.tokens[: cache.get_seq_length()]
@@ -204,10 +244,11 @@ class Conversation:
         saved = json.loads(tensors.pop("transcript").numpy().tobytes())
         tokens = tensors.pop("tokens")
         system = system_prompt_of(saved["messages"])
-        settings = _saved_settings(saved, fields["sinks"], model.config, options)
+        settings = _saved_settings(saved, fields["sinks"], model, options)
         conversation = cls(model, tokenizer, system, template_options=saved["template_options"], **settings)
         conversation._messages = saved["messages"]
-        conversation._documents = [Document(*fields) for fields in saved.get("documents", ())]
+        conversation._documents = [_with_headings(Document(*fields)) for fields in saved.get("documents", ())]
+        conversation._source_note = saved.get("source_note", "")
         conversation._passages = [Passage(**fields) for fields in saved.get("passages", ())]
         if "embedded" in tensors:
             keys = tensors.pop("embedded")
@@ -274,7 +315,7 @@ class Conversation:
         messages = [*self._messages[: _last_turn(self._messages) if replace else None], _message("user", message)]
         documents = no_later_than(self._documents, len(messages) - 1)
         self._cache_is_ahead = True
-        prompt, passages = self._prefill(messages, documents)
+        prompt, chat = self._prefill(messages, documents)
         context = prompt[-TextStreamer.CONTEXT_NEEDED :].tolist() if self._prompts.is_plain else []
         # The template adds a reply's end itself. A caller's own eos_token_id stays, as in generate().
         eos = None if self._prompts.is_plain else self._prefix.model.generation_config.eos_token_id
@@ -291,11 +332,12 @@ class Conversation:
             if is_whole or any(pieces):
                 self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
                 self._documents = documents
-                self._passages = passages
+                self._passages = chat.passages
+                self._source_note = chat.source_note
                 self._cache_is_ahead = False
 
-    def _prefill(self, messages: list[Message], documents: list[Document]) -> tuple[torch.Tensor, list[Passage]]:
-        """Bring the cache to the prompt for a reply. Returns that prompt, and the passages in it."""
+    def _prefill(self, messages: list[Message], documents: list[Document]) -> tuple[torch.Tensor, ShortChat]:
+        """Bring the cache to the prompt for a reply. Returns that prompt, and the chat that it spells."""
         prompts = self._prompts
         model = self._prefix.model
         sinks = self._sinks
@@ -303,8 +345,8 @@ class Conversation:
         if self._memory and not is_whole:
             chat = self._memory.shorten(messages, documents)
         else:
-            sources = [Passage(document.text, document.name, 0) for document in documents if self._memory]
-            chat = ShortChat(with_documents(messages, documents), sources, "")
+            whole = [Passage(x.text, x.name, 0, *((None, 1) if x.pages else (1,))) for x in documents if self._memory]
+            chat = ShortChat(self._with(messages, documents), whole, "", source_note(whole, documents, False))
         if chat.quotations:
             sinks = min(prompts.system_prompt_length(chat.messages, chat.quotations), model.config.attention_block_size)
         is_current = self._prefix.suits_model()
@@ -312,11 +354,11 @@ class Conversation:
             self._prefix = PrefixCache.empty(model, sinks)
         if is_whole and any(document.before == len(messages) - 1 for document in documents):
             # This leaves a copy of the cache at the documents' end, from which another question can start.
-            self._prefix.prefill(prompts.tokens_of(with_documents([*messages[:-1], _message("user", "")], documents)))
+            self._prefix.prefill(prompts.tokens_of(self._with([*messages[:-1], _message("user", "")], documents)))
         if not len(prompt := prompts.tokens_of(chat.messages)):
             raise InputError("The first message is empty.")
         self._prefix.prefill(prompt)
-        return prompt, chat.passages
+        return prompt, chat
 
     def _forget_what_was_taken_back(self) -> None:
         if not self._prefix.cache.is_consistent:
@@ -324,12 +366,16 @@ class Conversation:
         if self._cache_is_ahead:
             messages = [*self._messages, _message("user", "")]
             is_whole = self._is_whole(messages, self._documents)
-            kept = self._prompts.tokens_of(with_documents(messages, self._documents)) if is_whole else None
+            kept = self._prompts.tokens_of(self._with(messages, self._documents)) if is_whole else None
             self._prefix.keep_only(kept)
 
     def _is_whole(self, messages: list[Message], documents: list[Document]) -> bool:
         config = self._prefix.model.config
-        return not self._memory or fits(config, messages, documents, lambda x: len(self._prompts.tokens_of(x)))
+        tokens_of = self._prompts.tokens_of
+        return not self._memory or fits(config, messages, documents, lambda x: len(tokens_of(self._with(x, documents))))
+
+    def _with(self, messages: list[Message], documents: list[Document]) -> list[Message]:
+        return with_documents(messages, documents, self._names_documents)
 
     def _warn_if_forgotten(self, document: Document) -> None:
         config = self._prefix.model.config
@@ -360,8 +406,9 @@ class Conversation:
         self._wait_for_thread()  # A second Ctrl-C may have left a stream's thread in its last step.
 
 
-def _saved_settings(saved: dict[str, Any], sinks: int, config: Any, options: dict[str, Any]) -> dict[str, Any]:
+def _saved_settings(saved: dict[str, Any], sinks: int, model: Any, options: dict[str, Any]) -> dict[str, Any]:
     """`options`, and the saved settings that they leave open, as far as this model can have them."""
+    config = model.config
     size = config.attention_block_size
     settings = dict(options)
     if "reread_tokens" not in saved:  # Then its passages tell whether it reread, and its sinks may have been chosen.
@@ -373,13 +420,18 @@ def _saved_settings(saved: dict[str, Any], sinks: int, config: Any, options: dic
         settings["reread_tokens"] = budget if budget <= size else config.usual_reread_tokens
     if saved["num_sink_tokens"] is not None:
         settings.setdefault("num_sink_tokens", min(saved["num_sink_tokens"], size))
-    if settings.get("reread_tokens") and "embeddings" not in options:
-        try:
-            embedder_for(saved.get("embedder"), settings["reread_tokens"])
-            settings["embeddings"] = saved.get("embedder")
-        except InputError as error:
-            logger.warning("The conversation goes on with a search by words alone. %s", error)
+    for option, field, load in (("embeddings", "embedder", embedder_for), ("reranker", "reranker", reranker_for)):
+        if settings.get("reread_tokens") and option not in options:
+            try:
+                load(saved.get(field), settings["reread_tokens"], model.device)
+                settings[option] = saved.get(field)
+            except InputError as error:
+                logger.warning("The conversation goes on without its %s. %s", option, error)
     return settings
+
+
+def _with_headings(document: Document) -> Document:
+    return document if document.headings else document._replace(headings=headings_in(document.text, document.name))
 
 
 def _last_turn(messages: list[Message]) -> int:

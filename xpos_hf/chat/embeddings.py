@@ -69,20 +69,30 @@ def key_of(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
-def embedder_for(name: StrPath | None, reread_tokens: int) -> Embedder | None:
+def embedder_for(name: StrPath | None, reread_tokens: int, device: Any) -> Embedder | None:
     """From a folder or a Hub name. Conversations that name the same model share its weights."""
-    if name is not None and not reread_tokens:
-        raise InputError("Embeddings find passages to reread. Turn that on with --reread, or reread_tokens in Python.")
-    return None if name is None else _load(str(name)).afresh()
+    if name is None:
+        return None
+    require_rereading("Embeddings find", reread_tokens)
+    return _load(str(name), str(device)).afresh()
+
+
+def require_rereading(subject: str, reread_tokens: int) -> None:
+    if not reread_tokens:
+        raise InputError(f"{subject} passages to reread. Turn that on with --reread, or reread_tokens in Python.")
 
 
 @lru_cache(maxsize=2)
-def _load(name: str) -> Embedder:
+def _load(name: str, device: str) -> Embedder:
+    return Embedder(name, load_search_model("SentenceTransformer", "embedding model", name, device), threading.Lock())
+
+
+def load_search_model(class_name: str, kind: str, name: str, device: str) -> Any:
     try:
-        from sentence_transformers import SentenceTransformer
+        import sentence_transformers
     except ImportError as error:
-        raise InputError(f'Embeddings need an extra: pip install ".[embeddings]" ({first_line(error)}).') from None
+        raise InputError(f'The {kind} needs an extra: pip install ".[embeddings]" ({first_line(error)}).') from None
     try:
-        return Embedder(name, SentenceTransformer(name, trust_remote_code=False), threading.Lock())
+        return getattr(sentence_transformers, class_name)(name, device=device, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot load the embedding model {name}: {first_line(error)}") from error
+        raise InputError(f"Cannot load the {kind} {name}: {first_line(error)}") from error

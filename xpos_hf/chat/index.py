@@ -1,20 +1,23 @@
-"""A search index over chunks of sentences. It only grows, and each search names the texts that count."""
+"""The texts that a chat searches, as overlapping passages. It holds just those, so no other text moves a score."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
-from itertools import chain
-from typing import Any
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..model.rereading_passages import QUESTION_THRESHOLD, best_windows, bm25, merged, ranking_of, terms_of
 from ..model.rereading_questions import Ranking, Span, in_turns
 from ..support.terminal import long_task
-from ..text.tokenizing import encode
+from .documents import Document
 from .embeddings import Embedder, key_of
-from .queries import Queries
-from .sentences import chunks_of, search_tokens
+from .reranking import Reranker
+from .sentences import Sentences, chunks_of
+from .subjects import NOT_WORTH_A_SEARCH
+from .word_search import Row, WordSearch, terms_in
 
 # A chunk has at least so many tokens, and a passage grows around it up to about so many.
 CHUNK_TOKENS = 16
@@ -23,176 +26,192 @@ PASSAGE_TOKENS = 96
 # A sentence's meaning often rests on those beside it, so their similarity to the query counts a little too.
 NEIGHBOUR_WEIGHT = 0.25
 
+# So many passages are candidates, of the words and of the embeddings together. A reranker reads each.
+CANDIDATES = 40
+
+# A passage needs this share of the best score, unless it is reranked. A small model is misled by weak matches.
+THRESHOLD = 0.3
+
 # Indexing a text of this many characters takes about a second.
-_LONG_TEXT = 500_000
+_LONG_TEXT = 300_000
+_ROWS_AT_ONCE = 256
+_MOST_COPIES = 3000
+
+# A row's number is its text's times this, plus its chunk's.
+_CHUNKS_IN_A_TEXT = 2**24
+
+
+class Found(NamedTuple):
+    text: str
+    start: int
+    stop: int
+
+
+@dataclass
+class _Entry:
+    source: Document
+    number: int
+    chunks: list[Sentences]
+    vectors: Tensor | None
+    searched: range = range(0)  # Which of the chunks are rows.
 
 
 class Index:
-    """A search returns passages of at most `budget` tokens in all."""
-
-    def __init__(self, tokenizer: Any, budget: int, embedder: Embedder | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, budget: int, embedder: Embedder | None = None, reranker: Reranker | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         self._budget = budget
         self._embedder = embedder
+        self._reranker = reranker
         self.checkpoint: Callable[[], None] = _go_on  # Called often during long work, which it may end by raising.
-        self._numbers: dict[str, int] = {}
-        self._texts: list[str] = []
-        self._chunks = torch.zeros(0, 4, dtype=torch.long)  # Each one's text, start, stop and number of tokens.
-        self._postings = Postings()
-        self._vectors = torch.zeros(0, 0)  # With room for later chunks.
+        self._entries: dict[str, _Entry] = {}
+        self._last_number = 0
+        self._words: WordSearch | None = None  # None if it has to be written afresh.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_words": None}  # A connection cannot be copied.
 
     @property
     def characters(self) -> int:
-        return sum(map(len, self._texts))
+        return sum(map(len, self._entries))
 
-    def add(self, text: str) -> int:
-        """The text's number. One that is known is not read again, and an interrupt leaves the index as it was."""
-        if (number := self._numbers.get(text)) is not None:
-            return number
-        number = len(self._texts)
-        first = len(self._chunks)
-        chunks = []
-        with long_task("Indexing the text", len(text), len(text) > _LONG_TEXT) as advance:
-            for chunk in chunks_of(text, self._tokenizer, min(CHUNK_TOKENS, self._budget // 8), self._budget // 3):
-                self.checkpoint()
-                chunks.append(chunk)
-                advance(chunk.stop - chunk.start)
-        if self._embedder and chunks:
+    def chunks(self, source: Document) -> list[Sentences]:
+        """A text that is known is not cut or embedded again."""
+        if (text := source.text) not in self._entries:
+            chunks = []
+            with long_task("Indexing the text", len(text), len(text) > _LONG_TEXT) as advance:
+                for chunk in chunks_of(text, self._tokenizer, min(CHUNK_TOKENS, self._budget // 8), self._budget // 3):
+                    self.checkpoint()
+                    chunks.append(chunk)
+                    advance(chunk.stop - chunk.start)
             sentences = [text[start:stop] for start, stop, _ in chunks]
-            self._store_vectors(first, self._embedder.embed(sentences, self.checkpoint))
-        rows = torch.tensor([[number, start, stop, len(tokens)] for start, stop, tokens in chunks]).long().view(-1, 4)
-        tokens, pairs = terms_of(torch.tensor(list(chain.from_iterable(x.tokens for x in chunks)), dtype=torch.long))
-        owner = first + torch.repeat_interleave(rows[:, 3])
-        postings = self._postings.adding(torch.cat([tokens, pairs]), torch.cat([owner, owner[1:]]))
-        rows = torch.cat([self._chunks, rows])
-        # No call stands between these, so an interrupt leaves the index whole.
-        self._postings = postings
-        self._chunks = rows
-        self._texts = [*self._texts, text]
-        return self._numbers.setdefault(text, number)
+            vectors = self._embedder.embed(sentences, self.checkpoint) if self._embedder and chunks else None
+            self._last_number += 1
+            self._entries[text] = _Entry(source, self._last_number, chunks, vectors)
+        return self._entries[text].chunks
 
-    def borders(self, text: str) -> list[tuple[int, int]]:
-        """Where each chunk of a text starts, in characters and in tokens; and then where the text ends."""
-        number = self.add(text)
-        chunks = self._chunks[self._chunks[:, 0] == number]
-        return [(0, 0), *zip(chunks[:, 2].tolist(), chunks[:, 3].cumsum(0).tolist(), strict=True)]
+    def hold(self, sources: Iterable[Document], within: Mapping[str, Span]) -> None:
+        """From now on search these, and of some texts only the span `within`. Of equal passages, the later wins."""
+        sources = list(sources)
+        wanted = {}
+        for source in sources:
+            starts = [chunk.start for chunk in self.chunks(source)]
+            wanted[source.text] = range(*(bisect_left(starts, at) for at in within.get(source.text, (0, 2**62))))
+        is_new = self._words is None
+        words = self._words or WordSearch()
+        self._words = None  # Until it agrees with the entries again.
+        for text, entry in self._entries.items():
+            if is_new or entry.searched != wanted.get(text):
+                if not is_new:
+                    self._write(words, entry, delete=True)
+                entry.searched = wanted.get(text, range(0))
+                self._write(words, entry, delete=False)
+        self._entries = {text: self._entries[text] for text in wanted}
+        self._words = words
 
     def embeddings(self, texts: Iterable[str]) -> dict[str, Tensor]:
         """Those of some texts, for `Embedder.remember` in another process."""
-        chosen = self._chunks_of([self._numbers[text] for text in dict.fromkeys(texts) if text in self._numbers])
-        if not self._embedder or not len(chosen):
+        entries = [self._entries[text] for text in dict.fromkeys(texts) if text in self._entries]
+        if not (vectors := [entry.vectors for entry in entries if entry.vectors is not None]):
             return {}
-        keys = [key_of(self._texts[number][start:stop]) for number, start, stop, _ in self._chunks[chosen].tolist()]
-        return {"embedded": torch.tensor(keys), "embeddings": self._vectors[chosen]}
+        keys = [key_of(entry.source.text[start:stop]) for entry in entries for start, stop, _ in entry.chunks]
+        return {"embedded": torch.tensor(keys), "embeddings": torch.cat(vectors)}
 
-    def search(
-        self, queries: Queries, texts: Iterable[str], left_out: Mapping[str, Sequence[Span]]
-    ) -> list[tuple[str, Span]]:
-        """The best passages first, each as its text and its span. `left_out` has spans of some of the `texts`."""
-        chosen = self._chunks_of([self.add(text) for text in texts])
-        for text, spans in left_out.items():
-            for start, stop in spans:
-                owner, first, last, _ = self._chunks[chosen].T
-                chosen = chosen[(owner != self._numbers[text]) | (last <= start) | (first >= stop)]
-        chunks = self._chunks[chosen]
-        if not len(chunks):
+    def ranking(self, query: str, weights: Mapping[str, float], reranks: bool = True) -> Ranking:
+        """The best passages by words and by meaning. `weights` multiply the scores of some texts."""
+        assert self._words is not None
+        self.checkpoint()
+        entries = {entry.number: (rank, entry) for rank, entry in enumerate(self._entries.values())}
+        scored = []
+        for row, score in self._words.scores(query, NOT_WORTH_A_SEARCH).items():
+            rank, entry = entries[row // _CHUNKS_IN_A_TEXT]
+            scored.append((round(score * weights.get(entry.source.text, 1), 9), rank, row % _CHUNKS_IN_A_TEXT, entry))
+        scored.sort(key=lambda item: item[:3], reverse=True)
+        reranker = self._reranker if reranks else None
+        by_words = self._distinct(query, scored, 0 if reranker else THRESHOLD)
+        by_meaning = self._distinct(query, self._by_meaning(query, weights), 0 if reranker else 0.5)
+        found = list(dict.fromkeys(in_turns([Ranking(by_words), Ranking(by_meaning)])))[:CANDIDATES]
+        if reranker and found:
+            scores = reranker.scores(query, [" ".join(text[start:stop].split()) for text, start, stop in found])
+            best, *others = (found[at] for at in sorted(range(len(found)), key=lambda at: -scores[at]))
+            # A reranker knows little of other languages or of code, so the best by words stays.
+            found = list(dict.fromkeys([best, *by_words[:1], *others]))
+        strength = max(scored[0][0] if scored else 0, bool(by_meaning), 1e-9)
+        return Ranking(found, strength / max(len(terms_in(query)), 1))  # A longer line matches more by chance.
+
+    def evenly_spaced(self, texts: Iterable[str], number: int) -> list[Found]:
+        """From the first passage of these texts to the last."""
+        rows = [(entry, chunk) for entry in map(self._entries.__getitem__, texts) for chunk in entry.searched]
+        chosen = dict.fromkeys(torch.linspace(0, len(rows) - 1, number).round().long().tolist() if rows else ())
+        return [self._passage(*rows[at]) for at in chosen]
+
+    def _by_meaning(self, query: str, weights: Mapping[str, float]) -> list[tuple[float, int, int, _Entry]]:
+        if self._embedder is None:
             return []
-        follows = torch.zeros(len(chunks) + 1, dtype=torch.bool)  # Whether a chunk goes on from the one before.
-        follows[1:-1] = (chunks[1:, 0] == chunks[:-1, 0]) & (chunks[1:, 1] == chunks[:-1, 2])
+        scored = []
+        vector = self._embedder.embed_query(query)
+        for rank, (text, entry) in enumerate(self._entries.items()):
+            if entry.vectors is not None and entry.searched:
+                own = entry.vectors[entry.searched.start : entry.searched.stop] @ vector
+                beside = torch.nn.functional.pad(own, (1, 1))
+                scores = (own + NEIGHBOUR_WEIGHT * (beside[:-2] + beside[2:])) * min(weights.get(text, 1), 1)
+                best, chunks = (part.tolist() for part in scores.topk(min(len(scores), 5 * CANDIDATES)))
+                scored += [(score, rank, entry.searched[at], entry) for score, at in zip(best, chunks, strict=True)]
+        return sorted(scored, key=lambda item: item[:3], reverse=True)
 
-        ranked = in_turns(*([self._ranking(query, chosen, follows) for query in kind] for kind in queries))
+    def _distinct(self, query: str, scored: list[tuple[float, int, int, _Entry]], threshold: float) -> list[Found]:
+        """Without a passage whose centre is in a better one, and with copies, such as a page's footer, last."""
+        asked = set(terms_in(query)) - NOT_WORTH_A_SEARCH
+        stems = {word[:5] for word in asked}
+        found: list[Found] = []
+        copies: list[Found] = []
+        seen: set[str] = set()
+        bar = 0.0
+        for score, _, chunk, entry in scored[:_MOST_COPIES]:
+            if score <= bar or len(found) == CANDIDATES:
+                break
+            text, start, stop = passage = self._passage(entry, chunk)
+            centre = entry.chunks[chunk].start
+            if any(other.text is text and other.start <= centre < other.stop for other in (*found, *copies[-9:])):
+                continue
+            parts = re.split(r"\n|(?<=[.!?。])\s", text[start:stop])
+            lines = ([x for x in terms_in(part) if x in asked or not x.isdigit()] for part in parts)
+            matching = {" ".join(line) for line in lines if any(word[:5] in stems for word in line)}
+            (copies if matching and matching <= seen else found).append(passage)
+            seen |= matching
+            bar = 0 if copies else threshold * scored[0][0]
+        return (found + copies[:2])[:CANDIDATES]
 
-        # Spans of all texts lie on one line, with room between them.
-        room = max(len(self._texts[int(chunks[chunk, 0])]) for chunk in ranked) + 1 if ranked else 0
+    def _passage(self, entry: _Entry, chunk: int) -> Found:
+        """It grows around the chunk, at each end in turn."""
+        first = last = chunk
+        room = min(PASSAGE_TOKENS, self._budget // 2) - entry.chunks[chunk].size
+        for side in (1, -1, 1, -1):
+            at = last + 1 if side > 0 else first - 1
+            if at in entry.searched and entry.chunks[at].size <= room:
+                room -= entry.chunks[at].size
+                first = min(first, at)
+                last = max(last, at)
+        return Found(entry.source.text, entry.chunks[first].start, entry.chunks[last].stop)
 
-        def located(span: Span) -> tuple[str, Span]:
-            return self._texts[span[0] // room], (span[0] % room, span[1] % room)
+    def _rows(self, entry: _Entry) -> Iterator[tuple[int, Row]]:
+        headings = entry.source.headings
+        starts = [start for start, _ in headings]
+        for number, chunk in zip(count(entry.number * _CHUNKS_IN_A_TEXT + entry.searched.start), entry.searched):
+            text, first, last = self._passage(entry, chunk)
+            start, stop, _ = entry.chunks[chunk]
+            own = slice(bisect_left(starts, start), bisect_right(starts, stop - 1))
+            above = headings[own.start - 1][1][:200] if own.start else ""
+            titles = "\n".join(words for _, words in headings[own])
+            yield number, (text[first:last], above, titles)
 
-        @lru_cache
-        def size_of(span: Span) -> int:
-            text, (start, stop) = located(span)
-            return len(encode(self._tokenizer, [text[start:stop].strip()])[0])
-
-        def passage(chunk: int) -> Span:
-            first, last = self._around(chunk, chunks[:, 3], follows)
-            return int(chunks[first, 0] * room + chunks[first, 1]), int(chunks[last, 0] * room + chunks[last, 2])
-
-        return [located(span) for span in merged(map(passage, ranked), size_of, self._budget)]
-
-    def _chunks_of(self, numbers: list[int]) -> Tensor:
-        """In the order of these texts, so that a tie does not depend on which was indexed first."""
-        rank = torch.full((len(self._texts),), -1)
-        rank[numbers] = torch.arange(len(numbers))
-        ranks, order = rank[self._chunks[:, 0]].sort(stable=True)
-        return order[ranks >= 0]
-
-    def _ranking(self, query: str, chosen: Tensor, follows: Tensor) -> Ranking:
-        """The best chunks by words and by meaning, in turns."""
-        [tokens] = search_tokens(self._tokenizer, [query])
-        by_words = ranking_of(self._token_scores(tokens, chosen, follows), len(tokens))
-        if self._embedder:
-            similarity = self._vectors[chosen] @ self._embedder.embed_query(query)
-            neighbours = similarity.roll(1) * follows[:-1] + similarity.roll(-1) * follows[1:]
-            by_meaning = Ranking(best_windows(similarity + NEIGHBOUR_WEIGHT * neighbours, QUESTION_THRESHOLD))
-            return Ranking(in_turns([by_words, by_meaning]), by_words.strength or by_meaning.strength)
-        return by_words
-
-    def _token_scores(self, tokens: list[int], chosen: Tensor, follows: Tensor) -> Tensor:
-        """BM25 of each chunk alone, plus that of it with its two neighbours."""
-        terms = torch.cat(terms_of(torch.tensor(tokens, dtype=torch.long))).unique()
-        term, chunk = self._postings.hits(terms)
-        place = torch.full((len(self._chunks),), -1).index_put((chosen,), torch.arange(len(chosen)))[chunk]
-        term = term[place >= 0]
-        chunk = place[place >= 0]
-        weights = torch.ones(len(terms), dtype=torch.float64)
-        count = len(follows) - 1
-        has_previous = follows[chunk]
-        has_next = follows[chunk + 1]
-        near = torch.cat([chunk, chunk[has_previous] - 1, chunk[has_next] + 1])
-        near_terms = torch.cat([term, term[has_previous], term[has_next]])
-        return bm25(term, chunk, weights, count) + bm25(near_terms, near, weights, count)
-
-    def _around(self, chunk: int, sizes: Tensor, follows: Tensor) -> Span:
-        """The first and last chunk of a passage. It grows at each end in turn."""
-        first = chunk
-        last = chunk
-        limit = min(PASSAGE_TOKENS, self._budget // 2)
-        for _ in range(2):
-            last += bool(follows[last + 1] and sizes[first : last + 2].sum() <= limit)
-            first -= bool(follows[first] and sizes[first - 1 : last + 1].sum() <= limit)
-        return first, last
-
-    def _store_vectors(self, first: int, vectors: Tensor) -> None:
-        if (needed := first + len(vectors)) > len(self._vectors):
-            larger = vectors.new_zeros(needed + needed // 4, vectors.shape[1])
-            larger[:first, : self._vectors.shape[1]] = self._vectors[:first]
-            self._vectors = larger
-        self._vectors[first:needed] = vectors
+    def _write(self, words: WordSearch, entry: _Entry, delete: bool) -> None:
+        rows = self._rows(entry)
+        while batch := list(islice(rows, _ROWS_AT_ONCE)):
+            self.checkpoint()
+            words.write(batch, delete)
 
 
 def _go_on() -> None:
     pass
-
-
-class Postings:
-    """Which chunks hold each term, in a few sorted runs. Runs of like size are merged, so adding stays cheap."""
-
-    def __init__(self, runs: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
-        self._runs = list(runs)
-
-    def adding(self, terms: Tensor, chunks: Tensor) -> "Postings":
-        runs = self._runs.copy()
-        while runs and len(runs[-1][0]) <= 2 * len(terms):
-            terms, chunks = (torch.cat(pair) for pair in zip(runs.pop(), (terms, chunks), strict=True))
-        terms, order = terms.sort()
-        return Postings([*runs, (terms, chunks[order])])
-
-    def hits(self, terms: Tensor) -> tuple[Tensor, Tensor]:
-        """For each time that one of `terms` occurs: its index among them, and the chunk."""
-        found = []
-        for stored, chunks in self._runs:
-            start, stop = (torch.searchsorted(stored, terms, right=side) for side in (False, True))
-            term = torch.repeat_interleave(stop - start)
-            found.append(torch.stack([term, chunks[torch.arange(len(term)) + (stop - (stop - start).cumsum(0))[term]]]))
-        term, chunk = torch.cat(found, dim=1)
-        return term, chunk

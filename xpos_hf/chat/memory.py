@@ -1,21 +1,19 @@
 """Rereading in a chat: a long transcript becomes its system prompt, quotations of far text, and the recent turns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ..model.rereading_outline import end_tokens, recent_tokens
 from ..model.rereading_questions import Span
-from ..text.prompt_format import INTRODUCTION
 from ..text.tokenizing import encode
-from .documents import Document, with_documents
-from .embeddings import Embedder
-from .index import Index
+from .documents import Document
+from .finding import Finder, subject_of
+from .index import Found, Index
+from .passages import Passage, label_of, quote, readable, source_note
 from .prompts import Message, count_system_messages
 from .queries import Queries, queries_of
 
-QUOTATION = '{speaker}"{text}"\n\n'
-QUOTATIONS = INTRODUCTION + "{quotations}"
 _SPEAKERS = {"user": "I wrote earlier: ", "assistant": "You wrote earlier: "}
 
 # No text is tokenized to learn that it is too long: hardly any has more characters than this for each token.
@@ -25,30 +23,25 @@ _CHARACTERS_IN_A_TOKEN = 12
 _TEMPLATE_TOKENS = 6
 
 
-@dataclass(frozen=True)
-class Passage:
-    """What a reply reread. `source` names a document or a message, in which `text` begins at character `start`."""
-
-    text: str
-    source: str
-    start: int
+Cuts = dict[int, list[Span]]  # For each message that is too long, what is kept of it.
 
 
 class ShortChat(NamedTuple):
     messages: list[Message]
     passages: list[Passage]
     quotations: str  # With these, and the ends of any pasted text, the user's first message begins. They are pinned.
+    source_note: str
 
 
 class Memory:
     """Of one conversation. It indexes each text once, however the transcript changes."""
 
-    def __init__(self, config: Any, tokenizer: Any, budget: int, embedder: Embedder | None, is_plain: bool) -> None:
+    def __init__(self, config: Any, tokenizer: Any, budget: int, index: Index, is_plain: bool) -> None:
         """A model without a chat template, `is_plain`, gets the passages as they are."""
         self._tokenizer = tokenizer
         self._size = config.attention_block_size
         self._budget = budget
-        self.index = Index(tokenizer, budget, embedder)
+        self.index = index
         self._is_plain = is_plain
 
     def shorten(self, messages: list[Message], documents: Sequence[Document]) -> ShortChat:
@@ -67,38 +60,51 @@ class Memory:
                 cut[at] = self._ends(messages[at]["content"])
         first = asked if asked in cut else self._first_recent(messages, system, asked, min(room, recent))
 
-        far = [*range(system, first), *cut]
-        sources: dict[str, int | Document] = {messages[at]["content"]: at for at in far}
-        sources |= {document.text: document for document in documents}
-        query = next((x["content"] for x in reversed(messages[: asked + 1]) if x["content"].strip()), "")
-        queries = queries_of(query, asked in cut)
-        found = self.index.search(queries, sources, {messages[at]["content"]: spans for at, spans in cut.items()})
-
-        passages = []
-        quoted = []
-        for text, (start, stop) in found:
-            source = sources[text]
-            words = text[start:stop].strip()
-            if isinstance(source, Document):
-                name = source.name
-                speaker = ""
-            else:
-                role = messages[source]["role"]
-                is_pasted = source in cut or self._cost(messages[source]) > self._size
-                name = f"message {source + 1} ({role})"
-                speaker = "" if is_pasted else _SPEAKERS.get(role, "")
-            passages.append(Passage(words, name, text.index(words, start)))
-            quoted.append((speaker, words))
-        quotations = quote(quoted[::-1], self._is_plain)
+        passages, quotations, note = self._reread(messages, documents, [*range(system, first), *cut], cut, asked)
         kept = [_part(messages[at], cut.get(at)) for at in (*range(system), *range(first, len(messages)))]
         if quotations and len(kept) > system:
             content = kept[system]["content"]
             if asked in cut:
                 opening, ending = (messages[asked]["content"][slice(*span)] for span in cut[asked])
+                queries = queries_of(messages[asked]["content"], is_cut=True)
                 before, content = ("", ending) if self._is_plain else _question_last(ending, queries)
                 quotations = _paragraphs(opening, before) + quotations
             kept[system] = kept[system] | {"content": quotations + content}
-        return ShortChat(kept, passages, quotations)
+        return ShortChat(kept, passages, quotations, note)
+
+    def _reread(
+        self, messages: list[Message], documents: Sequence[Document], far: list[int], cut: Cuts, asked: int
+    ) -> tuple[list[Passage], str, str]:
+        """The passages of the documents and the `far` messages, their quotations, and the note for the user."""
+        sources = {}
+        speakers = {}
+        for at in far:
+            text = messages[at]["content"]
+            role = messages[at]["role"]
+            sources[text] = Document(text, f"message {at + 1} ({role})", at)
+            is_pasted = at in cut or len(text) > 4 * self._size
+            speakers[text] = "" if is_pasted else _SPEAKERS.get(role, "")
+        wholes = [document.text for document in documents] or [text for text in sources if not speakers[text]]
+        sources |= {document.text: document for document in documents}
+        files = {document.text for document in documents}
+        unread = {messages[at]["content"]: (spans[0][1], (*spans, (2**62,))[1][0]) for at, spans in cut.items()}
+        self.index.hold(sources.values(), {text: span for text, span in unread.items() if text not in files})
+
+        def label(found: Found) -> str:
+            return label_of(sources[found.text], found.start) if found.text in files else speakers[found.text]
+
+        def size_of(found: Found) -> int:
+            words = readable(found.text[found.start : found.stop])
+            return len(encode(self._tokenizer, [words if self._is_plain else label(found) + words])[0])
+
+        since = max((document.before for document in documents), default=0)
+        subject = subject_of(messages[: asked + 1], min(since, asked), asked in cut)
+        finder = Finder(self.index, {text: sources[text] for text in sources if text in files}, self._budget, size_of)
+        found, is_overview = finder.passages(subject, list(dict.fromkeys(wholes)))
+        passages = [Passage.of(sources[text], start, stop) for text, start, stop in found]
+        quoted = [(label(each), passage.text) for each, passage in zip(found, passages, strict=True)]
+        note = source_note(passages, list(sources.values()), is_overview)
+        return passages, quote(quoted if is_overview else quoted[::-1], self._is_plain), note
 
     def _first_recent(self, messages: list[Message], system: int, asked: int, room: int) -> int:
         """The first message of the whole turns that fit."""
@@ -111,11 +117,16 @@ class Memory:
 
     def _opening(self, text: str, count: int) -> Span:
         """The whole chunks within a text's first `count` tokens."""
-        return 0, max(at for at, tokens in self.index.borders(text) if tokens <= count)
+        return 0, max(at for at, tokens in self._borders(text) if tokens <= count)
+
+    def _borders(self, text: str) -> list[tuple[int, int]]:
+        """Where each chunk of a text starts, in characters and in tokens; and then where the text ends."""
+        chunks = self.index.chunks(Document(text, "", 0))
+        return [(0, 0), *zip((x.stop for x in chunks), accumulate(x.size for x in chunks), strict=True)]
 
     def _ends(self, text: str) -> list[Span]:
         """Those of a long message, where its question may stand: at least a chunk of each."""
-        borders = self.index.borders(text)
+        borders = self._borders(text)
         count = end_tokens(self._size)
         *starts, (_, total) = borders
         ending = next((at for at, tokens in starts if total - tokens <= count), starts[-1][0])
@@ -136,19 +147,11 @@ class Memory:
 def fits(
     config: Any, messages: list[Message], documents: Sequence[Document], length_of: Callable[[list[Message]], int]
 ) -> bool:
-    """Whether a chat lies within two blocks, and so is left as it is. `length_of` counts a prompt's tokens."""
+    """Whether a chat lies within two blocks, and so stays as it is. `length_of` counts with the documents."""
     window = 2 * config.attention_block_size
     characters = sum(len(x["content"]) for x in messages) + sum(len(document.text) for document in documents)
     is_small = characters <= window * _CHARACTERS_IN_A_TOKEN and len(messages) <= window
-    return is_small and length_of(with_documents(messages, documents)) <= window
-
-
-def quote(passages: list[tuple[str, str]], is_plain: bool = False) -> str:
-    """Each passage comes with the words that name its speaker, if it has one."""
-    if is_plain or not passages:
-        return "".join(f"{text}\n\n" for _, text in passages)
-    quotations = "".join(QUOTATION.format(speaker=speaker, text=text) for speaker, text in passages)
-    return QUOTATIONS.format(quotations=quotations)
+    return is_small and length_of(messages) <= window
 
 
 def _as_one_turn(messages: list[Message]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Cutting a text into chunks of whole sentences, each with the tokens that a search matches."""
+"""Cutting a text into chunks of whole sentences. Saved vectors are of these chunks, so their borders must stay."""
 
 import re
 from collections.abc import Iterator
@@ -24,14 +24,13 @@ _MOST_CHARACTERS_IN_A_TOKEN = 8
 class Sentences(NamedTuple):
     start: int  # In characters.
     stop: int
-    tokens: list[int]
+    size: int  # In tokens of its words, without case and punctuation.
 
 
-def search_tokens(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Without case and punctuation, so that a word has the same tokens wherever it stands."""
+def _sizes(tokenizer: Any, texts: list[str]) -> list[int]:
     words = ["".join(f" {word}" for word in re.findall(r"\w+", text.casefold())) for text in texts]
     space, *rows = encode(tokenizer, [" ", *words])
-    return [[token for token in row if token not in space] for row in rows]  # A bare space is no match.
+    return [sum(token not in space for token in row) for row in rows]
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
@@ -40,20 +39,20 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
 
 def chunks_of(text: str, tokenizer: Any, shortest: int, longest: int) -> Iterator[Sentences]:
     """Sentences are joined until they have `shortest` tokens. Only one with more than `longest` is cut."""
-    chunk = Sentences(0, 0, [])
+    chunk = Sentences(0, 0, 0)
     for sentence in _tokenized(text, sentence_spans(text), tokenizer, longest):
-        chunk = Sentences(chunk.start, sentence.stop, chunk.tokens + sentence.tokens)
+        chunk = Sentences(chunk.start, sentence.stop, chunk.size + sentence.size)
         if _size(chunk) >= shortest or chunk.stop == len(text):
             yield chunk
-            chunk = Sentences(chunk.stop, chunk.stop, [])
+            chunk = Sentences(chunk.stop, chunk.stop, 0)
 
 
 def _tokenized(text: str, spans: list[tuple[int, int]], tokenizer: Any, longest: int) -> Iterator[Sentences]:
     for first in range(0, len(spans), _SENTENCES_AT_ONCE):
         batch = spans[first : first + _SENTENCES_AT_ONCE]
         texts = [text[start:stop] if stop - start <= _LONGEST_SENTENCE else "" for start, stop in batch]
-        for (start, stop), tokens in zip(batch, search_tokens(tokenizer, texts), strict=True):
-            sentence = Sentences(start, stop, tokens)
+        for (start, stop), size in zip(batch, _sizes(tokenizer, texts), strict=True):
+            sentence = Sentences(start, stop, size)
             if stop - start == 1 or (stop - start <= _LONGEST_SENTENCE and _size(sentence) <= longest):
                 yield sentence
             else:
@@ -69,4 +68,4 @@ def _middle(text: str, start: int, stop: int) -> int:
 
 
 def _size(chunk: Sentences) -> int:
-    return max(len(chunk.tokens), (chunk.stop - chunk.start) // _MOST_CHARACTERS_IN_A_TOKEN)
+    return max(chunk.size, (chunk.stop - chunk.start) // _MOST_CHARACTERS_IN_A_TOKEN)

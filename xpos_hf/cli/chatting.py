@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -12,13 +13,13 @@ from ..chat import Conversation
 from ..chat.conversation import system_prompt_of
 from ..errors import InputError, first_line
 from ..support.terminal import console, print_text, printable
-from .completion import print_passages, read_prompt
+from .completion import print_passages
 
 HELP = """\
 /retry       Reply again
 /undo        Take back the last message and its reply
 /reset       Start again, with the same system prompt and --file
-/read FILE   Add a text file, to ask about it
+/read FILE   Add files or folders, to ask about them
 /sources     Show the passages that the last reply reread
 /save FILE   Save the conversation
 /load FILE   Go on with a saved one
@@ -33,10 +34,10 @@ class ChatLoop:
         tokenizer: Any,
         system: str | None,
         options: dict[str, Any],
-        files: Sequence[tuple[str, str]] = (),
+        files: Sequence[Path] = (),
         encoding: str = "utf-8",
     ) -> None:
-        """`files` are the texts and names of the first documents, and `encoding` is that of later ones."""
+        """`files` are the first documents."""
         self._model = model
         self._tokenizer = tokenizer
         self._options = options
@@ -66,8 +67,8 @@ class ChatLoop:
 
     def _start(self, system: str | None) -> Conversation:
         conversation = Conversation(self._model, self._tokenizer, system, **self._options)
-        for text, name in self._files:
-            conversation.read(text, name)
+        if self._files:
+            conversation.read_file(*self._files, encoding=self._encoding)
         return conversation
 
     def _lines(self) -> Iterator[str]:
@@ -89,13 +90,13 @@ class ChatLoop:
     def _answer(self, line: str) -> None:
         if line.startswith("/") and not line.startswith("//"):
             name, _, argument = line.strip().partition(" ")
-            self._command(name.lower(), argument.strip().strip("\"'"))
+            self._command(name.lower(), argument.strip())
         elif line.strip():
             self._reply(self._separator * bool(self._conversation.messages) + line.removeprefix("/"))
 
     def _command(self, name: str, argument: str) -> None:
         conversation = self._conversation
-        path = Path(os.path.expanduser(argument))
+        path = Path(os.path.expanduser(argument.strip("\"'")))
         if (name in ("/read", "/save", "/load")) != bool(argument):
             name = "/unknown"
         match name:
@@ -110,8 +111,9 @@ class ChatLoop:
                 self._conversation = self._start(system_prompt_of(conversation.messages))
                 console.print("Started again.")
             case "/read":
-                conversation.read(read_prompt(path, self._encoding), str(path))
-                console.print(printable(f"Added {path}."))
+                paths = [path] if path.exists() else [Path(word) for word in shlex.split(argument)]
+                conversation.read_file(*paths, encoding=self._encoding)
+                console.print(printable(f"Added {', '.join(map(str, paths))}."))
             case "/sources":
                 if not conversation.reread_tokens:
                     raise InputError("Only rereading has sources. Start the chat with --reread.")
@@ -133,5 +135,5 @@ class ChatLoop:
                     print_text(piece)
         finally:
             print_text("\n")
-        if self._conversation.reread_tokens and self._conversation.documents and not self._conversation.passages:
-            console.print("Nothing in the documents matched, so this reply is not based on them.", style="yellow")
+        if note := self._conversation.source_note:
+            console.print(printable(note), style="dim")

@@ -66,6 +66,7 @@ BlockSize = Annotated[
 Embeddings = Annotated[
     str | None, Option(metavar="MODEL", help="A sentence-transformers model, so that rereading also finds by meaning.")
 ]
+RerankerName = Annotated[str | None, Option(metavar="MODEL", help="A cross-encoder, which orders what is found.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
 Model = Annotated[str, Argument(help="A folder or a Hub name.")]
 Temperature = Annotated[float | None, Option(min=0, help="0 is greedy. By default as the model says.")]
@@ -279,9 +280,13 @@ def generate(
 def chat(
     model: Model,
     system: Annotated[str | None, Option(help="A system prompt, which stays visible however long you talk.")] = None,
-    files: Annotated[list[Path] | None, Option("--file", help="A text file to ask about. It may be repeated.")] = None,
+    files: Annotated[
+        list[Path] | None,
+        Option("--file", help="A text, PDF, Word, EPUB or HTML file to ask about, or a folder. It may be repeated."),
+    ] = None,
     encoding: Annotated[str, Option(help="That of the files.")] = "utf-8",
     embeddings: Embeddings = None,
+    reranker: RerankerName = None,
     max_new_tokens: Annotated[int, Option(min=1, help="In each reply.")] = 512,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -297,17 +302,17 @@ def chat(
     """Talk to a model for as long as you like: a message a line, from a terminal or a pipe."""
     from transformers import set_seed
 
+    from xpos_hf.chat.files import require_existing
     from xpos_hf.cli.chatting import ChatLoop
-    from xpos_hf.cli.completion import read_prompt
     from xpos_hf.support.loading import load_for_inference, load_tokenizer
 
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
-    documents = [(read_prompt(file, encoding), str(file)) for file in files or ()]
+    require_existing(files := files or [])
     loaded = load_for_inference(model, device=device, dtype=dtype, **_recall(block_size, lookback, reread))
-    options |= _given(embeddings=embeddings, reread_tokens=reread)
+    options |= _given(embeddings=embeddings, reranker=reranker, reread_tokens=reread)
     if seed is not None:
         set_seed(seed)
-    ChatLoop(loaded, load_tokenizer(model), system, options, documents, encoding).run()
+    ChatLoop(loaded, load_tokenizer(model), system, options, files, encoding).run()
 
 
 @_command("serve")
@@ -322,6 +327,7 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="XPOS_API_KEY", help="The key that clients must send.")] = None,
     cache_mib: Annotated[int, Option(min=0, help="Memory for the caches of earlier requests; 0 keeps none.")] = 1024,
     embeddings: Embeddings = None,
+    reranker: RerankerName = None,
     block_size: BlockSize = None,
     lookback: Lookback = None,
     reread: Reread = None,
@@ -331,8 +337,8 @@ def serve(
     """Serve the model by OpenAI's protocol, with each request's system prompt pinned."""
     from xpos_hf.serve.server import serve
 
-    overrides = _recall(block_size, lookback, reread)
-    serve(model, host, port, max_tokens, users, embeddings, api_key, cache_mib, device=device, dtype=dtype, **overrides)
+    loading = _recall(block_size, lookback, reread) | {"device": device, "dtype": dtype}
+    serve(model, host, port, max_tokens, users, embeddings, reranker, api_key, cache_mib, **loading)
 
 
 @_command("convert")

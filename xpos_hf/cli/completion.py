@@ -1,7 +1,6 @@
 """Continuing a prompt, with the text streamed to standard output."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from transformers import set_seed
 
 from ..chat import Passage
+from ..chat.files import text_of_file
 from ..data.packing.tokenized_parts import tokenize
 from ..errors import InputError, first_line
 from ..support.loading import longest_input, reach
@@ -20,35 +20,16 @@ from ..text.tokenizing import has_surrogates
 
 logger = logging.getLogger(__name__)
 
-# About six times the length of War and Peace.
-MAX_PROMPT_BYTES = 20_000_000
-
 
 def choose_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
     if (prompt is None) == (file is None):
         raise InputError("Give one of --prompt and --prompt-file.")
-    text = prompt if file is None else read_prompt(file, encoding)
+    text = prompt if file is None else text_of_file(file, encoding).text
     if not text or text.isspace():
         raise InputError("The prompt is empty.")
     if has_surrogates(text):
         raise InputError("The prompt is not valid UTF-8.")
     return text
-
-
-def read_prompt(path: Path, encoding: str) -> str:
-    """From a file, or from standard input for `-`."""
-    if str(path) == "-":
-        data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
-    else:
-        with path.open("rb") as file:
-            data = file.read(MAX_PROMPT_BYTES + 1)
-    if len(data) > MAX_PROMPT_BYTES:
-        name = "The prompt" if str(path) == "-" else path
-        raise InputError(f"{name} is larger than the limit of {MAX_PROMPT_BYTES // 10**6} MB.")
-    try:
-        return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    except (UnicodeError, LookupError):
-        raise InputError(f"Cannot read {path} as {encoding.upper()}. Name its encoding with --encoding.") from None
 
 
 def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None = None, **options: Any) -> None:
@@ -100,8 +81,8 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
 def print_passages(passages: Sequence[Passage], if_none: str) -> None:
     """On standard error, best first."""
     for rank, passage in enumerate(passages, 1):
-        console.print(printable(f"[{rank}] {passage.source}, from character {passage.start:,}:"), style="bold")
-        console.print(printable(" ".join(passage.text.split())), style="dim")
+        console.print(printable(f"[{rank}] {passage.source}, {passage.location}:"), style="bold")
+        console.print(printable(passage.text.strip("\n")), style="dim")
     if not passages:
         console.print(if_none, style="yellow")
 

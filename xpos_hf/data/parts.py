@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NotRequired, TypedDict
 
 from ..errors import InputError
+from ..text.extraction import HOLDS_NUL
 from ..text.messages import Chat
 from .cells import without_nulls
 from .chat_cells import chat_column, chat_of, words_of
@@ -83,9 +84,7 @@ def too_large() -> InputError:
 
 def refuse_nul(text: str) -> None:
     if "\0" in text:
-        raise InputError(
-            "it holds NUL bytes, so it is not text in this encoding. Try --encoding utf-16-le or utf-16-be."
-        )
+        raise InputError(HOLDS_NUL)
 
 
 def safe_cut(text: str, start: int) -> int:

@@ -44,8 +44,10 @@ class _Choices:
     async def events(self) -> AsyncIterator[str]:
         head = self._head | {"object": self.kinds[2]}
         wants_usage = self.request.stream_options.include_usage
+        sources = self._sources()
         async for delta in self.answer.deltas():
-            event = partial(self._event, head | ({"usage": None} if wants_usage else {}), delta)
+            event = partial(self._event, head | sources | ({"usage": None} if wants_usage else {}), delta)
+            sources = {}
             yield await asyncio.to_thread(event) if delta.prompt else event()
         if wants_usage:
             yield f"data: {json.dumps(head | {'choices': [], 'usage': self._usage()})}\n\n"
@@ -59,7 +61,15 @@ class _Choices:
 
     def _whole(self, deltas: list[Delta]) -> Object:
         choices = [self.choice(delta, is_whole=True) for delta in self.best(deltas)]
-        return self._head | {"object": self.kinds[1], "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self.kinds[1], "choices": choices, "usage": self._usage()} | self._sources()
+
+    def _sources(self) -> Object:
+        """What was reread. A stream has it in its first chunk. With several prompts, each passage names its own."""
+        prompts = self.answer.prompts
+        if len(prompts) == 1:
+            return dict(prompts[0].sources)
+        listed = [x | {"prompt": at} for at, prompt in enumerate(prompts) for x in prompt.sources.get("passages", ())]
+        return {"passages": listed} if listed else {}
 
     def _event(self, head: Object, delta: Delta) -> str:
         return f"data: {as_json(head | {'choices': [self.choice(delta, is_whole=False)]})}\n\n"

@@ -8,17 +8,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..chat.embeddings import Embedder
+from ..chat.index import Index
 from ..chat.memory import Memory
 from ..chat.prompts import Message, count_system_messages, reread_budget
+from ..chat.reranking import Reranker
 from .limits import MAX_INDEXED_CHARACTERS
 
 
 class Memories:
     """Two conversations of one scope may share one: a search sees only the texts of its own request."""
 
-    def __init__(self, count: int, embedder: Embedder | None) -> None:
+    def __init__(self, count: int, embedder: Embedder | None, reranker: Reranker | None) -> None:
         self._count = count
         self._embedder = embedder
+        self._reranker = reranker
         self._kept: dict[Hashable, Memory] = {}  # The one that was used last comes last.
         self._lock = threading.Lock()
 
@@ -31,10 +34,11 @@ class Memories:
         key = scope, hashlib.sha256(json.dumps(texts[: count_system_messages(messages) + 1]).encode()).digest()
         with self._lock:
             memory = self._kept.pop(key, None)
-        # An index keeps the turns that a client has replaced, too.
-        if memory is None or memory.index.characters > 2 * sum(map(len, texts)):
+        if memory is None:
+            budget = reread_budget(config)
             embedder = self._embedder and self._embedder.afresh()
-            memory = Memory(config, tokenizer, reread_budget(config), embedder, is_plain=False)
+            index = Index(tokenizer, budget, embedder, self._reranker and self._reranker.afresh())
+            memory = Memory(config, tokenizer, budget, index, is_plain=False)
         memory.index.checkpoint = checkpoint
         yield memory
         with self._lock:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from ..chat.embeddings import Embedder
 from ..chat.memory import fits
 from ..chat.prompts import reread_budget, sinks_to_pin, system_prompt_length
+from ..chat.reranking import Reranker
 from ..errors import InputError, first_line
 from ..model.rereading_passages import shorten
 from ..text.control_tokens import without_marks
@@ -40,14 +41,23 @@ class Prompt(NamedTuple):
     sinks: int
     length: int  # As `usage` counts it. Rereading makes a completion's `tokens` fewer.
     ending: list[int]  # The last of the tokens that were given.
+    sources: Mapping[str, Any] = {}  # What it reread, as the fields of a response.
 
 
 class RequestPrompts:
-    def __init__(self, config: Any, tokenizer: Any, max_tokens: int, users: int, embedder: Embedder | None) -> None:
+    def __init__(
+        self,
+        config: Any,
+        tokenizer: Any,
+        max_tokens: int,
+        users: int,
+        embedder: Embedder | None = None,
+        reranker: Reranker | None = None,
+    ) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
-        self._memories = Memories(users, embedder)
+        self._memories = Memories(users, embedder, reranker)
         self._budget = reread_budget(config)
         # A tokenizer fails if one thread switches its settings while another uses it. So each use has its own.
         self._for_search = copy.deepcopy(tokenizer)
@@ -65,7 +75,8 @@ class RequestPrompts:
             short = shorten(tokens, self._config, budget)
         except ValueError as error:
             raise Refusal(f"{error} Start the server with --reread 0.", "prompt") from None
-        return Prompt(short.ids, short.pinned, len(ids), ids[-_ENDING:])
+        passages = [{"text": tokenizer.decode(ids[start:stop]), "start_token": start} for start, stop in short.passages]
+        return Prompt(short.ids, short.pinned, len(ids), ids[-_ENDING:], {"passages": passages} if passages else {})
 
     def of_chat(
         self,
@@ -122,11 +133,13 @@ class RequestPrompts:
 
         messages = chat.messages
         quotations = ""
+        sources = {}
         if self._budget and not fits(config, messages, (), lambda whole: len(tokens_of(whole))):
             # A part of a message may be its question, and so has a line of its own.
             parted = template.with_known_roles(chat._replace(messages=[_message(x, "\n\n") for x in given])).messages
             with self._memories.of(messages, scope, config, self._for_search, checkpoint) as memory:
-                messages, _, quotations = memory.shorten(parted, ())
+                messages, passages, quotations, note = memory.shorten(parted, ())
+            sources = {"passages": [vars(passage) for passage in passages], "source_note": note} if passages else {}
         if omitted := self._omitted(chat._replace(messages=messages)):
             raise Refusal(f"The field {field} has a {omitted[0]}, which this model's chat template leaves out.", field)
         tokens = self._checked(ids := tokens_of(messages), field)
@@ -136,7 +149,7 @@ class RequestPrompts:
             sinks = min(length, size) if quotations else sinks_to_pin(config, length, bool(self._budget))
         except InputError as error:
             raise Refusal(str(error), field) from None
-        return Prompt(tokens, sinks, len(ids), ids[-_ENDING:])
+        return Prompt(tokens, sinks, len(ids), ids[-_ENDING:], sources)
 
     def _checked(self, ids: list[int], field: str) -> Tensor:
         if len(ids) > (limit := self._max_tokens):

@@ -33,7 +33,7 @@ class Response:
         self._items: list[Object] = []
         self._fields = request.model_dump(include=echoed | {"temperature", "top_p"}) | {"output": self._items}
         self._fields |= {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "model": service.name}
-        self._fields |= {"created_at": int(time.time()), "status": "in_progress"}
+        self._fields |= {"created_at": int(time.time()), "status": "in_progress", **prompt.sources}
 
     async def whole(self) -> bytes:
         async for _ in self._events():

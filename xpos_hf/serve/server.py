@@ -10,9 +10,10 @@ from typing import Any
 
 from ..chat.embeddings import embedder_for
 from ..chat.prompts import reread_budget
+from ..chat.reranking import reranker_for
 from ..cpu.threads import release_cpu_threads
 from ..errors import InputError, first_line
-from ..support.loading import load_config, load_for_inference, load_tokenizer, override
+from ..support.loading import load_config, load_for_inference, load_tokenizer, override, parse_device
 from ..support.signals import handling, stop
 from .cache_rows import can_batch
 from .engine import Engine
@@ -62,13 +63,18 @@ def serve(
     max_tokens: int | None,
     users: int,
     embeddings: str | None = None,
+    reranker: str | None = None,
     api_key: str | None = None,
     cache_mib: int = 1024,
     **loading: Any,
 ) -> None:
     """Run until Ctrl-C. `loading` is for `load_for_inference`."""
     config = _checked_config(name, loading)
-    embedder = embedder_for(embeddings, reread_budget(config))
+    device = parse_device(loading.get("device"))
+    search = (
+        embedder_for(embeddings, reread_budget(config), device),
+        reranker_for(reranker, reread_budget(config), device),
+    )
     max_tokens = max_tokens or (_MAX_TOKENS if config.blockwise and not config.lookback_keys else _MAX_STORED_TOKENS)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -87,7 +93,7 @@ def serve(
             logger.info("This model cannot be batched, so requests are answered one by one.")
         if (model.generation_config.num_beams or 1) > 1:
             logger.warning("Left out the model's num_beams: the server does not search.")
-        prompts = RequestPrompts(model.config, tokenizer, max_tokens, users, embedder)
+        prompts = RequestPrompts(model.config, tokenizer, max_tokens, users, *search)
         with Engine(model, users, cache_mib << 20) as engine:
             server = Server(Service(name, model, tokenizer, prompts, engine, max_tokens), max_tokens, api_key, host)
             address = f"[{host}]" if ":" in host else host

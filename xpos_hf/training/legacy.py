@@ -31,12 +31,14 @@ from ..data.packing.text_packer import TextRows
 from ..data.prepared.bin_files import FlatFile
 from ..data.prepared.id_tables import IDS, IdRow, Marks, table_rows
 from ..data.prepared.token_files import TokenFiles
-from ..data.readers.corpus import Splits
+from ..data.readers.corpus import Corpus, Splits
 from ..data.readers.finding_files import Files, find_files
+from ..data.readers.formats import FORMATS
 from ..data.readers.splits import USUAL_NAME, split_of, without_repeats
 from ..data.settings import DataSettings
 from ..support.loading import load_config
 from ..text.control_tokens import ControlTokens
+from ..text.extraction import EXTRACTORS
 from ..text.messages import Chat
 from ..text.templates import ChatTemplate
 from .models import model_config
@@ -54,14 +56,17 @@ FORMAT_1_SETTINGS = ADAMW_SETTINGS | {
 
 
 class _LegacySplits(Splits):
-    """Fewer names tell a split, and they count only if every file has one."""
+    """Fewer names tell a split, and they count only if every file has one. No text is extracted from markup."""
 
     def find_files(self, config: str | None) -> Files:
         name_of = partial(split_of, patterns=[USUAL_NAME])
-        found = find_files(self._source, config, name_of)
+        found = find_files(self._source, config, name_of, FORMATS.keys() - EXTRACTORS.keys())
         if found.declared is None and None in (name_of(file, found.root) for file in found.paths):
             return found._replace(declared={"train": without_repeats(found.paths)})
         return found
+
+    def open(self, split: str | None, option: str = "--split") -> Corpus:
+        return replace(super().open(split, option), read_as_plain_text=tuple(EXTRACTORS))
 
 
 class _LegacyTokenFiles(TokenFiles):

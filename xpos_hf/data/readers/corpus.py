@@ -18,6 +18,7 @@ from datasets.utils.file_utils import xopen
 from huggingface_hub import hf_hub_download
 
 from ...errors import InputError, first_line
+from ...text.extraction import EXTRACTORS
 from .. import parts
 from ..caching import cached_dataset, checksum_of, digest, state_of
 from ..left_out import MAX_LEFT_OUT, LeftOut, require_share
@@ -31,7 +32,7 @@ from .splits import ALL, choose_split
 logger = logging.getLogger(__name__)
 
 # Change this when the same files and options would give other documents.
-_READERS_VERSION = 5
+_READERS_VERSION = 6
 
 _DAMAGED_FILE = (OSError, EOFError, RecursionError, pa.ArrowException, lzma.LZMAError, zlib.error)
 _HUB_FILE = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<filename>.+)")
@@ -52,6 +53,7 @@ class Corpus:
     encoding: str
     streaming: bool = False
     max_left_out: float = MAX_LEFT_OUT
+    read_as_plain_text: tuple[str, ...] = ()  # Suffixes, in spite of their readers.
 
     @classmethod
     def open(
@@ -85,7 +87,7 @@ class Corpus:
         choice = TextColumn(self.text_column, tally, may_lose_text=self.max_left_out == 1)
         for index in indices:
             at_start = True
-            for part in self._read(self.files[index], choice):
+            for part in self._read(self.files[index], choice, tally):
                 if at_start and not part["continues"] and not part["text"].strip():
                     tally.add("empty row(s) or file(s)", 0)
                 else:
@@ -108,16 +110,20 @@ class Corpus:
         """Changes whenever a file may have. Prepared data records it, so what goes into it must stay."""
         options = {"_text_column": self.text_column, "_separator": self.separator, "_encoding": self.encoding}
         states = [state_of(file) for file in self.files if os.path.isfile(file)]  # A Hub file names its revision.
+        options |= {"_extracted": "yes"} if any(self._suffix_of(file) in EXTRACTORS for file in self.files) else {}
         return digest(4, {"files": self.files, **options, "_streaming": False}, states)
 
     @property
     def identity(self) -> str:
         return checksum_of(self.files)
 
-    def _read(self, file: str, choice: TextColumn) -> Iterator[Part]:
+    def _read(self, file: str, choice: TextColumn, left_out: LeftOut) -> Iterator[Part]:
         with self.opened(file) as stream:
-            reader = FORMATS.get(format_of(file)[0], PLAIN_TEXT)
-            yield from reader.read(stream, Reading(self.encoding, self.separator, choice))
+            reader = FORMATS.get(self._suffix_of(file), PLAIN_TEXT)
+            yield from reader.read(stream, Reading(self.encoding, self.separator, choice, left_out))
+
+    def _suffix_of(self, file: str) -> str:
+        return ".txt" if (suffix := format_of(file)[0]) in self.read_as_plain_text else suffix
 
     @contextmanager
     def opened(self, file: str) -> Iterator[IO[bytes]]:

@@ -4,7 +4,7 @@ import logging
 import mimetypes
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from datasets import load_dataset_builder
 
 from ...errors import InputError, one_line
 from ...support.loading import access_problem, nearest_path
+from ...text.extraction import UNREADABLE
 from ..left_out import LeftOut
 from .formats import FORMATS, ROW_SUFFIXES, format_of
 from .splits import ALL, by_split, split_of, without_repeats
@@ -19,7 +20,6 @@ from .walking_folders import files_in, files_matching
 
 logger = logging.getLogger(__name__)
 
-_UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub")
 _METADATA = re.compile(r"(readme|licen[cs]e|citation)(\.txt|\.md|\.rst)?|(dataset_infos?|dataset_dict|state)\.json")
 _WITHOUT_TEXT = re.compile(r"thumbs\.db|desktop\.ini|meta\.pkl|.*\.(idx|pyc|lock|crc|webp|heic|woff2?|ttf|otf)")
 _MEDIA = ("image/", "audio/", "video/")
@@ -45,13 +45,15 @@ class Files(NamedTuple):
         return self.declared.get(ALL) or [file for files in self.declared.values() for file in files]
 
 
-def find_files(source: str, config: str | None, name_of: SplitOf = split_of) -> Files:
+def find_files(
+    source: str, config: str | None, name_of: SplitOf = split_of, suffixes: Collection[str] = FORMATS
+) -> Files:
     """`datasets.data_files` would silently drop the files that name no split, such as all notes beside a `test.md`."""
     path = Path(source).expanduser()
     if path.is_dir() and (config is not None or _declares_configs(path)):
         return Files([], path, LeftOut(), _dataset_splits(str(path), config))
     if path.is_dir():
-        return _readable_files(path, name_of)
+        return _readable_files(path, name_of, suffixes)
     if path.is_file():
         files = [path]
     elif any(character in source for character in "*?["):
@@ -66,21 +68,21 @@ def find_files(source: str, config: str | None, name_of: SplitOf = split_of) -> 
     if config is not None:
         raise InputError(f"Only a dataset has configs, and {source} is none. Leave out --config.")
     for file in files:
-        if format_of(file.name)[0] in _UNREADABLE:
-            raise InputError(f"Cannot read {file}. Unpack it, or save it as text, JSON, CSV or Parquet.")
+        if format_of(file.name)[0] in UNREADABLE:
+            raise InputError(f"Cannot read {file}. Unpack it, or save it as text, JSON, CSV, Parquet, PDF or .docx.")
     if any(map(_is_flat, files)):
         files = [file for file in files if file.suffix.lower() != ".idx"]
     return Files(files, _root_of(files), LeftOut())
 
 
-def _readable_files(folder: Path, name_of: SplitOf) -> Files:
+def _readable_files(folder: Path, name_of: SplitOf, suffixes: Collection[str]) -> Files:
     found = files_in(folder)
-    files = [file for file in found if format_of(file.name)[0] in FORMATS]
+    files = [file for file in found if format_of(file.name)[0] in suffixes and not file.name.startswith("~$")]
     if all(map(_is_metadata, files)) and any(map(_is_flat, found)):
         files = list(filter(_is_flat, found))
     if not files:
-        suffixes = ", ".join(FORMATS)
-        raise InputError(f"{folder} holds no file ending in {suffixes}. To read others as plain text, give a glob.")
+        known = ", ".join(suffixes)
+        raise InputError(f"{folder} holds no file ending in {known}. To read others as plain text, give a glob.")
     left_out = LeftOut(sum(map(_size_of, files)))
     if others := sorted(file for file in set(found) - set(files) if not _is_metadata(file) and file.suffix != ".idx"):
         sizes = {file: _size_of(file) if _may_hold_text(file) else 0 for file in others}

@@ -11,6 +11,8 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
+from ...text.extraction import EXTRACTORS, extract
+from ..left_out import LeftOut
 from ..parts import Part, parts_of_rows
 from .arrow_rows import read_arrow
 from .columns import TextColumn
@@ -27,6 +29,7 @@ class Reading(NamedTuple):
     encoding: str
     separator: str | None
     columns: TextColumn
+    left_out: LeftOut
 
 
 class Format(NamedTuple):
@@ -50,6 +53,15 @@ def _arrow(stream: IO[bytes], reading: Reading, parquet: bool) -> Iterator[Part]
     return parts_of_rows(read_arrow(stream, reading.columns, parquet))
 
 
+def _document(stream: IO[bytes], reading: Reading, suffix: str) -> Iterator[Part]:
+    text, pages, _, scanned = extract(stream, suffix, reading.encoding)
+    if scanned:
+        size = scanned * len(text) // (len(pages) - scanned)
+        reading.left_out.add("page(s) of a PDF that have only images", size, scanned)
+        reading.left_out.total += size
+    return read_text(io.StringIO(text), reading.separator)
+
+
 PLAIN_TEXT = Format(_plain_text, has_rows=False)
 
 FORMATS = {
@@ -59,6 +71,7 @@ FORMATS = {
     **dict.fromkeys((".csv", ".tsv"), Format(_csv, has_rows=True)),
     ".parquet": Format(partial(_arrow, parquet=True), has_rows=True),
     ".arrow": Format(partial(_arrow, parquet=False), has_rows=True),
+    **{suffix: Format(partial(_document, suffix=suffix), has_rows=False) for suffix in EXTRACTORS},
 }
 ROW_SUFFIXES = tuple(suffix for suffix, kind in FORMATS.items() if kind.has_rows)
 

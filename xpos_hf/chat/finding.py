@@ -1,0 +1,155 @@
+"""Which passages a reply is given: those of its subject, or else an overview."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import compress
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ..model.rereading_passages import merged
+from ..model.rereading_questions import Ranking, Span, in_turns
+from .documents import Document
+from .index import PASSAGE_TOKENS, Found, Index
+from .prompts import Message
+from .queries import Queries, queries_of
+from .sentences import sentence_spans
+from .subjects import NOT_WORTH_A_SEARCH, is_empty, is_follow_up, refers_back
+from .word_search import terms_in
+
+# Of a long line of follow-ups, the first question and so many of the last are searched for.
+_LAST_FOLLOW_UPS = 2
+
+# What a file's scores are multiplied by, if a message has its name without the suffix.
+_NAMED_WEIGHT = 1.5
+
+# FTS5 gives next to nothing for a word that half of all passages have.
+_NO_MATCH = 1e-4
+
+_MOST_LINES_RERANKED = 2
+_LONGEST_QUERY = 3000
+_CHARACTERS_IN_A_TEXT = 2**32
+
+
+class Subject(NamedTuple):
+    """The message that raised it, which is empty if none did, and the follow-ups that add to it."""
+
+    origin: str
+    queries: Queries
+    follow_ups: list[str]
+
+
+def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
+    """That of the last user's message. No message before `since` counts, since a document came then."""
+    asked = [at for at, message in enumerate(messages) if message["role"] == "user" and at >= since]
+    follow_ups: list[str] = []
+    while len(asked) > 1:
+        turn_before = " ".join(message["content"][-1000:] for message in messages[asked[-2] : asked[-1]])
+        if not is_follow_up(text := messages[asked[-1]]["content"], turn_before):
+            break
+        follow_ups[:0] = [] if is_empty(text) else [text]
+        is_cut = False
+        asked.pop()
+    first = messages[asked[-1]]["content"] if asked else ""
+    if is_empty(first):
+        first, *follow_ups = follow_ups or [""]
+    return Subject(first, queries_of(first, is_cut), follow_ups[-_LAST_FOLLOW_UPS:])
+
+
+@dataclass
+class Finder:
+    """For one reply. `sources` are the documents, by their text. `size_of` counts tokens, with the label."""
+
+    index: Index
+    sources: Mapping[str, Document]
+    budget: int
+    size_of: Callable[[Found], int]
+
+    def passages(self, subject: Subject, wholes: Sequence[str]) -> tuple[list[Found], bool]:
+        """Best first, and whether they are an overview of the texts `wholes`."""
+        named, rest = self._without_names([subject.origin, *subject.follow_ups][-1][:_LONGEST_QUERY])
+        if subject.origin and not (named and is_empty(rest)):
+            found, strength = self._of_origin(subject)
+            first = " ".join(subject.queries.questions[:1] or subject.queries.other_lines[:1])
+            for message in subject.follow_ups:
+                own, together = (self._ranking(query, subject) for query in (message, f"{first} {message}"))
+                order = [Ranking(found), together, own] if refers_back(message) else [own, Ranking(found), together]
+                found = in_turns(order)
+            is_large = sum(map(len, wholes)) > 20 * self.budget  # Among a few passages, no word is rare.
+            if found and (strength > _NO_MATCH or subject.follow_ups or not is_large):
+                return self._chosen(found, " ".join([first, *subject.follow_ups]), self.budget // 2), False
+        number = max(self.budget // (PASSAGE_TOKENS + 16), 3)
+        return self._chosen(self.index.evenly_spaced(named or wholes, number), "", self.budget // number), True
+
+    def _of_origin(self, subject: Subject) -> Ranking:
+        questions, others = subject.queries
+        rankings = [self._ranking(x, subject, at < _MOST_LINES_RERANKED) for at, x in enumerate(questions + others)]
+        found = in_turns(rankings[: len(questions)], rankings[len(questions) :])
+        return Ranking(found, max((ranking.strength for ranking in rankings), default=0))
+
+    def _ranking(self, query: str, subject: Subject, reranks: bool = True) -> Ranking:
+        """A query that names files is searched for in those alone. A question does not find itself."""
+        named, query = self._without_names(query)
+        stems = {text: PurePath(source.file_name).stem for text, source in self.sources.items()}
+        weights = {text: _NAMED_WEIGHT for text, stem in stems.items() if _mention(stem, query)}
+        weights |= dict.fromkeys(self.sources.keys() - set(named), 0) if named else {}
+        found, strength = self.index.ranking(query, weights, reranks)
+        asked = subject.queries.questions[:1]
+        is_other = (x.text != subject.origin or not any(y in x.text[x.start : x.stop] for y in asked) for x in found)
+        return Ranking(list(compress(found, is_other)), strength)
+
+    def _without_names(self, query: str) -> tuple[list[str], str]:
+        """The texts whose file names are in the query, and the rest of it."""
+        mentions = {text: _mention(x.file_name, query) for text, x in self.sources.items() if "." in x.file_name}
+        for mention in filter(None, mentions.values()):
+            query = query.replace(mention, "")
+        return [text for text, mention in mentions.items() if mention], query
+
+    def _chosen(self, candidates: list[Found], query: str, largest: int) -> list[Found]:
+        """As many as fit, each cut to the `largest` size. Those that touch become one."""
+        texts = list(dict.fromkeys(found.text for found in candidates))
+        words = set(terms_in(query)) - NOT_WORTH_A_SEARCH
+
+        def located(span: Span) -> Found:
+            return Found(texts[span[0] // _CHARACTERS_IN_A_TEXT], *(at % _CHARACTERS_IN_A_TEXT for at in span))
+
+        def on_one_line(found: Found) -> Span:
+            found = self._cut(found, words, largest)
+            offset = texts.index(found.text) * _CHARACTERS_IN_A_TEXT
+            return offset + found.start, offset + found.stop
+
+        size_of = cache(lambda span: self.size_of(located(span)))
+        return [located(span) for span in merged(map(on_one_line, dict.fromkeys(candidates)), size_of, self.budget)]
+
+    def _cut(self, found: Found, words: set[str], largest: int) -> Found:
+        """From the end that has fewer of the words; or else from the one within the text."""
+        while self.size_of(found) > largest and found.stop - found.start > 1:
+            text, start, stop = found
+            borders = _borders(text[start:stop])
+            parts = [Found(text, start, start + borders[-1]), Found(text, start + borders[0], stop)]
+            parts = parts[::-1] if start and stop == len(text) else parts
+            found = max(parts, key=lambda part: _matches(text[part.start : part.stop], words))
+        return found
+
+
+def _matches(text: str, words: set[str]) -> tuple[int, ...]:
+    """How many of the words it has, and how many of them away from its ends."""
+    quarter = len(text) // 4
+    return tuple(len(words & set(terms_in(part))) for part in (text, text[quarter : len(text) - quarter]))
+
+
+def _borders(text: str) -> list[int]:
+    """Where a passage may be cut: between sentences, or else lines, or else near a fifth from either end."""
+    lines = [match.end() for match in re.finditer(r"\n(?=\s*\S)", text)]
+    fifth = max(len(text) // 5, 1)
+    near_ends = [text.find(" ", at, at + fifth - 1) + 1 or at for at in (fifth, len(text) - fifth)]
+    return [start for start, _ in sentence_spans(text)[1:]] or lines or [min(at, len(text) - 1) for at in near_ends]
+
+
+def _mention(name: str, query: str) -> str:
+    """The name as the query spells it, if it stands there as a word."""
+    if not name or name.lower() not in query.lower():
+        return ""
+    match = re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", query, re.IGNORECASE)
+    return match[0] if match else ""

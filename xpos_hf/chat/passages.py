@@ -1,0 +1,86 @@
+"""What a reply was given, as the model is told it and as the user is."""
+
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..text.prompt_format import INTRODUCTION
+from .documents import Document
+
+QUOTATION = '{label}"{text}"\n\n'
+QUOTATIONS = INTRODUCTION + "{quotations}"
+
+_LONGEST_HEADING = 160
+_SOURCES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Passage:
+    """What a reply reread. `source` names a document or a message, in which `text` begins at character `start`.
+
+    That is on the `page` of a PDF, or else on the `line` of the text. Both count from 1.
+    """
+
+    text: str
+    source: str
+    start: int
+    line: int | None = field(default=None, compare=False)
+    page: int | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, source: Document, start: int, stop: int) -> "Passage":
+        """It keeps its line breaks, and its first line's indentation if it has later lines."""
+        text = source.text[start:stop].rstrip()
+        space = text[: len(text) - len(text.lstrip())]
+        start += space.rfind("\n") + 1 if "\n" in text.lstrip() and len(space) > 1 else len(space)
+        text = source.text[start:stop].rstrip()
+        if source.pages:
+            return cls(text, source.name, start, page=bisect_right(source.pages, start))
+        return cls(text, source.name, start, line=source.text.count("\n", 0, start) + 1)
+
+    @property
+    def location(self) -> str:
+        if self.page or self.line:
+            return f"page {self.page:,}" if self.page else f"line {self.line:,}"
+        return f"from character {self.start:,}"
+
+
+def label_of(source: Document, start: int) -> str:
+    """A passage's file, and the heading above it."""
+    above = bisect_right(source.headings, start, key=lambda heading: heading[0] + len(heading[1]))
+    heading = source.headings[above - 1][1][:_LONGEST_HEADING] if above else ""
+    is_at_the_next = above < len(source.headings) and not source.text[start : source.headings[above][0]].strip(" \n#")
+    context = ", ".join(filter(None, (source.file_name, "" if is_at_the_next else heading)))
+    return f"From {context}: " if context else ""
+
+
+def readable(text: str) -> str:
+    """Decomposed letters and soft hyphens would take a model several tokens each."""
+    return unicodedata.normalize("NFC", text).replace("\u00ad", "").strip()
+
+
+def quote(passages: list[tuple[str, str]], is_plain: bool = False) -> str:
+    """Each passage comes with the label that names its file or its speaker, if it has one."""
+    if is_plain or not passages:
+        return "".join(f"{readable(text)}\n\n" for _, text in passages)
+    quotations = "".join(QUOTATION.format(label=label, text=readable(text)) for label, text in passages)
+    return QUOTATIONS.format(quotations=quotations)
+
+
+def source_note(passages: Sequence[Passage], sources: Sequence[Document], is_overview: bool) -> str:
+    """One line, such as "From 4 passages, 0.4% of book.pdf"."""
+    names = list(dict.fromkeys(passage.source for passage in passages))
+    if not names:
+        return ""
+    share = sum(len(x.text) for x in passages) / sum(len(x.text) for x in sources if x.name in names)
+    listed = ", ".join(names[:_SOURCES_NAMED]) + f" and {len(names) - _SOURCES_NAMED} more" * (
+        len(names) > _SOURCES_NAMED
+    )
+    if share >= 1:
+        return f"From all of {listed}"
+    percent = f"{100 * share:.1g}" if share < 0.01 else f"{min(100 * share, 99):.0f}"
+    count = f"{len(passages)} passage{'s' * (len(passages) > 1)}"
+    if is_overview:
+        return f"Nothing to search for, so from the opening, the end and between: {count}, {percent}% of {listed}"
+    return f"From {count}, {percent}% of {listed}"

@@ -1,0 +1,50 @@
+"""A cross-encoder, which reads the question beside each candidate passage."""
+
+import threading
+from functools import lru_cache
+from typing import Any
+
+from .embeddings import load_search_model, require_rereading
+
+_MOST_SCORES = 4096
+
+
+class Reranker:
+    """With the scores that it has given in one conversation, since a follow-up asks the last question again."""
+
+    def __init__(self, name: str, model: Any, lock: Any) -> None:
+        self.name = name
+        self._model = model
+        self._lock = lock  # That of the model, which a server's requests share.
+        self._scores: dict[tuple[str, str], float] = {}
+
+    def __deepcopy__(self, _: Any) -> "Reranker":
+        """Copies of a conversation share it."""
+        return self
+
+    def afresh(self) -> "Reranker":
+        return Reranker(self.name, self._model, self._lock)
+
+    def scores(self, query: str, passages: list[str]) -> list[float]:
+        pairs = [(query, passage) for passage in passages]
+        with self._lock:
+            if len(self._scores) > _MOST_SCORES:
+                self._scores.clear()
+            if missing := [pair for pair in dict.fromkeys(pairs) if pair not in self._scores]:
+                # Small batches of like length waste little on padding.
+                scores = self._model.predict(missing, batch_size=8, show_progress_bar=False)
+                self._scores.update(zip(missing, map(float, scores), strict=True))
+            return [self._scores[pair] for pair in pairs]
+
+
+def reranker_for(name: Any, reread_tokens: int, device: Any) -> Reranker | None:
+    """From a folder or a Hub name. Conversations that name the same model share its weights."""
+    if name is None:
+        return None
+    require_rereading("A reranker orders", reread_tokens)
+    return _load(str(name), str(device)).afresh()
+
+
+@lru_cache(maxsize=2)
+def _load(name: str, device: str) -> Reranker:
+    return Reranker(name, load_search_model("CrossEncoder", "reranker", name, device), threading.Lock())

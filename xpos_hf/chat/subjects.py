@@ -1,0 +1,156 @@
+"""What a message is about: something of its own, what the turn before was about, or the whole text.
+
+The lists are of English. In another language, only a very short message counts as a follow-up.
+"""
+
+import regex
+
+from .word_search import UNSPACED, terms_in
+
+_REFERRING = "he she it they him her them his hers its their theirs that those these there then else"
+
+# Words that only ask, point or talk about the reply, and so say nothing of where to look.
+NOT_WORTH_A_SEARCH = frozenset(
+    f"""{_REFERRING} a an the this here i me my we us our you your who whom whose what which when where why how
+    am is are was were be been being do does did have has had will would shall should can could may might must
+    s t d ll re ve m don doesn didn isn wasn aren weren and or but so if as than not no yes ok okay
+    of to in on at by for from with about into any some all more very too also just
+    please tell say said says give""".split()
+)
+_ABOUT_THE_REPLY = frozenset(
+    [
+        "sure",
+        "certain",
+        "really",
+        "right",
+        "correct",
+        "true",
+        "mean",
+        "means",
+        "explain",
+        "elaborate",
+        "expand",
+        "continue",
+        "go",
+        "again",
+        "repeat",
+        "quote",
+        "know",
+        "think",
+        "come",
+        "thanks",
+        "thank",
+        "hello",
+        "hi",
+        "hmm",
+        "wow",
+        "detail",
+        "details",
+        "example",
+        "exactly",
+        "exact",
+        "happen",
+        "happens",
+        "happened",
+        "next",
+        "words",
+        "simpler",
+        "simply",
+        "shorter",
+        "briefly",
+        "brief",
+        "short",
+        "source",
+        "answer",
+        "wrong",
+        "check",
+        "double",
+        "show",
+        "prove",
+        "evidence",
+        "one",
+    ]
+)
+_SUMMARIES = frozenset(
+    [
+        "summarise",
+        "summarize",
+        "summary",
+        "sum",
+        "overview",
+        "gist",
+        "outline",
+        "tldr",
+        "tl",
+        "dr",
+        "main",
+        "key",
+        "points",
+        "ideas",
+    ]
+)
+_TEXTS = frozenset(
+    [
+        "document",
+        "documents",
+        "book",
+        "text",
+        "texts",
+        "file",
+        "files",
+        "story",
+        "novel",
+        "paper",
+        "article",
+        "pdf",
+        "everything",
+    ]
+)
+_ABOUT_A_SUMMARY = frozenset(
+    ["up", "write", "few", "two", "three", "sentence", "sentences", "paragraph", "bullet", "whole"]
+)
+_EMPTY = NOT_WORTH_A_SEARCH | _ABOUT_THE_REPLY | _SUMMARIES | _TEXTS | _ABOUT_A_SUMMARY
+
+# A follow-up brings at most so many new words, or so many if it refers back.
+_NEW_WORDS = 2
+_NEW_WORDS_BESIDE_A_PRONOUN = 3
+
+# A longer message is about something of its own.
+_LONGEST_FOLLOW_UP = 300
+_STEM = 5
+
+
+def is_empty(message: str) -> bool:
+    """As "Why?" or "Summarise this"."""
+    return len(message) <= _LONGEST_FOLLOW_UP and _EMPTY.issuperset(terms_in(message))
+
+
+def asks_for_an_overview(message: str) -> bool:
+    words = set(terms_in(message[:_LONGEST_FOLLOW_UP]))
+    names_the_whole = bool(words & _SUMMARIES) or ("about" in words and bool(words & (_TEXTS | {"this"})))
+    return is_empty(message) and names_the_whole and "that" not in words
+
+
+def refers_back(message: str) -> bool:
+    words = terms_in(message)
+    return (
+        bool(set(words) & set(_REFERRING.split())) or words[:1] in (["and"], ["but"], ["so"]) or words[1:2] == ["about"]
+    )
+
+
+def is_follow_up(message: str, turn_before: str) -> bool:
+    """`turn_before` holds the user's last message and its reply."""
+    if len(message) > _LONGEST_FOLLOW_UP or asks_for_an_overview(message):
+        return False
+    known = {word[:_STEM] for word in terms_in(turn_before)}
+
+    def new_words(text: str) -> list[str]:
+        return [word for word in terms_in(text) if word not in _EMPTY and word[:_STEM] not in known]
+
+    count = sum(0.5 if regex.match(UNSPACED, word) else 1 for word in new_words(message))
+    if refers_back(message):
+        return count <= _NEW_WORDS_BESIDE_A_PRONOUN
+    names = regex.findall(r"(?<=\w\W+)\p{Lu}\w+|\w+_\w+", message)
+    shares_words = any(word not in _EMPTY and word[:_STEM] in known for word in terms_in(message))
+    is_terse = len(message.split()) <= 3  # As "Pourquoi donc ?".
+    return is_empty(message) or (count <= _NEW_WORDS and (shares_words or is_terse) and not new_words(" ".join(names)))
