@@ -7,7 +7,6 @@ EPUB. `code` asks for functions in Python's own library. Tune with `--split trai
 """
 
 import ast
-import json
 import random
 import sysconfig
 from functools import partial
@@ -100,7 +99,7 @@ def formats(study: Study) -> str:
             for kind in KINDS[:2]:
                 found = [reader.finds(question, question[kind]) for question in questions]
                 results.setdefault(suffix, {}).setdefault(kind, []).extend(found)
-    rows = [[suffix, *(count(each, "found") for each in by_kind.values())] for suffix, by_kind in results.items()]
+    rows = [[suffix[1:], *(count(each, "found") for each in by_kind.values())] for suffix, by_kind in results.items()]
     return markdown_table(["Found", *KINDS[:2]], rows)
 
 
@@ -117,9 +116,6 @@ def code(study: Study) -> str:
         asked = {name: f"What does the function {name} do?" for name in chosen}
         found = [reader.finds({"evidence": f"def {name}("}, question) for name, question in asked.items()]
         rows.append([title, count(found, "found")])
-        study.args.output.joinpath(f"code-{title.lower()}.json").write_text(
-            json.dumps(dict(zip(asked, found, strict=True)))
-        )
     return markdown_table(["", "The definition is found"], rows)
 
 

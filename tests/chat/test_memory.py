@@ -236,7 +236,7 @@ def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(toke
     quince, pear = "quince quince quince\n\n", "pear pear pear pear\n\n"
     found_in(finder, [pear + quince + pear + pear + quince, pear + pear + quince], "")
     scores = [score for score, *_ in sorted(finder._by_meaning("quince", {}), key=lambda item: item[1:3])]
-    assert scores == pytest.approx([0.25, 1, 0.25, 0.25, 1, 0, 0.25, 1])
+    assert scores == pytest.approx([0.5, 1, 0.5, 0.5, 1, 0, 0.5, 1])
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_words_that_read_alike_match_and_others_do_not(chat, fact, other, questi
 @given(st.lists(st.sampled_from([*"\"'*^:(){}-+,.\0\\ ", "NEAR", "AND", "NOT", "titles", "cat", "猫"])).map("".join))
 def test_a_message_is_never_query_syntax(query):
     search = word_search.WordSearch()
-    search.write([(1, ("quince", "", "")), (2, ("pear", "", "")), (3, ("plum", "", ""))])
+    search.write(enumerate([(word, "", "", "") for word in ("pear", "quince", "plum")]))
     assert list(search.scores(f"{query} quince {query}", frozenset())) == [1]
 
 

@@ -193,7 +193,7 @@ def test_search(zoo, tmp_path):
     output = run("experiments.search", *zoo, "questions", "formats", HF_HOME=str(tmp_path)).stdout
     assert numbers_after("| Words", output)[:10:2] == numbers_after("| Reranked", output)[:10:2] == [2, 2, 0, 2, 2]
     assert numbers_after("| Both", output)[:10:2] == [2] * 5
-    for suffix in (".txt", ".pdf", ".docx", ".epub"):
+    for suffix in ("txt", "pdf", "docx", "epub"):
         assert numbers_after(f"| {suffix}", output) == [2] * 4
 
 

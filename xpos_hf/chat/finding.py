@@ -78,9 +78,10 @@ class Finder:
                 found = in_turns(order)
             is_large = sum(map(len, wholes)) > 20 * self.budget  # Among a few passages, no word is rare.
             if found and (strength > _NO_MATCH or subject.follow_ups or not is_large):
-                return self._chosen(found, " ".join([first, *subject.follow_ups]), self.budget // 2), False
+                return self._chosen(found), False
         number = max(self.budget // (PASSAGE_TOKENS + 16), 3)
-        return self._chosen(self.index.evenly_spaced(named or wholes, number), "", self.budget // number), True
+        overview = [found._replace(centre=-1) for found in self.index.evenly_spaced(named or wholes, number)]
+        return self._chosen([self._cut(found, set(), self.budget // number) for found in overview]), True
 
     def _of_origin(self, subject: Subject) -> Ranking:
         questions, others = subject.queries
@@ -96,8 +97,9 @@ class Finder:
         weights |= dict.fromkeys(self.sources.keys() - set(named), 0) if named else {}
         found, strength = self.index.ranking(query, weights, reranks)
         asked = subject.queries.questions[:1]
-        is_other = (x.text != subject.origin or not any(y in x.text[x.start : x.stop] for y in asked) for x in found)
-        return Ranking(list(compress(found, is_other)), strength)
+        is_other = (x.text != subject.origin or not any(y in x.words for y in asked) for x in found)
+        words = set(terms_in(query)) - NOT_WORTH_A_SEARCH
+        return Ranking([self._cut(x, words, self.budget // 2) for x in compress(found, is_other)], strength)
 
     def _without_names(self, query: str) -> tuple[list[str], str]:
         """The texts whose file names are in the query, and the rest of it."""
@@ -106,16 +108,14 @@ class Finder:
             query = query.replace(mention, "")
         return [text for text, mention in mentions.items() if mention], query
 
-    def _chosen(self, candidates: list[Found], query: str, largest: int) -> list[Found]:
-        """As many as fit, each cut to the `largest` size. Those that touch become one."""
+    def _chosen(self, candidates: list[Found]) -> list[Found]:
+        """As many as fit. Those that touch become one."""
         texts = list(dict.fromkeys(found.text for found in candidates))
-        words = set(terms_in(query)) - NOT_WORTH_A_SEARCH
 
         def located(span: Span) -> Found:
             return Found(texts[span[0] // _CHARACTERS_IN_A_TEXT], *(at % _CHARACTERS_IN_A_TEXT for at in span))
 
         def on_one_line(found: Found) -> Span:
-            found = self._cut(found, words, largest)
             offset = texts.index(found.text) * _CHARACTERS_IN_A_TEXT
             return offset + found.start, offset + found.stop
 
@@ -123,20 +123,21 @@ class Finder:
         return [located(span) for span in merged(map(on_one_line, dict.fromkeys(candidates)), size_of, self.budget)]
 
     def _cut(self, found: Found, words: set[str], largest: int) -> Found:
-        """From the end that has fewer of the words; or else from the one within the text."""
+        """From the end that matters less. A text's own ends stay."""
         while self.size_of(found) > largest and found.stop - found.start > 1:
-            text, start, stop = found
-            borders = _borders(text[start:stop])
-            parts = [Found(text, start, start + borders[-1]), Found(text, start + borders[0], stop)]
-            parts = parts[::-1] if start and stop == len(text) else parts
-            found = max(parts, key=lambda part: _matches(text[part.start : part.stop], words))
+            borders = [found.start + at for at in _borders(found.words)]
+            parts = [found._replace(stop=borders[-1]), found._replace(start=borders[0])]
+            parts = parts[::-1] if found.start and found.stop == len(found.text) else parts
+            found = max(parts, key=lambda part: _merits(part, words))
         return found
 
 
-def _matches(text: str, words: set[str]) -> tuple[int, ...]:
-    """How many of the words it has, and how many of them away from its ends."""
-    quarter = len(text) // 4
-    return tuple(len(words & set(terms_in(part))) for part in (text, text[quarter : len(text) - quarter]))
+def _merits(found: Found, words: set[str]) -> tuple[int, bool, int]:
+    """How many of the words it has, whether it has its centre, and how many of the words stand away from its ends."""
+    quarter = (found.stop - found.start) // 4
+    inner = found.text[found.start + quarter : found.stop - quarter]
+    counts = [len(words & set(terms_in(part))) for part in (found.words, inner)]
+    return counts[0], found.start <= found.centre < found.stop, counts[1]
 
 
 def _borders(text: str) -> list[int]:

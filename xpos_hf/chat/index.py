@@ -24,7 +24,7 @@ CHUNK_TOKENS = 16
 PASSAGE_TOKENS = 96
 
 # A sentence's meaning often rests on those beside it, so their similarity to the query counts a little too.
-NEIGHBOUR_WEIGHT = 0.25
+NEIGHBOUR_WEIGHT = 0.5
 
 # So many passages are candidates, of the words and of the embeddings together. A reranker reads each.
 CANDIDATES = 40
@@ -45,6 +45,11 @@ class Found(NamedTuple):
     text: str
     start: int
     stop: int
+    centre: int = -1  # The middle of the chunk that it grew around.
+
+    @property
+    def words(self) -> str:
+        return self.text[self.start : self.stop]
 
 
 @dataclass
@@ -133,10 +138,10 @@ class Index:
         by_meaning = self._distinct(query, self._by_meaning(query, weights), 0 if reranker else 0.5)
         found = list(dict.fromkeys(in_turns([Ranking(by_words), Ranking(by_meaning)])))[:CANDIDATES]
         if reranker and found:
-            scores = reranker.scores(query, [" ".join(text[start:stop].split()) for text, start, stop in found])
-            best, *others = (found[at] for at in sorted(range(len(found)), key=lambda at: -scores[at]))
+            scores = reranker.scores(query, [" ".join(each.words.split()) for each in found])
+            found = [found[at] for at in sorted(range(len(found)), key=lambda at: -scores[at])]
             # A reranker knows little of other languages or of code, so the best by words stays.
-            found = list(dict.fromkeys([best, *by_words[:1], *others]))
+            found = list(dict.fromkeys([*found[:2], *by_words[:1], *found[2:]]))
         strength = max(scored[0][0] if scored else 0, bool(by_meaning), 1e-9)
         return Ranking(found, strength / max(len(terms_in(query)), 1))  # A longer line matches more by chance.
 
@@ -171,11 +176,10 @@ class Index:
         for score, _, chunk, entry in scored[:_MOST_COPIES]:
             if score <= bar or len(found) == CANDIDATES:
                 break
-            text, start, stop = passage = self._passage(entry, chunk)
-            centre = entry.chunks[chunk].start
-            if any(other.text is text and other.start <= centre < other.stop for other in (*found, *copies[-9:])):
+            passage = self._passage(entry, chunk)
+            if any(x.text is passage.text and x.start <= passage.centre < x.stop for x in (*found, *copies[-9:])):
                 continue
-            parts = re.split(r"\n|(?<=[.!?。])\s", text[start:stop])
+            parts = re.split(r"\n|(?<=[.!?。])\s", passage.words)
             lines = ([x for x in terms_in(part) if x in asked or not x.isdigit()] for part in parts)
             matching = {" ".join(line) for line in lines if any(word[:5] in stems for word in line)}
             (copies if matching and matching <= seen else found).append(passage)
@@ -193,18 +197,19 @@ class Index:
                 room -= entry.chunks[at].size
                 first = min(first, at)
                 last = max(last, at)
-        return Found(entry.source.text, entry.chunks[first].start, entry.chunks[last].stop)
+        centre = (entry.chunks[chunk].start + entry.chunks[chunk].stop) // 2
+        return Found(entry.source.text, entry.chunks[first].start, entry.chunks[last].stop, centre)
 
     def _rows(self, entry: _Entry) -> Iterator[tuple[int, Row]]:
         headings = entry.source.headings
         starts = [start for start, _ in headings]
         for number, chunk in zip(count(entry.number * _CHUNKS_IN_A_TEXT + entry.searched.start), entry.searched):
-            text, first, last = self._passage(entry, chunk)
             start, stop, _ = entry.chunks[chunk]
             own = slice(bisect_left(starts, start), bisect_right(starts, stop - 1))
             above = headings[own.start - 1][1][:200] if own.start else ""
             titles = "\n".join(words for _, words in headings[own])
-            yield number, (text[first:last], above, titles)
+            text, first, last, _ = self._passage(entry, chunk)
+            yield number, (text[start:stop], f"{text[first:start]}\n\n{text[stop:last]}", above, titles)
 
     def _write(self, words: WordSearch, entry: _Entry, delete: bool) -> None:
         rows = self._rows(entry)

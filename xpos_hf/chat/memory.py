@@ -94,14 +94,14 @@ class Memory:
             return label_of(sources[found.text], found.start) if found.text in files else speakers[found.text]
 
         def size_of(found: Found) -> int:
-            words = readable(found.text[found.start : found.stop])
+            words = readable(found.words)
             return len(encode(self._tokenizer, [words if self._is_plain else label(found) + words])[0])
 
         since = max((document.before for document in documents), default=0)
         subject = subject_of(messages[: asked + 1], min(since, asked), asked in cut)
         finder = Finder(self.index, {text: sources[text] for text in sources if text in files}, self._budget, size_of)
         found, is_overview = finder.passages(subject, list(dict.fromkeys(wholes)))
-        passages = [Passage.of(sources[text], start, stop) for text, start, stop in found]
+        passages = [Passage.of(sources[text], start, stop) for text, start, stop, _ in found]
         quoted = [(label(each), passage.text) for each, passage in zip(found, passages, strict=True)]
         note = source_note(passages, list(sources.values()), is_overview)
         return passages, quote(quoted if is_overview else quoted[::-1], self._is_plain), note

@@ -16,9 +16,9 @@ UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khme
 _LETTERS = "categories 'L* N* Co M*' remove_diacritics 0"
 _TOKENIZERS = {"loose": f"porter unicode61 {_LETTERS}", "exact": f"unicode61 {_LETTERS} tokenchars '_+#'"}
 
-# A row is a passage, with the heading `above` it and the `titles` that begin at its centre.
-_COLUMNS = "passage, above, titles"
-_WEIGHTS = "1, 1, 0.5"
+# A row is a passage: the chunk at its `centre`, what is `around` that, the heading `above`, and its own `titles`.
+_COLUMNS = "centre, around, above, titles"
+_WEIGHTS = "1.3, 1, 1, 0.5"
 
 # Beside a loose word: what its exact spelling adds, and a pair of words that stand side by side.
 EXACT_WEIGHT = 0.25
@@ -26,7 +26,7 @@ PAIR_WEIGHT = 0.5
 
 _MOST_WORDS = 128
 
-Row = tuple[str, str, str]
+Row = tuple[str, str, str, str]
 
 
 def spellings(text: str) -> dict[str, str]:
@@ -67,7 +67,7 @@ class WordSearch:
             for table in _TOKENIZERS:
                 values = ((command, number, *(column[table] for column in row)) for number, row in spelled)
                 self._database.executemany(
-                    f"INSERT INTO {table}({table}, rowid, {_COLUMNS}) VALUES (?, ?, ?, ?, ?)", values
+                    f"INSERT INTO {table}({table}, rowid, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", values
                 )
 
     def scores(self, query: str, left_out: frozenset[str]) -> Counter[int]:
