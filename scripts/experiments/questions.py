@@ -2,15 +2,17 @@
 
     python -m scripts.experiments.questions --data BOOKS --output DIR [PART ...]
 
-`answers` reads each book as a document. `places` pastes it into the message, and moves the question about.
+`answers` reads each book as a document, and `controls` gives the right passage or none. `places` pastes the book into
+the message, and moves the question about.
 The books need a `title` column.
 """
 
 import argparse
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,6 @@ from xpos_hf.chat.passages import quote
 from xpos_hf.hub.cards import markdown_table
 from xpos_hf.serve.request_prompts import RequestPrompts
 
-from ..measuring import now
 from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
 
 Question = dict[str, Any]
@@ -59,18 +60,16 @@ def is_right(reply: str, question: Question) -> bool:
     return any(re.search(start, reply.lower()) for start in starts)
 
 
-def ask_all(study: Study, options: dict[str, Any], kind: str) -> list[dict[str, Any]]:
+def ask_all(study: Study, options: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     """Each question is independent of the others."""
-    results = []
+    results: dict[str, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
     for book, questions in books_with_questions(study, "validation"):
         chat = Conversation(study.rereading, study.tokenizer, **options | REPLY)
         chat.read(book, "book.txt")
-        for question in questions:
-            start = now()
+        for question, kind in product(questions, KINDS):
             reply = chat.send(question[kind])
             is_found = any(evidence_in(passage.text, question) for passage in chat.passages)
-            result = {"found": is_found, "right": is_right(reply, question), "reply": reply}
-            results.append(result | {"seconds": now() - start})
+            results[kind].append({"found": is_found, "right": is_right(reply, question), "reply": reply})
             chat.undo()
     return results
 
@@ -136,20 +135,26 @@ def count(results: list[dict[str, Any]], field: str) -> str:
     return f"{sum(result[field] for result in results)} of {len(results)}"
 
 
-def answers(study: Study) -> str:
-    ways = {
-        "No text": partial(ask_with, study, False),
-        "The right passage alone": partial(ask_with, study, True),
-        "Rereading": partial(ask_all, study, {}),
-        "Recommended": partial(ask_all, study, {"embeddings": study.args.embeddings, "reranker": study.args.reranker}),
-    }
+def answer_table(study: Study, ways: dict[str, Callable[[], Any]]) -> str:
     columns = [(field, kind) for field in ("found", "right") for kind in KINDS]
     rows = []
     for title, ask in ways.items():
-        name = f"answers-{title.lower().replace(' ', '-')}"
-        results = {kind: study.once(f"{name}-{kind}", partial(ask, kind)) for kind in KINDS}
+        results = study.once(f"answers-{title.lower().replace(' ', '-')}", ask)
         rows.append([title, *(count(results[kind], field) for field, kind in columns)])
     return markdown_table(["", *(f"{field.capitalize()}, {kind}" for field, kind in columns)], rows)
+
+
+def answers(study: Study) -> str:
+    recommended = {"embeddings": study.args.embeddings, "reranker": study.args.reranker}
+    ways = {"Rereading": {}, "Recommended": recommended}
+    return answer_table(study, {title: partial(ask_all, study, options) for title, options in ways.items()})
+
+
+def controls(study: Study) -> str:
+    def ask(has_passage: bool) -> dict[str, Any]:
+        return {kind: ask_with(study, has_passage, kind) for kind in KINDS}
+
+    return answer_table(study, {"No text": partial(ask, False), "The right passage alone": partial(ask, True)})
 
 
 def places(study: Study) -> str:
@@ -171,4 +176,4 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 if __name__ == "__main__":
     parser = parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", DEFAULT_BLOCK_SIZE)
     add_options(parser)
-    run_parts(parser, {"answers": answers, "places": places})
+    run_parts(parser, {"answers": answers, "controls": controls, "places": places})

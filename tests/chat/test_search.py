@@ -7,9 +7,12 @@ import torch
 from helpers import chat_pair, embedding_model, reranking_model, sentences
 from hypothesis import given
 from hypothesis import strategies as st
+from sentence_transformers import CrossEncoder
+from transformers import BertModel
 
 from xpos_hf.chat import Conversation, index, word_search
 from xpos_hf.chat.documents import Document
+from xpos_hf.errors import InputError
 
 FILLER = [text.partition(" ")[2].capitalize() for text in sentences(400, words=9)]
 JELLY, BOAT = "Zebedee hid the quince jelly.", "Ottilie painted the ferry green."
@@ -150,6 +153,12 @@ def test_with_nothing_to_search_for_the_model_gets_an_overview(chat, pair, befor
     assert chat.source_note.startswith("Nothing to search for")
 
 
+@pytest.mark.parametrize("form", ["{}\nSummarise this.", "What is this text about?\n{}"])
+def test_so_it_does_of_a_pasted_text(chat, form):
+    chat.send(form.format(among_filler(JELLY)))
+    assert (len(chat.passages), chat.source_note[:21]) == (3, "Nothing to search for")
+
+
 def test_the_note_says_how_much_was_read(chat):
     chat.read(book := among_filler(JELLY), "book.txt")
     chat.send("quince")
@@ -215,10 +224,16 @@ def test_a_reranker_orders_the_candidates_of_words_and_meaning_and_is_saved(pair
     assert loaded.passages == chat.passages
 
 
+def test_a_model_that_was_not_trained_to_rerank_is_refused(pair, tmp_path):
+    BertModel.from_pretrained(reranking_model(tmp_path, "gold")).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="is no reranker"):
+        Conversation(*pair, reranker=tmp_path)
+
+
 def test_the_searchs_models_are_on_the_models_device(pair, tmp_path, monkeypatch):
-    devices = []
+    devices, loaded = [], CrossEncoder(str(reranking_model(tmp_path, "gold")))
     for name in ("SentenceTransformer", "CrossEncoder"):
-        monkeypatch.setattr(f"sentence_transformers.{name}", lambda *_, device, **__: devices.append(device))
+        monkeypatch.setattr(f"sentence_transformers.{name}", lambda *_, device, **__: devices.append(device) or loaded)
     monkeypatch.setattr(type(pair[0]), "device", torch.device("meta"))
     Conversation(*pair, embeddings=tmp_path, reranker=tmp_path)
     assert devices == ["meta", "meta"]

@@ -182,6 +182,8 @@ def test_the_third_releases_conversation_goes_on_with_its_documents_and_vectors(
     chat = Conversation.load("chat", XPosForCausalLM.from_pretrained("model"), AutoTokenizer.from_pretrained("model"))
     assert (chat.messages, chat.documents) == (expected["messages"], ["book"])
     assert [passage.text for passage in chat.passages] == expected["passages"]
+    chat.save("again")
+    assert load_file("again")["embeddings"].shape == load_file("chat")["embeddings"].shape
     chat.send("999", replace=True)
     assert "quince" in chat.passages[0].text
 

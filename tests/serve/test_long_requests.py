@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import chat_pair, sentences
-from serving import ask, refusal, serving
+from serving import ask, complete, refusal, serving
 
 from xpos_hf.chat import index
 from xpos_hf.chat.sentences import chunks_of
@@ -31,6 +31,22 @@ def test_the_question_may_be_any_part(pair, monkeypatch, parts, form):
     read = pair[1].decode(jobs[0].prompt)
     assert read.index(FACT) < read.rindex(QUESTION)
     assert answer.usage.prompt_tokens == len(jobs[0].prompt) <= 512
+
+
+def test_every_endpoint_returns_its_passages_and_a_follow_up_keeps_them(pair):
+    text = f"{BOOK}\n{QUESTION}"
+    turns = [{"role": role, "content": x} for role, x in (("user", text), ("assistant", "A cat."), ("user", "Why?"))]
+    with serving(*pair) as client:
+        first, *later = ask(client, text, stream=True)
+        response = client.responses.create(input=text, max_output_tokens=2)
+        for answer in (ask(client, text), first, response, ask(client, None, messages=turns)):
+            best = answer.passages[0]
+            assert (FACT in best["text"], best["source"], best["line"]) == (True, "message 1 (user)", 1)
+            assert text[best["start"] :].startswith(best["text"])
+            assert answer.source_note.endswith("% of message 1 (user)")
+        assert not any(hasattr(answer, "passages") for answer in (*later, ask(client, QUESTION)))
+        best = complete(client, ["a cat", f"{BOOK} Zebedee hid the"]).passages[0]
+        assert (best["prompt"], "quince" in best["text"]) == (1, True)
 
 
 def test_no_index_is_shared_between_users(pair, monkeypatch):

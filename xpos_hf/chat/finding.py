@@ -15,11 +15,12 @@ from .index import PASSAGE_TOKENS, Found, Index
 from .prompts import Message
 from .queries import Queries, queries_of
 from .sentences import sentence_spans
-from .subjects import NOT_WORTH_A_SEARCH, is_empty, is_follow_up, refers_back
+from .subjects import NOT_WORTH_A_SEARCH, asks_for_an_overview, is_empty, is_follow_up, refers_back
 from .word_search import terms_in
 
 # Of a long line of follow-ups, the first question and so many of the last are searched for.
 _LAST_FOLLOW_UPS = 2
+_MOST_TURNS = 100
 
 # What a file's scores are multiplied by, if a message has its name without the suffix.
 _NAMED_WEIGHT = 1.5
@@ -42,7 +43,7 @@ class Subject(NamedTuple):
 
 def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
     """That of the last user's message. No message before `since` counts, since a document came then."""
-    asked = [at for at, message in enumerate(messages) if message["role"] == "user" and at >= since]
+    asked = [at for at, message in enumerate(messages) if message["role"] == "user" and at >= since][-_MOST_TURNS:]
     follow_ups: list[str] = []
     while len(asked) > 1:
         turn_before = " ".join(message["content"][-1000:] for message in messages[asked[-2] : asked[-1]])
@@ -54,7 +55,12 @@ def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
     first = messages[asked[-1]]["content"] if asked else ""
     if is_empty(first):
         first, *follow_ups = follow_ups or [""]
-    return Subject(first, queries_of(first, is_cut), follow_ups[-_LAST_FOLLOW_UPS:])
+    queries = queries_of(first, is_cut)
+    asks_for_all = any(map(asks_for_an_overview, queries.questions or queries.other_lines[:2]))
+    if len(first) > _LONGEST_QUERY and asks_for_all:  # Of a text that is pasted beside it.
+        first, *follow_ups = follow_ups or [""]
+        queries = queries_of(first)
+    return Subject(first, queries, follow_ups[-_LAST_FOLLOW_UPS:])
 
 
 @dataclass

@@ -4,7 +4,10 @@ import threading
 from functools import lru_cache
 from typing import Any
 
+from ..errors import InputError
 from .embeddings import load_search_model, require_rereading
+
+RECOMMENDED = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 _MOST_SCORES = 4096
 
@@ -47,4 +50,9 @@ def reranker_for(name: Any, reread_tokens: int, device: Any) -> Reranker | None:
 
 @lru_cache(maxsize=2)
 def _load(name: str, device: str) -> Reranker:
-    return Reranker(name, load_search_model("CrossEncoder", "reranker", name, device), threading.Lock())
+    encoder = load_search_model("CrossEncoder", "reranker", name, device)
+    model = encoder.transformers_model
+    # Any other model would be given a head with random weights.
+    if type(model).__name__ not in (model.config.architectures or ()) or encoder.num_labels != 1:
+        raise InputError(f"{name} is no reranker. Choose a cross-encoder with one score, such as {RECOMMENDED}.")
+    return Reranker(name, encoder, threading.Lock())

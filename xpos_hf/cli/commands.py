@@ -279,6 +279,7 @@ def generate(
 @_command("chat")
 def chat(
     model: Model,
+    more_files: Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="As --file.")] = None,
     system: Annotated[str | None, Option(help="A system prompt, which stays visible however long you talk.")] = None,
     files: Annotated[
         list[Path] | None,
@@ -307,7 +308,7 @@ def chat(
     from xpos_hf.support.loading import load_for_inference, load_tokenizer
 
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
-    require_existing(files := files or [])
+    require_existing(files := [*(files or ()), *(more_files or ())])
     loaded = load_for_inference(model, device=device, dtype=dtype, **_recall(block_size, lookback, reread))
     options |= _given(embeddings=embeddings, reranker=reranker, reread_tokens=reread)
     if seed is not None:
