@@ -60,7 +60,7 @@ class Engine:
     def submit(self, job: Job) -> None:
         self._submitted.put(job)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _run(self) -> None:
         while True:
             while self._scheduler.is_idle or not self._submitted.empty():
