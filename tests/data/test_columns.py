@@ -40,6 +40,7 @@ def test_the_column_named_text_needs_no_remark(tmp_path, caplog, name):
         {"title": TEXTS, "body": TEXTS},
         {"doc_id": ["a", "b"], "score": [1, 2]},
         {"source": ["https://example.com/a", "https://example.com/b"]},
+        {"when": ["2024-01-02T10:00:00Z", "3/4/2024"]},
         {"score": [1, 2]},
     ],
 )

@@ -7,108 +7,28 @@ import regex
 
 from .word_search import UNSPACED, terms_in
 
-_REFERRING = "he she it they him her them his hers its their theirs that those these there then else"
 
-# Words that only ask, point or talk about the reply, and so say nothing of where to look.
-NOT_WORTH_A_SEARCH = frozenset(
-    f"""{_REFERRING} a an the this here i me my we us our you your who whom whose what which when where why how
-    am is are was were be been being do does did have has had will would shall should can could may might must
-    s t d ll re ve m don doesn didn isn wasn aren weren and or but so if as than not no yes ok okay
-    of to in on at by for from with about into any some all more very too also just
-    please tell say said says give""".split()
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_REFERRING = _words("he she it they him her them his hers its their theirs that those these there then else")
+
+# Words that only ask or point, and so say nothing of where to look.
+NOT_WORTH_A_SEARCH = _REFERRING | _words(
+    "a an the this here i me my we us our you your who whom whose what which when where why how "
+    "am is are was were be been being do does did have has had will would shall should can could may might must "
+    "s t d ll re ve m don doesn didn isn wasn aren weren and or but so if as than not no yes ok okay "
+    "of to in on at by for from with about into any some all more very too also just please tell say said says give"
 )
-_ABOUT_THE_REPLY = frozenset(
-    [
-        "sure",
-        "certain",
-        "really",
-        "right",
-        "correct",
-        "true",
-        "mean",
-        "means",
-        "explain",
-        "elaborate",
-        "expand",
-        "continue",
-        "go",
-        "again",
-        "repeat",
-        "quote",
-        "know",
-        "think",
-        "come",
-        "thanks",
-        "thank",
-        "hello",
-        "hi",
-        "hmm",
-        "wow",
-        "detail",
-        "details",
-        "example",
-        "exactly",
-        "exact",
-        "happen",
-        "happens",
-        "happened",
-        "next",
-        "words",
-        "simpler",
-        "simply",
-        "shorter",
-        "briefly",
-        "brief",
-        "short",
-        "source",
-        "answer",
-        "wrong",
-        "check",
-        "double",
-        "show",
-        "prove",
-        "evidence",
-        "one",
-    ]
+_ABOUT_THE_REPLY = _words(
+    "sure certain really right correct true mean means explain elaborate expand continue go again repeat quote know "
+    "think come thanks thank hello hi hmm wow detail details example exactly exact happen happens happened next "
+    "words simpler simply shorter briefly brief short source answer wrong check double show prove evidence one"
 )
-_SUMMARIES = frozenset(
-    [
-        "summarise",
-        "summarize",
-        "summary",
-        "sum",
-        "overview",
-        "gist",
-        "outline",
-        "tldr",
-        "tl",
-        "dr",
-        "main",
-        "key",
-        "points",
-        "ideas",
-    ]
-)
-_TEXTS = frozenset(
-    [
-        "document",
-        "documents",
-        "book",
-        "text",
-        "texts",
-        "file",
-        "files",
-        "story",
-        "novel",
-        "paper",
-        "article",
-        "pdf",
-        "everything",
-    ]
-)
-_ABOUT_A_SUMMARY = frozenset(
-    ["up", "write", "few", "two", "three", "sentence", "sentences", "paragraph", "bullet", "whole"]
-)
+_SUMMARIES = _words("summarise summarize summary sum overview gist outline tldr tl dr main key points ideas")
+_TEXTS = _words("document documents book text texts file files story novel paper article pdf everything")
+_ABOUT_A_SUMMARY = _words("up write few two three sentence sentences paragraph bullet whole")
 _EMPTY = NOT_WORTH_A_SEARCH | _ABOUT_THE_REPLY | _SUMMARIES | _TEXTS | _ABOUT_A_SUMMARY
 
 # A follow-up brings at most so many new words, or so many if it refers back.
@@ -133,9 +53,7 @@ def asks_for_an_overview(message: str) -> bool:
 
 def refers_back(message: str) -> bool:
     words = terms_in(message)
-    return (
-        bool(set(words) & set(_REFERRING.split())) or words[:1] in (["and"], ["but"], ["so"]) or words[1:2] == ["about"]
-    )
+    return bool(set(words) & _REFERRING) or words[:1] in (["and"], ["but"], ["so"]) or words[1:2] == ["about"]
 
 
 def is_follow_up(message: str, turn_before: str) -> bool:

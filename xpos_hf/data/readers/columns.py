@@ -20,7 +20,7 @@ SAMPLE_CHARACTERS = 1 << 20
 _NAME_OF_AN_ID = re.compile(
     r"(?i)(.*[ _.-])?(id|uid|uuid|guid|url|uri|link|hash|path|file|filename|key)|.*(?-i:[a-z]Id)"
 )
-_ADDRESS_OR_HASH = re.compile(r"\w+://\S+|(?=.*\d)[\da-fA-F-]{16,}")
+_ADDRESS_HASH_OR_DATE = re.compile(r"\w+://\S+|(?=.*\d)[\da-fA-F-]{16,}|\d+[-./]\d+[-./]\d+[T\d :.+Z-]*")
 
 # Two words, or a script that may have no spaces.
 _PROSE = re.compile(r"[^\W\d]\W{0,9}\s[^\W\d]|[^\0-\u07ff]{3}")
@@ -112,7 +112,7 @@ def _guess(cells: dict[str, list[Any]], outermost: set[str]) -> str | None:
     [name] = strings
     others = [column for other, column in filled.items() if other not in strings]
     texts = [cell for cell in filled[name] if _is_words(cell)]
-    if _NAME_OF_AN_ID.fullmatch(name.strip()) or all(map(_ADDRESS_OR_HASH.fullmatch, texts)):
+    if _NAME_OF_AN_ID.fullmatch(name.strip()) or all(map(_ADDRESS_HASH_OR_DATE.fullmatch, texts)):
         return None
     # Single words beside token ids or embeddings are their labels.
     beside_lists = any(isinstance(cell, list | bytes) for column in others for cell in column)
