@@ -159,6 +159,13 @@ def test_so_it_does_of_a_pasted_text(chat, form):
     assert (len(chat.passages), chat.source_note[:21]) == (3, "Nothing to search for")
 
 
+@pytest.mark.parametrize("word", ["key", "book", "answer", "sum", "Dr"])
+def test_a_word_that_could_ask_for_a_summary_is_still_searched_for(chat, word):
+    chat.read(among_filler(f"The {word} lies in a well.", JELLY))
+    chat.send(f"Where is the {word}?")
+    assert "in a well" in chat.passages[0].text
+
+
 def test_the_note_says_how_much_was_read(chat):
     chat.read(book := among_filler(JELLY), "book.txt")
     chat.send("quince")
@@ -167,6 +174,10 @@ def test_the_note_says_how_much_was_read(chat):
     assert (book.splitlines()[passage.line - 1] + "\n").endswith(passage.text.splitlines()[0] + "\n")
     chat.undo()
     assert chat.source_note == ""
+    for at in range(3):
+        chat.read(f"{book} {at}".replace("quince", "pear"))
+    chat.send("quince")
+    assert chat.source_note == f"From 1 passage, {25 * len(passage.text) / len(book):.1g}% of 4 texts"
 
 
 def test_the_model_is_told_the_file_and_naming_one_narrows_the_search(chat, pair):

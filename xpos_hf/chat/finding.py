@@ -53,7 +53,7 @@ def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
         is_cut = False
         asked.pop()
     first = messages[asked[-1]]["content"] if asked else ""
-    if is_empty(first):
+    if is_empty(first, is_first=True):
         first, *follow_ups = follow_ups or [""]
     queries = queries_of(first, is_cut)
     asks_for_all = any(map(asks_for_an_overview, queries.questions or queries.other_lines[:2]))

@@ -103,7 +103,9 @@ class Memory:
         found, is_overview = finder.passages(subject, list(dict.fromkeys(wholes)))
         passages = [Passage.of(sources[text], start, stop) for text, start, stop, _ in found]
         quoted = [(label(each), passage.text) for each, passage in zip(found, passages, strict=True)]
-        note = source_note(passages, list(sources.values()), is_overview)
+        used = {each.text for each in found}
+        counted = files | used if files & used else used
+        note = source_note(passages, [sources[text] for text in sources if text in counted], is_overview)
         return passages, quote(quoted if is_overview else quoted[::-1], self._is_plain), note
 
     def _first_recent(self, messages: list[Message], system: int, asked: int, room: int) -> int:

@@ -70,16 +70,13 @@ def quote(passages: list[tuple[str, str]], is_plain: bool = False) -> str:
 
 def source_note(passages: Sequence[Passage], sources: Sequence[Document], is_overview: bool) -> str:
     """One line, such as "From 4 passages, 0.4% of book.pdf"."""
-    names = list(dict.fromkeys(passage.source for passage in passages))
-    if not names:
+    if not passages:
         return ""
-    share = sum(len(x.text) for x in passages) / sum(len(x.text) for x in sources if x.name in names)
-    listed = ", ".join(names[:_SOURCES_NAMED]) + f" and {len(names) - _SOURCES_NAMED} more" * (
-        len(names) > _SOURCES_NAMED
-    )
+    share = sum(len(passage.text) for passage in passages) / sum(len(source.text) for source in sources)
+    listed = ", ".join(x.name for x in sources) if len(sources) <= _SOURCES_NAMED else f"{len(sources):,} texts"
     if share >= 1:
         return f"From all of {listed}"
-    percent = f"{100 * share:.1g}" if share < 0.01 else f"{min(100 * share, 99):.0f}"
+    percent = f"{max(100 * share, 0.001):.1g}" if share < 0.01 else f"{min(100 * share, 99):.0f}"
     count = f"{len(passages)} passage{'s' * (len(passages) > 1)}"
     if is_overview:
         return f"Nothing to search for, so from the opening, the end and between: {count}, {percent}% of {listed}"

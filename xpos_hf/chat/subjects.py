@@ -22,14 +22,20 @@ NOT_WORTH_A_SEARCH = _REFERRING | _words(
     "of to in on at by for from with about into any some all more very too also just please tell say said says give"
 )
 _ABOUT_THE_REPLY = _words(
-    "sure certain really right correct true mean means explain elaborate expand continue go again repeat quote know "
-    "think come thanks thank hello hi hmm wow detail details example exactly exact happen happens happened next "
-    "words simpler simply shorter briefly brief short source answer wrong check double show prove evidence one"
+    "sure certain really right correct true mean means explain elaborate expand continue go again repeat know think "
+    "come thanks thank hello hi hmm wow exactly happen happens happened next simpler simply shorter briefly wrong "
+    "check double show prove"
 )
-_SUMMARIES = _words("summarise summarize summary sum overview gist outline tldr tl dr main key points ideas")
-_TEXTS = _words("document documents book text texts file files story novel paper article pdf everything")
-_ABOUT_A_SUMMARY = _words("up write few two three sentence sentences paragraph bullet whole")
-_EMPTY = NOT_WORTH_A_SEARCH | _ABOUT_THE_REPLY | _SUMMARIES | _TEXTS | _ABOUT_A_SUMMARY
+
+# After a reply these ask about it. In a first message they are worth a search.
+_OF_A_REPLY = _words("source answer evidence quote example detail details exact words one")
+
+_SUMMARY = regex.compile(
+    r"(?i)\b(summar[iy]\w*|overview|gist|outline|tl;?dr|sum( \w+)? up|(main|key) (point|idea)s?)\b"
+)
+_TEXTS = _words("this document documents book text texts file files story novel paper article pdf everything")
+_OF_A_SUMMARY = _words("write brief short few one two three sentence sentences paragraph bullet points whole")
+_EMPTY = NOT_WORTH_A_SEARCH | _ABOUT_THE_REPLY | _OF_A_REPLY
 
 # A follow-up brings at most so many new words, or so many if it refers back.
 _NEW_WORDS = 2
@@ -40,15 +46,20 @@ _LONGEST_FOLLOW_UP = 300
 _STEM = 5
 
 
-def is_empty(message: str) -> bool:
+def is_empty(message: str, is_first: bool = False) -> bool:
     """As "Why?" or "Summarise this"."""
-    return len(message) <= _LONGEST_FOLLOW_UP and _EMPTY.issuperset(terms_in(message))
+    if len(message) > _LONGEST_FOLLOW_UP:
+        return False
+    words = set(terms_in(_SUMMARY.sub(" ", message)))
+    if _SUMMARY.search(message) or "about" in words:
+        words -= _TEXTS | _OF_A_SUMMARY
+    return words <= (_EMPTY - _OF_A_REPLY if is_first else _EMPTY)
 
 
 def asks_for_an_overview(message: str) -> bool:
-    words = set(terms_in(message[:_LONGEST_FOLLOW_UP]))
-    names_the_whole = bool(words & _SUMMARIES) or ("about" in words and bool(words & (_TEXTS | {"this"})))
-    return is_empty(message) and names_the_whole and "that" not in words
+    words = set(terms_in(message)) if is_empty(message) else set()
+    names_the_whole = _SUMMARY.search(message) or ("about" in words and words & _TEXTS)
+    return bool(words and names_the_whole) and "that" not in words
 
 
 def refers_back(message: str) -> bool:
