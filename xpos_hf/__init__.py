@@ -3,6 +3,7 @@
 import transformers
 
 from . import cpu as cpu
+from .functional import apply_xpos, blockwise_attention, xpos_scale
 from .model.cache import XPosCache
 from .model.configuration_xpos import XPosConfig
 from .model.modeling_xpos import (
@@ -25,6 +26,9 @@ __all__ = [
     "XPosForSequenceClassification",
     "XPosForTokenClassification",
     "XPosModel",
+    "apply_xpos",
+    "blockwise_attention",
+    "xpos_scale",
 ]
 
 transformers.AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=True)

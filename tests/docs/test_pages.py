@@ -124,7 +124,15 @@ def adapts_and_learns_a_preference(model, dpo, question, good, bad, **_):
     assert saved("my-dpo-model").config.use_cache
 
 
+def attends_alike_within_two_blocks(model, ids, logits, **_):
+    model[1].block_size = model[2].block_size = None
+    full = model(ids[:, :100])
+    assert_close(full[:, :64], logits[:, :64])
+    assert error(full[:, 64:], logits[:, 64:100]) > 1e-3
+
+
 CHECKS = {
+    "docs/functional.md": attends_alike_within_two_blocks,
     "README.md": does_the_four_jobs,
     "docs/guides/long-text.md": continues_a_long_prompt,
     "docs/guides/chat.md": keeps_the_first_turn,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -47,6 +47,8 @@ class Perplexity:
     loss_error: float | None = None
     perplexity_error: float | None = None
     bits_per_byte_error: float | None = None
+    loss_by_document: list[float] = field(default_factory=list)
+    targets_by_document: list[int] = field(default_factory=list)
 
 
 def leading_tokens(documents: Documents, tokenizer: Any, targets: int, *, max_documents: int | None = None) -> Sample:
@@ -143,4 +145,6 @@ def summarize(totals: list[float], counts: list[int], size: int, by_position: li
     perplexity = math.exp(min(loss, 700))
     bits = sum(counts) / math.log(2) / max(size, 1)
     errors = () if error is None else (error, error * perplexity, error * bits)
-    return Perplexity(loss, perplexity, loss * bits, by_position, *errors)
+    losses = [total / max(count, 1) for total, count in zip(totals, counts, strict=True)]
+    result = Perplexity(loss, perplexity, loss * bits, by_position, *errors)
+    return replace(result, loss_by_document=losses, targets_by_document=counts)

@@ -36,12 +36,16 @@ _TABLES = (
     ("Perplexity of chats", "replies", "perplexity", ".2f"),
     ("Bits per byte of chats", "replies", "bits_per_byte", ".3f"),
 )
+_DIFFERENCES = tuple(
+    (f"Loss {which}, less the first model's (nats per token, paired)", measure, "difference", "+z.4f")
+    for which, measure in (("by length", "perplexity"), ("of whole documents", "documents"), ("of chats", "replies"))
+)
 _CARD_PLOTS = ("perplexity", "resolution", "recall", "retrieval")
 
 
-def tables(results: Results) -> Iterator[Table]:
-    for title, measure, value, style in _TABLES:
-        entries = [entry for entry in results["models"] if entry.get(measure)]
+def tables(results: Results, differences: bool = True) -> Iterator[Table]:
+    for title, measure, value, style in _TABLES + _DIFFERENCES * differences:
+        entries = [x for x in results["models"] if any(value in point for point in x.get(measure, {}).values())]
         keys = sorted({key for entry in entries for key in entry[measure]}, key=lambda key: key.zfill(12))
         rows = [[entry["label"], *(_cell(entry[measure].get(k), value, style) for k in keys)] for entry in entries]
         if value in ("pass_keys", "passages") and results["settings"].get("separately"):
@@ -51,10 +55,12 @@ def tables(results: Results) -> Iterator[Table]:
 
 
 def _cell(point: dict[str, Any] | None, value: str, style: str) -> str:
-    if point is None:
+    if point is None or value not in point:
         return ""
     figures = point[value], point.get("standard_error" if value == "gain" else f"{value}_error")
-    return " ± ".join(format(figure, style) for figure in figures if figure is not None)
+    return " ± ".join(
+        format(x, each) for x, each in zip(figures, (style, style.lstrip("+")), strict=True) if x is not None
+    )
 
 
 def add_to_card(results: Results, folder: Path) -> None:
@@ -70,7 +76,8 @@ def add_to_card(results: Results, folder: Path) -> None:
         f"Measured with `xpos-hf eval` on {scored} of {data}. "
         "Errors are standard errors: over the documents, or over the trials of recall and retrieval."
     ]
-    parts += [f"{table.title}:\n\n{cards.markdown_table(table.header, table.rows)}" for table in tables(results)]
+    for table in tables(results, differences=False):  # The first model may be another card's.
+        parts.append(f"{table.title}:\n\n{cards.markdown_table(table.header, table.rows)}")
     metrics = [
         Metric(kind, f"{name} {where.format(key)} ({entry['label']})", point[kind])
         for entry in results["models"]

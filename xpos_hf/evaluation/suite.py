@@ -29,6 +29,7 @@ from ..support.loading import (
 )
 from ..support.manifest import staged
 from . import report
+from .differences import add_differences
 from .perplexity import Sample, document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance, tokens_needed
 from .replies import leading_chats, reply_perplexity
@@ -132,6 +133,9 @@ def evaluate(
             used, read = [sample[1]] * 2 if are_chats else (len(sample.tokens), sample.documents_read)
             if not are_chats:
                 logger.info("%s: %d of %d documents read are long enough.", label, used, read)
+            is_paired = _is_same(sample, samples[0]) and tokenizer.get_vocab() == tokenizers[0].get_vocab()
+            if not is_paired:
+                logger.info("%s has other tokens than the first model, so compare their bits per byte.", label)
             for suffix, overrides in its_variants:
                 model = load_for_inference(name, **placement, **overrides)
                 results["models"].append(
@@ -143,6 +147,8 @@ def evaluate(
                     entry |= _measure(model, tokenizer, sample, plan)
                 if "documents" in plan.measures:
                     entry["documents"] = _whole_documents(model, tokenizer, corpus, plan)
+                if is_paired and entry is not results["models"][0]:
+                    add_differences(entry, results["models"][0])
 
         (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         report.draw_plots(results, folder)
@@ -199,6 +205,10 @@ def _enough_targets(plan: _Measuring, configs: list[Any], targets: int | None) -
     if targets and targets < max(needed):
         raise InputError(f"These lengths and distances need at least {max(needed)} targets; got {targets}.")
     return targets or max(needed)
+
+
+def _is_same(sample: Any, other: Any) -> bool:
+    return sample.tokens.equal(other.tokens) if isinstance(sample, Sample) else sample == other
 
 
 def _labels(names: list[str]) -> list[str]:

@@ -120,6 +120,8 @@ class XPosAttention(Projections):
     """Grouped-query attention with xPos, RoPE or ALiBi, over two blocks or the whole document."""
 
     def forward(self, hidden_states: Tensor, outputs: KeptColumns | None = None, **kwargs: Any) -> Attended:
+        if "layout" not in kwargs:
+            raise ValueError("XPosAttention runs only inside its model. For your own, use xpos_hf.blockwise_attention.")
         query, key, value = self.project(outputs.select(hidden_states) if outputs else hidden_states, hidden_states)
         dropout = self.config.attention_dropout if self.training else 0.0
         output, weights = _registered_attention()(self, query, key, value, None, dropout=dropout, **kwargs)

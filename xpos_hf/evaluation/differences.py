@@ -1,0 +1,16 @@
+"""Each model against the first, document by document. That error is far smaller than either model's own."""
+
+from typing import Any
+
+from ..support.statistics import mean_loss
+
+
+def add_differences(entry: dict[str, Any], first: dict[str, Any]) -> None:
+    """Both must have scored the same tokens."""
+    for measure in ("perplexity", "documents", "replies"):
+        for key, ours in entry.get(measure, {}).items():
+            if (theirs := first.get(measure, {}).get(key)) is not None:
+                counts = ours["targets_by_document"]
+                pairs = zip(ours["loss_by_document"], theirs["loss_by_document"], counts, strict=True)
+                totals = [(own - other) * count for own, other, count in pairs]
+                ours["difference"], ours["difference_error"] = mean_loss(totals, counts)
