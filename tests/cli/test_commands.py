@@ -7,7 +7,7 @@ import pytest
 from helpers import QUICK, SHAPE, as_options, python, sentences, tiny_model, write_documents
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
-from xpos_hf.cli import completion
+from xpos_hf.chat.files import MAX_TEXT_BYTES
 from xpos_hf.support.terminal import printable
 
 
@@ -148,7 +148,7 @@ def test_bad_input_gets_one_line(command, trained, corpus, tmp_path, arguments, 
     paths = {"model": trained, "data": corpus, **{name: tmp_path / name for name in ("new", "empty", "huge")}}
     paths["empty"].mkdir()
     with paths["huge"].open("wb") as file:
-        file.truncate(completion.MAX_PROMPT_BYTES + 1)
+        file.truncate(MAX_TEXT_BYTES + 1)
     code, output, errors = command(*(word.format(**paths) for word in arguments.split()))
     errors = re.sub("(Holding out .*|.* held out is scored.)\n", "", errors)
     assert (code, output, errors.count("\n")) == (1, "", 1)

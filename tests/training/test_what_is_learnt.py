@@ -91,8 +91,8 @@ def test_every_route_stops_before_the_first_step(tmp_path, monkeypatch, route):
 def test_files_of_other_types_count_unless_they_are_media(tmp_path):
     write(tmp_path, {"a.txt": "a cat " * 100, "cover.jpg": "x" * 9999, "load.py": "pass"})
     assert len(Corpus.open(tmp_path).files) == 1
-    with pytest.raises(InputError, match=r"other types, such as .*page\.html"):
-        Corpus.open(write(tmp_path, {"page.html": "<p>a dog</p>" * 9}))
+    with pytest.raises(InputError, match=r"other types, such as .*page\.xml"):
+        Corpus.open(write(tmp_path, {"page.xml": "<p>a dog</p>" * 9}))
 
 
 @pytest.mark.parametrize("is_prepared", [False, True])
