@@ -275,7 +275,7 @@ def test_varlen_is_refused_at_loading_on_an_old_card_or_for_an_odd_head(monkeypa
     monkeypatch.setattr(varlen, "nvidia_generation", lambda _: 9)
     monkeypatch.setattr(varlen, "has_flash_attention", lambda: False)
     with pytest.raises(ValueError, match="a build of torch with FlashAttention"):
-        attention_kernels.check_varlen(64, torch.device("cuda"))
+        varlen.check_varlen(64, torch.device("cuda"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
