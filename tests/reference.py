@@ -103,7 +103,13 @@ def forward(config, weights, ids, positions=None, record=None, looks_back=None):
             gate = torch.nn.functional.silu(linear(normed, f"{layer}.self_attn.g_proj"))
             mixed = gate * rms_norm(mixed, eps).flatten(1)
         else:
-            score = attention_scores(q, k, attention_offset)
+            if index in (config.global_layers or []):
+                _, visible, _ = offset_table(lambda m, n: m - n if n <= m else None)
+                factor = torch.tensor([0.2 * math.log(m + 2) for m in positions], dtype=torch.float64)[:, None]
+                score = torch.einsum("mhd,nhd->hmn", q, k) * factor / math.sqrt(config.head_dim)
+                score = score.masked_fill(~visible, -math.inf)
+            else:
+                score = attention_scores(q, k, attention_offset)
             if config.lookback_keys:
                 dropped = attention_scores(q, k, dropped_offset)
                 fetched = dropped.argsort(dim=-1, descending=True).argsort(dim=-1) < config.lookback_keys

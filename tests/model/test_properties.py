@@ -1,5 +1,6 @@
 """Random models against random padding, packing, gaps in positions and ways of feeding the cache."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -30,6 +31,24 @@ def models(draw, lookback=False):
         retention_layers=draw(st.sampled_from([None, None, None, [0], [0, 1]])),
         qk_norm=draw(st.booleans()),
         attn_implementation=draw(st.sampled_from([None, None, "eager"])),
+    ).double()
+
+
+@st.composite
+def models_with_global_layers(draw):
+    block = draw(st.integers(1, 4))
+    layers = draw(st.sampled_from([[0], [1], [1], [2], [3], [0, 2], [1, 2], [0, 1, 2, 3]]))
+    others = [index for index in range(4) if index not in layers]
+    return tiny_model(
+        num_hidden_layers=4,
+        global_layers=layers,
+        attention_block_size=block,
+        num_sink_tokens=draw(st.integers(0, block)),
+        blockwise=draw(st.sampled_from([True] * 7 + [False])),
+        position_embedding_type=draw(st.sampled_from(["xpos", "xpos", "rope", "alibi"])),
+        retention_layers=draw(st.sampled_from([None] * 6 + [others[:1], others[-1:]])),
+        qk_norm=draw(st.booleans()),
+        attn_implementation=draw(st.sampled_from([None, None, None, "eager"])),
     ).double()
 
 
@@ -82,11 +101,28 @@ def test_the_same_on_the_paths_of_wide_blocks(model, batch, data):
         assert_close(logits[mask], expected_logits(model, ids, mask, positions)[mask])
 
 
+@given(models_with_global_layers(), batches(), st.data())
+def test_the_same_with_global_layers(model, batch, data):
+    ids, mask, given_positions, positions = batch
+    with (
+        as_if_wide() if data.draw(st.booleans()) else nullcontext(),
+        mock.patch.object(syncing, "SYNC_FREE_DEVICES", data.draw(st.sampled_from([("cpu",), ()]))),
+    ):
+        feed_and_compare(model, batch, data)
+        wanted = data.draw(st.sampled_from([0, 2]))
+        logits = model(ids, mask, given_positions, use_cache=False, logits_to_keep=wanted).logits
+    logits.square().mean().backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+    if (kept := mask[:, -wanted:]).any():
+        assert_close(logits[kept], expected_logits(model, ids, mask, positions)[:, -wanted:][kept])
+
+
 @torch.no_grad()
 def feed_and_compare(model, batch, data):
     ids, mask, given_positions, positions = batch
     expected, width = expected_logits(model, ids, mask, positions), ids.shape[1]
-    cache = XPosCache(model.config, static=model.config.blockwise and data.draw(st.booleans()))
+    may_be_static = model.config.blockwise and not model.config.global_layers
+    cache = XPosCache(model.config, static=may_be_static and data.draw(st.booleans()))
     start = 0
     while start < width:
         stop = min(width, start + data.draw(st.sampled_from([1, 1, 1, 3, 7, 25, 40])))
@@ -139,6 +175,7 @@ def test_any_way_of_feeding_a_batch_with_lookback_matches_the_reference(model, b
 def test_varlens_sequences_match_the_reference(batch, data):
     block = data.draw(st.integers(1, 5))
     fields = {"attention_block_size": block, "num_sink_tokens": data.draw(st.integers(0, block))}
+    fields["global_layers"] = data.draw(st.sampled_from([None, None, [1], [0, 2]]))
     model = tiny_model(**fields, num_hidden_layers=3, attn_implementation="xpos_varlen").double()
     with varlen_stand_in():
         feed_and_compare(model, batch, data)

@@ -3,7 +3,6 @@
 A pass fills a new storage, made from the last one. That one stays valid, so a failed call can go back to it.
 """
 
-import copy
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -17,15 +16,15 @@ from .cache_file import FileContents, history_in, layer_in, read_file, tensors_o
 from .compat import Cache, mark_static_address
 from .configuration_xpos import XPosConfig
 from .fingerprint import Fingerprint, are_alike, fingerprint_of, first_sample_of
-from .lookback import Archive
 from .planning import Plan, is_wide
 from .positions import BlockRule, History, Recording
 from .retention import RetentionState
-from .storage import AppendStorage, KeyStorage, RingStorage, Storage, gather_slots, is_writable
+from .storage import AppendStorage, Archive, KeyStorage, RingStorage, Storage, is_writable
 
 Contents = tuple[History | None, list["Storage"]]
 
 _STATIC_SLOTS_STEP = 256
+_EMPTY_STORAGE = {"attention": AppendStorage, "global": Archive, "retention": RetentionState}
 
 
 class LayerCache(Protocol):
@@ -68,10 +67,12 @@ class XPosCache(Cache):
         self._rule = BlockRule.from_config(config, num_sink_tokens)
         self._static = static
         self._settings = _settings_of(config)
-        self._is_retention = [index in (config.retention_layers or ()) for index in range(config.num_hidden_layers)]
-        if static and not config.blockwise and not all(self._is_retention):
+        self._kinds = [config.layer_kind(index) for index in range(config.num_hidden_layers)]
+        if static and "global" in self._kinds:
+            raise ValueError("Global layers keep every key, so they have no static cache. Use the default cache.")
+        if static and not config.blockwise and "attention" in self._kinds:
             raise ValueError("Full attention has no cache of fixed size. Use the default cache, or blockwise=True.")
-        if static and self._settings["lookback_keys"] and not all(self._is_retention):
+        if static and self._settings["lookback_keys"] and "attention" in self._kinds:
             raise ValueError("Look-back keeps every key, so its cache has no fixed size. Use the default cache.")
         # Of the model that filled the cache. The first files have only a sample of its weights.
         self._fingerprint: Fingerprint | None = None
@@ -97,7 +98,7 @@ class XPosCache(Cache):
     def clear(self) -> None:
         """Forget the text, but go on recording."""
         self.history: History | None = None
-        self.layers: list[Storage] = [RetentionState() if kind else AppendStorage() for kind in self._is_retention]
+        self.layers: list[Storage] = [_EMPTY_STORAGE[kind]() for kind in self._kinds]
         self._is_consistent = True
         self._is_from_file = False
 
@@ -116,7 +117,7 @@ class XPosCache(Cache):
     is_consistent = property(lambda self: self._is_consistent)
     is_initialized = property(lambda self: self.history is not None)
     is_compileable = property(lambda self: self._static)
-    is_croppable = property(lambda self: not self._static and not any(self._is_retention))
+    is_croppable = property(lambda self: not self._static and "retention" not in self._kinds)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("XPosCache serves only xPos models. Leave the cache out, and the model will make its own.")
@@ -125,7 +126,7 @@ class XPosCache(Cache):
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """From now on, keep all keys between one `crop` and the next, so that any of them can be taken back."""
-        if any(self._is_retention):
+        if "retention" in self._kinds:
             raise ValueError(
                 "Assisted and prompt-lookup decoding take tokens back, which the state of a retention layer cannot "
                 "do. Use greedy decoding, sampling or beam search."
@@ -151,11 +152,11 @@ class XPosCache(Cache):
             if not self.is_croppable:
                 raise ValueError("A static cache, or one with retention layers, cannot be cropped. Use copy.deepcopy.")
             history = history.replace(recording=self._recording).cropped(length)
-            layers = [copy.copy(x).with_archive(x.archive and x.archive.truncated(length)) for x in layers]
+            layers = [layer.truncated(length) for layer in layers]
         must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
         if self._rule.blockwise and history.slots.seq_len > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
-            layers = [RingStorage(gather_slots(x.tensors, kept)).with_archive(x.archive) for x in layers]
+            layers = [layer.evicted(kept) for layer in layers]
         self._commit(history, layers)
         self._has_no_drafts = True
 
@@ -271,8 +272,11 @@ class XPosCache(Cache):
         assert self._staged is not None
         layers: list[Storage] = []
         for index, last in enumerate(self._staged[1] or self.layers):
-            if self._is_retention[index]:
+            if self._kinds[index] == "retention":
                 layers.append(RetentionState(last.tensors))
+                continue
+            if self._kinds[index] == "global":
+                layers.append(Archive.after(last, int(plan.after.length)))
                 continue
             if plan.write.slot is None and plan.write.kept is None:
                 layer: KeyStorage = AppendStorage(last.tensors, getattr(last, "buffers", ()), self._rule.max_keys)
@@ -282,8 +286,8 @@ class XPosCache(Cache):
             if plan.columns is not None:
                 layer.columns = plan.columns[index]
                 layer.seq_len = plan.tokens.seq_len
-            if plan.after.archive is not None:
-                layer.archive = (last.archive or Archive()).truncated(final_length=plan.after.archive.shape[1])
+            if self._settings["lookback_keys"]:
+                layer.archive = Archive.after(last.archive or Archive(), int(plan.after.length))
             layers.append(layer)
         self._staged = plan.after, layers
         return layers
@@ -351,7 +355,7 @@ def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _check_settings(of_cache: dict[str, Any], of_model: dict[str, Any]) -> None:
     if of_cache != of_model:
-        names = ", ".join(name for name in of_model if of_model[name] != of_cache.get(name))
+        names = ", ".join(name for name in of_model | of_cache if of_model.get(name) != of_cache.get(name))
         raise ValueError(f"This cache is of a model with other {names}. Use XPosCache(model.config).")
 
 

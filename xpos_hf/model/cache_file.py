@@ -14,9 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .lookback import Archive
 from .positions import BlockRule, History, Positions
-from .storage import Storage
+from .storage import Archive, Storage
 
 CACHE_FORMAT = 1
 
@@ -34,7 +33,7 @@ def tensors_of(history: History | None, layers: Sequence[Storage]) -> dict[str, 
     is_empty = ~history.slots.is_real[:, None, :, None]
     for index, layer in enumerate(layers):
         stored = layer.tensors
-        if layer.keys is not None:  # An empty slot still has the key that was cropped.
+        if layer.keys is not None and not isinstance(layer, Archive):  # An empty slot still has a cropped key.
             stored = [tensor.masked_fill(is_empty.to(tensor.device), 0) for tensor in stored]
         for kind, listed in (("layers", stored), ("archives", layer.archive.tensors if layer.archive else ())):
             tensors |= {f"{kind}.{index}.{at}": tensor for at, tensor in enumerate(listed)}

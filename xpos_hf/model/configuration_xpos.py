@@ -43,7 +43,8 @@ _OTHER_NAMES = {
     "training_length": "n_ctx n_positions seq_len seq_length sequence_len max_seq_len context_length context_size",
     "training_length, or attention_block_size for the width of a block": "block_size",
     "attention_block_size": "sliding_window window_size",
-    "retention_layers": "layer_types",
+    "global_layers or retention_layers": "layer_types",
+    "global_layers": "nope_layers no_rope_layers full_attention_layers",
     "num_hidden_layers": "depth layers n_layer n_layers num_layers",
     "hidden_size": "width dim d_model n_embd embed_dim",
     "intermediate_size": "d_ff n_inner ffn_dim",
@@ -66,7 +67,10 @@ AUTO_MAP = {
 
 # Unless they are chosen, the first follow the second.
 _DERIVED = ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "reread_tokens")
-_SOURCES = ("hidden_size", "num_attention_heads", "training_length", "blockwise", "lookback_keys", "prompt_blocks")
+_SOURCES = (
+    *("hidden_size", "num_attention_heads", "training_length"),
+    *("blockwise", "global_layers", "lookback_keys", "prompt_blocks"),
+)
 
 # docs/rereading.md has the measurements.
 _USUAL_REREAD_TOKENS = 512
@@ -92,6 +96,8 @@ class XPosConfig(transformers.PreTrainedConfig):
         xpos_gamma: Sets the decay of the fastest-rotating pair of dimensions.
         xpos_scale_base: Tokens over which each pair decays by its factor. Defaults to half of `training_length`.
         num_sink_tokens: Leading tokens of a document that stay visible to all of it; at most one block.
+        global_layers: Indices of the layers that see their whole document, without positions. They learn to recall
+            only if the model is trained with them, on rows of several blocks.
         retention_layers: Indices of the layers that use retention instead of attention.
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         lookback_keys: How many of the keys that the blocks have dropped a query may fetch, per head. Above 0, the
@@ -139,6 +145,7 @@ class XPosConfig(transformers.PreTrainedConfig):
     xpos_gamma: float = 0.4
     xpos_scale_base: float = None  # type: ignore[assignment]
     num_sink_tokens: int = 0
+    global_layers: list[int] | None = None
     retention_layers: list[int] | None = None
     qk_norm: bool = False
     lookback_keys: int = 0
@@ -152,8 +159,9 @@ class XPosConfig(transformers.PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_integers(1, "hidden_size", "num_attention_heads", "training_length")
         self._derive(self._unchosen_fields())
-        if isinstance(self.retention_layers, tuple | range):
-            self.retention_layers = list(self.retention_layers)
+        for name in ("global_layers", "retention_layers"):
+            if isinstance(getattr(self, name), tuple | range):
+                setattr(self, name, list(getattr(self, name)))
         self._complete_rope_parameters(kwargs.pop("rope_scaling", None), kwargs.pop("rope_theta", None))
         self.check_values()
         super().__post_init__(**kwargs)
@@ -182,9 +190,15 @@ class XPosConfig(transformers.PreTrainedConfig):
     @property
     def usual_reread_tokens(self) -> int:
         """0 for a model that keeps every key, and so forgets nothing."""
-        if self.lookback_keys or not (self.blockwise or self._is_all_retention()):
+        if self.lookback_keys or self.global_layers or not (self.blockwise or self._is_all_retention()):
             return 0
         return min(_USUAL_REREAD_TOKENS, -(-self.attention_block_size // 2))
+
+    def layer_kind(self, index: int) -> str:
+        """`"global"`, `"retention"` or `"attention"`."""
+        if index in (self.global_layers or ()):
+            return "global"
+        return "retention" if index in (self.retention_layers or ()) else "attention"
 
     def is_derived(self, name: str) -> bool:
         return name in (self.derived_settings or ())
@@ -211,6 +225,8 @@ class XPosConfig(transformers.PreTrainedConfig):
         """All that a layer's cached keys and the position encoding depend on."""
         fields = vars(self)
         nested = {"retention_layers": set(self.retention_layers or ()), "rope_parameters": dict(self.rope_parameters)}
+        if self.global_layers:  # A saved cache names them only if it has some.
+            nested["global_layers"] = set(self.global_layers)
         looks_back = {"lookback_keys": bool(fields.get("lookback_keys"))}  # A cache serves any k above 0.
         return {name: fields.get(name) for name in _ATTENTION_SETTINGS} | nested | looks_back
 
@@ -233,8 +249,8 @@ class XPosConfig(transformers.PreTrainedConfig):
             raise _refusal("hidden_size", self.hidden_size, "a multiple of num_attention_heads, or head_dim be given")
         if self.prompt_blocks is not None:
             self._check_integers(2, "prompt_blocks")
-            if self.lookback_keys or self.retention_layers or not self.blockwise:
-                allowed = "None with look-back, retention or full attention, which use the whole prompt"
+            if self.lookback_keys or self.global_layers or self.retention_layers or not self.blockwise:
+                allowed = "None with look-back, global layers, retention or full attention, which use the whole prompt"
                 raise _refusal("prompt_blocks", self.prompt_blocks, allowed)
         for name in ("xpos_gamma", "xpos_scale_base", "rms_norm_eps", "initializer_range"):
             _check_positive(name, getattr(self, name))
@@ -255,10 +271,7 @@ class XPosConfig(transformers.PreTrainedConfig):
             raise _refusal("num_sink_tokens", self.num_sink_tokens, allowed)
         if self.lookback_keys and not self.blockwise:
             raise _refusal("lookback_keys", self.lookback_keys, "0 with blockwise=False, which drops no keys")
-        layers = [] if self.retention_layers is None else self.retention_layers
-        valid = range(self.num_hidden_layers)
-        if not isinstance(layers, list | tuple) or not all(type(index) is int and index in valid for index in layers):
-            raise _refusal("retention_layers", layers, f"a list of layer indices from 0 to {valid[-1]}")
+        self._check_layers()
         self._complete_rope_parameters()
         rope = self.rope_parameters
         check_choice("rope_parameters['rope_type']", rope["rope_type"], ROPE_SCALINGS)
@@ -314,6 +327,17 @@ class XPosConfig(transformers.PreTrainedConfig):
         if "reread_tokens" in names and self.reread_tokens != 0 and type(self.attention_block_size) is int:
             fields["reread_tokens"] = 0 if self.prompt_blocks else self.usual_reread_tokens
         fields["derived_settings"] = {name: fields[name] for name in _DERIVED if name in names}
+
+    def _check_layers(self) -> None:
+        valid = range(self.num_hidden_layers)
+        for name in ("global_layers", "retention_layers"):
+            layers = [] if getattr(self, name) is None else getattr(self, name)
+            if not isinstance(layers, list | tuple) or not all(type(x) is int and x in valid for x in layers):
+                raise _refusal(name, layers, f"a list of layer indices from 0 to {valid[-1]}")
+        if set(self.global_layers or ()) & set(self.retention_layers or ()):
+            raise _refusal("global_layers", self.global_layers, f"none of retention_layers ({self.retention_layers})")
+        if self.global_layers and self.lookback_keys:
+            raise _refusal("lookback_keys", self.lookback_keys, "0 with global_layers, which see all keys already")
 
     def _check_integers(self, minimum: int, *names: str) -> None:
         for name in names:

@@ -80,7 +80,7 @@ def choose_layout(
     if is_short and plan.starts_at_0 and (not plan.padded or compiling):
         return WholeRows(view, encoding, plan, kernel, causal=not plan.padded, alike=not plan.padded)
     is_fused = kernel.startswith("sdpa") and encoding.rotates and not compiling
-    if is_fused and is_wide(size) and (tokens.position.is_cpu or view.keys.seq_len > _KEYS_FOR_A_MASK):
+    if is_fused and is_wide(size) and prefers_no_mask(view):
         found = Sequences.of(view, joins_first_blocks=False)
         if count := plan.sync.to_host(found.is_last.sum())[0]:
             return BlockByBlock(view, encoding, plan, found, count)
@@ -93,6 +93,10 @@ def choose_layout(
     if fits:
         return WholeRows(view, encoding, plan, kernel, bool(causal), bool(alike))
     return Tiled(view, encoding, plan, kernel, tiling, count)
+
+
+def prefers_no_mask(view: Visibility) -> bool:
+    return view.queries.position.is_cpu or view.keys.seq_len > _KEYS_FOR_A_MASK
 
 
 class Layout:

@@ -15,7 +15,6 @@ from .attention_kernels import without_autocast
 from .compat import slice_logits_to_keep
 from .positions import History, Positions
 from .rotation import QUERY, PositionEncoding, rotate
-from .storage import AppendStorage
 from .syncing import is_free_to_read, true_without_sync
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
@@ -166,17 +165,6 @@ def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
     candidates = torch.cat([members, rest], dim=-1)
     top, index = scores.gather(-1, candidates).topk(count, sorted=False)
     return top, candidates.gather(-1, index)
-
-
-class Archive(AppendStorage):
-    """The keys and values of every column, for look-back. It stands beside a layer's storage of its two blocks."""
-
-    def truncated(self, length: int | None = None, final_length: int = 0) -> "Archive":
-        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers, final_length)
-
-    def _room(self, length: int) -> int:
-        """For the whole call at once, and for the reply after it."""
-        return self._likely_length + self._likely_length // 16 + 256
 
 
 def looking_back(tokens: Positions, outputs: int | Tensor, block_size: int) -> Tensor:

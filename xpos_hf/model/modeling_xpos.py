@@ -30,6 +30,7 @@ from .compat import (
 )
 from .configuration_xpos import AUTO_MAP, XPosConfig, check_choice
 from .generation import XPosGenerationMixin
+from .global_attention import GlobalLayout
 from .layouts import choose_layout
 from .lookback import LookBack, look_back
 from .loss import chunked_loss
@@ -117,7 +118,7 @@ class Projections(nn.Module):
 
 
 class XPosAttention(Projections):
-    """Grouped-query attention with xPos, RoPE or ALiBi, over two blocks or the whole document."""
+    """Grouped-query attention with xPos, RoPE or ALiBi, over two blocks or the whole document; or a global layer's."""
 
     def forward(self, hidden_states: Tensor, outputs: KeptColumns | None = None, **kwargs: Any) -> Attended:
         if "layout" not in kwargs:
@@ -147,7 +148,7 @@ class XPosRetention(Projections):
 class XPosDecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__()
-        kind = XPosRetention if layer_idx in (config.retention_layers or ()) else XPosAttention
+        kind = XPosRetention if config.layer_kind(layer_idx) == "retention" else XPosAttention
         self.self_attn = kind(config, layer_idx)
         self.mlp = XPosMLP(config)
         self.input_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -322,29 +323,36 @@ class XPosModel(XPosPreTrainedModel):
     ) -> tuple[list[Any], list[Tensor | None]]:
         """The `selected` hidden states and the last one, and each layer's attention weights if they are wanted."""
         config = self.config
-        retention = self.config.retention_layers or ()
         encoding = self._encoding_for(hidden_states)
         storages = [None] * config.num_hidden_layers if cache is None else cache.stage(plan)
-        decay = Decay(plan.tokens, plan.before.last, encoding) if retention else None
         lookback = None
         if plan.looks_back is not None:
             lookback = LookBack(plan.tokens, plan.looks_back, plan.after, encoding, config.lookback_keys)
-        layout = None
+        layouts: dict[str, Any] = {}  # Layers of one kind share theirs, for as long as they have the same columns.
         states: list[Tensor | None] = []
         weights: list[Tensor | None] = []
         for index, (layer, storage) in enumerate(zip(self.layers, storages, strict=False)):  # Early exits use fewer.
             states.append(hidden_states if index in selected else None)
-            if index not in retention and (layout is None or plan.is_new_at(index)):
-                layout = choose_layout(plan, index, encoding, self.attention_implementation(), attentions)
+            layouts = {} if plan.is_new_at(index) else layouts
+            if (kind := config.layer_kind(index)) not in layouts:
+                layouts[kind] = self._layout(plan, index, encoding, attentions)
             hidden_states = layer(
                 hidden_states,
                 outputs=plan.columns[index + 1] if plan.columns else None,
-                layout=decay if index in retention else layout,
+                layout=layouts[kind],
                 cache=storage,
                 lookback=lookback,
                 on_weights=weights.append if attentions else None,
             )
         return [*states, hidden_states], weights
+
+    def _layout(self, plan: Plan, layer: int, encoding: PositionEncoding, weights: bool) -> Any:
+        kind = self.config.layer_kind(layer)
+        if kind == "retention":
+            return Decay(plan.tokens, plan.before.last, encoding)
+        if kind == "global":
+            return GlobalLayout(plan, layer, encoding, self.attention_implementation(), weights)
+        return choose_layout(plan, layer, encoding, self.attention_implementation(), weights)
 
     def _follow_config(self, is_learning: bool) -> None:
         """Users may change the config of a built model."""

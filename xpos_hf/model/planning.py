@@ -2,6 +2,7 @@
 
 Each layer reaches one block back. So with L layers, an output depends on its own block, the L blocks before it and
 the sinks; and layer l needs only L - l of those blocks. The plan leaves the rest out, which changes no result.
+A global layer needs every key, so only the last one's queries and the layers above it can be left out.
 """
 
 from collections.abc import Iterator
@@ -33,6 +34,13 @@ class Visibility(NamedTuple):
     keys: Positions  # The cached ones and the new ones, in the order that the storage returns them.
 
 
+class LastGlobal(NamedTuple):
+    """The last global layer, and the tokens whose outputs from it are used, `[batch, seq]`."""
+
+    layer: int
+    is_used: Tensor
+
+
 class Plan(NamedTuple):
     """One pass through the layers."""
 
@@ -45,19 +53,24 @@ class Plan(NamedTuple):
     after: History
     write: Write
     looks_back: Tensor | None  # Which tokens do, [batch, seq]; None if none has a dropped key to fetch.
+    last_global: LastGlobal | None  # None if nothing above it is left out.
+    columns_to_come: int  # In the call's later passes.
     sync: Sync
 
     @property
     def is_cached(self) -> bool:
         return self.after.slots.seq_len > 0
 
-    def visibility(self, layer: int) -> Visibility:
+    def queries(self, layer: int) -> Positions:
         queries = self.tokens
-        new_keys = self.tokens
+        if self.last_global is not None and layer == self.last_global.layer:
+            queries = queries.masked(self.last_global.is_used)
+        return queries if self.columns is None else queries.map(self.columns[layer + 1].select)
+
+    def visibility(self, layer: int) -> Visibility:
+        queries = self.queries(layer)
+        new_keys = self.tokens if self.columns is None else self.tokens.map(self.columns[layer].select)
         past = self.before.slots
-        if self.columns is not None:
-            queries = queries.map(self.columns[layer + 1].select)
-            new_keys = new_keys.map(self.columns[layer].select)
         if not self.is_cached:
             return Visibility(self.before.rule, queries, new_keys, new_keys)
         keys = past.concat(self.tokens) if self.write.slot is None else self.after.slots
@@ -65,6 +78,8 @@ class Plan(NamedTuple):
 
     def is_new_at(self, layer: int) -> bool:
         """Whether this layer has other queries or keys than the one before."""
+        if self.last_global is not None and layer == self.last_global.layer:
+            return True
         return self.columns is not None and self.columns[layer - 1 : layer + 1] != self.columns[layer : layer + 2]
 
 
@@ -109,12 +124,19 @@ def plan_passes(
     in_place = stores_keys and seq_len == 1 and (history.static_slots > 0 or not torch.is_grad_enabled())
 
     may_skip = rule.blockwise and not retention_layers and history.recording != "all"
-    looks_back = columns = None
+    will_skip = may_skip and wanted is not None and seq_len - wanted >= rule.max_keys
+    looks_back = last_global = columns = None
     if config.lookback_keys and has_attention:
-        history = history.archiving(tokens)
+        history = history.archiving(tokens, is_left_out=~tokens.is_real | (tokens.position < rule.sinks))
         looks_back = looking_back(tokens, outputs, rule.size)
         looks_back = None if starts_at_0 and seq_len <= 2 * rule.size else looks_back
-    elif may_skip and wanted and seq_len - wanted >= rule.max_keys:
+    elif config.global_layers:
+        history = history.archiving(tokens, is_left_out=~tokens.is_real)
+        if wanted and will_skip and not torch.compiler.is_compiling():
+            history = history.dropping_keys_before(tokens.slice(seq_len - wanted, seq_len - wanted + 1))
+            columns, last_global = _skip_above_global(tokens, wanted, rule, config, sync)
+            starts_at_0 = False
+    elif wanted and will_skip:
         history = history.dropping_keys_before(tokens.slice(seq_len - wanted, seq_len - wanted + 1))
         inputs, tokens, columns = _skip(inputs, tokens, padded, wanted, rule, config)
         padded = True
@@ -123,7 +145,7 @@ def plan_passes(
     borders = [0, tokens.seq_len]
     if wanted and chunk_size and tokens.seq_len - wanted >= chunk_size:
         starts_at_0 = False
-        if columns is not None:  # Counted back from the block of the first output, chunks are whole blocks, and alike.
+        if columns and not config.global_layers:  # Counted back from the first output, chunks are whole blocks.
             own_block = tokens.seq_len - columns[-2].last + rule.size
             later = range(own_block, tokens.seq_len - wanted + 1, chunk_size)
             borders = sorted({0, *range(own_block, rule.sinks, -chunk_size), *later, tokens.seq_len})
@@ -146,7 +168,9 @@ def plan_passes(
             history, write = history.store(chunk[1], columns[-2] if columns and is_whole else None, in_place)
         looking = None if looks_back is None else looks_back[:, start:stop]
         looking = None if looking is None or true_without_sync(~looking.any()) else looking
-        yield Plan(*chunk, padded, starts_at_0, own_columns, before, history, write, looking, sync)
+        used = last_global and LastGlobal(last_global.layer, last_global.is_used[:, start:stop])
+        to_come = tokens.seq_len - stop
+        yield Plan(*chunk, padded, starts_at_0, own_columns, before, history, write, looking, used, to_come, sync)
     if seq_len > 1:  # A step does not wait for its checks.
         sync.to_host()
 
@@ -189,7 +213,7 @@ def _last_layer_may_skip(config: XPosConfig, unwanted: int) -> bool:
 
 def _within(columns: list[KeptColumns], start: int, stop: int, seq_len: int) -> list[KeptColumns]:
     """Each layer's columns in one chunk. A layer that needs none takes the last, so that all layers run alike."""
-    firsts = [kept.first * (start == 0) for kept in columns]
+    firsts = [min(max(kept.first - start, 0), stop - start) for kept in columns]
     lasts = [
         min(max(kept.last - (seq_len - stop), 1), stop - start - first)
         for kept, first in zip(columns, firsts, strict=True)
@@ -250,3 +274,24 @@ def _skip(
     inputs = torch.cat([inputs[torch.arange(len(index), device=device)[:, None], index], inputs[:, early.seq_len :]], 1)
     columns = [KeptColumns(rule.sinks, seq_len + wanted - 1) for seq_len in lengths] + [KeptColumns(0, wanted)]
     return inputs, picked.concat(tokens.slice(early.seq_len, None)), columns
+
+
+def _skip_above_global(
+    tokens: Positions, wanted: int, rule: BlockRule, config: XPosConfig, sync: Sync
+) -> tuple[list[KeptColumns], LastGlobal]:
+    """A layer's columns hold what any row needs. A global query costs more, so those are chosen row by row."""
+    seq_len = tokens.seq_len
+    at = seq_len - wanted
+    anchor = tokens.slice(at, at + 1)
+    is_sink = tokens.is_real & (tokens.position < rule.sinks) & (tokens.document_start == anchor.document_start)
+    after_sinks = (torch.arange(1, seq_len + 1, device=is_sink.device) * is_sink).max()
+    own_block, first = sync.to_host((anchor.position % rule.size).max() + 1, after_sinks)
+    above = max(config.global_layers or ()) + 1
+
+    # As in `_skip`, real tokens are numbered from 1. These are the first that the layers above need, and the output's.
+    numbers = tokens.is_real.cumsum(1)
+    lengths = [*prefill_lengths(config, own_block), 1][above:]
+    oldest = torch.cat([numbers[:, at : at + 1] + 1 - length for length in lengths], dim=1).clamp(min=1)
+    starts = sync.to_host(*torch.searchsorted(numbers, oldest).amin(dim=0).clamp(max=at))
+    columns = [KeptColumns(0, seq_len)] * above + [KeptColumns(first, seq_len - start) for start in starts[:-1]]
+    return [*columns, KeptColumns(0, wanted)], LastGlobal(above - 1, is_sink | (numbers >= oldest[:, :1]))

@@ -182,7 +182,7 @@ class History(NamedTuple):
     complete_from: Tensor  # The row position from which no key has been dropped.
     last: Positions  # Each row's last real token.
     slots: Positions  # The token in each slot of the layers' storage.
-    archive: Tensor | None = None  # For look-back, each column's row position; -1 for padding and sinks.
+    archive: Tensor | None = None  # Each column's row position, if every key is kept; -1 for those to leave out.
 
     @classmethod
     def empty(cls, rule: BlockRule, batch_size: int, device: torch.device) -> "History":
@@ -222,8 +222,8 @@ class History(NamedTuple):
         """Note that keys before this query's window may be gone."""
         return self.replace(complete_from=torch.maximum(self.complete_from, self.rule.window_start(query)))
 
-    def archiving(self, tokens: Positions) -> "History":
-        position = tokens.row_position.masked_fill(~tokens.is_real | (tokens.position < self.rule.sinks), -1)
+    def archiving(self, tokens: Positions, is_left_out: Tensor) -> "History":
+        position = tokens.row_position.masked_fill(is_left_out, -1)
         return self.replace(archive=position if self.archive is None else torch.cat([self.archive, position], dim=1))
 
     def store(self, tokens: Positions, needed: KeptColumns | None, in_place: bool) -> tuple["History", Write]:

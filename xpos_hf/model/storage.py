@@ -1,5 +1,6 @@
 """Where one layer keeps its keys and values. A pass fills a new storage, and the last one stays valid."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,14 @@ class Storage:
     def with_archive(self, archive: Any) -> "Storage":
         self.archive = archive
         return self
+
+    def truncated(self, length: int) -> "Storage":
+        """Without the columns from `length` on. Slots stay, since the history marks them as empty."""
+        return copy.copy(self).with_archive(self.archive and self.archive.truncated(length))
+
+    def evicted(self, kept: Tensor) -> "Storage":
+        """With only these slots."""
+        return RingStorage(gather_slots(self.tensors, kept)).with_archive(self.archive)
 
     def backup(self) -> "Storage":
         """A storage that no later pass overwrites. Appending overwrites nothing, and so needs no copy."""
@@ -99,6 +108,25 @@ class AppendStorage(KeyStorage):
         """The size of any new buffers. A first call gets none, since it may be the last."""
         limit = self._likely_length if length <= self._likely_length else 2 * length
         return min(length + length // 32 + 64, limit) if self.tensors else 0
+
+
+class Archive(AppendStorage):
+    """The keys and values of every column. It is a global layer's storage, and stands beside look-back's two blocks."""
+
+    @classmethod
+    def after(cls, last: Any, final_length: int) -> "Archive":
+        """The one that a pass fills, in a call that ends at `final_length` columns."""
+        return cls(last.tensors, last.buffers, final_length)
+
+    def truncated(self, length: int) -> "Archive":
+        return Archive([tensor[:, :, :length] for tensor in self.tensors], self.buffers)
+
+    def evicted(self, kept: Tensor) -> "Archive":
+        return self
+
+    def _room(self, length: int) -> int:
+        """For the whole call at once, and for the reply after it."""
+        return self._likely_length + self._likely_length // 16 + 256
 
 
 class RingStorage(KeyStorage):
