@@ -115,6 +115,16 @@ def test_all_logprobs_are_the_references(tmp_path, fields):
         assert compare(llm, model, prompts_of(70), new=1, logits=logits)[0] > 1e-2  # So the comparison can fail.
 
 
+def test_a_global_layer_keeps_its_pages_beside_those_that_ours_give_up(tmp_path):
+    model = saved(tmp_path, num_hidden_layers=3, global_layers=[1], num_sink_tokens=3, qk_norm=True)
+    [long] = prompts_of(150)
+    with running(tmp_path) as llm:
+        assert compare(llm, model, [long[:130], *prompts_of(5)], new=2, logits=own_logits)[0] < 1e-4
+        worst, [output] = compare(llm, model, [long], new=2, whole=False)
+        assert worst < 1e-4
+        assert output.num_cached_tokens == 128
+
+
 def test_a_small_pool_serves_long_requests_prefix_hits_and_preemption(tmp_path):
     model, [long] = saved(tmp_path, num_sink_tokens=3), prompts_of(640)
     with running(tmp_path, num_gpu_blocks_override=12, max_model_len=1024, async_scheduling=False) as llm:

@@ -379,7 +379,7 @@ class Conversation:
 
     def _warn_if_forgotten(self, document: Document) -> None:
         config = self._prefix.model.config
-        if self._memory or config.lookback_keys or not config.blockwise:
+        if self._memory or config.keeps_every_key:
             return
         window = 2 * config.attention_block_size
         if len(encode(self._tokenizer, [document.text[: 16 * window]])[0]) > window:

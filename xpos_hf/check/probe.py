@@ -28,13 +28,17 @@ def probe_config(given: Any = None) -> XPosConfig:
     groups = min(config.num_attention_heads // config.num_key_value_heads, 4)
     config.num_key_value_heads = min(config.num_key_value_heads, 2)
     config.num_attention_heads = config.num_key_value_heads * groups
+    present = {config.layer_kind(index) for index in range(config.num_hidden_layers)}
+    kinds = [kind for kind in ("retention", "global", "attention") if kind in present]
+    kinds *= 2 if len(kinds) == 1 else 1
+    config.global_layers = [index for index, kind in enumerate(kinds) if kind == "global"] or None
+    config.retention_layers = [index for index, kind in enumerate(kinds) if kind == "retention"] or None
     if config.retention_layers:
-        config.retention_layers = [0, 1] if len(set(config.retention_layers)) == config.num_hidden_layers else [0]
         config.rms_norm_eps = 0.25  # A head's norm would blow up the rounding of an output that is nearly 0.
     if config.lookback_keys:
         config.lookback_keys = 4 * size  # All of them, since rounding could change which few are the best.
 
-    config.update({"num_hidden_layers": 2, "hidden_size": _WIDTH, "intermediate_size": 2 * _WIDTH})
+    config.update({"num_hidden_layers": len(kinds), "hidden_size": _WIDTH, "intermediate_size": 2 * _WIDTH})
     config.update({"vocab_size": VOCABULARY, "pad_token_id": None, "tie_word_embeddings": False})
     config.update({"reread_tokens": 0, "prompt_blocks": None, "attention_dropout": 0.0})
     return config

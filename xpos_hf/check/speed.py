@@ -32,8 +32,9 @@ def timed_config(given: Any, device: torch.device) -> XPosConfig:
     limits |= {"intermediate_size": 1536 if is_cpu else 2816, "vocab_size": 2048, "attention_block_size": 512}
     config.update({name: min(getattr(config, name), limit) for name, limit in limits.items()})
     config.hidden_size -= config.hidden_size % config.num_attention_heads  # As Llama demands.
-    retention = [index for index in config.retention_layers or () if index < config.num_hidden_layers]
-    config.update({"retention_layers": retention or None, "num_sink_tokens": min(config.num_sink_tokens, 4)})
+    for name in ("global_layers", "retention_layers"):
+        setattr(config, name, [x for x in getattr(config, name) or () if x < config.num_hidden_layers] or None)
+    config.num_sink_tokens = min(config.num_sink_tokens, 4)
     config.update(
         dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "prompt_blocks")) | {"reread_tokens": 0}
     )

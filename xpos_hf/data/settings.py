@@ -29,6 +29,8 @@ class DataSettings:
     sources: list[Any] = field(default_factory=list)
     copying: float = 0.0
     copying_drill_steps: int | None = None
+    long_rows: float = 0.0
+    long_row_length: int = 8192
 
 
 def name_of(source: dict[str, Any]) -> str:

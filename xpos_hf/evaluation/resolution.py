@@ -76,11 +76,11 @@ def mean_scores(sums: Tensor) -> Tensor:
 
 
 def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
-    """For each attention layer, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
+    """For each attention layer with positions, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
-    retention = model.config.retention_layers or ()
-    layers = [layer.self_attn for index, layer in enumerate(model.get_decoder().layers) if index not in retention]
+    kind_of = model.config.layer_kind
+    layers = [x.self_attn for index, x in enumerate(model.get_decoder().layers) if kind_of(index) == "attention"]
     sums = {layer.layer_idx: torch.zeros(2, rows.shape[1], dtype=torch.float64) for layer in layers}
 
     def record(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

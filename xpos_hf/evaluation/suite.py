@@ -44,6 +44,12 @@ MEASURES = ("perplexity", "resolution", "recall", "documents", "retrieval")
 # A converted model's training length can be 131,072, and few documents are four times as long.
 _LONGEST_BASE = 2048
 
+_RECORDED_FIELDS = (
+    *("training_length", "blockwise", "attention_block_size", "position_embedding_type", "head_dim", "xpos_gamma"),
+    *("xpos_scale_base", "num_sink_tokens", "retention_layers", "rope_parameters", "lookback_keys", "reread_tokens"),
+    "global_layers",
+)
+
 
 @dataclass(frozen=True)
 class _Measuring:
@@ -226,9 +232,7 @@ def _describe(model: Any, used: int, read: int) -> dict[str, Any]:
         "reach": reach(config),
     }
     if config.model_type == "xpos":
-        fields = ("training_length", "blockwise", "attention_block_size", "position_embedding_type", "head_dim")
-        fields += ("xpos_gamma", "xpos_scale_base", "num_sink_tokens", "retention_layers", "rope_parameters")  # type: ignore[assignment]
-        entry["config"] = {field: getattr(config, field) for field in (*fields, "lookback_keys", "reread_tokens")}
+        entry["config"] = {field: getattr(config, field) for field in _RECORDED_FIELDS}
     return entry
 
 

@@ -133,6 +133,7 @@ def _render(name: str, config: Any, metadata: dict[str, Any], **facts: Any) -> s
         raise InputError(f"{name} has no card, and is no xPos model that one could be written for.")
     retention = len(set(config.retention_layers or ()))
     tags = ["xpos", "custom_code", *["retention"] * bool(retention)]
+    global_layers = len(set(config.global_layers or ()))
     data = ModelCardData(library_name="transformers", pipeline_tag="text-generation", tags=tags, **metadata)
     # Backticks are spelled as escapes, so that no name can close the code block.
     card = ModelCard.from_template(
@@ -143,6 +144,7 @@ def _render(name: str, config: Any, metadata: dict[str, Any], **facts: Any) -> s
         config=config,
         scheme=_SCHEMES[config.position_embedding_type],
         retention=retention,
+        global_layers=global_layers,
         reach=reach(config),
         **facts,
     )

@@ -188,9 +188,14 @@ class XPosConfig(transformers.PreTrainedConfig):
         return min(self.prompt_blocks or sys.maxsize, self.num_hidden_layers + 1)
 
     @property
+    def keeps_every_key(self) -> bool:
+        """Whether the cache grows with the text."""
+        return bool(self.lookback_keys or self.global_layers or not (self.blockwise or self._is_all_retention()))
+
+    @property
     def usual_reread_tokens(self) -> int:
         """0 for a model that keeps every key, and so forgets nothing."""
-        if self.lookback_keys or self.global_layers or not (self.blockwise or self._is_all_retention()):
+        if self.keeps_every_key:
             return 0
         return min(_USUAL_REREAD_TOKENS, -(-self.attention_block_size // 2))
 

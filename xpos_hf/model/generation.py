@@ -80,7 +80,8 @@ class XPosGenerationMixin(GenerationMixin):
         ends = torch.tensor([] if settings.get("eos_token_id") is None else settings["eos_token_id"])
         prompts = [torch.as_tensor(ids, dtype=torch.long) for ids in inputs]
         replies: dict[int, Tensor] = {}
-        for batch in _batches(prompts, size, 2 * self.config.attention_block_size):
+        window = _TOKENS_AT_ONCE if self.config.keeps_every_key else 2 * self.config.attention_block_size
+        for batch in _batches(prompts, size, window):
             ids, mask = _left_padded([prompts[index] for index in batch], self.device)
             options = kwargs | {"attention_mask": mask, "return_dict_in_generate": False}
             new = self.generate(ids, generation_config, **options)[:, ids.shape[1] :].cpu()
@@ -253,6 +254,6 @@ def _left_padded(prompts: list[Tensor], device: torch.device) -> tuple[Tensor, T
 def _check_cache_implementation(name: str | None) -> None:
     if name not in (None, "dynamic", "static"):
         raise ValueError(
-            f"xPos models do not support cache_implementation={name!r}. Leave it out, as the default cache is "
-            "already bounded, or use 'static' for torch.compile."
+            f"xPos models do not support cache_implementation={name!r}. Leave it out, as the default cache "
+            "keeps only what it must, or use 'static' for torch.compile."
         )

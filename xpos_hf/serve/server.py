@@ -75,7 +75,7 @@ def serve(
         embedder_for(embeddings, reread_budget(config), device),
         reranker_for(reranker, reread_budget(config), device),
     )
-    max_tokens = max_tokens or (_MAX_TOKENS if config.blockwise and not config.lookback_keys else _MAX_STORED_TOKENS)
+    max_tokens = max_tokens or (_MAX_STORED_TOKENS if config.keeps_every_key else _MAX_TOKENS)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -107,7 +107,7 @@ def load_for_inference(
 
 def reach(config: Any) -> int | None:
     """The most tokens that can bear on a prediction, sinks aside; `None` if the architecture sets no limit."""
-    if config.model_type != "xpos" or not config.blockwise or config.retention_layers or config.lookback_keys:
+    if config.model_type != "xpos" or config.retention_layers or config.keeps_every_key:
         return None
     return config.prefill_blocks * config.attention_block_size
 

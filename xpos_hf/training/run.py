@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from ..data.mixture.copying import Exercises
+from ..data.mixture.exercises import exercises_for
+from ..data.mixture.long_rows import LongRows
 from ..data.mixture.opening import OpenSource, checksum_of_sources, open_sources
 from ..data.mixture.order import Mixture
 from ..data.mixture.source_rows import Texts
@@ -212,10 +213,13 @@ class _Run:
             self.parameters = model.num_parameters()
             self.model = with_lora(model, self.recipe) if self.recipe.lora.rank else model
             is_pretrained = self.recipe.start_from is not None
-            exercises = Exercises.of(
+            exercises = exercises_for(
                 self.recipe.data, is_pretrained, self.config, self.texts.tokenizer, data_seed(self.args)
             )
             self.plan = RunPlan.of(self.model, self.args, mixture, batch, self._uses_muon, exercises)
+            steps = self.plan.steps
+            if long := LongRows.of(self.recipe.data, mixture, batch, steps, self.texts.tokenizer, data_seed(self.args)):
+                self.plan = self.plan.ending_with(long, self.model, self._uses_muon)
         if checkpoint is not None and step_of(checkpoint) > self.plan.steps:
             raise InputError(f"{checkpoint} is past the run's {self.plan.steps:,} steps. Raise training.max_steps.")
         if self.args.process_index == 0:

@@ -16,6 +16,7 @@ from torch.utils.data import RandomSampler
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from ..data import collate_rows
+from ..data.mixture.long_rows import LongRows
 from ..data.mixture.order import Shifted
 from ..data.mixture.stream import Stream
 from ..errors import InputError
@@ -108,17 +109,34 @@ class RecipeTrainer(Trainer):
         shift = self._skipped * (batch.rows + batch.padding_rows)
         return Shifted(order, shift, lambda: self._epoch)
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        if exercises := self._plan.exercises:
-            epoch_iterator = (exercises.put_into(batch, self.state.global_step) for batch in epoch_iterator)
-            if self.state.global_step <= exercises.drill_steps:  # The loss leaps when they end, and that is no spike.
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Any:
+        plan = self._plan
+        step = self.state.global_step
+        padding_rows = plan.batch.padding_rows
+        if (long := plan.long_rows) and step >= long.first_step:
+            epoch_iterator = self._long_batches(long, epoch_iterator, num_batches)
+            padding_rows = long.padding_rows(num_batches * self.args.world_size)
+            if step == long.first_step:  # The loss has another level on them.
+                self._guard.spikes = Spikes()
+        if exercises := plan.exercises:
+            epoch_iterator = (exercises.put_into(batch, step) for batch in epoch_iterator)
+            if step <= exercises.drill_steps:  # The loss leaps when they end, and that is no spike.
                 self._guard.spikes = Spikes()
         if self.args.include_num_input_tokens_seen == "all":  # Padding rows are no tokens seen.
-            self.state.num_input_tokens_seen -= self._plan.batch.padding_rows * self._plan.mixture.row_length
-        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+            self.state.num_input_tokens_seen -= padding_rows * plan.mixture.row_length
+        return super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
+
+    def _long_batches(self, long: LongRows, usual: Iterator[Any], count: int) -> Iterator[Any]:
+        """The `usual` ones are drawn all the same, since Trainer counts its epochs by them."""
+        step = self.state.global_step + self._skipped
+        for index, batch in zip(range(count), usual, strict=False):
+            own = long.micro_batch(step, self.args.process_index * count + index, self.args.world_size * count)
+            yield {name: column.to(batch[name].device) for name, column in own.items()}
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return super().compute_loss(model, {**inputs, **_ONLY_THE_LOSS}, *args, **kwargs)
+        exercises = self._plan.exercises
+        with _configured(self.model.config, exercises.model_settings(self.state.global_step) if exercises else {}):
+            return super().compute_loss(model, {**inputs, **_ONLY_THE_LOSS}, *args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Each row's summed loss and its targets. Trainer would weigh batches alike, and smooth the labels."""
@@ -234,3 +252,15 @@ def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextmanager
+def _configured(config: Any, settings: dict[str, Any]) -> Iterator[None]:
+    """Afterwards the config is as it was, down to which of its fields were chosen."""
+    before = dict(vars(config))
+    config.update(settings)
+    try:
+        yield
+    finally:
+        if settings:
+            vars(config).update(before)

@@ -14,6 +14,7 @@ from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.activation import get_act_and_mul_fn
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -23,12 +24,14 @@ from vllm.model_executor.models.utils import (
     AutoWeightsLoader,
     PPMissingLayer,
     WeightsMapper,
+    extract_layer_index,
     make_empty_intermediate_tensors_factory,
     make_layers,
     maybe_prefix,
 )
 from vllm.sequence import IntermediateTensors
 
+from ..model.global_attention import sharpening
 from ..model.rotation import KEY, QUERY, PositionEncoding, rotate
 from ..model.trained_span import STATE_KEY
 from .attention import BlockAttention
@@ -59,12 +62,22 @@ class SelfAttention(nn.Module):
         own_kv = self.qkv_proj.num_kv_heads  # Those of this process.
         self.heads = (own, own_kv, own_kv)
         self.head_dim = size
-        self.attn = BlockAttention(own, own_kv, encoding, vllm_config, f"{prefix}.attn")
+        self.is_global = config.layer_kind(extract_layer_index(prefix)) == "global"
+        if self.is_global:
+            stock = {"cache_config": vllm_config.cache_config, "quant_config": vllm_config.quant_config}
+            self.attn = Attention(own, size, size**-0.5, own_kv, prefix=f"{prefix}.attn", **stock)
+        else:
+            self.attn = BlockAttention(own, own_kv, encoding, vllm_config, f"{prefix}.attn")
 
-    def forward(self, hidden_states: Tensor, rotations: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, positions: Tensor, rotations: Tensor) -> Tensor:
         query, key, value = self.qkv_proj(hidden_states).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
-        query = rotate(self.q_norm(query), rotations[0].unbind())
-        key = rotate(self.k_norm(key), rotations[1].unbind())
+        query = self.q_norm(query)
+        key = self.k_norm(key)
+        if self.is_global:
+            query = (query * sharpening(positions, torch.float32)[:, None, None]).to(query.dtype)
+        else:
+            query = rotate(query, rotations[0].unbind())
+            key = rotate(key, rotations[1].unbind())
         return self.o_proj(self.attn(query, key, value))
 
 
@@ -92,10 +105,13 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, hidden_states: Tensor, residual: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, hidden_states: Tensor, residual: Tensor, positions: Tensor, rotations: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """vLLM's norm first adds its input to the residual stream."""
         hidden_states, residual = self.input_layernorm(hidden_states, residual)
-        hidden_states, residual = self.post_attention_layernorm(self.self_attn(hidden_states, rotations), residual)
+        attended = self.self_attn(hidden_states, positions, rotations)
+        hidden_states, residual = self.post_attention_layernorm(attended, residual)
         return self.mlp(hidden_states), residual
 
 
@@ -139,7 +155,7 @@ class Decoder(nn.Module):
             residual = intermediate_tensors["residual"]
         rotations = self.rotations[:, :, positions % self.rotations.shape[2]]
         for index in range(self.start_layer, self.end_layer):
-            hidden_states, residual = self.layers[index](hidden_states, residual, rotations)
+            hidden_states, residual = self.layers[index](hidden_states, residual, positions, rotations)
         if not get_pp_group().is_last_rank:
             return IntermediateTensors({"hidden_states": hidden_states, "residual": residual})
         return self.norm(hidden_states, residual)[0]

@@ -9,9 +9,6 @@ import torch
 from torch import Tensor
 
 from ..packing.rows import IGNORED
-from ..settings import DataSettings
-
-_DRILL_STEPS = 200  # Copying sets in after about 150.
 
 # Each is a range of tokens, or of times, without its upper end.
 _DRILL_SPAN = (3, 14)
@@ -32,13 +29,9 @@ class Exercises:
     special_tokens: list[int]
     seed: int
 
-    @classmethod
-    def of(cls, data: DataSettings, is_pretrained: bool, config: Any, tokenizer: Any, seed: int) -> "Exercises | None":
-        if not data.copying:
-            return None
-        if (drills := data.copying_drill_steps) is None:
-            drills = 0 if is_pretrained else _DRILL_STEPS
-        return cls(data.copying, drills, config.attention_block_size, tokenizer.all_special_ids, seed)
+    def model_settings(self, step: int) -> dict[str, Any]:
+        """What takes the place of the config's own in this step."""
+        return {}
 
     def describe(self) -> str:
         drills = f"all rows of the first {self.drill_steps:,} steps, and then " * bool(self.drill_steps)
@@ -49,25 +42,37 @@ class Exercises:
         ids, positions, labels = (batch[name].cpu().numpy().copy() for name in _COLUMNS)
         for row in range(len(ids)):
             chance = np.random.default_rng([self.seed, step, zlib.crc32(ids[row].tobytes())])
-            if step >= self.drill_steps and chance.random() >= self.share:
+            if step < self.drill_steps:
+                stretches = [range(ids.shape[1])]
+            elif not (stretches := self._choose(ids.shape[1], chance)):
                 continue
             words = ids[row, (labels[row] != IGNORED) & ~np.isin(ids[row], self.special_tokens)]
             if len(words):  # Padding has none.
                 ids[row, 1:] = np.resize(words, ids.shape[1] - 1)  # The first token may be one that the model needs.
-                if step < self.drill_steps:
-                    _drill(ids[row], chance)
-                else:
-                    _repeat_passages(ids[row], self.block_size, chance)
                 positions[row] = range(ids.shape[1])
-                labels[row, 1:] = ids[row, 1:]
+                if step < self.drill_steps:
+                    self._make_drill(ids[row], positions[row], chance)
+                else:
+                    self._make_exercise(ids[row], stretches, chance)
+                labels[row, 1:] = np.where(positions[row, 1:] == 0, IGNORED, ids[row, 1:])
         return {x: torch.from_numpy(y).to(batch[x]) for x, y in zip(_COLUMNS, (ids, positions, labels), strict=True)}
 
+    def _choose(self, length: int, chance: np.random.Generator) -> list[range]:
+        """The stretches of a row that become exercises."""
+        return [range(length)] if chance.random() < self.share else []
 
-def _drill(row: np.ndarray, chance: np.random.Generator) -> None:
+    def _make_drill(self, row: np.ndarray, positions: np.ndarray, chance: np.random.Generator) -> None:
+        drill(row, _DRILL_SPAN, chance)
+
+    def _make_exercise(self, row: np.ndarray, stretches: list[range], chance: np.random.Generator) -> None:
+        _repeat_passages(row, self.block_size, chance)
+
+
+def drill(row: np.ndarray, span: tuple[int, int], chance: np.random.Generator) -> None:
     """Short spans of the row's tokens at random, each said a few times. Only copying can predict them."""
     tokens: list[int] = []
     while len(tokens) < len(row):
-        tokens += chance.choice(row[1:], chance.integers(*_DRILL_SPAN)).tolist() * int(chance.integers(*_DRILL_REPEATS))
+        tokens += chance.choice(row[1:], chance.integers(*span)).tolist() * int(chance.integers(*_DRILL_REPEATS))
     row[1:] = tokens[: len(row) - 1]
 
 

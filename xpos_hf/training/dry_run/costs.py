@@ -20,13 +20,17 @@ def flops_per_token(model: Any, row_length: int) -> float:
     positions = torch.arange(row_length)
     size = config.attention_block_size
     visible = torch.minimum(positions, size + positions % size) if config.blockwise else positions
-    retention = len(set(config.retention_layers or ()))
-    keys = (config.num_hidden_layers - retention) * (float(visible.double().mean()) + 1) + retention * config.head_dim
+    by_kind = {"attention": float(visible.double().mean()) + 1, "global": (row_length + 1) / 2}
+    by_kind["retention"] = config.head_dim
+    keys = sum(by_kind[config.layer_kind(index)] for index in range(config.num_hidden_layers))
     return products + 12 * config.num_attention_heads * config.head_dim * keys
 
 
-def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_muon: bool) -> float:
-    """The peak of one device's tensors. The allocator and the program itself come on top."""
+def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_muon: bool, rows: int = 0) -> float:
+    """The peak of one device's tensors. The allocator and the program itself come on top.
+
+    `rows` takes the place of the batch size.
+    """
     config = model.config
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     head = config.vocab_size * config.hidden_size
@@ -37,7 +41,7 @@ def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_mu
     optimizer = 4 * (trained + with_adamw) / shards.optimizer
 
     size = 2 if args.bf16 or args.fp16 else 4
-    tokens = args.per_device_train_batch_size * row_length
+    tokens = (rows or args.per_device_train_batch_size) * row_length
     queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
     # What a layer keeps for its backward pass. The norms work in fp32.
     layer = 4 * 4 * config.hidden_size + size * (2 * config.hidden_size + 4 * config.intermediate_size)

@@ -2,12 +2,13 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import TrainingArguments
 
 from ...data.mixture.copying import Exercises
+from ...data.mixture.long_rows import LongRows
 from ...data.mixture.order import Batch, Mixture
 from . import costs
 
@@ -28,6 +29,8 @@ class RunPlan:
     memory: float
     exercises: Exercises | None
     block_size: int | None  # `None` under full attention.
+    long_rows: LongRows | None = None
+    long_step_cost: float = 1  # In ordinary steps.
 
     @classmethod
     def of(
@@ -45,6 +48,18 @@ class RunPlan:
         block_size = model.config.attention_block_size if model.config.blockwise else None
         return cls(args, mixture, batch, *counts, flops, memory, exercises, block_size)
 
+    def ending_with(self, long_rows: LongRows, model: Any, uses_muon: bool) -> "RunPlan":
+        length = long_rows.length
+        rows = -(-long_rows.count // (self.args.world_size * self.args.gradient_accumulation_steps))
+        memory = max(self.memory, costs.expected_bytes(model, self.args, length, uses_muon, rows))
+        usual = self.args.per_device_train_batch_size * self.mixture.row_length * self.flops_per_token
+        cost = rows * length * costs.flops_per_token(model, length) / usual
+        return replace(self, long_rows=long_rows, long_step_cost=cost, memory=memory)
+
+    @property
+    def long_steps(self) -> int:
+        return self.steps - self.long_rows.first_step if self.long_rows else 0
+
     @property
     def steps_per_epoch(self) -> int:
         return self.mixture.steps_per_epoch(self.batch)
@@ -56,11 +71,13 @@ class RunPlan:
 
     @property
     def tokens(self) -> int:
-        rows = self.steps * self.batch.rows
+        steps = self.steps - self.long_steps
+        rows = steps * self.batch.rows
         if not self.mixture.streaming and self.mixture.is_plain(self.batch):  # Each epoch's last step is then smaller.
-            epochs, steps = divmod(self.steps, self.steps_per_epoch)
+            epochs, steps = divmod(steps, self.steps_per_epoch)
             rows = epochs * self.mixture.size + steps * self.batch.rows
-        return rows * self.mixture.row_length
+        long = self.long_rows.count * self.long_rows.length if self.long_rows else 0
+        return rows * self.mixture.row_length + self.long_steps * long
 
     @property
     def epochs(self) -> list[float]:
@@ -85,6 +102,8 @@ class RunPlan:
             size = f"{about}{_rounded(epochs)} of {source.name}, which has {about}{source.size * length:,} tokens"
             lines.append(("Epochs", size + f" and is {_rounded(100 * share)}% of the mix" * (share < 1)))
         lines += [("Exercises", f"in copying: {self.exercises.describe()}")] if self.exercises else []
+        if long := self.long_rows:
+            lines.append(("Long rows", f"{long.count:,} × {long.length:,} in the last {self.long_steps:,} steps"))
         lines += [
             ("Device", f"{costs.hardware(args)}, taking {micro_batches} a step"),
             ("Precision", costs.precision(args) + ", with weights in fp32" * (args.bf16 or args.fp16)),

@@ -47,10 +47,11 @@ def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: to
 def _part_of(model: Any, tokens: Tensor) -> Any:
     """One layer of each kind, since the others use the same kernels; and only these tokens of the vocabulary."""
     config = copy.deepcopy(model.config)
-    first = {index in (config.retention_layers or ()): index for index in reversed(range(config.num_hidden_layers))}
+    first = {config.layer_kind(index): index for index in reversed(range(config.num_hidden_layers))}
     config.update({"num_hidden_layers": len(first), "vocab_size": len(tokens), "pad_token_id": None})
     config.update({"bos_token_id": None, "eos_token_id": None, "tie_word_embeddings": False})
-    config.retention_layers = [at for at, is_retention in enumerate(first) if is_retention] or None
+    config.retention_layers = [at for at, kind in enumerate(first) if kind == "retention"] or None
+    config.global_layers = [at for at, kind in enumerate(first) if kind == "global"] or None
     part = XPosForCausalLM(config).eval()
     for layer, index in zip(part.model.layers, first.values(), strict=True):
         layer.load_state_dict(model.model.layers[index].state_dict())

@@ -23,7 +23,8 @@ class Stopwatch(TrainerCallback):
     def __init__(self, plan: RunPlan, steps_done: int) -> None:
         args = plan.args
         self._steps = plan.steps - steps_done
-        self._micro_batches = args.gradient_accumulation_steps
+        longer = min(plan.long_steps, self._steps) * (plan.long_step_cost - 1)
+        self._batches = (self._steps + longer) * args.gradient_accumulation_steps
         every = plan.steps_per_epoch if args.eval_strategy == "epoch" else plan.steps
         if args.eval_strategy == "steps":
             every = args.eval_steps if args.eval_steps >= 1 else math.ceil(args.eval_steps * plan.steps)
@@ -60,7 +61,7 @@ class Stopwatch(TrainerCallback):
         spans = [later - earlier for earlier, later in zip(self._ticks[2:], self._ticks[3:], strict=False)]
         one_batch = median(spans[::2])
         optimizer = median(spans[1::2])
-        return self._steps * (self._micro_batches * one_batch + optimizer) + self._validation_batches * one_batch
+        return (self._batches + self._validation_batches) * one_batch + self._steps * optimizer
 
     def _tick(self, args: Any) -> None:
         if args.device.type != "cpu":

@@ -134,6 +134,8 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
     require_share(result.data.max_left_out)
     if not 0 <= result.data.copying <= 1:
         raise InputError(f"data.copying is a share of the rows, from 0 to 1, such as 0.05; got {result.data.copying}.")
+    if not 0 <= result.data.long_rows <= 1:
+        raise InputError(f"data.long_rows is a share of the steps, from 0 to 1; got {result.data.long_rows}.")
     if (result.data.copying_drill_steps or 0) < 0:
         raise InputError(f"data.copying_drill_steps must be at least 0; got {result.data.copying_drill_steps}.")
     return result

@@ -1,0 +1,18 @@
+"""Which exercises a run gets."""
+
+from typing import Any
+
+from ..settings import DataSettings
+from .copying import Exercises
+from .recalling import RecallExercises
+
+_DRILL_STEPS = 200  # Copying sets in after about 150.
+
+
+def exercises_for(data: DataSettings, is_pretrained: bool, config: Any, tokenizer: Any, seed: int) -> Exercises | None:
+    if not data.copying:
+        return None
+    if (drills := data.copying_drill_steps) is None:
+        drills = 0 if is_pretrained else _DRILL_STEPS
+    fields = data.copying, drills, config.attention_block_size, tokenizer.all_special_ids, seed
+    return RecallExercises(*fields, tokenizer) if config.global_layers else Exercises(*fields)

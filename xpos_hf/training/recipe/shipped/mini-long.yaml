@@ -1,0 +1,34 @@
+# A model of a million parameters whose global layer recalls from far past its rows: under an hour on one core.
+model:
+  vocab_size: 2048
+  hidden_size: 128
+  intermediate_size: 384
+  num_hidden_layers: 4
+  num_attention_heads: 4
+  global_layers: [2]
+  tie_word_embeddings: true
+  training_length: 128
+  xpos_scale_base: 256  # Twice the training length, which recalls more than the paper's half.
+  qk_norm: true
+  attention_bias: true  # A head can then attend by position alone, and copying sets in sooner.
+data:
+  tokenizer_characters: 10_000_000
+  validation_tokens: 65_536
+  row_length: 512  # Eight blocks, or the global layer has nothing to learn.
+  copying: 0.3
+  copying_drill_steps: 250
+  long_rows: 0.15
+  long_row_length: 8192
+training:
+  max_steps: 2400
+  per_device_train_batch_size: 4
+  optim: muon
+  optim_args: momentum=0.8
+  learning_rate: 1e-2
+  lr_scheduler_type: linear
+  warmup_steps: 60
+  weight_decay: 0.1
+  adam_beta2: 0.95
+  logging_steps: 50
+  eval_steps: 800
+  save_steps: 400

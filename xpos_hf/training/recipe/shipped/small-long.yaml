@@ -1,0 +1,31 @@
+# small, with one global layer in four and rows of eight blocks. Nobody has trained it yet.
+model:
+  vocab_size: 50304
+  hidden_size: 768
+  intermediate_size: 2048
+  num_hidden_layers: 12
+  num_attention_heads: 12
+  global_layers: [2, 6, 10]
+  tie_word_embeddings: true
+  training_length: 1024
+  xpos_scale_base: 2048  # Twice the training length, which recalls more than the paper's half.
+  qk_norm: true
+data:
+  row_length: 4096
+  copying: 0.02
+  copying_drill_steps: 100
+  long_rows: 0.05
+  long_row_length: 16_384
+training:
+  max_steps: 5000
+  per_device_train_batch_size: 4
+  tokens_per_step: 524_288  # On any number of devices.
+  optim: muon
+  learning_rate: 4e-3
+  lr_scheduler_type: linear
+  warmup_steps: 0.03
+  weight_decay: 0.1
+  adam_beta2: 0.95
+  logging_steps: 10
+  eval_steps: 250
+  save_steps: 250
