@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def rare_words(tokenizer: Any, ids: Tensor, far: int) -> dict[str, list[range]]:
     starts = [at for at, token in enumerate(tokens) if not pieces[token].isalpha()]
     found: dict[str, list[range]] = {"new": [], "far": []}
     last_use: dict[tuple[int, ...], int] = {}
-    for start, stop in zip(starts, starts[1:], strict=False):
+    for start, stop in pairwise(starts):
         word = tuple(tokens[start:stop])
         if start and len(word) >= _RARE_WORD_TOKENS and pieces[word[0]].removeprefix(" ").isalpha():
             if word not in last_use:

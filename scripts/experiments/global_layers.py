@@ -44,7 +44,7 @@ class Study:
     def __init__(self, folder: Path, data: str, lengths: list[int], **overrides: Any) -> None:
         self.model = load_for_inference(folder, **overrides)
         self.tokenizer = load_tokenizer(folder)
-        texts = [*load_documents(data, split="validation")]
+        texts = [document["text"] for document in load_documents(data, split="validation")]
         self.books = [torch.tensor(ids) for ids in encode(self.tokenizer, texts)]
         self.lengths = lengths
 
@@ -52,7 +52,7 @@ class Study:
         """The first pieces of each book that has them."""
         books = [book for book in self.books if len(book) >= pieces * length]
         rows = torch.stack([book[piece * length :][:length] for piece in range(pieces) for book in books])
-        return Sample(rows, torch.ones_like(rows), len(self.books))
+        return Sample(rows, target_bytes=1, documents_read=len(self.books))  # No figure here is by the byte.
 
     def perplexity(self, lengths: list[int]) -> dict[str, float]:
         results = perplexity_by_length(self.model, self.sample(max(lengths) + 1), lengths)

@@ -76,7 +76,7 @@ def mean_scores(sums: Tensor) -> Tensor:
 
 
 def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
-    """For each attention layer with positions, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
+    """For each layer with positions, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
     kind_of = model.config.layer_kind
