@@ -13,14 +13,15 @@ import torch
 from xpos_hf.support.terminal import console, print_table
 
 from ..measuring import describe_machine
-from . import chat, data, real, serving, small, training
+from . import chat, data, defaults, real, serving, small, training
 from .racing import Bench
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(real.real_prompts, real.real_long_prompt, real.real_decoding, real.wide_blocks),
-        *(small.million, small.prompts, small.decoding, small.steady),
+        *(defaults.real_decoding, defaults.real_first_token),
+        *(real.real_prompts, real.real_long_prompt, real.wide_blocks),
+        *(small.million, small.prompts, small.decoding, small.steady, small.global_layers),
         *(chat.conversation, chat.remembering, chat.users, serving.serving),
         *(small.training, training.head, training.optimizers, small.length, small.retention),
         *(data.preparing, data.resuming),

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from xpos_hf.cpu.mixed import arithmetic_dtype
+
 from ..measuring import seconds
 
 
@@ -58,7 +60,9 @@ def step_bytes(model: Any, rows: int, length: int) -> float:
     config = model.config
     table = model.get_input_embeddings().weight
     weights = sum(weight.nbytes for weight in model.parameters()) - table.nbytes * (not config.tie_word_embeddings)
-    key = 2 * config.num_hidden_layers * config.num_key_value_heads * _head_dim(config) * table.element_size()
+    key = (
+        2 * config.num_hidden_layers * config.num_key_value_heads * _head_dim(config) * arithmetic_dtype(model).itemsize
+    )
     return weights + rows * key * int(_keys_seen(config, torch.tensor(length)))
 
 

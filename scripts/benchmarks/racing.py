@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,13 @@ from .limits import Limits, training_flops
 Rows = Iterator[tuple[str, str, str, str]]
 
 _NEEDS_NO_WARM_UP = 10  # Seconds.
+
+
+class Step(NamedTuple):
+    """A contender in decoding: what times one step, and how much that step has to read."""
+
+    seconds: Callable[[], float]
+    bytes: float
 
 
 @dataclass
@@ -142,24 +149,25 @@ class Bench:
             yield f"{own}: peak", f"{peaks[0]:,.0f} MiB", f"{peaks[1]:,.0f} MiB", f"{peaks[0] / peaks[1]:.2f}× memory"
 
     def decoding_race(
-        self,
-        ours: Mapping[str, Callable[[], float]],
-        peers: Mapping[str, Callable[[], float]],
-        rows: int,
-        sizes: Sequence[float],
-        rounds: int,
+        self, ours: Mapping[str, Step], rivals: Sequence[Mapping[str, Step]], rows: int, rounds: int
     ) -> Rows:
-        """Against the best of the peers. Each contender returns the seconds of a step, which reads `sizes` bytes."""
-        times = each_in_turn({**ours, "limit": self.limits.bytes, **peers}, rounds)
-        best = min(peers, key=lambda name: median(times[name]))
+        """Against the best setting of each rival, which a trial of two rounds picks."""
+        best = {}
+        for settings in rivals:
+            trial = each_in_turn({name: step.seconds for name, step in settings.items()}, 2, warm_up=False)
+            name = min(trial, key=lambda name: min(trial[name]))
+            best[name] = settings[name]
+        steps = {**ours, **best}
+        times = each_in_turn({"limit": self.limits.bytes} | {name: x.seconds for name, x in steps.items()}, rounds)
         limit = median(times["limit"])
 
-        def cell(name: str, size: float) -> str:
+        def cell(name: str) -> str:
             rate = 1 / median(times[name])
-            return f"{rows * rate:,.1f} tokens/s ({size * rate / limit:.0%} of {limit / 1e9:,.0f} GB/s)"
+            return f"{rows * rate:,.1f} tokens/s ({steps[name].bytes * rate / limit:.0%} of {limit / 1e9:,.0f} GB/s)"
 
         for name in ours:
-            yield f"{name} ({best})", cell(name, sizes[0]), cell(best, sizes[1]), speed(times[name], times[best])
+            for rival in best:
+                yield f"{name} ({rival})", cell(name), cell(rival), speed(times[name], times[rival])
 
 
 def _note_time(work: Callable[[], Any], times: list[float]) -> None:

@@ -1,6 +1,7 @@
 """The benchmark's sections on a small model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from xpos_hf.support.plots import Curve, plot_lines
+from xpos_hf.training import load_recipe
 
 from ..measuring import each_in_turn, first_token, now, seconds, step_seconds, take_turns
+from .chat import held_mib
 from .limits import prompt_flops, step_bytes
-from .racing import Bench, Rows, speed
+from .racing import Bench, Rows, Step, speed
 
 
 def length(bench: Bench) -> Rows:
@@ -103,14 +106,15 @@ def decoding(bench: Bench) -> Rows:
     peers = {kernel: bench.for_inference("mistral", attn_implementation=kernel) for kernel in ("sdpa", "eager")}
     for rows in (1, 8):
         ids = bench.ids(rows, bench.length + 8)
+        size = step_bytes(peers["sdpa"], rows, ids.shape[1])
         steps = {
-            f"{kernel}, {cache or 'dynamic'} cache": partial(step_seconds, model, ids, cache_implementation=cache)
+            f"{kernel}, {x or 'dynamic'} cache": Step(partial(step_seconds, model, ids, cache_implementation=x), size)
             for kernel, model in peers.items()
-            for cache in caches
+            for x in caches
         }
-        step = partial(step_seconds, ours, ids, cache_implementation="static" if bench.on_gpu else None)
-        sizes = [step_bytes(model, rows, ids.shape[1]) for model in (ours, peers["sdpa"])]
-        yield from bench.decoding_race({f"Batch {rows}": step}, steps, rows, sizes, 11 if rows == 1 else 7)
+        timer = partial(step_seconds, ours, ids, cache_implementation="static" if bench.on_gpu else None)
+        step = Step(timer, step_bytes(ours, rows, ids.shape[1]))
+        yield from bench.decoding_race({f"Batch {rows}": step}, [steps], rows, 11 if rows == 1 else 7)
 
 
 @torch.no_grad()
@@ -162,3 +166,22 @@ def retention(bench: Bench) -> Rows:
         layers = [model(ids[:1]).cache.layers for model in models]
     sizes = [sum(t.nbytes for x in xs for t in (x.keys, x.values, x.state) if t is not None) / 1024 for xs in layers]
     yield "Cache of one row", f"{sizes[0]:,.0f} KiB", f"{sizes[1]:,.0f} KiB", f"1/{sizes[1] / sizes[0]:.0f} the size"
+
+
+@torch.no_grad()
+def global_layers(bench: Bench) -> Rows:
+    """The shape of `mini-long` after 131,072 tokens, against Llama in that shape, in one pass"""
+    fields = load_recipe("mini-long").model
+    shape = {name: fields[name] for name in bench.shape.keys() & fields.keys()}
+    sized = replace(bench, shape=shape, length=fields["training_length"])
+    ours = sized.for_inference("xpos", global_layers=fields["global_layers"], qk_norm=True)
+    ids = sized.long_ids(1, 131_072)
+    times = []
+    sizes = []
+    for model in (ours, sized.for_inference("llama")):
+        start = now()
+        output = first_token(model, ids, return_dict_in_generate=True)()
+        times.append(now() - start)
+        sizes.append(held_mib(output.get("cache", output.get("past_key_values"))))
+    yield "First token", f"{times[0]:,.1f} s", f"{times[1]:,.1f} s", speed(times[:1], times[1:])
+    yield "Cache", f"{sizes[0]:,.0f} MiB", f"{sizes[1]:,.0f} MiB", f"{sizes[0] / sizes[1]:.2f}× memory"

@@ -116,6 +116,15 @@ def test_the_weights_are_not_read_at_each_step():
         assert checksum.call_count == len(list(model.model.parameters()))
 
 
+def test_a_turn_of_a_conversation_reads_them_once(tokenizer):
+    model, tokenizer = chat_pair(tokenizer)
+    chat = Conversation(model, tokenizer)
+    chat.send("the cat")
+    with mock.patch.object(fingerprint, "_checksum", wraps=fingerprint._checksum) as checksum:
+        chat.send("the dog")
+    assert checksum.call_count == len(list(model.model.parameters()))
+
+
 @pytest.mark.parametrize("is_saved", [False, True])
 @pytest.mark.parametrize("change", ["another adapter", "no adapter", "through data", "one number through data"])
 def test_a_conversation_reads_its_text_afresh(tokenizer, tmp_path, caplog, change, is_saved):

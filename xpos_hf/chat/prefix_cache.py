@@ -29,7 +29,7 @@ class PrefixCache:
     def __init__(self, model: Any, cache: XPosCache, tokens: Tensor) -> None:
         """The cache holds the start of `tokens`. Its own length says how much, even after an interrupt."""
         self.model = model
-        self.cache = cache
+        self.cache = cache.trust_weights()  # Each turn begins with `suits_model`.
         self.tokens = tokens
         self._copies: dict[int, Contents] = {}
 

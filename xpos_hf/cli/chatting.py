@@ -9,6 +9,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..chat import Conversation
 from ..chat.conversation import system_prompt_of
 from ..errors import InputError, first_line
@@ -48,6 +50,7 @@ class ChatLoop:
         self._conversation = self._start(system)
         self._is_terminal = sys.stdin.isatty()
 
+    @torch.inference_mode()
     def run(self) -> None:
         """At a terminal, an error or Ctrl-C ends only that turn. From a pipe, later lines may depend on it."""
         if self._separator:

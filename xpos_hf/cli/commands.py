@@ -74,7 +74,9 @@ TopK = Annotated[int | None, Option(min=0, help="Sample from this many tokens; 0
 TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from this much probability.")]
 Penalty = Annotated[float | None, Option(min=0.01, help="Above 1 discourages repeats.")]
 Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")]
-Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16. By default a CPU computes in float32, from 16-bit weights.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -322,7 +324,8 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_tokens: Annotated[
-        int | None, Option(min=1, help="In a prompt, and in a reply. By default 1,048,576, or 131,072 with look-back.")
+        int | None,
+        Option(min=1, help="In a prompt, and in a reply. By default 1,048,576, or 131,072 if all keys are kept."),
     ] = None,
     users: Annotated[int, Option(min=1, help="How many requests are batched. Others wait their turn.")] = 16,
     api_key: Annotated[str | None, Option(envvar="XPOS_API_KEY", help="The key that clients must send.")] = None,

@@ -32,6 +32,7 @@ def choose_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
     return text
 
 
+@torch.inference_mode()
 def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None = None, **options: Any) -> None:
     """`options` go to `generate()`."""
     # In parts, since a tokenizer takes a hundred times a text's size in memory.

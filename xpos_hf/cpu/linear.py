@@ -33,6 +33,12 @@ class CpuLinear(nn.Linear):
         return super().forward(input)
 
 
+def fp32_linear(states: Tensor, weight: Tensor) -> Tensor:
+    """For a weight that is no layer's own."""
+    output = _matmul(states, weight) if is_plain_inference(states) and weight.is_contiguous() else None
+    return nn.functional.linear(states, weight) if output is None else output
+
+
 def is_plain_inference(states: Tensor) -> bool:
     """In fp32 on a CPU. Another type of tensor is sharded or being traced."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):

@@ -1,28 +1,52 @@
 """Swapping a model's modules for faster ones."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
+from ..model.attention_kernels import HALF_DTYPES
 from ..model.modeling_xpos import XPosRMSNorm
 from .linear import CpuLinear
+from .mixed import MixedEmbedding, MixedLinear, is_mixed, mix_precision
 from .norm import CpuRMSNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _FASTER: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: CpuLinear, XPosRMSNorm: CpuRMSNorm}
+_MIXED: dict[type[nn.Module], type[nn.Module]] = {
+    nn.Linear: MixedLinear,
+    CpuLinear: MixedLinear,
+    nn.Embedding: MixedEmbedding,
+}
 
 
-def optimize(model: Model) -> Model:
-    """Opt in to faster fp32 inference on a CPU. The model is changed in place, and returned.
+def optimize(model: Model, *, mixed_precision: bool = False) -> Model:
+    """Opt in to faster inference on a CPU. The model is changed in place, and returned.
 
-    Its weights, hooks, state dict and saved files stay as they are, and its results agree to rounding. Training, other
-    dtypes and other devices run as before. Quantize first, since quantizers look for `nn.Linear` itself.
+    Its hooks, state dict and saved files stay as they are, and its results agree to rounding. Training, other dtypes
+    than fp32 and other devices run as before. Quantize first, since quantizers look for `nn.Linear` itself.
+
+    Args:
+        mixed_precision: For inference with an xPos model in 16 bits: keep its matrices in 16 bits, and compute all else
+            in fp32. A model in fp32 stays as it is.
     """
+    narrow = mix_precision(model) if mixed_precision and _can_be_mixed(model) else []
     for name, module in reversed(list(model.named_modules(remove_duplicate=False))):
+        kinds = _MIXED if module in narrow else _FASTER
         # A `forward` on the instance, such as Accelerate's for offloading, is bound to the old module.
-        if name and (kind := _FASTER.get(type(module))) and "forward" not in vars(module):
+        if name and (kind := kinds.get(type(module))) and "forward" not in vars(module):
             faster = kind.__new__(kind)
             faster.__dict__ = vars(module)  # Shared, so that references to the old module stay good.
             model.set_submodule(name, faster)
     return model
+
+
+def _can_be_mixed(model: Any) -> bool:
+    if getattr(getattr(model, "config", None), "model_type", None) != "xpos":
+        raise ValueError("mixed_precision needs an xPos model. `xpos-hf convert` makes one from a Llama.")
+    if is_mixed(model) or model.dtype not in HALF_DTYPES:
+        return False
+    is_plain = all(type(x) is nn.Parameter and x.is_cpu and x.dtype is model.dtype for x in model.parameters())
+    if not is_plain or getattr(model, "peft_config", None):
+        raise ValueError("mixed_precision needs all weights on the CPU, unquantized, and with any adapter merged.")
+    return True

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..cpu.mixed import arithmetic_dtype
 from ..data.parts import Documents, holds_chats
 from ..data.provenance import trained_on, unseen_part
 from ..data.readers.corpus import Splits
@@ -226,7 +227,7 @@ def _describe(model: Any, used: int, read: int) -> dict[str, Any]:
     config = model.config
     entry = {
         "device": model.device.type,
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": str(arithmetic_dtype(model)).removeprefix("torch."),
         "documents_used": used,
         "documents_read": read,
         "reach": reach(config),

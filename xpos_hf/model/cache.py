@@ -77,19 +77,17 @@ class XPosCache(Cache):
         # Of the model that filled the cache. The first files have only a sample of its weights.
         self._fingerprint: Fingerprint | None = None
         self._weights: Tensor | None = None
-        self._weights_are_fixed = False
+        self._trusts_weights = False
         self._generating = False
         self._slots_needed: int | None = None  # By the `generate()` call under way, if fewer than two wide blocks.
         self._has_no_drafts = False  # Since it began to record, or was last cropped.
         self._staged: Contents | None = None
         self.reset()
 
-    @classmethod
-    def for_fixed_weights(cls, config: XPosConfig, num_sink_tokens: int) -> "XPosCache":
-        """For a model that never changes, as in a server. It checks the weights once, and not at every step."""
-        cache = cls(config, num_sink_tokens=num_sink_tokens)
-        cache._weights_are_fixed = True
-        return cache
+    def trust_weights(self) -> "XPosCache":
+        """For an owner whose model never changes, or who calls `check_model` itself. Calls then check only settings."""
+        self._trusts_weights = True
+        return self
 
     def reset(self) -> None:
         self._recording: Recording | None = None
@@ -114,6 +112,7 @@ class XPosCache(Cache):
 
     num_sink_tokens = property(lambda self: self._rule.sinks)
     batch_size = property(lambda self: -1 if self.history is None else len(self.history.padding))
+    trusts_weights = property(lambda self: self._trusts_weights)
     is_consistent = property(lambda self: self._is_consistent)
     is_initialized = property(lambda self: self.history is not None)
     is_compileable = property(lambda self: self._static)
@@ -221,9 +220,8 @@ class XPosCache(Cache):
 
     def history_for(self, decoder: Any, inputs: Tensor) -> History:
         """What a model plans from, if the cache suits it and its input."""
-        if torch.compiler.is_compiling() or (
-            (self._generating or self._weights_are_fixed) and self.history is not None
-        ):
+        is_checked = self._generating or self._trusts_weights
+        if torch.compiler.is_compiling() or (is_checked and self.history is not None):
             _check_settings(self._settings, _settings_of(decoder.config))
         else:
             self.check_model(decoder, afresh=False)

@@ -1,7 +1,7 @@
 """What tells a decoder's weights from any others, so that a cache serves only those that filled it."""
 
 import json
-from collections.abc import Iterator
+from array import array
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -35,9 +35,9 @@ class Fingerprint(NamedTuple):
 def fingerprint_of(decoder: Any, afresh: bool) -> Fingerprint:
     """Unless `afresh`, all weights are read only after a sign of change. A write through `.data` may leave none."""
     scales: list[float] = []
-    weights = list(_weights_in_use(decoder, scales))
+    weights = _weights_in_use(decoder, scales)
     settings = json.dumps([decoder.config.hidden_act, decoder.config.rms_norm_eps, scales], default=str)
-    signs = [settings, *map(_signs_of, weights)]
+    signs = [settings, *_signs_of(weights)]
     if afresh or (known := _known.get(decoder)) is None or known[0] != signs:
         device = weights[0].device if weights else "cpu"
         dtypes = str([x.dtype for x in weights])
@@ -59,20 +59,30 @@ def are_alike(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), rtol=2**-7, atol=1e-6)
 
 
-def _weights_in_use(module: Any, scales: list[float], adapters: list[str] | None = None) -> Iterator[Tensor]:
-    """PEFT's layers hold each adapter under its name. Those that are switched off do not count."""
-    if isinstance(getattr(type(module), "disable_adapters", None), property):
-        adapters = [] if module.disable_adapters else module.active_adapters
-        scales += [scale for name, scale in vars(module).get("scaling", {}).items() if name in adapters]
-    is_by_name = adapters is not None and isinstance(module, nn.ModuleDict | nn.ParameterDict)
-    # The public iterators take several times as long.
-    for name, part in (*module._parameters.items(), *module._modules.items()):  # noqa: SLF001
-        if is_by_name and name not in (adapters or ()):
-            continue
-        if isinstance(part, nn.Module):
-            yield from _weights_in_use(part, scales, None if is_by_name else adapters)
-        elif (_is_plain(part) or _is_quantized(part)) and part.numel():
-            yield part
+def _weights_in_use(decoder: Any, scales: list[float]) -> list[Tensor]:
+    """PEFT's layers hold each adapter under its name. Those that are switched off do not count.
+
+    This runs at every call of `forward`, so it is one loop, and leaves out the public iterators, which are slow.
+    """
+    weights = []
+    waiting: list[tuple[Any, list[str] | None]] = [(decoder, None)]
+    while waiting:
+        module, adapters = waiting.pop()
+        parameters = module._parameters  # noqa: SLF001
+        children = module._modules  # noqa: SLF001
+        if children and isinstance(getattr(type(module), "disable_adapters", None), property):
+            adapters = [] if module.disable_adapters else module.active_adapters
+            scales += [scale for name, scale in vars(module).get("scaling", {}).items() if name in adapters]
+        if adapters is not None and isinstance(module, nn.ModuleDict | nn.ParameterDict):
+            parameters = {name: weight for name, weight in parameters.items() if name in adapters}
+            children = {name: child for name, child in children.items() if name in adapters}
+            adapters = None
+        for weight in parameters.values():
+            if weight is not None and (_is_plain(weight) or _is_quantized(weight)) and weight.numel():
+                weights.append(weight)
+        if children:
+            waiting += [(child, adapters) for child in reversed(children.values()) if child is not None]
+    return weights
 
 
 def _is_plain(weight: Any) -> bool:
@@ -84,11 +94,12 @@ def _is_quantized(weight: Any) -> bool:
     return isinstance(weight, nn.Parameter) and weight.dtype in (torch.uint8, torch.int8) and not weight.is_meta
 
 
-def _signs_of(weight: Tensor) -> tuple[Any, ...]:
-    """What most writes change. The first number is left out where reading it would stall a GPU."""
-    version = None if weight.is_inference() else weight._version  # noqa: SLF001
-    first = repr(weight.data.as_strided((), ()).item()) if is_free_to_read(weight) else None
-    return weight.data_ptr(), version, first
+def _signs_of(weights: list[Tensor]) -> list[Any]:
+    """What most writes change. First numbers are left out where reading them would stall a GPU."""
+    versions = [None if weight.is_inference() else weight._version for weight in weights]  # noqa: SLF001
+    with torch.inference_mode():
+        firsts = [weight.as_strided((), ()).item() for weight in weights if is_free_to_read(weight)]
+    return [[weight.data_ptr() for weight in weights], versions, array("d", firsts).tobytes()]  # NaN equals no float.
 
 
 def _checksum(weight: Tensor) -> Tensor:

@@ -151,7 +151,7 @@ class XPosGenerationMixin(GenerationMixin):
             # The input may leave out the tokens that are cached.
             cache.begin_generation(generation_config.is_assistant, cache.get_seq_length() + length)
             # Reading all weights takes as long as a step, which is worth it for a cache that the caller keeps.
-            is_kept = is_given or generation_config.return_dict_in_generate
+            is_kept = (is_given or generation_config.return_dict_in_generate) and not cache.trusts_weights
             cache.check_model(self.get_decoder(), afresh=is_kept and not generation_config.is_assistant)
 
     def _get_candidate_generator(

@@ -92,7 +92,7 @@ class Engine:
         is_scored = job.scores_prompt and not job.generated
         cache = None if is_scored else self._prefixes.take((job.scope, job.sinks), text)
         if cache is None:
-            cache = XPosCache.for_fixed_weights(self._model.config, job.sinks)
+            cache = XPosCache(self._model.config, num_sink_tokens=job.sinks).trust_weights()
         if not job.generated:
             job.cached_tokens = cache.get_seq_length()
         chunks = self._scored_chunks(job, cache) if is_scored else self._chunks(job, text, cache)

@@ -13,9 +13,12 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file
 
 from ..cpu import optimize
+from ..cpu.mixed import has_fp16_kernel
 from ..errors import InputError, first_line
+from ..model.attention_kernels import HALF_DTYPES
 
 _OWN_SETTINGS = {"lookback_keys": "look-back", "reread_tokens": "rereading"}
 _OWN_SETTINGS |= dict.fromkeys(("prompt_blocks", "attention_block_size"), "blocks")
@@ -98,11 +101,21 @@ def override(config: Any, overrides: dict[str, Any]) -> None:
 def load_for_inference(
     name: StrPath, *, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None, **overrides: Any
 ) -> PreTrainedModel:
-    """Most CPUs only emulate 16-bit arithmetic, so there the model runs in fp32 by default."""
+    """Most CPUs only emulate 16-bit arithmetic, so there it is fp32 by default. Our own models keep 16-bit weights."""
     device = parse_device(device)
     dtype = parse_dtype(dtype)
-    model = load_model(name, dtype=dtype or (torch.float32 if device.type == "cpu" else "auto"), **overrides)
-    return optimize(model) if device.type == "cpu" else model.to(device)
+    if device.type != "cpu":
+        return load_model(name, dtype=dtype or "auto", **overrides).to(device)
+    config = load_config(name)
+    is_plain = config.model_type == "xpos" and not hasattr(config, "quantization_config") and not _has_adapter(name)
+    if dtype is None and is_plain and has_fp16_kernel():
+        model = load_model(name, config=config, **overrides)
+        return optimize(model if model.dtype in HALF_DTYPES else model.float(), mixed_precision=True)
+    return optimize(load_model(name, config=config, dtype=dtype or torch.float32, **overrides))
+
+
+def _has_adapter(name: StrPath) -> bool:
+    return find_adapter_config_file(str(name)) is not None
 
 
 def reach(config: Any) -> int | None:
