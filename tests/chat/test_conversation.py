@@ -74,7 +74,7 @@ def test_replies_are_those_of_generate_on_the_whole_history(tokenizer, template,
 
 
 @pytest.mark.parametrize("template", ["appending", "plain", "shortens earlier replies"])
-@pytest.mark.parametrize("fields", [{}, {"retention_layers": [1]}, {"lookback_keys": 2}])
+@pytest.mark.parametrize("fields", [{}, {"retention_layers": [1]}, {"lookback_keys": 2}, {"global_layers": [0]}])
 def test_a_late_turn_reads_only_its_own_tokens(tokenizer, template, fields):
     model, tokenizer = chat_pair(tokenizer, TEMPLATES[template], **fields)
     chat, counts, sizes = Conversation(model, tokenizer, "a dog"), count_reading(model), []
@@ -158,7 +158,7 @@ def test_leaving_a_stream_ends_the_reply_there(tokenizer, is_kept):
     assert chat.messages[1]["content"] == start
 
 
-@pytest.mark.parametrize("fields", [{}, {"lookback_keys": 2}, {"retention_layers": [0]}])
+@pytest.mark.parametrize("fields", [{}, {"lookback_keys": 2}, {"retention_layers": [0]}, {"global_layers": [0]}])
 def test_a_loaded_conversation_goes_on_without_reading_again(tokenizer, tmp_path, fields):
     model, tokenizer = chat_pair(tokenizer, **fields)
     chat = Conversation(model, tokenizer, "a café", template_options={"unused": [1]})

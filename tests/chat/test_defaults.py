@@ -25,6 +25,7 @@ def pair(tokenizer):
         ({"retention_layers": [0, 1], "blockwise": False}, 128),
         ({"reread_tokens": 100}, 100),
         ({"lookback_keys": 2}, 0),
+        ({"global_layers": [0]}, 0),
         ({"blockwise": False}, 0),
     ],
     ids=str,

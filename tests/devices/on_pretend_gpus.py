@@ -20,6 +20,7 @@ KINDS = [
     {"position_embedding_type": "alibi"},
     {"lookback_keys": 2},
     {"retention_layers": [1]},
+    {"global_layers": [1]},
     {"blockwise": False},
 ]
 
@@ -121,14 +122,16 @@ def test_the_servers_rows_take_a_step_without_traffic():
     assert_close(logits[0], torch.cat([on_cpu(row).logits[:, -1:] for row in rows]))
 
 
-@pytest.mark.parametrize("fields", [{"num_sink_tokens": 2}, {"lookback_keys": 2}, {"retention_layers": [0]}])
+@pytest.mark.parametrize(
+    "fields", [{"num_sink_tokens": 2}, {"lookback_keys": 2}, {"retention_layers": [0]}, {"global_layers": [0]}]
+)
 @pytest.mark.parametrize("prompt", [3, 21])
 @pytest.mark.parametrize("given", ["nothing", "a mask", "positions", "a static cache"])
 @torch.no_grad()
 def test_a_step_has_no_traffic(fields, prompt, given):
     model = tiny_model(**fields).to(GPU)
     ids, mask = (x.to(GPU) for x in left_padded([random_ids(prompt + 1), random_ids(2)]))
-    cache = XPosCache(model.config, static=given == "a static cache" and "lookback_keys" not in fields)
+    cache = XPosCache(model.config, static=given == "a static cache" and not model.config.keeps_every_key)
     model(ids[:, :-1], attention_mask=mask[:, :-1], cache=cache)
     inputs = {
         "a mask": {"attention_mask": mask},

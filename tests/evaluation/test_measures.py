@@ -50,7 +50,7 @@ def test_documents_that_are_too_short_are_counted_or_explained(tokenizer):
         leading_tokens(["the", text], tokenizer, 99)
 
 
-@pytest.mark.parametrize("fields", [{}, {"num_sink_tokens": 2}, {"retention_layers": [0]}])
+@pytest.mark.parametrize("fields", [{}, {"num_sink_tokens": 2}, {"retention_layers": [0]}, {"global_layers": [0]}])
 def test_a_whole_document_goes_through_the_cache_with_the_result_of_one_pass(tokenizer, monkeypatch, fields):
     monkeypatch.setattr(scoring, "TOKENS_AT_ONCE", 30)
     model, [text], widths = tiny_model(vocab_size=300, **fields), sentences(1, words=200), []

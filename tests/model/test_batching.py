@@ -25,6 +25,7 @@ def batched(model, *arguments, **options):
         {"num_sink_tokens": 3, "qk_norm": True},
         {"position_embedding_type": "alibi"},
         {"retention_layers": [0]},
+        {"global_layers": [0]},
         {"lookback_keys": 2},
         {"blockwise": False},
         {"prompt_blocks": 2},

@@ -15,6 +15,7 @@ KINDS = {
     "static": ({"retention_layers": [0]}, True),
     "full": ({"blockwise": False}, False),
     "mixed": ({"retention_layers": [0]}, False),
+    "global": ({"global_layers": [0]}, False),
 }
 
 

@@ -19,9 +19,10 @@ VARIANTS = {
     "full": {"blockwise": False},
     "mixed": {"retention_layers": [0], "num_sink_tokens": 4},
     "retention": {"retention_layers": [0, 1]},
+    "global": {"global_layers": [0], "num_sink_tokens": 1},
 }
 every_model = pytest.mark.parametrize("model", VARIANTS, indirect=True)
-attention_only = pytest.mark.parametrize("model", ["no sinks", "sinks", "full"], indirect=True)
+attention_only = pytest.mark.parametrize("model", ["no sinks", "sinks", "full", "global"], indirect=True)
 bounded = pytest.mark.parametrize("model", ["no sinks", "sinks"], indirect=True)
 
 

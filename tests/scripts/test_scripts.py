@@ -90,8 +90,9 @@ def test_a_race_reports_the_known_speed_and_memory(benchmarks, monkeypatch):
         ("A: time", "1,000 ms (50% of 10 GFLOP/s)", "4,000 ms (20% of 10 GFLOP/s)", "4.00× speed (4.00 to 4.00)"),
         ("A: peak", "2 MiB", "8 MiB", "0.25× memory"),
     ]
-    peers = {"slow": lambda: 0.9, "best": lambda: 0.2}
-    [(title, ours, _, ratio)] = bench.decoding_race({"B": lambda: 0.1}, peers, 8, [5e8, 5e8], 1)
+    step = importlib.import_module("scripts.benchmarks.racing").Step
+    peers = {"slow": step(lambda: 0.9, 5e8), "best": step(lambda: 0.2, 5e8)}
+    [(title, ours, _, ratio)] = bench.decoding_race({"B": step(lambda: 0.1, 5e8)}, [peers], 8, 1)
     assert (title, ours, ratio) == ("B (best)", "80.0 tokens/s (50% of 10 GB/s)", "2.00× speed")
 
 
@@ -260,3 +261,23 @@ def test_exercises(books, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     repeats_a_pair = importlib.import_module("scripts.experiments.exercises").repeats_a_pair
     assert repeats_a_pair(torch.tensor([[1, 2, 3, 1, 2, 1, 3, 1]])).int().tolist() == [[0, 0, 0, 1, 0, 0, 1]]
+
+
+def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
+    settings = {name: value for name, value in QUICK.items() if "layers" not in name}
+    settings |= {"data.row_length": 64, "data.long_row_length": 128, "data.copying_drill_steps": 1}
+    options = ["--lengths", 256, 1536, 1600, "--variants", "first", *as_options(settings | {"training.max_steps": 4})]
+    output = run("experiments.global_layers", "--data", books, "--output", tmp_path / "out", *options).stdout
+    results = results_in(tmp_path / "out")
+    assert results.keys() == {"global-1", "global-2", "blocks-1", "blocks-2", "look-back", "first"}
+    assert results["blocks-1"]["Recall, 1,536"] == 0 != results["global-1"]["Recall, 1,536"]
+    assert numbers_after("Perplexity, 256", output)[0] == pytest.approx(results["global-1"]["Perplexity, 256"], 1e-3)
+
+    monkeypatch.syspath_prepend(ROOT)
+    ids = torch.tensor(tokenizer("the zqxj the cat zqxj" + " the" * 9 + " zqxj the").input_ids)
+    found = importlib.import_module("scripts.experiments.far_recall").rare_words(tokenizer, ids, far=8)
+    assert {kind: [tokenizer.decode(ids[x]) for x in words] for kind, words in found.items()} == {
+        "new": [" zqxj"],
+        "far": [" zqxj"],
+    }
+    assert found["far"][0].stop == len(ids) - 1

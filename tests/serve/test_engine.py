@@ -67,6 +67,7 @@ def test_rows_of_any_length_and_sinks_take_their_steps_together(dtype, tolerance
         ({"num_sink_tokens": 2}, True),
         ({"training_length": 512}, True),
         ({"retention_layers": [0]}, True),
+        ({"global_layers": [0]}, True),
         ({"blockwise": False}, True),
         ({"lookback_keys": 2}, False),
         ({"prompt_blocks": 2}, False),

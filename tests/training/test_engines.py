@@ -38,6 +38,8 @@ RANK = Path(__file__).with_name("rank.py")
 SETTINGS = QUICK | {"training.max_steps": 8, "training.save_steps": 3, "training.tokens_per_step": 160}
 SETTINGS |= {"training.per_device_train_batch_size": 2, "training.learning_rate": 1e-3}
 ADAMW = {"training.optim": "adamw_torch"}
+GLOBAL = {"model.global_layers": "1", "model.attention_block_size": 4, "data.copying": 0.5}
+GLOBAL |= {"data.copying_drill_steps": 2, "data.long_rows": 0.25, "data.long_row_length": 64}
 
 
 def fsdp(kind):
@@ -103,7 +105,7 @@ model.generate(**tokenizer("the", return_tensors="pt"), max_new_tokens=2)
     ("settings", "disks", "wrapper"),
     [
         pytest.param(fsdp("FULL"), None, "FSDP", id="FSDP 2, full"),
-        pytest.param(fsdp("SHARDED"), None, "FSDP", id="FSDP 2, sharded"),
+        pytest.param(fsdp("SHARDED") | GLOBAL, None, "FSDP", id="FSDP 2, sharded, with a global layer"),
         pytest.param(zero(2), None, "DeepSpeed", id="ZeRO 2"),
         pytest.param(zero(3), None, "DeepSpeed", id="ZeRO 3"),
         pytest.param({"data.streaming": True}, 1, "Distributed", id="two nodes, one disk"),

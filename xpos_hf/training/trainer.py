@@ -59,7 +59,7 @@ class RecipeTrainer(Trainer):
         mixture = plan.mixture
         self.speedometer = Speedometer(plan.flops_per_token)
         self._guard = guard
-        self._report = Report(mixture.names, self.sample)
+        self._report = Report(mixture.names, self.sample, plan.work)
         self._nodes = nodes
         self._limit = limit
         self._uploads = uploads

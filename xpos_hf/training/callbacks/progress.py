@@ -45,10 +45,12 @@ class Speedometer(TrainerCallback):
 
 
 class Report(TrainerCallback):
-    def __init__(self, sources: list[str], sample: Callable[[], str | None]) -> None:
+    def __init__(self, sources: list[str], sample: Callable[[], str | None], work: Callable[[int], float]) -> None:
+        """`work` is that of the first so many steps, in any unit."""
         self.bar = progress_bar(enabled=False)
         self._sources = sources
         self._sample = sample
+        self._work = work
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar = progress_bar(state.is_world_process_zero and not args.disable_tqdm)
@@ -65,8 +67,8 @@ class Report(TrainerCallback):
             return
         step = f"step {state.global_step}/{state.max_steps}"
         if "loss" in logs:
-            pace = (time.monotonic() - self._started) / max(state.global_step - self._first_step, 1)
-            left = duration(pace * (state.max_steps - state.global_step))
+            first, now, last = map(self._work, (self._first_step, state.global_step, state.max_steps))
+            left = duration((time.monotonic() - self._started) * (last - now) / max(now - first, 1))
             flops = logs["train_flops_per_second"]
             rate = f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s"
             speed = f"{logs['train_tokens_per_second']:,.0f} tokens/s  {rate}"

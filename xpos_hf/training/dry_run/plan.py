@@ -56,6 +56,11 @@ class RunPlan:
         cost = rows * length * costs.flops_per_token(model, length) / usual
         return replace(self, long_rows=long_rows, long_step_cost=cost, memory=memory)
 
+    def work(self, steps: int) -> float:
+        """That of the run's first so many steps, in ordinary ones."""
+        long = max(steps - self.long_rows.first_step, 0) if self.long_rows else 0
+        return steps + long * (self.long_step_cost - 1)
+
     @property
     def long_steps(self) -> int:
         return self.steps - self.long_rows.first_step if self.long_rows else 0

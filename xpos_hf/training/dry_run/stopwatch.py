@@ -23,8 +23,7 @@ class Stopwatch(TrainerCallback):
     def __init__(self, plan: RunPlan, steps_done: int) -> None:
         args = plan.args
         self._steps = plan.steps - steps_done
-        longer = min(plan.long_steps, self._steps) * (plan.long_step_cost - 1)
-        self._batches = (self._steps + longer) * args.gradient_accumulation_steps
+        self._batches = (plan.work(plan.steps) - plan.work(steps_done)) * args.gradient_accumulation_steps
         every = plan.steps_per_epoch if args.eval_strategy == "epoch" else plan.steps
         if args.eval_strategy == "steps":
             every = args.eval_steps if args.eval_steps >= 1 else math.ceil(args.eval_steps * plan.steps)
