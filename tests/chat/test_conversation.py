@@ -84,7 +84,7 @@ def test_a_late_turn_reads_only_its_own_tokens(tokenizer, template, fields):
         assert sum(counts) < (110 if turn == 17 else 80)
         sizes.append(stored_bytes(chat._prefix.cache))
     assert chat._prefix.cache.get_seq_length() > 350
-    assert len(set(sizes[8:])) == 1
+    assert (len(set(sizes[8:])) == 1) == ("global_layers" not in fields)
 
 
 def test_with_lookback_an_early_message_counts(tokenizer):

@@ -143,7 +143,7 @@ def test_drafted_decoding(model, drafter, start):
     assert_equals_one_pass(model, output)
 
     model(random_ids(1, 30), cache=output.cache)
-    assert stored_bytes(output.cache) == ring_bytes(model) or not model.config.blockwise
+    assert stored_bytes(output.cache) == ring_bytes(model) or model.config.keeps_every_key
 
 
 @bounded
