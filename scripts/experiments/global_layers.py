@@ -29,7 +29,6 @@ from .runs import parser_for_runs, train_once
 VARIANTS: dict[str, dict[str, Any]] = {
     "third": {},
     "rope": {"model.position_embedding_type": "rope"},
-    "first": {"model.global_layers": [0]},
     "second": {"model.global_layers": [1]},
     "fourth": {"model.global_layers": [3]},
     "second-and-fourth": {"model.global_layers": [1, 3]},

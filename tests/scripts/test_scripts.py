@@ -266,10 +266,10 @@ def test_exercises(books, tmp_path, monkeypatch):
 def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
     settings = {name: value for name, value in QUICK.items() if "layers" not in name}
     settings |= {"data.row_length": 64, "data.long_row_length": 128, "data.copying_drill_steps": 1}
-    options = ["--lengths", 256, 1536, 1600, "--variants", "first", *as_options(settings | {"training.max_steps": 4})]
+    options = ["--lengths", 256, 1536, 1600, "--variants", "second", *as_options(settings | {"training.max_steps": 4})]
     output = run("experiments.global_layers", "--data", books, "--output", tmp_path / "out", *options).stdout
     results = results_in(tmp_path / "out")
-    assert results.keys() == {"global-1", "global-2", "blocks-1", "blocks-2", "look-back", "first"}
+    assert results.keys() == {"global-1", "global-2", "blocks-1", "blocks-2", "look-back", "second"}
     assert results["blocks-1"]["Recall, 1,536"] == 0 != results["global-1"]["Recall, 1,536"]
     assert numbers_after("Perplexity, 256", output)[0] == pytest.approx(results["global-1"]["Perplexity, 256"], 1e-3)
 
