@@ -74,7 +74,7 @@ def precise_scores(query: Tensor, key: Tensor, bias: Tensor, scaling: float) -> 
     is_narrow = query.dtype == key.dtype and key.dtype in HALF_DTYPES and not torch.is_grad_enabled()
     if is_narrow and nvidia_generation(key.device) >= least_generation:  # Elsewhere, all keys have to be copied.
         return torch.add(bias, torch.bmm(query, key.mT, out_dtype=torch.float32), alpha=scaling)
-    return torch.baddbmm(bias, query.to(bias.dtype), key.to(bias.dtype).mT, alpha=scaling)
+    return torch.baddbmm(bias, cast(query, bias.dtype), cast(key, bias.dtype).mT, alpha=scaling)
 
 
 def sdpa_in_strips(
@@ -107,18 +107,22 @@ def log_denominator(scores: Tensor, weights: Tensor) -> Tensor:
     return scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
 
 
+def cast(states: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` costs a decoding step as much as a small operation, even when it has nothing to do."""
+    return states if states.dtype is dtype else states.to(dtype)
+
+
 def repeat_kv(states: Tensor, query: Tensor) -> Tensor:
     groups = query.shape[1] // states.shape[1]
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
 
 
 def without_autocast(states: Tensor) -> AbstractContextManager[Any]:
-    device = states.device.type
-    return torch.autocast(device, enabled=False) if autocast_dtype(states) else nullcontext()
+    return torch.autocast(states.device.type, enabled=False) if autocast_dtype(states) else nullcontext()
 
 
 def autocast_dtype(states: Tensor) -> torch.dtype | None:
-    device = states.device.type
+    device = "cpu" if states.is_cpu else states.device.type  # Making a device object is slow.
     return torch.get_autocast_dtype(device) if not states.is_meta and torch.is_autocast_enabled(device) else None
 
 

@@ -128,7 +128,12 @@ def attention_function(name: str, function: Callable[..., Any]) -> Callable[[], 
     registry = AttentionInterface()
     if name not in registry:
         AttentionInterface.register(name, function)
-    return lambda: function if getattr(registry[name], "__name__", "") == function.__name__ else registry[name]
+
+    def look_up() -> Callable[..., Any]:
+        found = registry[name]
+        return function if getattr(found, "__name__", "") == function.__name__ else found
+
+    return look_up
 
 
 def is_plain_linear(layer: nn.Module) -> bool:

@@ -104,6 +104,5 @@ class _Rows(TileLayout):
         return (results[0] if len(results) == 1 else torch.cat(results, dim=2)).transpose(1, 2)
 
     def _mask(self, queries: Positions) -> Tensor:
-        visible = self.rule.visible(queries, self.keys)
-        visible[..., 0] |= ~queries.is_real  # A query that sees no key would give NaN.
+        visible = self._visible(queries, self.keys)
         return torch.where(visible[:, None], visible.new_zeros((), dtype=self.encoding.dtype), -torch.inf)

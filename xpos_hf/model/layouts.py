@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .attention_kernels import (
     Attended,
     attention_scores,
+    cast,
     log_denominator,
     pick,
     precise_scores,
@@ -63,7 +64,7 @@ def choose_layout(
     eager = weights or implementation == "eager"
     is_step = tokens.seq_len == 1 and plan.before.slots.seq_len > 0
     if is_step and plan.columns is None and view.rule.blockwise and not eager and not is_exporting():
-        return SingleQuery(view, encoding)
+        return SingleQuery(view, encoding, plan.padded)
 
     kernel: Kernel = "sdpa"
     if eager or plan.looks_back is not None:  # Look-back needs the softmax's denominator, which fused kernels hide.
@@ -115,10 +116,15 @@ class Layout:
         """The inputs are rotated, and `[batch, heads, seq, head_dim]`. `fetched` joins the same softmax."""
         raise NotImplementedError
 
+    def _visible(self, queries: Positions, keys: Positions, padded: bool = True) -> Tensor:
+        visible = self.rule.visible(queries, keys)
+        if padded:  # A query that sees no key would give NaN.
+            visible[..., 0] |= ~queries.is_real
+        return visible
+
     def _bias(self, queries: Positions, keys: Positions, blocks_back: Tensor | None, dtype: torch.dtype) -> Tensor:
         """The additive mask, with ALiBi's slopes if it has them: `[tiles, 1 or heads, queries, keys]`."""
-        visible = self.rule.visible(queries, keys)
-        visible[..., 0] |= ~queries.is_real  # A query that sees no key would give NaN.
+        visible = self._visible(queries, keys)
         bias = torch.zeros((), dtype=dtype, device=visible.device)
         if not self.encoding.rotates:
             query_offset = queries.position
@@ -139,29 +145,34 @@ class SingleQuery(Layout):
     `[batch, heads, 2, keys]`, shows each key to the right one, and one softmax spans both. No fused kernel can do that.
     """
 
-    def __init__(self, view: Visibility, encoding: PositionEncoding) -> None:
+    def __init__(self, view: Visibility, encoding: PositionEncoding, padded: bool) -> None:
         super().__init__(view, encoding)
         offset = self.queries.position % self.rule.size
         is_earlier = self.keys.row_position < self.queries.row_position - offset
         self.query_cos_sin = encoding.cos_sin(torch.cat([offset, offset + self.rule.size], dim=1), QUERY)
         self.key_cos_sin = encoding.cos_sin(offset, KEY)
-        bias = self._bias(self.queries, self.keys, is_earlier, encoding.log_decay.dtype)
         if encoding.rotates:
-            bias = bias.masked_fill(torch.stack([is_earlier, ~is_earlier], dim=1)[:, None], -torch.inf)
-        self._mask = bias.expand(-1, encoding.num_heads, -1, -1).contiguous()
+            shown = self._visible(self.queries, self.keys, padded) & torch.stack([~is_earlier, is_earlier], dim=1)
+            shown = shown.unsqueeze(1).expand(-1, encoding.num_heads, -1, -1)
+            bias = torch.where(shown, encoding.log_decay.new_zeros(()), -torch.inf)
+        else:
+            bias = self._bias(self.queries, self.keys, is_earlier, encoding.log_decay.dtype)
+        self._mask = bias.contiguous()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
         batch, heads, rotations, slots = self._mask.shape
-        key = key.flatten(0, 1)
-        value = value.flatten(0, 1)
-        groups, _, head_dim = key.shape  # Query heads that share keys become rows of one matmul.
-        bias = self._mask.to(query.device).view(groups, -1, slots)
+        groups = batch * key.shape[1]  # Query heads that share keys become rows of one matmul.
+        head_dim = key.shape[3]
+        bias = (self._mask if self._mask.device == query.device else self._mask.to(query.device)).view(
+            groups, -1, slots
+        )
         query = query.reshape(groups, -1, head_dim)
         with without_autocast(query):
-            scores = precise_scores(query, key, bias, self.encoding.scaling).view(batch, 1, heads, rotations * slots)
+            scores = precise_scores(query, key.flatten(0, 1), bias, self.encoding.scaling).view(batch, 1, heads, -1)
             weights = scores.softmax(dim=-1)
-        dropped = (nn.functional.dropout(weights, dropout) if dropout else weights).to(value.dtype)
-        output = torch.bmm(dropped.view(groups, -1, slots), value).view(batch, 1, heads, rotations, head_dim).sum(dim=3)
+        dropped = cast(nn.functional.dropout(weights, dropout) if dropout else weights, value.dtype)
+        output = torch.bmm(dropped.view(groups, -1, slots), value.flatten(0, 1))
+        output = output.view(batch, 1, heads, rotations, head_dim).sum(dim=3)
         return output if fetched is None else fetched.joined(output, log_denominator(scores, weights)), None
 
 

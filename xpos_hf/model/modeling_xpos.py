@@ -205,7 +205,7 @@ class XPosPreTrainedModel(ModelWithCode):
         if STATE_KEY in state_dict:
             state_dict = copy.copy(state_dict)
             self.base_model.trained_span.resume(self.config, state_dict.pop(STATE_KEY))
-        elif self.config.architectures and not (distributed.is_available() and distributed.is_initialized()):
+        elif self.config.architectures and not _is_distributed():
             # A checkpoint's weights, since the config names a class. But FSDP loads a new model's own in this way.
             self.base_model.trained_span.close(self.config)
         return super().load_state_dict(state_dict, *args, **kwargs)
@@ -372,7 +372,7 @@ class XPosModel(XPosPreTrainedModel):
         dtype = dtype if dtype == torch.float64 else autocast_dtype(hidden_states) or dtype
         first_head = 0
         share = self.config.num_attention_heads
-        mesh = getattr(next(self.layers[0].parameters(), None), "device_mesh", None)
+        mesh = getattr(next(self.layers[0].parameters(), None), "device_mesh", None) if _is_distributed() else None
         if mesh is not None and "tp" in (mesh.mesh_dim_names or ()):  # Tensor parallelism shares out the heads.
             share //= mesh["tp"].size()
             first_head = share * mesh.get_local_rank("tp")
@@ -393,6 +393,10 @@ class XPosModel(XPosPreTrainedModel):
     ) -> PositionEncoding:
         self.config.check_decay_fits(dtype)
         return self._encoding.to(device, dtype, slice(first_head, first_head + share))
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def _checked_inputs(

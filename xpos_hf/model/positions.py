@@ -95,15 +95,15 @@ class BlockRule(NamedTuple):
         """The first row position that each query sees, sinks aside."""
         if not self.blockwise:
             return queries.document_start
-        return queries.document_start + (queries.position // self.size - 1).clamp(min=0) * self.size
+        return torch.add(queries.document_start, (queries.position // self.size - 1).clamp(min=0), alpha=self.size)
 
     def visible(self, queries: Positions, keys: Positions) -> Tensor:
         """`[..., queries, keys]`"""
-        key_position = keys.row_position.masked_fill(~keys.is_real, -1)[..., None, :]
-        seen = key_position >= self.window_start(queries)[..., None]
+        key_position = keys.row_position.masked_fill_(keys.column < 0, -1).unsqueeze(-2)
+        seen = key_position >= self.window_start(queries).unsqueeze(-1)
         if self.sinks:
             seen |= (key_position >= queries.document_start[..., None]) & (keys.position < self.sinks)[..., None, :]
-        return seen & (key_position <= queries.row_position[..., None])
+        return seen & (key_position <= queries.row_position.unsqueeze(-1))
 
     def blocks_back(self, query: Positions, keys: Positions) -> Tensor:
         """How many blocks each key stands before one query per row. A sink stands in the previous block."""
@@ -234,7 +234,7 @@ class History(NamedTuple):
             slot = self._priority().argmin(dim=1, keepdim=True)
             slots = Positions(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
             # Padding takes a slot too: the one that the next real token would have taken.
-            return self.dropping_keys_before(tokens.shifted(~tokens.is_real)).replace(slots=slots), Write(slot=slot)
+            return self.dropping_keys_before(tokens.shifted(tokens.column < 0)).replace(slots=slots), Write(slot=slot)
         history = self.replace(slots=self.slots.concat(tokens))
         kept = None
         if evicts and (self.static_slots or history.slots.seq_len > self.rule.max_keys):

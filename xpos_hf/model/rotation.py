@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .attention_kernels import cast
 from .compat import ROPE_INIT_FUNCTIONS
 from .configuration_xpos import XPosConfig
 
@@ -31,7 +32,7 @@ def rotate(states: Tensor, cos_sin: CosSin) -> Tensor:
     if cos_sin is None:
         return states
     cos, sin = cos_sin if cos_sin[0].device == states.device else (part.to(states.device) for part in cos_sin)
-    return torch.addcmul(states * cos, states.roll(states.shape[-1] // 2, dims=-1), sin).to(states.dtype)
+    return cast(torch.addcmul(states * cos, states.roll(states.shape[-1] // 2, dims=-1), sin), states.dtype)
 
 
 def split_cos_sin(rows: Tensor) -> CosSin:
