@@ -1,4 +1,4 @@
-"""From nothing to a trained model that works far past its training length, with no network and no GPU."""
+"""From nothing to a trained model that recalls from far past its blocks, with no network and no GPU."""
 
 import sysconfig
 import tempfile
@@ -18,21 +18,24 @@ from ..support.terminal import print_table, printable
 from ..training import load_recipe, train
 from .completion import stream_completion
 
-_LENGTH = 128
+_LENGTH = 512
 _SETTINGS = {
     "model.vocab_size": 1024,
-    "model.training_length": _LENGTH,
     "model.intermediate_size": 256,
+    "data.row_length": _LENGTH,
     "data.validation_tokens": 16_384,
-    "data.copying": 0.3,
+    "data.copying": 0.5,
+    "data.copying_drill_steps": 200,
+    "data.long_rows": 0.08,
+    "data.long_row_length": 4096,
     "training.max_steps": 600,
-    "training.per_device_train_batch_size": 16,
     "training.eval_steps": 300,
     "training.save_strategy": "no",
     "card.data_name": "the source code of Python's standard library, by the Python project's contributors",
 }
 _QUESTION = 'secret_password = "'
 _ANSWER = "purple walrus"
+_RECALLS = ((2000, "Its global layer", 0), (20_000, "Its global layer", 0), (20_000, "Rereading", 32))
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
@@ -44,17 +47,17 @@ def run_demo(output: Path, overwrite: bool) -> None:
         training = [text for index, text in enumerate(sources) if index % 12]
         for split, texts in (("train", training), ("validation", held_out)):
             datasets.Dataset.from_dict({"text": texts}).to_parquet(Path(data, f"{split}.parquet"))
-        train(load_recipe("mini", _SETTINGS), data, output, overwrite=overwrite)
+        train(load_recipe("mini-long", _SETTINGS), data, output, overwrite=overwrite)
 
     tokenizer = AutoTokenizer.from_pretrained(output)
     model = load_for_inference(output, device="cpu")
-    lengths = [_LENGTH * factor for factor in (1, 2, 4, 8, 16)]
-    sample = leading_tokens(held_out, tokenizer, lengths[-1], max_documents=16)
+    lengths = [_LENGTH * factor for factor in (1, 2, 4, 8)]
+    sample = leading_tokens(held_out, tokenizer, lengths[-1], max_documents=8)
     results = perplexity_by_length(model, sample, lengths).values()
     perplexities = [x.perplexity for x in results]
     errors = [x.perplexity_error for x in results]
     rows = [[str(n), f"{n // _LENGTH}×", f"{value:.2f}"] for n, value in zip(lengths, perplexities, strict=True)]
-    print_table(f"On {len(sample.tokens)} held-out files", ["Length", "Training length", "Perplexity"], rows)
+    print_table(f"On {len(sample.tokens)} held-out files", ["Length", "Against its usual rows", "Perplexity"], rows)
 
     code = max(held_out, key=len)[:20_000].rpartition("\n    def ")[0]
     prompt = code + "\n    def"
@@ -66,25 +69,26 @@ def run_demo(output: Path, overwrite: bool) -> None:
     with locked(output), staged(output) as folder:
         plot_lines(
             folder / "perplexity.png",
-            [Curve("xPos, blockwise", lengths, perplexities, errors)],
+            [Curve("xPos, with a global layer", lengths, perplexities, errors)],
             title="Held-out perplexity by length",
             x_label="Length (tokens)",
             y_label="Perplexity",
             note=f"± one standard error over {len(sample.tokens)} files, the same at every length",
             log_x=True,
-            marks={_LENGTH: "training length"},
+            marks={_LENGTH: "usual rows"},
         )
     print(f"\nThe model, its card and perplexity.png are in {printable(str(output))}.")
 
 
 def _show_recall(model: Any, tokenizer: Any, code: str) -> None:
     fact = f'{_QUESTION}{_ANSWER}"'
-    ids = tokenizer(f"{fact}\n\n{code}\n\n{_QUESTION}", return_tensors="pt")["input_ids"]
     rows = []
-    for name, budget in (("Blocks alone", 0), ("Rereading", 32)):
+    for characters, way, budget in _RECALLS:
+        ids = tokenizer(f"{fact}\n\n{code[:characters]}\n\n{_QUESTION}", return_tensors="pt")["input_ids"]
         reply = model.generate(ids, max_new_tokens=16, reread_tokens=budget)[0, ids.shape[1] :]
-        rows.append([name, tokenizer.decode(reply).split('"')[0].split("\n")[0]])
-    print_table(f"A prompt of {ids.shape[1]:,} tokens starts with {fact}, and asks at its end", ["With", "Reply"], rows)
+        rows.append([f"{ids.shape[1]:,}", way, tokenizer.decode(reply).split('"')[0].split("\n")[0]])
+    title = f"A prompt starts with {fact}, and asks at its end. A block has {model.config.attention_block_size} tokens"
+    print_table(title, ["Tokens", "With", "Reply"], rows)
 
 
 def _standard_library() -> list[str]:

@@ -20,7 +20,7 @@ from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 from ..model.rotation import QUERY, PositionEncoding, rotate
 from .kernels import choose_kernel
-from .model_config import SMALLEST_PAGE, check_page
+from .model_config import check_page
 from .pages import PageManager
 
 
@@ -105,10 +105,6 @@ class _TwoCalls(TritonAttentionImpl):
 
 
 class _Backend(TritonAttentionBackend):
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return SMALLEST_PAGE
-
     @staticmethod
     def get_builder_cls() -> type[CallBuilder]:
         return CallBuilder

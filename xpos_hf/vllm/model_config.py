@@ -49,12 +49,15 @@ class XPosModelConfig(VerifyAndUpdateConfig):
         for name, is_on in options.items():
             if is_on:
                 raise ValueError(f"vLLM cannot run an xPos model with {name}. Leave that option out.")
-        check_page(vllm_config.model_config.hf_config, cache.block_size if cache.user_specified_block_size else None)
+        if not cache.user_specified_block_size:  # The platform's own choice may be wider than a block.
+            cache.block_size = SMALLEST_PAGE
+            cache.user_specified_block_size = True
+        check_page(vllm_config.model_config.hf_config, cache.block_size)
 
 
-def check_page(config: Any, page: int | None) -> None:
+def check_page(config: Any, page: int) -> None:
     """No page may lie across the border of a block."""
-    if config.attention_block_size % (page := page or SMALLEST_PAGE):
+    if config.attention_block_size % page:
         raise ValueError(
             f"The model's attention_block_size ({config.attention_block_size}) must be a multiple of vLLM's page, "
             f"which is --block-size ({page}) and at least {SMALLEST_PAGE}."
