@@ -89,6 +89,7 @@ def _show_recall(model: Any, tokenizer: Any, code: str) -> None:
         rows.append([f"{ids.shape[1]:,}", way, tokenizer.decode(reply).split('"')[0].split("\n")[0]])
     title = f"A prompt starts with {fact}, and asks at its end. A block has {model.config.attention_block_size} tokens"
     print_table(title, ["Tokens", "With", "Reply"], rows)
+    print("\nThis is a quarter of the steps of the recipe mini-long, which recalls from much further.")
 
 
 def _standard_library() -> list[str]:

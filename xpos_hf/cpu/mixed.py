@@ -72,7 +72,7 @@ class MixedEmbedding(nn.Embedding):
 class _Rounded(NamedTuple):
     """The few weights of a bf16 matrix that are too small for fp16 to hold: where they are, and what they were."""
 
-    index: Tensor
+    places: Tensor
     weights: Tensor
 
 
