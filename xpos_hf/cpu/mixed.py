@@ -12,8 +12,10 @@ from .linear import fp32_linear, is_plain_inference
 # Torch's fp16 kernel takes one token at a time, so past this many it is faster to widen the weights.
 FEW_TOKENS = 3
 
-# So many weights are widened at a time.
-WIDENED_AT_ONCE = 2**22
+# So many weights are widened at a time, which saves memory. For a long prompt, larger products save more time.
+WIDENED_AT_ONCE = 2**19
+_LONG_PROMPT = 128
+_MORE_FOR_A_LONG_PROMPT = 8
 
 # Below this root mean square, fp16 would keep too few digits of a product.
 _SMALLEST_OUTPUT = 2**-11
@@ -48,7 +50,9 @@ def _in_fp16(states: Tensor, weight: Tensor) -> Tensor | None:
 
 
 def _widened(states: Tensor, weight: Tensor) -> Tensor:
-    parts = weight.split(max(WIDENED_AT_ONCE // weight.shape[1], 1))
+    is_long = states.numel() >= _LONG_PROMPT * weight.shape[1]
+    at_once = WIDENED_AT_ONCE * (_MORE_FOR_A_LONG_PROMPT if is_long else 1)
+    parts = weight.split(max(at_once // weight.shape[1], 1))
     if len(parts) == 1:
         return fp32_linear(states, weight.to(states.dtype))
     output = None
