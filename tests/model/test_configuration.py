@@ -79,7 +79,7 @@ def test_a_decay_too_steep_for_fp16_is_refused_there_only():
     [
         ({"attention_blocksize": 2}, "attention_block_size"),
         ({"sliding_window": 8}, "attention_block_size"),
-        ({"layer_types": ["full_attention"] * 12}, "retention_layers"),
+        ({"layer_types": ["full_attention"] * 12}, "global_layers or retention_layers"),
         ({"n_ctx": 128}, "training_length"),
         ({"block_size": 128}, "training_length, or attention_block_size"),
         ({"depth": 2}, "num_hidden_layers"),
