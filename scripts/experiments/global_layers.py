@@ -38,7 +38,7 @@ _TEXTS = 8
 
 
 class Study:
-    """The measures of one model. `lengths` are three, of which the first two must fit in every book twice."""
+    """The measures of one model. `lengths` are three, of which the second must fit in some books twice."""
 
     def __init__(self, folder: Path, data: str, lengths: list[int], **overrides: Any) -> None:
         self.model = load_for_inference(folder, **overrides)

@@ -264,6 +264,7 @@ def test_exercises(books, tmp_path, monkeypatch):
 
 
 def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
+    write_documents(books / "validation.jsonl", sentences(3, words=3300, seed=1))
     settings = {name: value for name, value in QUICK.items() if "layers" not in name}
     settings |= {"data.row_length": 64, "data.long_row_length": 128, "data.copying_drill_steps": 1}
     options = ["--lengths", 256, 1536, 1600, "--variants", "second", *as_options(settings | {"training.max_steps": 4})]
