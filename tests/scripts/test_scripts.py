@@ -275,10 +275,10 @@ def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
     assert numbers_after("Perplexity, 256", output)[0] == pytest.approx(results["global-1"]["Perplexity, 256"], 1e-3)
 
     monkeypatch.syspath_prepend(ROOT)
-    ids = torch.tensor(tokenizer("the zqxj the cat zqxj" + " the" * 9 + " zqxj the").input_ids)
+    ids = torch.tensor(tokenizer("the catqxj the cat catqxj" + " the" * 9 + " catqxj the").input_ids)
     found = importlib.import_module("scripts.experiments.far_recall").rare_words(tokenizer, ids, far=8)
     assert {kind: [tokenizer.decode(ids[x]) for x in words] for kind, words in found.items()} == {
-        "new": [" zqxj"],
-        "far": [" zqxj"],
+        "new": [" catqxj"],
+        "far": [" catqxj"],
     }
     assert found["far"][0].stop == len(ids) - 1
