@@ -93,10 +93,12 @@ class _Rows(TileLayout):
             self._groups = [Tiles(self.queries, self.keys, None if is_causal else self._mask(self.queries), None)]
 
     def tiles(self) -> Iterator[Tiles]:
-        yield from self._groups
+        if self._groups:
+            yield from self._groups
+            return
         column = self.queries.column
         index = torch.arange(column.numel(), device=column.device).view_as(column)
-        for strip in () if self._groups else index.split(QUERIES_IN_A_STRIP, dim=1):
+        for strip in index.split(QUERIES_IN_A_STRIP, dim=1):
             queries = self.queries.map(lambda field, strip=strip: field.take(strip))  # type: ignore[misc]
             yield Tiles(queries, self.keys, self._mask(queries), None, strip)
 

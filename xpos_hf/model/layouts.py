@@ -163,9 +163,7 @@ class SingleQuery(Layout):
         batch, heads, rotations, slots = self._mask.shape
         groups = batch * key.shape[1]  # Query heads that share keys become rows of one matmul.
         head_dim = key.shape[3]
-        bias = (self._mask if self._mask.device == query.device else self._mask.to(query.device)).view(
-            groups, -1, slots
-        )
+        bias = self._mask.to(query.device).view(groups, -1, slots)
         query = query.reshape(groups, -1, head_dim)
         with without_autocast(query):
             scores = precise_scores(query, key.flatten(0, 1), bias, self.encoding.scaling).view(batch, 1, heads, -1)

@@ -51,7 +51,7 @@ class CacheRows(CacheLike):
 
 def can_batch(config: Any) -> bool:
     """The other kinds of model keep more than two blocks, or something else."""
-    return config.blockwise and not config.retention_layers and not config.keeps_every_key
+    return not config.retention_layers and not config.keeps_every_key
 
 
 def _stacked(rows: list[Positions]) -> Positions:

@@ -46,15 +46,19 @@ class LongRows:
         end = tokenizer.eos_token_id if data.separate_documents else None
         return cls(mixture, length, count, steps - round(data.long_rows * steps), end, seed)
 
+    def batch_size(self, micro_batches: int) -> int:
+        """If all devices together take so many in a step."""
+        return -(-self.count // micro_batches)
+
     def micro_batch(self, step: int, index: int, total: int) -> dict[str, Tensor]:
         """One of the `total` that all devices take in a step. The step's rows do not depend on that number."""
-        size = -(-self.count // total)
+        size = self.batch_size(total)
         numbers = range(index * size, min((index + 1) * size, self.count))
         return collate_rows([self._row(step, number) for number in numbers] or [self.mixture.padding_row])
 
     def padding_rows(self, micro_batches: int) -> int:
         """One of the usual length stands in each micro-batch that gets no long row."""
-        size = -(-self.count // micro_batches)
+        size = self.batch_size(micro_batches)
         return micro_batches - -(-self.count // size)
 
     def _row(self, step: int, number: int) -> dict[str, list[int]]:

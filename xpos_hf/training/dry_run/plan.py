@@ -50,7 +50,7 @@ class RunPlan:
 
     def ending_with(self, long_rows: LongRows, model: Any, uses_muon: bool) -> "RunPlan":
         length = long_rows.length
-        rows = -(-long_rows.count // (self.args.world_size * self.args.gradient_accumulation_steps))
+        rows = long_rows.batch_size(self.args.world_size * self.args.gradient_accumulation_steps)
         memory = max(self.memory, costs.expected_bytes(model, self.args, length, uses_muon, rows))
         usual = self.args.per_device_train_batch_size * self.mixture.row_length * self.flops_per_token
         cost = rows * length * costs.flops_per_token(model, length) / usual
