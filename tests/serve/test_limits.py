@@ -1,5 +1,6 @@
 """Each field at its limit and past it, in a real server under a cap on its memory."""
 
+import gc
 import http.client
 import json
 import sys
@@ -79,11 +80,19 @@ def send(port, path, fields=None, wait=True):
     return response.status
 
 
+@pytest.fixture
+def no_collections():
+    """Encoding a large request would start one, and this process's pause of a second would count as the server's."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def mib(process, field):
     return int(Path(f"/proc/{process.pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def test_no_request_exhausts_the_server_or_keeps_it_from_answering(tokenizer, tmp_path):
+def test_no_request_exhausts_the_server_or_keeps_it_from_answering(tokenizer, tmp_path, no_collections):
     import resource
 
     model, tokenizer = chat_pair(tokenizer, TEMPLATE, training_length=512)
