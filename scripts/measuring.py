@@ -10,6 +10,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -53,15 +54,11 @@ def first_token(model: Any, ids: Tensor, **options: Any) -> Callable[[], Any]:
 
 
 def step_seconds(model: Any, ids: Tensor, steps: int = 48, **options: Any) -> float:
-    """The mean time from one token to the next, in the stock loop."""
+    """The mean time from one token to the next, in the stock loop. A logits processor would slow that down."""
     ticks: list[float] = []
-
-    def tick(ids: Tensor, scores: Tensor) -> Tensor:
-        ticks.append(now())
-        return scores
-
-    model.generate(ids, max_new_tokens=steps + 2, pad_token_id=0, logits_processor=[tick], **options)
-    return (ticks[-1] - ticks[1]) / steps
+    streamer = SimpleNamespace(put=lambda _: ticks.append(now()), end=lambda: None)
+    model.generate(ids, max_new_tokens=steps + 2, pad_token_id=0, streamer=streamer, **options)
+    return (ticks[-1] - ticks[2]) / steps  # After the prompt's tick, its token's, and a step to warm up.
 
 
 def peak_mib(work: Callable[[], Any], device: torch.device) -> float:

@@ -69,6 +69,17 @@ def test_an_interrupted_generate_leaves_the_cache_as_it_was(kind, cached):
     assert torch.equal(model.generate(ids, cache=cache, max_new_tokens=5), model.generate(ids, max_new_tokens=5))
 
 
+@pytest.mark.parametrize("start", range(5))
+@torch.no_grad()
+def test_steps_cross_a_border_with_few_keys_and_keep_no_tensor_of_the_callers(start):
+    model, ids = tiny_model(), random_ids(2, 12)
+    whole = model(ids, position_ids=torch.arange(12)[None] + start).logits
+    cache, position = XPosCache(model.config), torch.tensor([[start]])
+    for at in range(12):
+        assert_close(model(ids[:, at, None], position_ids=position, cache=cache).logits, whole[:, at, None])
+        position += 1
+
+
 @torch.no_grad()
 def test_a_cache_that_was_interrupted_while_committing_refuses(monkeypatch):
     model, ids = tiny_model(), random_ids(1, 9)

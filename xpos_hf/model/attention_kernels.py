@@ -112,6 +112,11 @@ def cast(states: Tensor, dtype: torch.dtype) -> Tensor:
     return states if states.dtype is dtype else states.to(dtype)
 
 
+def beside(states: Tensor, planned: Tensor) -> Tensor:
+    """As `cast`, to the device of `states`. A model's layers may be on several."""
+    return planned if planned.device == states.device else planned.to(states.device)
+
+
 def repeat_kv(states: Tensor, query: Tensor) -> Tensor:
     groups = query.shape[1] // states.shape[1]
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)

@@ -280,6 +280,7 @@ class XPosCache(Cache):
                 layer: KeyStorage = AppendStorage(last.tensors, getattr(last, "buffers", ()), self._rule.max_keys)
             else:
                 layer = RingStorage(last.tensors, plan.write, shared=isinstance(last, AppendStorage))
+                layer.needs_undo = not self._generating  # A failed `generate()` goes back to its own backup.
             layer.earlier = last if isinstance(last, AppendStorage) else None
             if plan.columns is not None:
                 layer.columns = plan.columns[index]

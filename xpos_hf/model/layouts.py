@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .attention_kernels import (
     Attended,
     attention_scores,
+    beside,
     cast,
     log_denominator,
     pick,
@@ -142,36 +143,43 @@ class SingleQuery(Layout):
     """One new token per row. It is rotated twice, so that the cached keys need not be touched.
 
     One rotation is for its own block, and one for the block before and the sinks. The mask,
-    `[batch, heads, 2, keys]`, shows each key to the right one, and one softmax spans both. No fused kernel can do that.
+    `[batch, heads, rotations, keys]`, leaves each key the score of the right one. No fused kernel can do that.
     """
 
     def __init__(self, view: Visibility, encoding: PositionEncoding, padded: bool) -> None:
         super().__init__(view, encoding)
-        offset = self.queries.position % self.rule.size
-        is_earlier = self.keys.row_position < self.queries.row_position - offset
-        self.query_cos_sin = encoding.cos_sin(torch.cat([offset, offset + self.rule.size], dim=1), QUERY)
+        size = self.rule.size
+        offset = self.queries.position % size
+        is_earlier = self.keys.position < self.queries.position - offset  # Other documents' keys are hidden anyway.
         self.key_cos_sin = encoding.cos_sin(offset, KEY)
-        if encoding.rotates:
-            shown = self._visible(self.queries, self.keys, padded) & torch.stack([~is_earlier, is_earlier], dim=1)
-            shown = shown.unsqueeze(1).expand(-1, encoding.num_heads, -1, -1)
-            bias = torch.where(shown, encoding.log_decay.new_zeros(()), -torch.inf)
-        else:
-            bias = self._bias(self.queries, self.keys, is_earlier, encoding.log_decay.dtype)
-        self._mask = bias.contiguous()
+        if not encoding.rotates:
+            self.query_cos_sin = None
+            self._mask = self._bias(self.queries, self.keys, is_earlier, encoding.log_decay.dtype).contiguous()
+            return
+        shown = self._visible(self.queries, self.keys, padded)
+        is_short = not torch.compiler.is_compiling() and self.keys.seq_len <= size
+        if not (is_short and true_without_sync(~is_earlier.any())):  # In the first block, one rotation will do.
+            offset = torch.cat([offset, offset + size], dim=1)
+            shown = shown & torch.stack([~is_earlier, is_earlier], dim=1)
+        self.query_cos_sin = encoding.cos_sin(offset, QUERY)
+        self._mask = encoding.log_decay.new_full((shown.shape[0], encoding.num_heads, *shown.shape[1:]), -torch.inf)
+        self._mask.masked_fill_(shown.unsqueeze(1), 0)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
         batch, heads, rotations, slots = self._mask.shape
         groups = batch * key.shape[1]  # Query heads that share keys become rows of one matmul.
-        head_dim = key.shape[3]
-        bias = self._mask.to(query.device).view(groups, -1, slots)
-        query = query.reshape(groups, -1, head_dim)
+        bias = beside(query, self._mask).view(groups, -1, slots)
+        query = query.reshape(groups, -1, key.shape[3])
         with without_autocast(query):
-            scores = precise_scores(query, key.flatten(0, 1), bias, self.encoding.scaling).view(batch, 1, heads, -1)
+            scores = precise_scores(query, key.flatten(0, 1), bias, self.encoding.scaling)
+            if rotations > 1:
+                scores = scores.view(groups, -1, rotations, slots).amax(dim=2)
             weights = scores.softmax(dim=-1)
         dropped = cast(nn.functional.dropout(weights, dropout) if dropout else weights, value.dtype)
-        output = torch.bmm(dropped.view(groups, -1, slots), value.flatten(0, 1))
-        output = output.view(batch, 1, heads, rotations, head_dim).sum(dim=3)
-        return output if fetched is None else fetched.joined(output, log_denominator(scores, weights)), None
+        output = torch.bmm(dropped, value.flatten(0, 1)).view(batch, 1, heads, -1)
+        if fetched is not None:
+            output = fetched.joined(output, log_denominator(scores, weights).view(batch, 1, heads, 1))
+        return output, None
 
 
 class Tiles(NamedTuple):

@@ -280,7 +280,7 @@ class XPosModel(XPosPreTrainedModel):
         wanted = outputs if isinstance(outputs, int) and outputs > 0 and not attentions and not selected else None
         # Chunks are linked by a cache, if need be a temporary one. Checkpointed layers get none.
         chunk_size = None
-        if wanted and not checkpointing:
+        if wanted and inputs.shape[1] > 1 and not checkpointing:
             is_recording = cache is not None and cache.is_recording_past()
             chunk_size = kwargs.get("prefill_chunk_size") or default_chunk_size(config, inputs, is_recording)
         active = XPosCache(config, num_sink_tokens=sinks) if cache is None and chunk_size else cache

@@ -160,7 +160,11 @@ def plan_passes(
     for start, stop in pairwise(borders):
         chunk = (inputs, tokens) if is_whole else (inputs[:, start:stop], tokens.slice(start, stop))
         own_columns = columns if is_whole or columns is None else _within(columns, start, stop, tokens.seq_len)
-        last = history.last.concat(chunk[1]).last_real() if padded else chunk[1].slice(-1, None).map(torch.clone)
+        last = chunk[1]
+        if padded:
+            last = history.last.concat(last).last_real()
+        elif seq_len > 1 or position_ids is not None:  # A view would hold on to a long prompt, or the caller's tensor.
+            last = last.slice(-1, None).map(torch.clone)
         before = history
         history = history.replace(last=last)
         write = Write()

@@ -142,12 +142,13 @@ def locate(
     """Locate `length` new columns after `seen` earlier ones, whose last real token in each row was `last`."""
     batch_size = last.position.shape[0]
     device = last.position.device
-    column = torch.arange(length, device=device).add_(seen).expand(batch_size, -1)
+    counts = torch.arange(1, length + 1, device=device)
+    column = (counts + (seen - 1)).expand(batch_size, -1)
     if is_real is not None:
         is_real = is_real.to(device)
         column = column.masked_fill(~is_real, -1)
     if position_ids is None:
-        position = column + (last.position + 1 - seen) if is_real is None else last.position + is_real.cumsum(1)
+        position = last.position + (counts if is_real is None else is_real.cumsum(1))
         return Positions(position, last.document_start.expand(-1, length), column)
 
     fits = position_ids.shape[-1:] == (length,) and position_ids.shape[:-1] in ((), (1,), (batch_size,))
@@ -156,7 +157,7 @@ def locate(
         raise ValueError(f"position_ids must be integers of the shape {(batch_size, length)}; got {found}.")
     position = position_ids.to(device, torch.long).expand(batch_size, -1)
     if is_real is not None:
-        latest_real = (torch.arange(1, length + 1, device=device) * is_real).cummax(1).values
+        latest_real = (counts * is_real).cummax(1).values
         position = torch.cat([last.position, position], dim=1).gather(1, latest_real)
     previous = torch.cat([last.position, position], dim=1)[:, :-1]
     restarts = (position <= previous) & (column >= 0)
@@ -167,7 +168,7 @@ def locate(
 class Write(NamedTuple):
     """How a pass's keys enter each layer: into one `slot`; or appended, after which only the indices `kept` stay."""
 
-    slot: Tensor | None = None
+    slot: Tensor | None = None  # [batch, 1, 1, 1]
     kept: Tensor | None = None
 
 
@@ -234,7 +235,9 @@ class History(NamedTuple):
             slot = self._priority().argmin(dim=1, keepdim=True)
             slots = Positions(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
             # Padding takes a slot too: the one that the next real token would have taken.
-            return self.dropping_keys_before(tokens.shifted(tokens.column < 0)).replace(slots=slots), Write(slot=slot)
+            return self.dropping_keys_before(tokens.shifted(tokens.column < 0)).replace(slots=slots), Write(
+                slot=slot.view(-1, 1, 1, 1)
+            )
         history = self.replace(slots=self.slots.concat(tokens))
         kept = None
         if evicts and (self.static_slots or history.slots.seq_len > self.rule.max_keys):

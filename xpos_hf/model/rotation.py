@@ -36,7 +36,7 @@ def rotate(states: Tensor, cos_sin: CosSin) -> Tensor:
 
 
 def split_cos_sin(rows: Tensor) -> CosSin:
-    return rows.movedim(-2, 1).chunk(2, dim=1)
+    return rows.unsqueeze(1).unbind(-2)
 
 
 def frequencies(config: XPosConfig) -> tuple[Tensor, float]:
@@ -71,7 +71,7 @@ class PositionEncoding(NamedTuple):
     log_decay: Tensor
     alibi_slope: Tensor
     retention_log_decay: Tensor
-    tables: dict[int, Tensor]  # For QUERY and KEY, the rotations at the offsets -B .. 2B-1.
+    tables: dict[int, Tensor]  # For QUERY and KEY, the rotations at the offsets 0 .. 2B-1, and then -B .. -1.
 
     @classmethod
     def from_config(cls, config: XPosConfig) -> "PositionEncoding":
@@ -85,7 +85,7 @@ class PositionEncoding(NamedTuple):
         per_head = 2 ** (-8 * (heads + 1) / len(heads)), torch.log1p(-(2 ** (-5 - heads)))
         encoding = cls(*scheme, *per_pair, *per_head, tables={})
         for role in (QUERY, KEY) if size * head_dim <= MAX_TABLE_SIZE else ():
-            encoding.tables[role] = encoding.compute(torch.arange(-size, 2 * size, device="cpu"), role)
+            encoding.tables[role] = encoding.compute(torch.arange(-size, 2 * size, device="cpu").roll(-size), role)
         return encoding
 
     def to(self, device: torch.device, dtype: torch.dtype, heads: slice) -> "PositionEncoding":
@@ -105,7 +105,7 @@ class PositionEncoding(NamedTuple):
 
     @property
     def num_heads(self) -> int:
-        return len(self.alibi_slope)
+        return self.alibi_slope.shape[0]
 
     def alibi_bias(self, offset: Tensor, heads: tuple[int, ...] = (-1,)) -> Tensor:
         """`[..., *heads, queries, keys]`, from how far each key stands before each query."""
@@ -115,8 +115,7 @@ class PositionEncoding(NamedTuple):
         """For a QUERY or a KEY at -B .. 2B-1 from the start of a block."""
         if not self.rotates:
             return None
-        rows = self.tables[role][block_offset + self.block_size] if self.tables else self.compute(block_offset, role)
-        return split_cos_sin(rows)
+        return split_cos_sin(self.tables[role][block_offset] if self.tables else self.compute(block_offset, role))
 
     def compute(self, offset: Tensor, decay_sign: int) -> Tensor:
         """`[..., 2, head_dim]`. The integer phase wraps around with the circle, so it is exact at any offset."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .attention_kernels import beside
 from .positions import KeptColumns, Write
 
 
@@ -132,6 +133,8 @@ class Archive(AppendStorage):
 class RingStorage(KeyStorage):
     """Keeps two blocks and the sinks. A step overwrites the oldest key, and touches no other."""
 
+    needs_undo = True
+
     def __init__(self, tensors: Sequence[Tensor] = (), write: Write | None = None, shared: bool = False) -> None:
         super().__init__(tensors)
         self._write = write or Write()
@@ -152,9 +155,10 @@ class RingStorage(KeyStorage):
             self.tensors = [part.to(new[0], copy=True, memory_format=torch.contiguous_format) for part in self.tensors]
             if self.earlier:
                 self.earlier.move_to(self.tensors, will_be_overwritten=True)
-        index = self._write.slot.to(new[0].device).view(-1, 1, 1, 1).expand_as(new[0])
+        index = beside(new[0], self._write.slot).expand_as(new[0])
         for tensor, part in zip(self.tensors, new, strict=True):
-            self._overwritten.append((tensor, index, tensor.gather(2, index)))
+            if self.needs_undo:
+                self._overwritten.append((tensor, index, tensor.gather(2, index)))
             tensor.scatter_(2, index, part)
         return self.tensors
 
