@@ -44,4 +44,4 @@ def test_imports_run_one_way():
 
 
 def test_a_chat_needs_no_datasets():
-    python("-c", "import sys, xpos_hf.chat, xpos_hf.text.tokenizing; assert 'datasets' not in sys.modules")
+    python("-c", "import sys, xpos_hf.cli.chatting, xpos_hf.serve.server; assert 'datasets' not in sys.modules")

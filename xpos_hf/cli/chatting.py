@@ -15,7 +15,7 @@ from ..chat import Conversation
 from ..chat.conversation import system_prompt_of
 from ..errors import InputError, first_line
 from ..support.terminal import console, print_text, printable
-from .completion import print_passages
+from .citing import print_passages
 
 HELP = """\
 /retry       Reply again

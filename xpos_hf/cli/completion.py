@@ -1,7 +1,6 @@
 """Continuing a prompt, with the text streamed to standard output."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from ..data.packing.tokenized_parts import tokenize
 from ..errors import InputError, first_line
 from ..support.loading import longest_input, reach
 from ..support.prefill_progress import prefill_progress
-from ..support.terminal import console, print_text, printable
+from ..support.terminal import print_text
 from ..text.streamer import TextStreamer
 from ..text.tokenizing import has_surrogates
+from .citing import print_passages
 
 logger = logging.getLogger(__name__)
 
@@ -77,15 +77,6 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
             for start, stop in output.passages[0]
         ]
         print_passages(passages, "No passage was reread: nothing far back matches the prompt's question or its end.")
-
-
-def print_passages(passages: Sequence[Passage], if_none: str) -> None:
-    """On standard error, best first."""
-    for rank, passage in enumerate(passages, 1):
-        console.print(printable(f"[{rank}] {passage.source}, {passage.location}:"), style="bold")
-        console.print(printable(passage.text.strip("\n")), style="dim")
-    if not passages:
-        console.print(if_none, style="yellow")
 
 
 def _characters_in(ids: torch.Tensor, tokenizer: Any) -> int:
