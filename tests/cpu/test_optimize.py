@@ -2,11 +2,12 @@
 
 import copy
 import pickle
+import platform
 
 import pytest
 import reference
 import torch
-from helpers import KernelLog, assert_close, error, llama_twin, random_ids, tiny_model
+from helpers import KernelLog, assert_close, error, llama_twin, python, random_ids, tiny_model
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -198,3 +199,27 @@ def test_layers_in_training_mode_drop_attention_in_every_step(prepare):
     model.model.layers.train()
     steps = [model(ids[:, -1:], cache=copy.deepcopy(cache)).logits for _ in range(2)]
     assert error(*steps) > 1e-2
+
+
+PAGES_TAKEN_ANEW = """
+import resource, torch
+from xpos_hf.cpu import optimize
+
+def least_faults():
+    counts = []
+    for _ in range(20):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        [bytearray(2**21) for _ in range(20)]
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return min(counts)
+
+plain = least_faults()
+optimize(torch.nn.Identity())
+print(plain, least_faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc that hands the pages back.")
+def test_freed_memory_is_used_again():
+    plain, optimized = map(int, python("-c", PAGES_TAKEN_ANEW).stdout.split())
+    assert optimized <= plain // 10

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..model.attention_kernels import HALF_DTYPES
@@ -38,7 +39,16 @@ def optimize(model: Model, *, mixed_precision: bool = False) -> Model:
             faster = kind.__new__(kind)
             faster.__dict__ = vars(module)  # Shared, so that references to the old module stay good.
             model.set_submodule(name, faster)
+    _keep_freed_memory()
     return model
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise each layer gets its activations' pages anew, which takes a sixth of a prompt's time.
+
+    glibc keeps twice as much as the largest block, under 32 MiB, that it has freed: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _can_be_mixed(model: Any) -> bool:
