@@ -3,7 +3,6 @@
 import copy
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,11 +18,10 @@ from ..measuring import each_in_turn, first_token, seconds, step_seconds
 from . import llama_cpp
 from .limits import step_bytes
 from .racing import Bench, Rows, Step, speed
-from .real import SHAPE
+from .real import SHAPE, as_the_commands_run, conversion, fastest_on_prompts, llama_in_each_dtype, real_sized
 
 _LARGER = {"num_hidden_layers": 32, "hidden_size": 960, "intermediate_size": 2560}
 _SHAPES = {"135M": SHAPE, "360M": SHAPE | _LARGER | {"num_attention_heads": 15, "num_key_value_heads": 5}}
-_CONTEXT = 8192
 _PROMPT = 256
 _STEPS = 16
 
@@ -31,27 +29,21 @@ _STEPS = 16
 def _contenders(bench: Bench) -> Iterator[tuple[str, Bench, dict[str, Any], dict[str, Any]]]:
     """For each shape: ours by the commands' options, and Llama by its dtypes."""
     for title, shape in _SHAPES.items():
-        sized = bench if bench.shrink > 1 else replace(bench, shape=shape, length=_CONTEXT)
-        model = sized.for_inference("converted")
-        llama = sized.for_inference("llama")
-        if bench.on_gpu:
-            yield title, sized, {"default": model}, {"bf16": llama}
-        else:
-            ours = {"default": optimize(copy.deepcopy(model).bfloat16(), mixed_precision=True), "fp32": optimize(model)}
-            dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-            yield title, sized, ours, {name: copy.deepcopy(llama).to(dtype) for name, dtype in dtypes.items()}
+        sized = real_sized(bench, shape)
+        ours = {"default": as_the_commands_run(conversion(sized))}
+        ours |= {} if bench.on_gpu else {"fp32": optimize(conversion(sized).float())}
+        yield title, sized, ours, llama_in_each_dtype(sized)
 
 
 def real_first_token(bench: Bench) -> Rows:
     """The first token after 2,048, against our own in fp32, and against Llama's in its best dtype"""
     for title, sized, ours, llamas in _contenders(bench):
         ids = sized.long_ids(1, 2048)
-        trial = {name: min(seconds(first_token(x, ids[:, :_PROMPT])) for _ in range(2)) for name, x in llamas.items()}
-        best = min(trial, key=trial.__getitem__)
+        best = fastest_on_prompts(llamas, ids)
         models = {f"ours, {name}": model for name, model in ours.items()}
         models |= {f"Llama, {name}": model for name, model in llamas.items() if name in (best, "fp32")}
         with torch.inference_mode():
-            times = each_in_turn({name: partial(seconds, first_token(x, ids)) for name, x in models.items()}, 3, False)
+            times = each_in_turn({name: partial(seconds, first_token(x, ids)) for name, x in models.items()}, 5, False)
         own = times.pop("ours, default")
         for name, other in times.items():
             yield f"{title} ({name})", f"{median(own):,.2f} s", f"{median(other):,.2f} s", speed(own, other)
@@ -72,7 +64,7 @@ def real_decoding(bench: Bench) -> Rows:
         with tempfile.TemporaryDirectory() as folder:
             groups = (["F32", "F16", "BF16"], ["F32"], ["Q8_0"]) if bench.llama_bench else ()
             rivals = [_llama_cpp_steps(bench, llamas["fp32"], Path(folder), kinds) for kinds in groups]
-            yield from sized.decoding_race(steps, [stock, *rivals], 1, rounds=5)
+            yield from sized.decoding_race(steps, [stock, *rivals], 1, rounds=9)
 
 
 def _our_step(model: Any, ids: Tensor) -> Step:

@@ -58,7 +58,7 @@ class Bench:
         shape = self.shape | {"bos_token_id": None, "eos_token_id": None} | fields
         stock = shape | {"max_position_embeddings": 2**22}
         layers = list(range(self.shape["num_hidden_layers"]))
-        converted = {"position_embedding_type": "rope", "num_sink_tokens": 4}
+        converted = {"position_embedding_type": "rope", "num_sink_tokens": min(4, self.length // 4)}
         attention = attn_implementation or (self.attention if name in ("xpos", "converted") else None)
         config = {
             "xpos": lambda: XPosConfig(**shape, training_length=self.length),

@@ -1,4 +1,4 @@
-"""The benchmark's sections on the shape of SmolLM2-135M, with smaller blocks and without rereading."""
+"""The benchmark's sections on prompts in the shape of SmolLM2-135M."""
 
 import copy
 from dataclasses import replace
@@ -7,37 +7,58 @@ from statistics import median
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xpos_hf.cpu import optimize
 
 from ..measuring import each_in_turn, first_token, peak_mib, seconds, take_turns
-from .limits import prompt_flops
 from .racing import Bench, Rows, speed
 
 SHAPE = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49_152}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+_CONTEXT = 8192
 
 # Longer prompts take Llama minutes, so they keep the setting that is best here.
 LONGEST_TRIAL = 4096
+_TOKENS_TO_TRY_A_DTYPE = 256
 
 
-def real_pair(bench: Bench) -> tuple[Bench, Any, Any]:
-    bench = bench if bench.shrink > 1 else replace(bench, shape=SHAPE, length=2048)
-    return bench, bench.for_inference("converted"), bench.for_inference("llama")
+def real_sized(bench: Bench, shape: dict[str, Any] = SHAPE) -> Bench:
+    return bench if bench.shrink > 1 else replace(bench, shape=shape, length=_CONTEXT)
 
 
-def optimized(model: Any) -> Any:
-    return optimize(copy.deepcopy(model))
+def conversion(bench: Bench, **fields: Any) -> Any:
+    """As `convert` saves it, and `from_pretrained` loads it."""
+    model = bench.for_inference("converted", **fields).bfloat16()
+    if "reread_tokens" not in fields:
+        model.config.reread_tokens = model.config.usual_reread_tokens
+    return model
+
+
+def as_the_commands_run(model: Any) -> Any:
+    return optimize(model, mixed_precision=True) if model.device.type == "cpu" else model
+
+
+def llama_in_each_dtype(bench: Bench) -> dict[str, Any]:
+    llama = bench.for_inference("llama")
+    dtypes = {"bf16": torch.bfloat16} | ({} if bench.on_gpu else {"fp32": torch.float32, "fp16": torch.float16})
+    return {name: copy.deepcopy(llama).to(dtype) for name, dtype in dtypes.items()}
+
+
+def fastest_on_prompts(models: dict[str, Any], ids: Tensor) -> str:
+    trials = {name: partial(seconds, first_token(x, ids[:, :_TOKENS_TO_TRY_A_DTYPE])) for name, x in models.items()}
+    times = take_turns(trials, 1)
+    return min(times, key=times.__getitem__)
 
 
 def real_prompts(bench: Bench) -> Rows:
-    """The first token at the shape of SmolLM2-135M, against Llama with its best kernel and prefill_chunk_size"""
-    yield from first_tokens(bench, {512: 7, 2048: 7, 8192: 2}, {})
+    """The first token as the commands run SmolLM2-135M, against Llama's best dtype, kernel and prefill_chunk_size"""
+    yield from _first_tokens(bench, {512: 7, 8192: 2}, {})
 
 
 def real_long_prompt(bench: Bench) -> Rows:
     """The same after 32,768 tokens, also with look-back, and with only the last 8 blocks"""
-    yield from first_tokens(bench, {32_768: 1}, {"look-back": {"lookback_keys": 4}, "8 blocks": {"prompt_blocks": 8}})
+    yield from _first_tokens(bench, {32_768: 1}, {"look-back": {"lookback_keys": 4}, "8 blocks": {"prompt_blocks": 8}})
 
 
 def wide_blocks(bench: Bench) -> Rows:
@@ -67,10 +88,19 @@ def wide_blocks(bench: Bench) -> Rows:
             yield f"{name}: peak (chunks of {leanest})", f"{own_peak:,.1f} MiB", f"{peaks[leanest]:,.1f} MiB", ratio
 
 
-def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[str, Any]]) -> Rows:
-    bench, ours, llama = real_pair(bench)
+def _first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[str, Any]]) -> Rows:
+    """The `variants` are of a conversion with `--block-size 1024 --reread 0`."""
+    bench = real_sized(bench)
+    small_blocks = partial(conversion, bench if bench.shrink > 1 else replace(bench, length=2048), reread_tokens=0)
+    ours = as_the_commands_run(conversion(bench))
+    others = {"bf16": conversion(bench), "small blocks in bf16": small_blocks()}
+    others["small blocks"] = as_the_commands_run(small_blocks())
+    others |= {name: as_the_commands_run(small_blocks(**fields)) for name, fields in variants.items()}
+    llamas = llama_in_each_dtype(bench)
+    dtype = fastest_on_prompts(llamas, bench.long_ids(1, LONGEST_TRIAL))
+    llama = llamas[dtype]
 
-    def peer(ids: torch.Tensor, kernel: str, chunk: int | None) -> None:
+    def peer(ids: Tensor, kernel: str, chunk: int | None) -> None:
         llama.set_attn_implementation(kernel)
         first_token(llama, ids, prefill_chunk_size=chunk)()
 
@@ -84,12 +114,10 @@ def first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict[
 
     for length, count in rounds.items():
         ids = bench.long_ids(1, length)
-        best = best_at(min(length, LONGEST_TRIAL))
-        yield f"{length:,} tokens: Llama's best", "", f"{best[0]}, chunks of {best[1]}" if best[1] else best[0], ""
-        others: dict[str, Any] = {"optimized": first_token(optimized(ours), ids)} if ids.is_cpu else {}
-        flops = [prompt_flops(model.config, ids.shape[1]) for model in (ours, llama, *[ours] * len(others))]
-        for name, fields in variants.items():
-            others[name] = first_token(bench.for_inference("converted", **fields), ids)
-        yield from bench.race(
-            f"{length:,} tokens", first_token(ours, ids), partial(peer, ids, *best), count, flops, others
-        )
+        kernel, chunk = best_at(min(length, LONGEST_TRIAL))
+        yield f"{length:,} tokens: Llama's best", "", f"{dtype}, {kernel}" + f", chunks of {chunk}" * bool(chunk), ""
+        works = {name: first_token(model, ids) for name, model in others.items()}
+        theirs = partial(peer, ids, kernel, chunk)
+        with torch.inference_mode():
+            rows = list(bench.race(f"{length:,} tokens", first_token(ours, ids), theirs, count, variants=works))
+        yield from rows

@@ -17,13 +17,13 @@ from xpos_hf.text.templates import PLAIN_TEMPLATE
 
 from ..measuring import now, seconds
 from .racing import Bench, Rows
-from .real import real_pair
+from .real import conversion, real_sized
 
 
 def serving(bench: Bench) -> Rows:
     """`xpos-hf serve` at the shape of SmolLM2-135M"""
     first, second, count = (1500, 30, 64) if bench.shrink == 1 else (100, 3, 4)
-    with _served(real_pair(bench)[0]) as client:
+    with _served(real_sized(bench)) as client:
 
         def ask(messages: list[Any], **options: Any) -> Any:
             only_letters = dict.fromkeys(map(str, range(65, 91)), 100)  # Random weights would write no text.
@@ -60,7 +60,7 @@ def _served(bench: Bench) -> Iterator[Any]:
     tokenizer = train_tokenizer(["a"], vocab_size=257)
     tokenizer.chat_template = PLAIN_TEMPLATE
     with tempfile.TemporaryDirectory() as folder:
-        bench.for_inference("converted", vocab_size=max(bench.shape["vocab_size"], 257)).save_pretrained(folder)
+        conversion(bench, vocab_size=max(bench.shape["vocab_size"], 257)).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         command = [sys.executable, "-m", "xpos_hf", "serve", folder, "--port", "0"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -114,7 +114,7 @@ def decoding(bench: Bench) -> Rows:
         }
         timer = partial(step_seconds, ours, ids, cache_implementation="static" if bench.on_gpu else None)
         step = Step(timer, step_bytes(ours, rows, ids.shape[1]))
-        yield from bench.decoding_race({f"Batch {rows}": step}, [steps], rows, 11 if rows == 1 else 7)
+        yield from bench.decoding_race({f"Batch {rows}": step}, [steps], rows, 61 if rows == 1 else 11)
 
 
 @torch.no_grad()
