@@ -93,12 +93,13 @@ def _first_tokens(bench: Bench, rounds: dict[int, int], variants: dict[str, dict
     bench = real_sized(bench)
     small_blocks = partial(conversion, bench if bench.shrink > 1 else replace(bench, length=2048), reread_tokens=0)
     ours = as_the_commands_run(conversion(bench))
-    others = {"bf16": conversion(bench), "small blocks in bf16": small_blocks()}
-    others["small blocks"] = as_the_commands_run(small_blocks())
+    others = {"small blocks": as_the_commands_run(small_blocks())}
     others |= {name: as_the_commands_run(small_blocks(**fields)) for name, fields in variants.items()}
     llamas = llama_in_each_dtype(bench)
     dtype = fastest_on_prompts(llamas, bench.long_ids(1, LONGEST_TRIAL))
     llama = llamas[dtype]
+    if dtype == "bf16" and not bench.on_gpu:  # A processor without kernels for it would take many minutes.
+        others |= {"bf16": conversion(bench), "small blocks in bf16": small_blocks()}
 
     def peer(ids: Tensor, kernel: str, chunk: int | None) -> None:
         llama.set_attn_implementation(kernel)
