@@ -32,6 +32,7 @@ def conversion(bench: Bench, **fields: Any) -> Any:
     model = bench.for_inference("converted", **fields).bfloat16()
     if "reread_tokens" not in fields:
         model.config.reread_tokens = model.config.usual_reread_tokens
+        model.config.prompt_format = {"line_ends": "1", "gap": "1 1"}  # Without one, a whole block is read.
     return model
 
 

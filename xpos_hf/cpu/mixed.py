@@ -13,9 +13,9 @@ from .linear import fp32_linear, is_plain_inference
 FEW_TOKENS = 3
 
 # So many weights are widened at a time, which saves memory. For a long prompt, larger products save more time.
-WIDENED_AT_ONCE = 2**19
+WIDENED_AT_ONCE = 2**20
 _LONG_PROMPT = 128
-_MORE_FOR_A_LONG_PROMPT = 8
+_MORE_FOR_A_LONG_PROMPT = 4
 
 # Below this root mean square, fp16 would keep too few digits of a product.
 _SMALLEST_OUTPUT = 2**-11

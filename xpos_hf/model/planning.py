@@ -22,7 +22,8 @@ CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 2048, "accelerator"
 
 # Wider blocks take no whole mask, and a chunk is only a part of one.
 WIDEST_MASKED_BLOCK = 1024
-WIDE_CHUNK_TOKENS = {"look-back": 256, "cpu": 512, "accelerator": 4096}
+# From 768 queries on, a CPU's attention kernel works in larger, faster tiles.
+WIDE_CHUNK_TOKENS = {"look-back": 256, "cpu": 768, "accelerator": 4096}
 
 
 class Visibility(NamedTuple):
