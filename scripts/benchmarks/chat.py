@@ -55,12 +55,13 @@ def late_against_early(bench: Bench, last_turn: int, reread_tokens: int) -> Rows
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_CHATML)
-    model = bench.for_inference("xpos", reread_tokens=reread_tokens)
+    model = bench.for_inference("xpos")
+    options: dict[str, Any] = {"reread_tokens": reread_tokens, "max_new_tokens": 32, "pad_token_id": 0}
 
     def turn(chat: Conversation) -> None:
         chat.send(tokenizer.decode(bench.ids(1, 24)[0]))
 
-    late, early = (Conversation(model, tokenizer, "w1", max_new_tokens=32, pad_token_id=0) for _ in range(2))
+    late, early = (Conversation(model, tokenizer, "w1", **options) for _ in range(2))
     for chat, turns in ((late, (last_turn - 1) // bench.shrink), (early, 19)):
         for _ in range(turns - 2):  # As long, but quicker to come by.
             chat.send(tokenizer.decode(bench.ids(1, 55)[0]), max_new_tokens=1)
