@@ -1,6 +1,7 @@
 """The benchmark's sections on conversations and on many users."""
 
 import gc
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from types import FunctionType, ModuleType
@@ -55,7 +56,7 @@ def late_against_early(bench: Bench, last_turn: int, reread_tokens: int) -> Rows
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_CHATML)
-    model = bench.for_inference("xpos")
+    model = replace(bench, length=max(bench.length, 32)).for_inference("xpos")  # A block must hold the system prompt.
     options: dict[str, Any] = {"reread_tokens": reread_tokens, "max_new_tokens": 32, "pad_token_id": 0}
 
     def turn(chat: Conversation) -> None:
