@@ -235,9 +235,8 @@ class History(NamedTuple):
             slot = self._priority().argmin(dim=1, keepdim=True)
             slots = Positions(*[old.scatter(1, slot, new) for old, new in zip(self.slots, tokens, strict=True)])
             # Padding takes a slot too: the one that the next real token would have taken.
-            return self.dropping_keys_before(tokens.shifted(tokens.column < 0)).replace(slots=slots), Write(
-                slot=slot.view(-1, 1, 1, 1)
-            )
+            history = self.dropping_keys_before(tokens.shifted(tokens.column < 0))
+            return history.replace(slots=slots), Write(slot=slot.view(-1, 1, 1, 1))
         history = self.replace(slots=self.slots.concat(tokens))
         kept = None
         if evicts and (self.static_slots or history.slots.seq_len > self.rule.max_keys):
