@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
-from xpos_hf.model import cache, layouts, planning, varlen
+from xpos_hf.model import cache, planning, sequences, varlen
 from xpos_hf.training import load_recipe, train
 
 VOCAB = 50
@@ -54,9 +54,14 @@ def tiny_model(seed=0, **overrides):
     return enlarge(XPosForCausalLM(XPosConfig(**{**SHAPE, "training_length": 8, **overrides})), seed)
 
 
+def llama_weights(model):
+    """The state dict without the trained length, which Llama does not have."""
+    return {name: weight for name, weight in model.state_dict().items() if "trained_length" not in name}
+
+
 def llama_twin(model):
     llama = LlamaForCausalLM(LlamaConfig(**SHAPE)).eval()
-    llama.load_state_dict(model.state_dict())
+    llama.load_state_dict(llama_weights(model))
     return llama
 
 
@@ -109,7 +114,7 @@ def varlen_stand_in():
     with (
         mock.patch.object(varlen, "varlen_kernel") as kernel,
         mock.patch("xpos_hf.training.recipe.arguments.varlen_kernel"),
-        mock.patch("xpos_hf.model.modeling_xpos.check_varlen"),
+        mock.patch("xpos_hf.model.pretrained.check_varlen"),
     ):
         kernel.return_value.side_effect = _varlen_attn
         yield kernel.return_value
@@ -121,7 +126,7 @@ def as_if_wide():
     with (
         mock.patch.object(planning, "WIDEST_MASKED_BLOCK", 0),
         mock.patch.object(planning, "WIDE_CHUNK_TOKENS", dict.fromkeys(planning.WIDE_CHUNK_TOKENS, 3)),
-        mock.patch.multiple(layouts, QUERIES_IN_A_WIDE_STRIP=2, _KEYS_FOR_A_MASK=0),
+        mock.patch.multiple(sequences, QUERIES_IN_A_WIDE_STRIP=2, _KEYS_FOR_A_MASK=0),
         mock.patch.object(cache, "_STATIC_SLOTS_STEP", 2),
     ):
         yield
@@ -249,7 +254,8 @@ def as_options(settings):
 
 
 def weights_in(folder):
-    return torch.cat([weight.flatten() for _, weight in sorted(load_file(folder / "model.safetensors").items())])
+    weights = sorted(load_file(folder / "model.safetensors").items())
+    return torch.cat([weight.flatten() for _, weight in weights if weight.is_floating_point()])
 
 
 def python(*arguments, env=None, cwd=None, check=True):

@@ -3,9 +3,20 @@
 import cmath
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from helpers import assert_close
+
+
+class Change(NamedTuple):
+    """Those of docs/guides/changing-the-model.md. Its output gate applies wherever the weights have one."""
+
+    zeta: float | None = None
+    score_cap: float | None = None
+
+
+UNCHANGED = Change()
 
 
 def documents_of(positions):
@@ -37,19 +48,19 @@ def looking_back(config, length, first_wanted, cached=0):
     return range(max(first_wanted - config.attention_block_size, cached), length)
 
 
-def pair_factor(config, scheme, i, t):
+def pair_factor(config, scheme, i, t, zeta=None):
     if scheme == "alibi":
         return 1
     d = config.head_dim
     theta = config.rope_parameters["rope_theta"] ** (-2 * i / d)
-    zeta = (2 * i / d + config.xpos_gamma) / (1 + config.xpos_gamma) if scheme == "xpos" else 1
+    zeta = zeta or (2 * i / d + config.xpos_gamma) / (1 + config.xpos_gamma) if scheme == "xpos" else 1
     return cmath.exp(1j * t * theta) * zeta ** (t / config.xpos_scale_base)
 
 
-def scores(config, scheme, q, k, offsets):
+def scores(config, scheme, q, k, offsets, zeta=None):
     """[heads, queries, keys], from q and k of [seq, heads, head_dim]. Hidden pairs are scored at offset 0."""
     half = config.head_dim // 2
-    factors = [[[pair_factor(config, scheme, i, t or 0) for i in range(half)] for t in row] for row in offsets]
+    factors = [[[pair_factor(config, scheme, i, t or 0, zeta) for i in range(half)] for t in row] for row in offsets]
     q, k = torch.complex(q[..., :half], q[..., half:]), torch.complex(k[..., :half], k[..., half:])
     products = torch.einsum("mhi,nhi,mni->hmn", q, k.conj(), torch.tensor(factors, dtype=torch.complex128))
     return products.real / math.sqrt(config.head_dim)
@@ -59,7 +70,7 @@ def rms_norm(x, eps):
     return x / (x.pow(2).mean(-1, keepdim=True) + eps).sqrt()
 
 
-def forward(config, weights, ids, positions=None, record=None, looks_back=None):
+def forward(config, weights, ids, positions=None, record=None, looks_back=None, change=UNCHANGED):
     """Logits of one row of real tokens.
 
     `record` collects each attention layer's scores, -inf where hidden. `looks_back` holds indices; by default all.
@@ -82,7 +93,7 @@ def forward(config, weights, ids, positions=None, record=None, looks_back=None):
 
     def attention_scores(q, k, rule):
         offsets, visible, t = offset_table(lambda m, n: rule(config, m, n))
-        score = scores(config, config.position_embedding_type, q, k, offsets)
+        score = scores(config, config.position_embedding_type, q, k, offsets, change.zeta)
         if config.position_embedding_type == "alibi":
             score = score - torch.stack([t * 2 ** (-8 * (h + 1) / heads) for h in range(heads)])
         return score.masked_fill(~visible, -math.inf)
@@ -115,11 +126,16 @@ def forward(config, weights, ids, positions=None, record=None, looks_back=None):
                 fetched = dropped.argsort(dim=-1, descending=True).argsort(dim=-1) < config.lookback_keys
                 fetched &= torch.tensor([looks_back is None or m in looks_back for m in range(len(ids))])[:, None]
                 score = torch.where(fetched & dropped.isfinite(), dropped, score)
+            if cap := change.score_cap:
+                score = score.where(score.isinf(), cap * (score / cap).tanh())
             if record is not None:
                 record.append(score)
             mixed = torch.einsum("hmn,nhd->mhd", score.softmax(-1), v).flatten(1)
 
-        x = x + linear(mixed, f"{layer}.self_attn.o_proj")
+        output = linear(mixed, f"{layer}.self_attn.o_proj")
+        if f"{layer}.self_attn.gate.weight" in weights:
+            output = output * linear(normed, f"{layer}.self_attn.gate").sigmoid()
+        x = x + output
         normed = rms_norm(x, eps) * weights[f"{layer}.post_attention_layernorm.weight"]
         gated = torch.nn.functional.silu(linear(normed, f"{layer}.mlp.gate_proj"))
         x = x + linear(gated * linear(normed, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
@@ -132,15 +148,15 @@ def weights_of(model):
     return {name: weight.detach().double().cpu().requires_grad_() for name, weight in model.named_parameters()}
 
 
-def logits(model, ids, positions=None, record=None, looks_back=None):
+def logits(model, ids, positions=None, record=None, looks_back=None, change=UNCHANGED):
     with torch.no_grad():
-        return forward(model.config, weights_of(model), ids.cpu(), positions, record, looks_back)
+        return forward(model.config, weights_of(model), ids.cpu(), positions, record, looks_back, change)
 
 
-def assert_matches(model, ids, positions=None):
+def assert_matches(model, ids, positions=None, change=UNCHANGED):
     """Logits and every gradient, within 1e-4 of the largest value of each."""
     weights = weights_of(model)
-    expected = forward(model.config, weights, ids, positions)
+    expected = forward(model.config, weights, ids, positions, change=change)
     direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
     (expected * direction).sum().backward()
     for use_cache in (False, True):

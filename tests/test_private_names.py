@@ -19,22 +19,23 @@ import xpos_hf
 MODELS, GENERATION = "transformers.modeling_utils", "transformers.generation.utils"
 
 PRIVATE_NAMES = {
-    "model/modeling_xpos.py": {  # What every model of Transformers declares.
-        MODELS: "_can_compile_fullgraph _keys_to_ignore_on_load_unexpected _no_split_modules "
-        "_skip_keys_device_placement _supports_sdpa",
-        "transformers.models.llama.modeling_llama": "_tied_weights_keys _tp_plan",
+    "model/modeling_xpos.py": {"transformers.models.llama.modeling_llama": "_tied_weights_keys _tp_plan"},
+    "model/pretrained.py": {
+        MODELS: "_attn_implementation _auto_class _can_compile_fullgraph _check_and_adjust_attn_implementation "
+        "_from_config _init_weights _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected "
+        "_no_split_modules _skip_keys_device_placement _supports_sdpa"
     },
-    "model/configuration_xpos.py": {
-        "transformers.modeling_rope_utils": "_validate_yarn_rope_parameters",
-        "transformers.configuration_utils": "_get_files_timestamps",
-    },
+    "model/layout_choice.py": {MODELS: "_attn_implementation"},
+    "model/configuration_xpos.py": {"transformers.modeling_rope_utils": "_validate_yarn_rope_parameters"},
+    "model/saving.py": dict.fromkeys([MODELS, "transformers.configuration_utils"], "_get_files_timestamps"),
     "model/compat.py": {
-        MODELS: "_attn_implementation _check_and_adjust_attn_implementation _get_files_timestamps",
         "transformers.models.auto.auto_factory": "_model_mapping",
-        "torch": "_check _dynamo",
+        "torch": "_check",
         "torch._library.fake_impl": "_shape_env",
         "torch.nn.modules.module": "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
     },
+    "model/cache.py": {"torch": "_dynamo"},
+    "model/trained_length.py": {"torch.autograd.graph": "_version"},
     "model/fingerprint.py": {"torch.nn.modules.module": "_modules _parameters", "torch.autograd.graph": "_version"},
     "model/generation.py": {
         GENERATION: "_get_candidate_generator _is_user_defined _mask_length _prepare_attention_mask_for_generation "
@@ -57,7 +58,7 @@ USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names i
 
 # A named tuple's, and those that our own classes share with their subclasses.
 NOT_OF_A_LIBRARY = {"_asdict", "_fields", "_replace", "_merge", "_whole", "_room", "_likely_length"}
-NOT_OF_A_LIBRARY |= {"_documents", "_marks", "_open_bin", "_source"}
+NOT_OF_A_LIBRARY |= {"_source", "_back_by", "_measure_from_own_blocks"}
 NOT_OF_A_LIBRARY |= {"_choose", "_make_drill", "_make_exercise", "_visible"}
 
 

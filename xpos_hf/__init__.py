@@ -9,18 +9,22 @@ from .model.configuration_xpos import XPosConfig
 from .model.modeling_xpos import (
     AUTO_CLASSES,
     XPosAttention,
+    XPosDecoderLayer,
     XPosForCausalLM,
     XPosForQuestionAnswering,
     XPosForSequenceClassification,
     XPosForTokenClassification,
     XPosModel,
 )
+from .model.pretrained import XPosPreTrainedModel
+from .support.changed_code import load_with_changed_code
 from .support.peft_defaults import register_peft_defaults
 
 __all__ = [
     "XPosAttention",
     "XPosCache",
     "XPosConfig",
+    "XPosDecoderLayer",
     "XPosForCausalLM",
     "XPosForQuestionAnswering",
     "XPosForSequenceClassification",
@@ -34,4 +38,5 @@ __all__ = [
 transformers.AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=True)
 for _auto_class, _model in AUTO_CLASSES.items():
     getattr(transformers, _auto_class).register(XPosConfig, _model, exist_ok=True)
+XPosPreTrainedModel.load_with_changed_code = load_with_changed_code
 register_peft_defaults(XPosConfig.model_type)

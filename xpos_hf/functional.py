@@ -4,13 +4,16 @@ import math
 from functools import lru_cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .model.configuration_xpos import XPosConfig
-from .model.layouts import choose_layout
+from .model.layout_choice import choose_layout
+from .model.layouts import LayerTokens, Scoring
 from .model.planning import plan_passes
 from .model.positions import BlockRule
-from .model.rotation import KEY, QUERY, PositionEncoding, log_decay_per_token, rotate, split_cos_sin
+from .model.xpos import KEY, QUERY, XPosEmbedding, apply_factors, as_factors, log_decay_per_token
+
+_NO_MODULE = nn.Identity()  # Only a user's attention function looks at the layer.
 
 
 def xpos_scale(dim: int, gamma: float = 0.4) -> Tensor:
@@ -42,7 +45,7 @@ def apply_xpos(
     positions = torch.arange(seq_len) if positions is None else positions
     if positions.is_floating_point() or positions.shape not in ((seq_len,), (1, seq_len), (batch_size, seq_len)):
         raise ValueError(f"positions must be integers of the shape {(batch_size, seq_len)} or {(seq_len,)}.")
-    encoding = _encoding(head_dim, 1, scale_base, gamma, theta, key.device, key.dtype)
+    xpos = _embedding(head_dim, 1, scale_base, gamma, theta, key.device, key.dtype)
     first, last = torch.atleast_2d(positions).long().aminmax(dim=1, keepdim=True)
     span = int((last - first).max())
     # As in the model, half of the exponent's range is left to the data.
@@ -54,8 +57,8 @@ def apply_xpos(
     offset = (positions - (first + last) // 2).to(key.device)
 
     def rotated(states: Tensor, role: int) -> Tensor:
-        cos_sin = split_cos_sin(encoding.compute(offset[:, seq_len - states.shape[2] :], role))
-        states = rotate(_in_halves(states, interleaved), cos_sin)
+        factors = as_factors(xpos.compute(offset[:, seq_len - states.shape[2] :], role))
+        states = apply_factors(_in_halves(states, interleaved), factors)
         return states.unflatten(-1, (2, -1)).mT.flatten(-2) if interleaved else states
 
     return rotated(query, QUERY), rotated(key, KEY)
@@ -84,11 +87,12 @@ def blockwise_attention(
     settings = head_dim, block_size, block_size if scale_base is None else scale_base, gamma, theta
     config = _config(*settings)
     rows = torch.empty(batch_size, seq_len, 0, device=query.device)
-    [plan] = plan_passes(config, rows, None, None, BlockRule.from_config(config), 0, None, None)
-    layout = choose_layout(plan, 0, _encoding(*settings, query.device, query.dtype), "sdpa", weights=False)
-    query = rotate(_in_halves(query, interleaved), layout.query_cos_sin)
-    key = rotate(_in_halves(key, interleaved), layout.key_cos_sin)
-    return layout.attend(query, key, value, 0.0, None)[0].transpose(1, 2)
+    [plan] = plan_passes(config, rows, BlockRule.from_config(config))
+    xpos = _embedding(*settings, query.device, query.dtype)
+    layout = choose_layout(LayerTokens.of(plan, 0), Scoring(xpos, None, xpos.scaling, query.dtype, heads), plan)
+    query = apply_factors(_in_halves(query, interleaved), layout.query_factors)
+    key = apply_factors(_in_halves(key, interleaved), layout.key_factors)
+    return layout.attend(_NO_MODULE, query, key, value)[0].transpose(1, 2)
 
 
 def _check_shapes(query: Tensor, key: Tensor) -> None:
@@ -115,7 +119,7 @@ def _config(head_dim: int, block_size: int, scale_base: float, gamma: float, the
 
 
 @lru_cache(maxsize=32)
-def _encoding(
+def _embedding(
     head_dim: int,
     block_size: int,
     scale_base: float,
@@ -123,7 +127,5 @@ def _encoding(
     theta: float,
     device: torch.device,
     dtype: torch.dtype,
-) -> PositionEncoding:
-    config = _config(head_dim, block_size, scale_base, gamma, theta)
-    config.check_decay_fits(dtype)
-    return PositionEncoding.from_config(config).to(device, dtype, slice(None))
+) -> XPosEmbedding:
+    return XPosEmbedding(_config(head_dim, block_size, scale_base, gamma, theta), block_size, device, dtype)

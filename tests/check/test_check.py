@@ -8,7 +8,7 @@ from helpers import tiny_model, varlen_stand_in
 
 from xpos_hf.check import accuracy, checking
 from xpos_hf.check.probe import probe_config
-from xpos_hf.model import layouts
+from xpos_hf.model import tiles
 
 STOCK = torch.nn.functional.scaled_dot_product_attention
 
@@ -94,13 +94,13 @@ def test_a_device_that_runs_nothing_fails_it(command, small, monkeypatch):
 
 @pytest.mark.slow
 def test_at_its_own_size_one_key_too_few_shows_in_every_dtype(monkeypatch):
-    def without_the_oldest_key(query, key, value, bias, *options, stock=layouts.sdpa):
+    def without_the_oldest_key(query, key, value, bias, *options, stock=tiles.sdpa):
         if bias is not None:
             is_seen = bias > -torch.inf
             bias = bias.masked_fill((is_seen.cumsum(-1) == 1) & (is_seen.sum(-1, keepdim=True) > 64), -torch.inf)
         return stock(query, key, value, bias, *options)
 
-    monkeypatch.setattr(layouts, "sdpa", without_the_oldest_key)
+    monkeypatch.setattr(tiles, "sdpa", without_the_oldest_key)
     results = list(accuracy.compare(probe_config(), torch.device("cpu"), []))
     assert [bool(result.failed) for result in results] == [True] * 3 + [False] * 3
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import QUICK, as_options, quick, stop_at, weights_in
 
-from xpos_hf import XPosForCausalLM
+from xpos_hf import XPosConfig, XPosForCausalLM
 from xpos_hf.data import collate_rows, pack_documents
 from xpos_hf.data.mixture.long_rows import LongRows
 from xpos_hf.data.mixture.order import Mixture, SourceRows
@@ -69,8 +69,8 @@ def test_drills_have_blocks_of_two_and_the_last_steps_long_rows(corpus, tmp_path
         train(quick(**LONG, training__save_steps=1, training__save_total_limit=8), corpus, tmp_path)
     assert seen == [(2, 4, 32)] * 2 + [(8, 4, 32)] * 3 + [(8, 2, 80)] * 3
     for folder in (tmp_path, tmp_path / "checkpoint-1"):
-        config = json.loads((folder / "config.json").read_text())
-        assert config["attention_block_size"] == config["derived_settings"]["attention_block_size"] == 8
+        config = XPosConfig.from_pretrained(folder)
+        assert (config.attention_block_size, config.stated("attention_block_size")) == (8, None)
     assert "1 of its layers sees the whole text" in (tmp_path / "README.md").read_text()
 
 

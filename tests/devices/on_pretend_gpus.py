@@ -10,7 +10,7 @@ from pretend import pretending, traffic_of
 
 from xpos_hf import XPosCache
 from xpos_hf.errors import InputError
-from xpos_hf.model import attention_kernels, layouts, loss, planning, varlen
+from xpos_hf.model import attention_kernels, loss, planning, tiles, varlen
 from xpos_hf.serve.cache_rows import CacheRows
 from xpos_hf.training.dry_run.preflight import compare_with_cpu
 
@@ -162,6 +162,7 @@ def test_a_training_pass_has_at_most_one_read(fields, width, kind):
 def test_a_prompt_has_two_reads_or_about_one_for_each_layer(width, most, monkeypatch):
     monkeypatch.setitem(planning.CHUNK_TOKENS, "accelerator", 32)  # The 31 blocks that are read make 4 chunks.
     model, (ids, mask) = tiny_model(num_hidden_layers=30).to(GPU), left_padded([random_ids(width), random_ids(2)])
+    model.eval()  # The trained length is read once after the model has moved.
     assert traffic_of(lambda: model(ids.to(GPU), mask.to(GPU), logits_to_keep=1)).count("read") <= most
 
 
@@ -286,7 +287,7 @@ def test_varlen_is_refused_at_loading_on_an_old_card_or_for_an_odd_head(monkeypa
 def test_a_wrong_kernel_stops_a_run_before_it_starts(monkeypatch, dtype, fault):
     """With fresh weights, whose loss barely depends on attention."""
     torch.manual_seed(0)
-    model, stock = type(model := tiny_model(training_length=64, retention_layers=[0]))(model.config), layouts.sdpa
+    model, stock = type(model := tiny_model(training_length=64, retention_layers=[0]))(model.config), tiles.sdpa
 
     def sdpa(query, key, value, bias, *options):
         if fault == "leak" and not query.is_cpu and bias is None:
@@ -295,7 +296,7 @@ def test_a_wrong_kernel_stops_a_run_before_it_starts(monkeypatch, dtype, fault):
             query.register_hook(lambda gradient: gradient * torch.nan)
         return stock(query, key, value, bias, *options)
 
-    monkeypatch.setattr(layouts, "sdpa", sdpa)
+    monkeypatch.setattr(tiles, "sdpa", sdpa)
     before, row = torch.get_rng_state(), random_ids(64).tolist()
     with nullcontext() if fault == "none" else pytest.raises(InputError, match="a kernel is at fault"):
         compare_with_cpu(model, row, GPU, dtype)

@@ -11,7 +11,7 @@ from transformers.generation import utils as generation
 from xpos_hf import XPosCache
 from xpos_hf.data import collate_rows
 from xpos_hf.errors import InputError
-from xpos_hf.training import run, train
+from xpos_hf.training import setting_up, train
 
 KINDS = [{"num_sink_tokens": 1}, {"position_embedding_type": "alibi"}, {"lookback_keys": 2}]
 KINDS += [{"retention_layers": [0]}, {"blockwise": False}]
@@ -79,7 +79,9 @@ def test_a_rows_filler_is_one_sequence_and_changes_no_loss():
 
 
 def test_a_run_asks_for_the_comparison_with_the_cpu_before_it_takes_its_folder(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "compare_with_cpu", compare := mock.Mock(side_effect=InputError("A kernel is at fault.")))
+    monkeypatch.setattr(
+        setting_up, "compare_with_cpu", compare := mock.Mock(side_effect=InputError("A kernel is at fault."))
+    )
     with pytest.raises(InputError, match="at fault"):
         train(quick(training__bf16=True), corpus, tmp_path / "run")
     _, row, _, dtype = compare.call_args.args

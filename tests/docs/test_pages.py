@@ -3,13 +3,14 @@
 import math
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import reference
 import torch
 from helpers import CHAT_TEMPLATE, assert_close, error, random_ids, sentences
-from transformers import AutoTokenizer
+from transformers import AttentionInterface, AutoTokenizer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
 
@@ -28,6 +29,8 @@ def examples(page):
 def run_examples(trained, tmp_path, monkeypatch):
     """Runs a page's examples in order, where the folders that the pages speak of exist. Returns their variables."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(AttentionInterface, "_global_mapping", dict(AttentionInterface._global_mapping))
     for name in ("my-model", "my-chat-model", "smol-xpos", "HuggingFaceTB/SmolLM2-135M"):
         shutil.copytree(trained, name)
     Path("my-chat-model/chat_template.jinja").write_text(CHAT_TEMPLATE)
@@ -43,6 +46,10 @@ def run_examples(trained, tmp_path, monkeypatch):
             XPosForCausalLM(config).save_pretrained("my-model")
         scope = {}
         for code in examples(page):
+            if module := re.match(r"# (\w+)\.py\n", code):
+                Path(f"{module[1]}.py").write_text(code, encoding="utf-8")
+                monkeypatch.delitem(sys.modules, module[1], raising=False)
+                continue
             exec(re.sub("|".join(SMALLER), lambda match: SMALLER[match[0]], code), scope)
         return scope
 
@@ -131,7 +138,17 @@ def attends_alike_within_two_blocks(model, ids, logits, **_):
     assert error(full[:, 64:], logits[:, 64:100]) > 1e-3
 
 
+def makes_three_changes(capped, gated, edited, **_):
+    ids = random_ids(70)
+    capped.config.score_cap = 0.1  # The scores of so briefly trained a model are far below 30.
+    changes = reference.Change(score_cap=0.1), reference.UNCHANGED, reference.Change(zeta=0.5)
+    for model, change in zip((capped, gated, edited), changes, strict=True):
+        assert_close(model(ids[None]).logits[0], reference.logits(model, ids, change=change), 1e-5)
+        assert error(model(ids[None]).logits, saved()(ids[None]).logits) > 1e-4
+
+
 CHECKS = {
+    "docs/guides/changing-the-model.md": makes_three_changes,
     "docs/functional.md": attends_alike_within_two_blocks,
     "README.md": does_the_four_jobs,
     "docs/guides/long-text.md": continues_a_long_prompt,

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 
 from xpos_hf.evaluation import evaluate
 from xpos_hf.hub.pushing import files_to_publish
-from xpos_hf.training import load_recipe, run, train
+from xpos_hf.training import finishing, load_recipe, train
 
 STORED = Path(__file__).parents[1] / "released/cards-e244f7f.tar.xz"
 
@@ -40,8 +40,8 @@ def texts(tmp_path, monkeypatch):
 def test_no_name_and_no_sample_is_published(texts, trained, count, monkeypatch):
     shutil.copytree(trained, "acme/base")
     settings = {"start_from": "acme/base", "data.text_column": "acme_body", "training.run_name": "acme"}
-    legends, plot = [], run.plot_training
-    monkeypatch.setattr(run, "plot_training", lambda *args: legends.extend(args[2]) or plot(*args))
+    legends, plot = [], finishing.plot_training
+    monkeypatch.setattr(finishing, "plot_training", lambda *args: legends.extend(args[2]) or plot(*args))
     train(load_recipe("tiny", QUICK | settings | {"training.max_steps": 2}), texts[:count], "acme-model")
     evaluate("acme-model", texts[0], "report", lengths=[32], measures=["perplexity"], update_card=True)
     monkeypatch.chdir("report")

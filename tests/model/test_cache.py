@@ -99,7 +99,7 @@ def test_planning_changes_nothing(width):
     model, ids = tiny_model(num_sink_tokens=1), random_ids(2, width)
     cache = model(random_ids(2, 21)).cache
     before = contents(cache)
-    [plan] = plan_passes(model.config, ids, None, None, cache.history_for(model.model, ids), 1, 1, None)
+    [plan] = plan_passes(model.config, ids, cache.history_for(model.model, ids), outputs=1)
     assert (plan.after.length, contents(cache)) == (21 + width, before)
 
 

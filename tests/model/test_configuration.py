@@ -1,19 +1,23 @@
-import dataclasses
 import json
 
 import pytest
 import reference
 import torch
-from helpers import assert_close, random_ids, tiny_model
+from helpers import assert_close, chat_pair, random_ids, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from xpos_hf import XPosConfig
+from xpos_hf.chat import Conversation
+from xpos_hf.training import load_recipe
+from xpos_hf.training.models import model_config
 
 
-def test_derived_defaults_are_saved(tmp_path):
+def test_a_field_left_at_none_is_saved_so_and_reads_as_a_number(tmp_path):
     XPosConfig(training_length=64).save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
-    assert (saved["attention_block_size"], saved["xpos_scale_base"], saved["head_dim"]) == (32, 32, 64)
+    config = AutoConfig.from_pretrained(tmp_path)
+    names = "attention_block_size", "xpos_scale_base", "head_dim"
+    assert [(saved[name], getattr(config, name)) for name in names] == [(None, 32), (None, 32), (None, 64)]
     assert saved["rope_parameters"] == {"rope_type": "default", "rope_theta": 10000.0}
     assert isinstance(AutoConfig.from_pretrained(tmp_path), XPosConfig)
 
@@ -101,9 +105,9 @@ def test_settings_that_any_model_takes_get_no_warning(tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path).config.num_labels == 3
 
 
-@pytest.mark.parametrize("route", ["string", "attribute", "override", "edited file", "replace"])
+@pytest.mark.parametrize("route", ["string", "attribute", "override", "edited file"])
 @pytest.mark.parametrize("chosen", [{}, {"attention_block_size": 512}, {"xpos_scale_base": 512}], ids=str)
-def test_what_nobody_chose_follows_the_training_length(tmp_path, route, chosen):
+def test_what_is_not_stated_follows_the_training_length(tmp_path, route, chosen):
     XPosConfig(**chosen).save_pretrained(tmp_path)
     file = tmp_path / "config.json"
     if route == "edited file":
@@ -113,8 +117,6 @@ def test_what_nobody_chose_follows_the_training_length(tmp_path, route, chosen):
         config.update_from_string("training_length=128")
     elif route == "attribute":
         config.training_length = 128
-    elif route == "replace":
-        config = dataclasses.replace(config, training_length=128)
     expected = {"attention_block_size": 64, "xpos_scale_base": 64} | chosen
     assert {name: getattr(config, name) for name in expected} == expected
 
@@ -128,12 +130,9 @@ def test_a_block_size_that_is_set_or_edited_counts_as_chosen(tmp_path):
 
 @pytest.mark.parametrize(("stored", "expected"), [(4, 32), (3, 3)])
 def test_a_checkpoints_blocks_follow_and_its_decay_stays(tmp_path, stored, expected):
-    """With or without the record, which earlier checkpoints lack."""
     tiny_model(attention_block_size=None if stored == 4 else stored).save_pretrained(tmp_path)
-    fields = json.loads((tmp_path / "config.json").read_text())
-    for saved in (fields, {name: value for name, value in fields.items() if name != "derived_settings"}):
-        config = XPosConfig.from_dict(saved, training_length=64)
-        assert (config.attention_block_size, config.xpos_scale_base) == (expected, 4)
+    config = XPosConfig.from_pretrained(tmp_path, training_length=64)
+    assert (config.attention_block_size, config.xpos_scale_base) == (expected, 4)
 
 
 def test_the_heads_follow_the_width_until_there_are_weights():
@@ -156,7 +155,45 @@ def test_the_usual_rereading_gives_way_to_other_settings(override, expected):
 
 
 def test_no_field_is_suggested_for_a_name_that_is_like_none():
-    with pytest.warns(UserWarning, match=r"ignores the setting zzz\.$"):
+    with pytest.warns(UserWarning, match=r"keeps the setting zzz, but the built-in model does not use it\.$"):
         XPosConfig(zzz=1)
     with pytest.raises(ValueError, match=r"no setting n_embd\. The nearest known one is hidden_size"):
         XPosConfig().update_from_string("n_embd=64")
+
+
+def test_a_setting_that_is_switched_off_and_on_is_as_before():
+    config = XPosConfig(reread_tokens=None)
+    before = config.to_dict()
+    config.blockwise = False
+    assert config.reread_tokens == 0
+    config.blockwise = True
+    assert (config.reread_tokens, config.to_dict()) == (256, before)
+
+
+@pytest.mark.parametrize(("fields", "expected"), [({"reread_tokens": 0}, 0), ({}, 16)])
+def test_a_conversation_rereads_unless_the_config_states_0(tokenizer, tmp_path, fields, expected):
+    model, tokenizer = chat_pair(tokenizer, **fields)
+    model.save_pretrained(tmp_path)
+    for each in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert Conversation(each, tokenizer).reread_tokens == expected
+
+
+@pytest.mark.parametrize("route", ["rope_parameters", "rope_scaling", "edited file", "recipe"])
+def test_adding_yarn_keeps_theta(tmp_path, route):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8}
+    tiny_model(rope_theta=1e6).save_pretrained(tmp_path)
+    file = tmp_path / "config.json"
+    if route == "edited file":
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"rope_scaling": yarn}))
+    overrides = {route: yarn} if route.startswith("rope") else {}
+    config = AutoModelForCausalLM.from_pretrained(tmp_path, **overrides).config
+    if route == "recipe":
+        recipe = load_recipe("tune", {"start_from": str(tmp_path), "model.rope_parameters": yarn})
+        config = model_config(recipe, tmp_path / "run")
+    config.save_pretrained(tmp_path / "again")
+    assert json.loads((tmp_path / "again/config.json").read_text())["rope_parameters"] == yarn | {"rope_theta": 1e6}
+
+
+def test_no_token_ids_are_assumed():
+    settings = AutoModelForCausalLM.from_config(XPosConfig(vocab_size=8, num_hidden_layers=1)).generation_config
+    assert (settings.bos_token_id, settings.eos_token_id, settings.pad_token_id) == (None, None, None)

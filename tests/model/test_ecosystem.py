@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from helpers import SHAPE, TORCHRUN, assert_close, enlarge, llama_twin, python, random_ids, tiny_model
+from helpers import SHAPE, TORCHRUN, assert_close, enlarge, llama_twin, llama_weights, python, random_ids, tiny_model
 from transformers import (
     AutoModelForCausalLM,
     BitsAndBytesConfig,
@@ -169,7 +169,7 @@ def test_bitsandbytes_quantizes_it_as_it_does_llama(tmp_path):
         random_ids(1, 8),
     )  # It packs 64 weights at a time.
     model, llama = tiny_model(**shape, position_embedding_type="rope"), LlamaForCausalLM(LlamaConfig(**shape))
-    llama.load_state_dict(model.state_dict())
+    llama.load_state_dict(llama_weights(model))
     model.save_pretrained(tmp_path / "ours"), llama.save_pretrained(tmp_path / "llama")
     options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
     ours, llama = (AutoModelForCausalLM.from_pretrained(tmp_path / name, **options) for name in ("ours", "llama"))

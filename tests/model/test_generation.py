@@ -368,6 +368,22 @@ def test_a_second_turn_after_one_row_ended_early(model):
     assert_equals_one_pass(model, generate(model, ids, attention_mask=(ids != 0).long(), cache=first.cache))
 
 
+@pytest.mark.parametrize(
+    "fields", [{"global_layers": [2]}, {"global_layers": [0, 3]}, {"lookback_keys": 2}, {}], ids=str
+)
+def test_early_exit_on_a_long_prompt_gives_the_greedy_tokens(fields):
+    model, ids = tiny_model(num_hidden_layers=4, **fields), random_ids(1, 45)
+    assert torch.equal(generate(model, ids, assistant_early_exit=2).sequences, generate(model, ids).sequences)
+
+
+def test_a_failed_early_exit_leaves_the_model_whole():
+    model, ids = tiny_model(num_hidden_layers=4), random_ids(1, 23)
+    expected = model(ids).logits
+    with model.lm_head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        generate(model, ids, assistant_early_exit=2)
+    assert torch.equal(model(ids).logits, expected)
+
+
 @pytest.mark.parametrize("drafter", [{"assistant_model": tiny_model(1)}, {"assistant_early_exit": 1}])
 def test_drafting_after_a_pad_token_that_is_text(drafter):
     model, ids = tiny_model(), random_ids(1, 23)

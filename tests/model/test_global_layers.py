@@ -232,5 +232,5 @@ def test_what_cannot_work_is_refused_by_name(fields, message):
 
 
 def test_a_static_cache_is_refused():
-    with pytest.raises(ValueError, match="Global layers keep every key, so they have no static cache"):
+    with pytest.raises(ValueError, match=r"Global layers.* keep every key, so they have no static cache"):
         global_model().generate(random_ids(1, 9), max_new_tokens=2, cache_implementation="static")

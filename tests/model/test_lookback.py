@@ -7,7 +7,7 @@ from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded,
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosCache
-from xpos_hf.model import layouts, lookback
+from xpos_hf.model import lookback, tiles
 
 VARIANTS = {
     "xpos": {},
@@ -55,12 +55,12 @@ def test_the_reference_notices_k_and_who_looks_back():
 def test_a_search_in_many_small_pieces_finds_the_same_keys(model, monkeypatch):
     monkeypatch.setattr(lookback, "QUERIES_AT_ONCE", 5)
     monkeypatch.setattr(lookback, "KEYS_AT_ONCE", 2)
-    monkeypatch.setattr(layouts, "_SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(tiles, "_SCORES_AT_ONCE", 1)
     reference.assert_matches(model, random_ids(30))
 
 
 def test_queries_in_strips_change_nothing(model, monkeypatch):
-    monkeypatch.setattr(layouts, "QUERIES_IN_A_STRIP", 1)
+    monkeypatch.setattr(tiles, "QUERIES_IN_A_STRIP", 1)
     ids, _ = left_padded([random_ids(length, seed=length) for length in (2, 11, 40)])
     ids[2, [1, 20, 36, 37]] = 0
     assert_matches_the_reference(model, generate(model, ids))
@@ -69,7 +69,7 @@ def test_queries_in_strips_change_nothing(model, monkeypatch):
 @pytest.mark.parametrize("count", [0, 3])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_strips_of_packed_documents(variant, count, monkeypatch):
-    monkeypatch.setattr(layouts, "QUERIES_IN_A_STRIP", 2)
+    monkeypatch.setattr(tiles, "QUERIES_IN_A_STRIP", 2)
     model, ids = tiny_model(lookback_keys=count, **VARIANTS[variant]), random_ids(40)
     positions = torch.cat([torch.arange(17), torch.arange(1), torch.arange(2), torch.arange(20)])
     with torch.no_grad():
@@ -166,7 +166,7 @@ def test_cropping_takes_archived_keys_back_too():
 @torch.no_grad()
 def test_16_bits_cost_no_more_precision_than_without_lookback(dtype, autocast, monkeypatch):
     """With k so large that rounding cannot change which keys are fetched."""
-    monkeypatch.setattr(layouts, "QUERIES_IN_A_STRIP", 2)
+    monkeypatch.setattr(tiles, "QUERIES_IN_A_STRIP", 2)
 
     def errors(model):
         expected = torch.stack([reference.logits(model.to(dtype), row) for row in ids])
@@ -196,7 +196,7 @@ def test_what_cannot_work_is_refused():
         tiny_model(lookback_keys=1, blockwise=False)
     with pytest.raises(ValueError, match="lookback_keys must be an integer of at least 0"):
         tiny_model(lookback_keys=-1)
-    with pytest.raises(ValueError, match="Look-back keeps every key"):
+    with pytest.raises(ValueError, match=r"look-back.* keep every key"):
         generate(tiny_model(lookback_keys=1), random_ids(1, 5), cache_implementation="static")
 
 

@@ -3,13 +3,13 @@ import copy
 import pytest
 import reference
 import torch
-from helpers import SHAPE, KernelLog, assert_close, enlarge, error, left_padded, llama_twin, random_ids, tiny_model
+from helpers import SHAPE, KernelLog, assert_close, error, left_padded, llama_twin, random_ids, tiny_model
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosCache, XPosConfig, XPosForCausalLM
-from xpos_hf.model import rotation
-from xpos_hf.model.modeling_xpos import blockwise_attention_forward
+from xpos_hf.model import xpos
+from xpos_hf.serve.chunked_prefill import prefill_in_chunks
 
 SCHEMES = ["xpos", "rope", "alibi"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -161,7 +161,7 @@ def test_attention_weights_keep_their_layers_index_beside_retention():
 
 
 def test_rotations_without_a_table_match_the_reference(monkeypatch):
-    monkeypatch.setattr(rotation, "MAX_TABLE_SIZE", 0)
+    monkeypatch.setattr(xpos, "MAX_TABLE_SIZE", 0)
     for length in (7, 21):
         reference.assert_matches(tiny_model(num_sink_tokens=1), random_ids(length))
 
@@ -270,25 +270,9 @@ def test_device_map_with_a_layer_on_disk(tmp_path):
         assert loaded.generate(ids, max_new_tokens=6).tolist() == model.generate(ids, max_new_tokens=6).tolist()
 
 
-def test_attention_goes_through_the_registry(monkeypatch):
-    layers = []
-
-    def spy(module, *args, **kwargs):
-        layers.append(module.layer_idx)
-        return blockwise_attention_forward(module, *args, **kwargs)
-
-    monkeypatch.setitem(AttentionInterface._global_mapping, "xpos_blockwise", spy)
-    model = tiny_model(attn_implementation="sdpa")
-    model(random_ids(1, 9))
-    model.set_attn_implementation("eager")
-    model(random_ids(1, 9))
-    assert layers == [0, 1, 0, 1]
-
-
 def test_other_architectures_cannot_use_our_attention():
-    llama = enlarge(LlamaForCausalLM(LlamaConfig(**SHAPE, attn_implementation="xpos_blockwise")))
-    with pytest.raises(ValueError, match="only in xPos models"):
-        llama(random_ids(1, 5))
+    with pytest.raises(ValueError, match=r"xpos_blockwise.* is not supported"):
+        LlamaForCausalLM(LlamaConfig(**SHAPE, attn_implementation="xpos_blockwise"))
 
 
 @pytest.mark.parametrize("name", ["flash_attention_2", "flex_attention", "paged|eager", "someone/kernel"])
@@ -323,11 +307,11 @@ def test_a_prefill_in_chunks_skips_as_forward_does_and_can_be_left(fields):
     model, ids, lengths = tiny_model(**fields), random_ids(1, 99), []
     expected = model(ids, logits_to_keep=1, prefill_chunk_size=4, on_chunk=lengths.append).logits[:, 0]
     cache = XPosCache(model.config)
-    abandoned = model.prefill(ids, cache, 4)
+    abandoned = prefill_in_chunks(model, ids, cache, 4)
     assert next(abandoned) is None
     abandoned.close()
     assert cache.get_seq_length() == 0
-    *pauses, logits = model.prefill(ids, cache, 4)
+    *pauses, logits = prefill_in_chunks(model, ids, cache, 4)
     assert (pauses, cache.get_seq_length()) == ([None] * (len(lengths) - 1), 99)
     assert torch.equal(logits, expected)
     assert sum(lengths) == (13 if "num_sink_tokens" in fields else 99)

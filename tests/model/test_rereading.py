@@ -178,7 +178,7 @@ def test_it_is_off_by_default_and_each_call_may_choose():
 def test_each_row_of_a_padded_batch_is_as_it_would_be_alone(fields, options):
     model, (ids, mask) = rereader(**fields), left_padded(PROMPTS)
     if "cache_implementation" in options and not model.config.blockwise:
-        with pytest.raises(ValueError, match="no cache of fixed size"):
+        with pytest.raises(ValueError, match="no static cache of fixed size"):
             generate(model, ids, attention_mask=mask, **options)
         return
     output = generate(model, ids, attention_mask=mask, **options)

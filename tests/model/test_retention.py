@@ -7,7 +7,7 @@ from helpers import assert_close, error, random_ids, stored_bytes, tiny_model
 
 from xpos_hf.model import retention
 from xpos_hf.model.positions import Positions, locate
-from xpos_hf.model.rotation import PositionEncoding, rotate
+from xpos_hf.model.xpos import XPosEmbedding, apply_factors
 
 EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8, "retention_layers": [0, 1]}
 
@@ -70,7 +70,7 @@ def test_the_state_is_as_accurate_after_a_million_tokens_as_after_a_thousand(mon
     """Against the sum itself, in float64, with heads so slow that they still hold the first token."""
     monkeypatch.setattr(retention, "CHUNK_SIZE", 16)  # Quicker with so small a head, and no more accurate.
     config = tiny_model(num_attention_heads=24, num_key_value_heads=24, head_dim=2, retention_layers=[0]).config
-    encoding = PositionEncoding.from_config(config).to(torch.device("cpu"), torch.float32, slice(None))
+    xpos = XPosEmbedding(config, 4, torch.device("cpu"), torch.float32)
     generator = torch.Generator().manual_seed(0)
     key, value = torch.randn(2, 1, 1, 2**20, 2, generator=generator)
     query = torch.tensor([0.6, 0.8]).view(1, 1, 1, 2)
@@ -80,8 +80,11 @@ def test_the_state_is_as_accurate_after_a_million_tokens_as_after_a_thousand(mon
         borders = [*range(0, length - 600, 8192), *range(length - 600, length + 1)]
         for start, stop in pairwise(borders):
             tokens = locate(last, start, stop - start, None, None, 4)
-            decay, last = retention.Decay(tokens, last, encoding), tokens.slice(-1, None)
-            inputs = rotate(query, decay.cos_sin), rotate(key[:, :, start:stop], decay.cos_sin), value[:, :, start:stop]
+            decay, last = retention.RetentionLayout(tokens, last, xpos, range(24)), tokens.slice(-1, None)
+            inputs = (
+                *(apply_factors(x, decay.rotation) for x in (query, key[:, :, start:stop])),
+                value[:, :, start:stop],
+            )
             retain = retention.retain_recurrent if stop - start == 1 else retention.retain_chunkwise
             output, state = retain(*(x.expand(-1, 24, -1, -1) for x in inputs), state, decay)
         offset = torch.arange(length - 1, -1, -1, dtype=torch.float64)

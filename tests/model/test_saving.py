@@ -1,7 +1,6 @@
 """A saved folder holds the model's code, and no file of the user's is replaced by it."""
 
 import ast
-import importlib
 import shutil
 import sys
 from importlib.metadata import packages_distributions
@@ -72,7 +71,7 @@ def test_saved_code_is_the_models_folder_and_meets_transformers_in_few_files(tmp
     assert not top & packages_distributions().keys()  # Python may be started in a model's folder.
     assert top - imports.keys() == {"__init__"}
     assert set().union(*imports.values()) == {"torch", "transformers", "safetensors"}
-    assert {name for name in imports if "transformers" in imports[name]} == {"compat", "configuration_xpos"}
+    assert {name for name in imports if "transformers" in imports[name]} == {"compat"}
 
 
 @pytest.mark.parametrize("target", [".", "checkpoint-1"])
@@ -120,7 +119,7 @@ def test_trainer_gets_the_code_where_it_pushes_from_but_never_over_a_users_file(
     Trainer(tiny_model(), args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}] * 8).train()
     assert (tmp_path / mine).read_text() == text
     modules = len(read_code(tmp_path / "checkpoint-2"))
-    assert len(list(tmp_path.glob("*.py"))) == (1 + modules if mine == "cache.py" else 1)
+    assert len(list(tmp_path.glob("*.py"))) == (1 + modules if mine != "modeling_xpos.py" else 1)
 
 
 def test_a_users_own_training_loop_gets_no_code_beside_its_checkpoints(tmp_path):
@@ -129,10 +128,19 @@ def test_a_users_own_training_loop_gets_no_code_beside_its_checkpoints(tmp_path)
     assert {entry.name for entry in tmp_path.iterdir()} == {"checkpoint-1", "best"}
 
 
-def test_a_users_subclass_is_saved_with_its_file(tmp_path, monkeypatch):
-    (tmp_path / "my_model.py").write_text("from xpos_hf import XPosForCausalLM\nclass Mine(XPosForCausalLM): ...\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    model = importlib.import_module("my_model").Mine(tiny_model().config)
-    model.save_pretrained(tmp_path / "saved")
-    assert model.config.auto_map["AutoModelForCausalLM"] == "my_model.Mine"
-    assert {"my_model.py", "modeling_xpos.py"} <= {file.name for file in (tmp_path / "saved").iterdir()}
+FROM_A_CONFIG_SAVED_ALONE = """
+from transformers import AutoConfig, AutoModelForCausalLM
+
+AutoConfig.from_pretrained("model", trust_remote_code=True).save_pretrained("config")
+config = AutoConfig.from_pretrained("config", trust_remote_code=True)
+assert AutoModelForCausalLM.from_config(config, trust_remote_code=True).config.attention_block_size == 4
+model = AutoModelForCausalLM.from_pretrained("model", subfolder="checkpoint", trust_remote_code=True)
+assert model.config.attention_block_size == 3
+"""
+
+
+@pytest.mark.slow
+def test_a_config_saved_alone_and_a_subfolder_load_without_the_package(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "model")
+    tiny_model(attention_block_size=3).save_pretrained(tmp_path / "model/checkpoint")
+    python("-c", WITHOUT_PACKAGE + FROM_A_CONFIG_SAVED_ALONE, cwd=tmp_path, env={"HF_HOME": str(tmp_path / "home")})

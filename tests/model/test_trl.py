@@ -6,7 +6,7 @@ import datasets
 import pytest
 import torch
 import trl
-from helpers import CHAT_TEMPLATE, SHAPE, assert_close, sentences, tiny_model
+from helpers import CHAT_TEMPLATE, SHAPE, assert_close, llama_weights, sentences, tiny_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 SETTINGS = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "bf16": False, "save_strategy": "no"}
@@ -32,7 +32,7 @@ def update(tmp_path, tokenizer):
     )
     tokenizer.chat_template = CHAT_TEMPLATE
     llama = LlamaForCausalLM(LlamaConfig(**SHAPE | {"vocab_size": 300}))
-    llama.load_state_dict(ours.state_dict())
+    llama.load_state_dict(llama_weights(ours))
     for name, model in (("xpos", ours), ("llama", llama)):
         model.save_pretrained(tmp_path / name)
         tokenizer.save_pretrained(tmp_path / name)

@@ -5,7 +5,17 @@ import copy
 import pytest
 import reference
 import torch
-from helpers import SHAPE, KernelLog, as_if_wide, assert_close, error, left_padded, random_ids, tiny_model
+from helpers import (
+    SHAPE,
+    KernelLog,
+    as_if_wide,
+    assert_close,
+    error,
+    left_padded,
+    llama_weights,
+    random_ids,
+    tiny_model,
+)
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosCache
@@ -73,7 +83,7 @@ def test_memory_is_within_a_tenth_of_llamas_with_small_chunks(length):
     shape = SHAPE | {"num_hidden_layers": 8, "num_key_value_heads": 4}
     model, ids = tiny_model(**shape, training_length=4004, position_embedding_type="rope"), random_ids(1, length)
     llama = LlamaForCausalLM(LlamaConfig(**shape, max_position_embeddings=8192)).eval()
-    llama.load_state_dict(model.state_dict())
+    llama.load_state_dict(llama_weights(model))
     ours, theirs = model.generate(ids, max_new_tokens=8), llama.generate(ids, max_new_tokens=8)
     assert length > 4004 or ours[:, :4005].equal(theirs[:, :4005])
     limit = peak_bytes(lambda: llama.generate(ids, max_new_tokens=8, prefill_chunk_size=256))

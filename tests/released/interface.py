@@ -36,7 +36,7 @@ def describe_object(name, value):
         yield from describe_arguments(name, value)
     elif dataclasses.is_dataclass(value) and value.__name__ != "Corpus":
         for field in dataclasses.fields(value):
-            if field.name in value.__annotations__ and field.name != "fitted_length":  # The config's own record.
+            if field.name in value.__annotations__:
                 yield f"{name}.{field.name}" + ("" if field.default is dataclasses.MISSING else f"={field.default!r}")
     is_model = hasattr(value, "from_pretrained") and hasattr(value, "forward")
     for method in METHODS.get(value.__name__, "__init__ forward" * is_model).split():

@@ -5,6 +5,7 @@ import pickle
 import shutil
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -23,7 +24,8 @@ from helpers import (
 from interface import describe_interface
 from model_paths import MODELS, results_of
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer
+from write_trainer_fixtures import IDS, new_model, trainer_for
 
 from xpos_hf import XPosCache, XPosForCausalLM
 from xpos_hf.chat import Conversation
@@ -125,20 +127,55 @@ def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch
     assert_close(weights_in(stored / "run"), load_file(stored / "unbroken.safetensors")["weights"])
 
 
-RUNS = [(1, "stream"), (1, "small"), *product((2, 3), ("stream", "mixture"))]
-RUNS += [("3-blocks", "short-rows"), ("3-blocks", "longer"), (4, "short-rows")]
-RUNS += product(["3-data"], ["held-out", "guessed", "long-chats", "padded"])
+RUNS = [(1, "small"), (2, "mixture"), (3, "stream"), (3, "mixture"), ("3-data", "guessed")]
+RUNS += [("3-blocks", "short-rows"), ("3-blocks", "longer"), (4, "short-rows"), (5, "short-rows")]
+READ_DIFFERENTLY = [(1, "stream"), (2, "stream"), *product(["3-data"], ["held-out", "long-chats", "padded"])]
+
+
+def unpack_run(number, name):
+    """Returns the recipe and the source."""
+    shutil.unpack_archive(HERE / f"runs-format-{number}.tar.xz", filter="data")
+    for code in Path().glob("base/*.py"):  # The archive has blanks in their place, which would count as an edit.
+        code.unlink()
+    shipped, source, settings = json.loads(Path(f"{name}.json").read_text())
+    return load_recipe(shipped, settings), source
+
+
+@pytest.mark.parametrize(("number", "name"), READ_DIFFERENTLY)
+def test_a_run_whose_data_is_now_read_differently_keeps_its_state_and_says_so(
+    tmp_path, monkeypatch, caplog, number, name
+):
+    monkeypatch.chdir(tmp_path)
+    recipe, source = unpack_run(number, name)
+    weights = load_file(f"{name}/checkpoint-3/model.safetensors")
+    optimizer = torch.load(f"{name}/checkpoint-3/optimizer.pt")["state"]
+    steps, stock = [], Trainer.training_step
+
+    def training_step(trainer, *args):
+        if not steps:
+            torch.testing.assert_close({key: trainer.model.state_dict()[key] for key in weights}, weights)
+            torch.testing.assert_close(trainer.optimizer.state_dict()["state"], optimizer)
+        steps.append(trainer.state.global_step + 1)
+        return stock(trainer, *args)
+
+    shutil.copytree(name, "stopped again")
+    with mock.patch.object(Trainer, "training_step", training_step):
+        train(recipe, source, name)
+    assert sorted(set(steps)) == [4, 5, 6, 7, 8]
+    assert "reads its data by today's rules" in caplog.text
+    stop_at(5, recipe, source, "stopped again")
+    train(recipe, source, "stopped again")
+    assert_close(weights_in(Path("stopped again")), weights_in(Path(name)))
 
 
 @pytest.mark.parametrize(("number", "name"), RUNS)
 def test_the_same_command_resumes_with_the_runs_own_settings_and_order(tmp_path, monkeypatch, number, name):
     """Twice, since the first time writes the record anew."""
-    shutil.unpack_archive(HERE / f"runs-format-{number}.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    shipped, source, settings = json.loads(Path(f"{name}.json").read_text())
-    stop_at(4, load_recipe(shipped, settings), source, name)
+    recipe, source = unpack_run(number, name)
+    stop_at(4, recipe, source, name)
     taken = during_step(monkeypatch, None, None)
-    train(load_recipe(shipped, settings), source, name)
+    train(recipe, source, name)
     assert taken[0] == 5
     assert_close(weights_in(Path(name)), load_file(f"{name}.safetensors")["weights"])
 
@@ -195,3 +232,25 @@ def test_an_earlier_runs_training_text_is_not_scored(stored):
     (stored / "run/_run.json").write_text(json.dumps(record))
     results = evaluate(stored / "run", stored / "corpus.jsonl", stored / "out", lengths=[8], measures=["perplexity"])
     assert results["settings"]["split"] == "validation"
+
+
+@pytest.mark.parametrize(
+    ("number", "release"), [*product([1], ["ef58938", "722e8d4", "e244f7f", "15bf852"]), (2, "first")]
+)
+def test_what_a_trainer_script_stored_loads_and_resumes_as_it_did(tmp_path, number, release):
+    shutil.unpack_archive(HERE / f"trainer-format-{number}.tar.xz", tmp_path, filter="data")
+    folder = tmp_path / release
+    expected = load_file(folder / "logits.safetensors")
+    for name in ("run", "run/checkpoint-2"):
+        model, report = AutoModelForCausalLM.from_pretrained(folder / name, output_loading_info=True)
+        assert not any(report.values())
+        model.save_pretrained(tmp_path / "again")
+        for each in (model, AutoModelForCausalLM.from_pretrained(tmp_path / "again")):
+            assert_close(each(IDS).logits, expected[name], 1e-5)
+    for name in ("run", "config"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder / name))
+        model.load_state_dict(torch.load(folder / "weights.pt"))
+        assert_close(model.eval()(IDS).logits, expected[f"weights in {name}"], 1e-5)
+    for model in (new_model(), AutoModelForCausalLM.from_pretrained(folder / "run/checkpoint-2")):
+        trainer_for(model, tmp_path / "resumed").train(str(folder / "run/checkpoint-2"))
+        assert_close(model.eval()(IDS).logits, expected["run"], 1e-5)

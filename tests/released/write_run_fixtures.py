@@ -50,6 +50,7 @@ RUNS = {
         "padded": ("tiny", "ids.jsonl", {"data.tokenizer": "words"}),
     },
     "4": {"short-rows": ("mini", "texts", {"data.row_length": 16, "data.copying_drill_steps": 0})},
+    "5": {"short-rows": ("mini", "texts", {"data.row_length": 16, "data.copying_drill_steps": 0})},
 }
 
 

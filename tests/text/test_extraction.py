@@ -13,7 +13,6 @@ from xpos_hf.data import load_documents
 from xpos_hf.errors import InputError
 from xpos_hf.text import extraction
 from xpos_hf.training import train
-from xpos_hf.training.legacy import rules_of
 
 BOOK = book_formats()
 LINES = sentences(150, words=9)
@@ -153,10 +152,3 @@ def test_a_folder_of_such_files_trains_as_its_text_does(tmp_path):
     write(tmp_path / "d", {name: WRITERS[name](text) for name, text in zip(WRITERS, texts, strict=True)})
     assert len(load_documents(tmp_path / "d")) == 4
     assert train(quick(training__max_steps=2), tmp_path / "d", tmp_path / "run")["eval_loss"] < 6
-
-
-def test_a_run_that_began_without_these_readers_reads_what_it_did(tmp_path):
-    write(tmp_path, {"a.txt": "A cat.", "b.html": "<p>A dog."})
-    splits = rules_of(3).opening.splits
-    assert [part["text"] for part in splits(tmp_path, max_left_out=1).open(None)] == ["A cat."]
-    assert [part["text"] for part in splits(tmp_path / "b.html").open(None)] == ["<p>A dog."]

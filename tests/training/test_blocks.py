@@ -7,12 +7,12 @@ from transformers import AutoConfig
 from xpos_hf import XPosConfig
 from xpos_hf.errors import InputError
 from xpos_hf.training import load_recipe, train
-from xpos_hf.training.legacy import rules_of
+from xpos_hf.training.legacy import config_as_begun
 from xpos_hf.training.models import model_config, row_length_of
 
 
 def sizes(config):
-    return config.training_length, config.attention_block_size, config.xpos_scale_base
+    return config.attention_span, config.attention_block_size, config.xpos_scale_base
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,8 @@ def test_a_hint_names_the_key_that_was_meant(key, hint):
 def test_a_checkpoints_rereading_gives_way_to_a_shorter_length(tmp_path):
     tiny_model(training_length=64, reread_tokens=32).save_pretrained(tmp_path / "base")
     recipe = load_recipe("tune", {"start_from": str(tmp_path / "base"), "model.training_length": 16})
+    today = model_config(recipe, tmp_path / "out")
+    assert (today.attention_block_size, today.reread_tokens) == (8, 4)
     for run_format, expected in ((4, (8, 4)), (3, (32, 32))):
-        config, _ = rules_of(run_format).config_and_row_length(recipe, tmp_path / "out")
+        config, _ = config_as_begun(recipe, tmp_path / "out", run_format, None)
         assert (config.attention_block_size, config.reread_tokens) == expected

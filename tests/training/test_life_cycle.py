@@ -32,10 +32,10 @@ from xpos_hf.data.packing import packed_dataset
 from xpos_hf.data.readers import finding_files
 from xpos_hf.errors import InputError
 from xpos_hf.support.folders import locked
-from xpos_hf.training import load_recipe, run, train
+from xpos_hf.training import finishing, load_recipe, train
 from xpos_hf.training.checkpoints.keeping import checkpoints_in, last_whole_checkpoint, step_of
-from xpos_hf.training.legacy import rules_of
-from xpos_hf.training.recipe.arguments import training_arguments
+from xpos_hf.training.legacy import began_on_all_gpus
+from xpos_hf.training.recipe.arguments import training_arguments, use_one_device
 
 
 def is_finished(folder):
@@ -122,7 +122,7 @@ def test_a_second_ctrl_c_stops_at_once_and_says_what_is_left(corpus, tmp_path, m
 def test_a_run_killed_in_its_final_save_takes_no_further_step(corpus, tmp_path, monkeypatch):
     recipe = quick(training__max_steps=12, training__lr_scheduler_type="constant")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run, "plot_training", lambda *_: 1 / 0)
+        patch.setattr(finishing, "plot_training", lambda *_: 1 / 0)
         train(recipe, corpus, tmp_path)
     assert not (tmp_path / "model.safetensors").exists()
     taken = during_step(monkeypatch, None, None)
@@ -213,7 +213,8 @@ def test_several_gpus_without_a_launcher_do_not_multiply_the_batch(tmp_path, cap
     for checkpoint, batch in ((None, 4), (write(tmp_path, {"trainer_state.json": '{"train_batch_size": 32}'}), 32)):
         args = training_arguments(quick(), tmp_path)
         args._n_gpu = 8
-        rules_of(1).choose_devices(args, checkpoint)
+        if not began_on_all_gpus(args, 1, checkpoint):
+            use_one_device(args)
         assert args.train_batch_size == batch
     assert caplog.text.count("torchrun --nproc-per-node 8") == 1
 

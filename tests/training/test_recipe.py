@@ -92,6 +92,7 @@ def test_overrides_may_be_python_objects():
 @pytest.mark.parametrize(("section", "owner"), [("training", TrainingArguments), ("model", XPosConfig)])
 def test_every_field_takes_its_own_default_as_typed(section, owner):
     refused = {"output_dir", "resume_from_checkpoint", "hub_token", "save_only_model", "dtype"}
+    refused |= {"trained_length", "attention_function", "custom_classes", "xpos_format"}  # The model writes these.
     for field in dataclasses.fields(owner):
         if field.init and field.name not in refused and field.default is not dataclasses.MISSING:
             default = getattr(field.default, "value", field.default)

@@ -214,8 +214,9 @@ def test_a_sharded_model_trains_and_saves_a_checkpoint_that_loads(tmp_path):
     model(ids, labels=ids).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "after")(ids).logits, model(ids).logits)
-    for file in (tmp_path / "before").glob("*"):  # So it also loads without the package.
-        assert file.suffix == ".safetensors" or file.read_text() == (tmp_path / "after" / file.name).read_text()
+    for file in (*tmp_path.glob("before/*.py"), *tmp_path.glob("before/*.json")):  # So it loads without the package.
+        expected = file.read_text().replace('"trained_length": 0', '"trained_length": 21')
+        assert (tmp_path / "after" / file.name).read_text() == expected
     assert len(list((tmp_path / "after").iterdir())) == len(list((tmp_path / "before").iterdir()))
 
 

@@ -85,7 +85,7 @@ class Conversation:
         self._source_note = ""
         config = model.config
         asked = options.pop("reread_tokens", None)
-        model.get_decoder().trained_span.apply(config)
+        model.get_decoder().follow_config()
         asked = vars(model.generation_config).get("reread_tokens") if asked is None else asked
         budget = self._budget = reread_budget(config, asked)
         self._embedder = embedder_for(embeddings, budget, model.device)

@@ -33,7 +33,7 @@ def system_prompt_length(
 
 def reread_budget(config: Any, asked: int | None = None) -> int:
     """In a chat, a model that would forget rereads, unless somebody has turned that off."""
-    if asked is None and config.is_derived("reread_tokens"):
+    if asked is None and config.stated("reread_tokens") is None:
         return config.usual_reread_tokens
     return config.reread_budget(asked)
 

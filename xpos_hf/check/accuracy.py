@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import first_line
+from ..model.config_checks import check_decay_fits
 from ..model.varlen import varlen_kernel
 from .cases import CASES, worst_error
 from .probe import probe_model
@@ -42,7 +43,7 @@ def compare(config: Any, device: torch.device, left_out: list[str]) -> Iterator[
         for dtype in TOLERANCES:
             try:
                 model = probe_model(config, implementation)
-                config.check_decay_fits(dtype)
+                check_decay_fits(config, dtype, config.attention_block_size)
                 states = torch.ones(1, config.head_dim, dtype=dtype, device=device)  # The device may lack the dtype.
                 if implementation == "xpos_varlen":
                     varlen_kernel(states)

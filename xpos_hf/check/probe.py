@@ -19,7 +19,7 @@ _LARGEST_BLOCK = 160
 def probe_config(given: Any = None) -> XPosConfig:
     """Fewer heads and layers, and smaller blocks with the same decay over each."""
     config = XPosConfig(**_DEFAULT, num_sink_tokens=4, qk_norm=True) if given is None else copy.deepcopy(given)
-    config.settle("head_dim", "num_key_value_heads")
+    config.update({"head_dim": config.head_dim, "num_key_value_heads": config.num_key_value_heads})  # They stay.
     size = min(config.attention_block_size, _LARGEST_BLOCK)
     config.xpos_scale_base *= size / config.attention_block_size
     config.num_sink_tokens = min(config.num_sink_tokens, size)
@@ -28,7 +28,7 @@ def probe_config(given: Any = None) -> XPosConfig:
     groups = min(config.num_attention_heads // config.num_key_value_heads, 4)
     config.num_key_value_heads = min(config.num_key_value_heads, 2)
     config.num_attention_heads = config.num_key_value_heads * groups
-    present = {config.layer_kind(index) for index in range(config.num_hidden_layers)}
+    present = config.layer_kinds
     kinds = [kind for kind in ("retention", "global", "attention") if kind in present]
     kinds *= 2 if len(kinds) == 1 else 1
     config.global_layers = [index for index, kind in enumerate(kinds) if kind == "global"] or None

@@ -27,7 +27,7 @@ def timed_config(given: Any, device: torch.device) -> XPosConfig:
     """By default that of `small`. It is cut down to what the device can time in seconds."""
     config = copy.deepcopy(given or XPosConfig())
     is_cpu = device.type == "cpu"
-    config.settle("head_dim", "num_key_value_heads")
+    config.update({"head_dim": config.head_dim, "num_key_value_heads": config.num_key_value_heads})  # They stay.
     limits = {"num_hidden_layers": 2 if is_cpu else 12, "hidden_size": 576 if is_cpu else 1024}
     limits |= {"intermediate_size": 1536 if is_cpu else 2816, "vocab_size": 2048, "attention_block_size": 512}
     config.update({name: min(getattr(config, name), limit) for name, limit in limits.items()})

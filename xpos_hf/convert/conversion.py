@@ -13,6 +13,7 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from ..errors import InputError, first_line
 from ..hub import cards
+from ..model.config_checks import check_decay_fits
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 from ..support.folders import RUN_RECORD, locked, require_unused
@@ -79,6 +80,7 @@ def convert(
         files = Path(source) if Path(source).is_dir() else download(source)
         with torch.device("meta"):
             model = XPosForCausalLM(config)
+        config = model.config  # With the head size and the scale base as numbers.
         if replaces:
             adopt(output)
         try:
@@ -86,7 +88,6 @@ def convert(
                 copy_weights(files, folder, model, zero_biases=original.model_type == "qwen2", dtype=dtype)
                 _copy_settings(source, files, folder, config, original)
                 config.architectures = [type(model).__name__]
-                config.settle("xpos_scale_base")
                 config.save_pretrained(folder)
                 cards.write_conversion_card(folder, output.resolve().name, config, source, model.num_parameters())
         except (SafetensorError, FileNotFoundError, json.JSONDecodeError, UnicodeError) as error:
@@ -188,11 +189,10 @@ def _converted_config(
             **fields | choices,
             rope_parameters=rope,
             training_length=2 * block_size,
+            attention_block_size=block_size,
             num_sink_tokens=min(4, block_size) if sinks is None else sinks,
         )
-        config.check_decay_fits(config.dtype or torch.float32)
-        if choices["reread_tokens"] is not None:  # A choice of 0 holds in a chat too.
-            config.settle("reread_tokens")
+        check_decay_fits(config, config.dtype or torch.float32, block_size)
     except ValueError as error:
         raise InputError(f"Cannot convert {source}: {error}") from None
     return config

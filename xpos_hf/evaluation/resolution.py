@@ -10,8 +10,9 @@ from ..errors import InputError
 from ..model.attention_kernels import attention_scores
 from ..model.cache import XPosCache
 from ..model.configuration_xpos import XPosConfig
+from ..model.layouts import Layout
 from ..model.planning import is_wide
-from ..model.rotation import frequencies, log_decay_per_token
+from ..model.xpos import frequencies, log_decay_per_token
 from ..support.loading import inference
 from .perplexity import Sample, cut_pieces
 from .scoring import batches, in_pieces, tracked
@@ -79,8 +80,8 @@ def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
     """For each layer with positions, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
-    kind_of = model.config.layer_kind
-    layers = [x.self_attn for index, x in enumerate(model.get_decoder().layers) if kind_of(index) == "attention"]
+    kinds = model.config.layer_kinds
+    layers = [x.self_attn for index, x in enumerate(model.get_decoder().layers) if kinds[index] == "attention"]
     sums = {layer.layer_idx: torch.zeros(2, rows.shape[1], dtype=torch.float64) for layer in layers}
 
     def record(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -101,25 +102,27 @@ def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
     return sums
 
 
-class _ScoreRecorder:
+class _ScoreRecorder(Layout):
     """Stands in for a layer's layout, and so is handed the very queries and keys that the layer attends with."""
 
     def __init__(self, layout: Any, sums: Tensor) -> None:
+        super().__init__(layout.tokens, layout.scoring)
         self._layout = layout
         self._sums = sums
-        self.query_cos_sin = layout.query_cos_sin
-        self.key_cos_sin = layout.key_cos_sin
+        self.query_factors = layout.query_factors
+        self.key_factors = layout.key_factors
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+    def compute(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Any:
         layout = self._layout
         length = self._sums.shape[1]
         for tiles in layout.tiles():
             tile_query, tile_key, _ = tiles.gather(query, key, value)
-            scores = attention_scores(tile_query, tile_key, tiles.bias, layout.encoding.scaling).mean(1)
+            scores = attention_scores(tile_query, tile_key, layout.scoring.scaling)
+            scores = (scores + tiles.explicit_mask(tile_query)).mean(1)
             # Displaced sinks are not counted, nor the copies of its first query that fill up a tile.
-            counted = layout.rule._replace(sinks=0).visible(tiles.queries, tiles.keys)
+            counted = layout.tokens.rule._replace(sinks=0).visible(tiles.queries, tiles.keys)
             counted[:, 1:] &= (tiles.queries.column[:, 1:] != tiles.queries.column[:, :1])[..., None]
             offsets = (tiles.queries.position[..., None] - tiles.keys.position[:, None, :])[counted].cpu()
             self._sums[0] += offsets.bincount(scores[counted].cpu().double(), minlength=length)
             self._sums[1] += offsets.bincount(minlength=length)
-        return layout.attend(query, key, value, *rest)
+        return layout.compute(module, query, key, value, *rest, **kwargs)

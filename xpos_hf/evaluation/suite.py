@@ -105,7 +105,7 @@ def evaluate(
     placement: dict[str, Any] = {"device": parse_device(device), "dtype": parse_dtype(dtype)}
     configs = [load_config(name) for name in names]
     if lengths is None:
-        base = min(getattr(configs[0], "training_length", 1024), _LONGEST_BASE)
+        base = min(getattr(configs[0], "attention_span", 1024), _LONGEST_BASE)
         lengths = [min(max(2, base * quarters // 4), targets or 2**62) for quarters in (1, 2, 4, 8, 16)]
     plan = _Measuring(sorted(set(lengths)), distances, measures, max_documents, progress)
     _check(plan, names, update_card)
@@ -234,6 +234,7 @@ def _describe(model: Any, used: int, read: int) -> dict[str, Any]:
     }
     if config.model_type == "xpos":
         entry["config"] = {field: getattr(config, field) for field in _RECORDED_FIELDS}
+        entry["config"]["training_length"] = config.attention_span
     return entry
 
 

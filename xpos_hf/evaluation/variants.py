@@ -1,8 +1,8 @@
 """The ways in which one model is measured: under each mask, and with each way to recall."""
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..errors import InputError
@@ -37,16 +37,22 @@ def variants_of(
         ways += [(f", rereading {count}", 0, count) for count in tokens]
         size = mask.get("attention_block_size", config.attention_block_size)
         own = min(config.reread_tokens, size)
-        if own and config.is_derived("reread_tokens"):  # It follows the mask, and is off under full attention.
-            own = replace(config, **mask, num_sink_tokens=0).reread_tokens
+        if own and config.stated("reread_tokens") is None:  # It follows the mask, and is off under full attention.
+            own = _changed(config, mask).reread_tokens
         for way, *counts in ways or [("", config.lookback_keys * is_blockwise, own)]:
             overrides = mask | dict(zip(("lookback_keys", "reread_tokens"), counts, strict=True))
             try:
-                replace(config, **overrides)
+                _changed(config, overrides).check_values()
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from None
             variants.append((suffix + way, overrides))
     return variants
+
+
+def _changed(config: Any, overrides: dict[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    config.update(overrides)
+    return config
 
 
 def _masks(name: str, config: Any, masks: Sequence[str | int] | None) -> Iterator[Variant]:

@@ -1,13 +1,24 @@
-"""The attention kernels. They take rotated `[batch, heads, seq, head_dim]`, and know nothing of blocks or layers."""
+"""The functions that compute attention. They take `[batch, heads, seq, head_dim]` after xPos, and know of no blocks.
 
-from collections.abc import Sequence
+To change the scores or the softmax in training, prefill and decoding alike, copy `eager_attention_forward` into a file
+of your own, and change it there. Then call `AttentionInterface.register("mine", your_function)`, and load the model
+with `attn_implementation="mine"`. If you edit it here instead, load with `attn_implementation="eager"`. Either choice
+is saved with the model. The default does not call it: that uses `sdpa`, and `precise_scores` in a decoding step.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .compat import is_exporting
+
+# The output, `[batch, seq, heads, head_dim]`, and the attention weights, `[batch, heads, seq, keys]`, if there are any.
+Attended = tuple[Tensor, Tensor | None]
+
+# What a user registers with `AttentionInterface`. It is called as `eager_attention_forward` is.
+AttentionFunction = Callable[..., Attended]
 
 # On MPS, older versions let a causal query in 16 bits see up to three later keys (pytorch/pytorch#195910).
 _CAUSAL_MAY_LEAK = torch.__version__ < "2.13"
@@ -16,6 +27,40 @@ _CAUSAL_MAY_LEAK = torch.__version__ < "2.13"
 AMPERE = 8
 LARGEST_FLASH_HEAD = 256
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def eager_attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    scaling: float,
+    dropout: float = 0.0,
+    **kwargs: object,
+) -> Attended:
+    """As Llama's. The mask is additive, `[batch, 1 or heads, queries, keys]`. Keys may have fewer heads."""
+    scores = attention_scores(query, key, scaling)
+    scores = scores + attention_mask  # Change the scores before this line, so that hidden keys stay at -inf.
+    weights = scores.softmax(dim=-1)
+    weights = nn.functional.dropout(weights, dropout).to(value.dtype)
+    return weighted_sum(weights, value).transpose(1, 2), weights
+
+
+def attention_scores(query: Tensor, key: Tensor, scaling: float) -> Tensor:
+    """The scaled dot products, in at least fp32 and without a mask: `[batch, heads, queries, keys]`."""
+    precise = torch.promote_types(query.dtype, torch.float32)
+    with without_autocast(query):
+        return (query.to(precise) * scaling) @ repeat_kv(key, query).to(precise).mT
+
+
+def weighted_sum(weights: Tensor, value: Tensor) -> Tensor:
+    """`weights @ value`. Query heads that share values become rows of one matrix, so that no value is copied."""
+    return (weights.reshape(*value.shape[:2], -1, value.shape[2]) @ value).view(*weights.shape[:3], -1)
+
+
+def causal_mask(query: Tensor) -> Tensor:
+    return query.new_full((query.shape[2], query.shape[2]), -torch.inf).triu(1)[None, None]
 
 
 @torch.compiler.assume_constant_result
@@ -30,90 +75,75 @@ def has_flash_attention() -> bool:
     return torch.backends.cuda.is_flash_attention_available()
 
 
-def sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float, dropout: float) -> Tensor:
-    """Without a bias it is plainly causal."""
+def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, dropout: float) -> Tensor:
+    """PyTorch's fused attention. Without a mask, it is causal."""
     dtype = query.dtype
     if not query.is_cpu:
-        query, key, value, bias = _for_a_fused_kernel(query, key, value, bias)
-    bias = None if bias is None else bias.to(query)  # cuDNN misreads boolean masks, and masks of another dtype.
-    options: dict[str, Any] = {
-        "dropout_p": dropout,
-        "scale": scaling,
-        "enable_gqa": bool(key.shape[1] != query.shape[1]),
-    }
+        query, key, value, mask = _for_a_fused_kernel(query, key, value, mask)
+    mask = None if mask is None else mask.to(query)  # cuDNN misreads boolean masks, and masks of another dtype.
+    is_grouped = bool(key.shape[1] != query.shape[1])
     with without_autocast(query) if query.dtype != dtype else nullcontext():
-        output = nn.functional.scaled_dot_product_attention(query, key, value, bias, is_causal=bias is None, **options)
+        output = nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout_p=dropout, is_causal=mask is None, scale=scaling, enable_gqa=is_grouped
+        )
     return output.to(dtype) if query.dtype != dtype else output
 
 
-def _for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+def _for_a_fused_kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The same attention, in a form that an accelerator has a fused kernel for, and without their known faults."""
     generation = nvidia_generation(query.device)
-    if bias is not None and bias.stride(-2) == 1:  # Only a CPU's kernel reads rows that overlap.
-        bias = bias.contiguous()
+    if mask is not None and mask.stride(-2) == 1:  # Only a CPU's kernel reads rows that overlap.
+        mask = mask.contiguous()
     if query.dtype == torch.bfloat16 and 0 < generation < AMPERE:
         query = query.float()
         key = key.float()
         value = value.float()
-    if bias is None and _CAUSAL_MAY_LEAK and query.dtype in HALF_DTYPES and not query.is_cuda:
-        bias = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu(1)
-    if bias is not None and generation and not is_exporting() and key.shape[2] % 128 == 64:
+    if mask is None and _CAUSAL_MAY_LEAK and query.dtype in HALF_DTYPES and not query.is_cuda:
+        mask = causal_mask(query)
+    if mask is not None and generation and not is_exporting() and key.shape[2] % 128 == 64:
         # With a mask of that width, cuDNN's gradients can be NaN (pytorch/pytorch#196678).
         key, value = (nn.functional.pad(states, (0, 0, 0, 64)) for states in (key, value))
-        bias = nn.functional.pad(bias, (0, 64), value=-torch.inf)
-    suits_flash = generation >= AMPERE and has_flash_attention() and bias is None and query.dtype in HALF_DTYPES
+        mask = nn.functional.pad(mask, (0, 64), value=-torch.inf)
+    suits_flash = generation >= AMPERE and has_flash_attention() and mask is None and query.dtype in HALF_DTYPES
     if not suits_flash or query.shape[3] > LARGEST_FLASH_HEAD:  # No other fused kernel takes grouped keys.
         key = repeat_kv(key, query)
         value = repeat_kv(value, query)
-    return query, key, value, bias
+    return query, key, value, mask
 
 
-def precise_scores(query: Tensor, key: Tensor, bias: Tensor, scaling: float) -> Tensor:
-    """Of `[groups, seq, head_dim]`, in at least fp32. Scores of 200, as Qwen2 has, are a whole unit apart in bf16."""
+def precise_scores(query: Tensor, key: Tensor, mask: Tensor, scaling: float) -> Tensor:
+    """Scores of `[groups, seq, head_dim]` in at least fp32, since bf16 rounds Qwen2's scores of 200 to integers."""
     least_generation = AMPERE if key.dtype == torch.bfloat16 else 1
-    is_narrow = query.dtype == key.dtype and key.dtype in HALF_DTYPES and not torch.is_grad_enabled()
-    if is_narrow and nvidia_generation(key.device) >= least_generation:  # Elsewhere, all keys have to be copied.
-        return torch.add(bias, torch.bmm(query, key.mT, out_dtype=torch.float32), alpha=scaling)
-    return torch.baddbmm(bias, cast(query, bias.dtype), cast(key, bias.dtype).mT, alpha=scaling)
+    is_half = query.dtype == key.dtype and key.dtype in HALF_DTYPES and not torch.is_grad_enabled()
+    if is_half and nvidia_generation(key.device) >= least_generation:  # Elsewhere, all keys have to be copied.
+        return torch.add(mask, torch.bmm(query, key.mT, out_dtype=torch.float32), alpha=scaling)
+    return torch.baddbmm(mask, cast(query, mask.dtype), cast(key, mask.dtype).mT, alpha=scaling)
 
 
 def sdpa_in_strips(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, strips: Sequence[tuple[slice, slice]], *options: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, strips: Sequence[tuple[slice, slice]], *options: float
 ) -> Tensor:
-    """A CPU scores masked keys too. So each strip of queries is given only the leading keys that it may see."""
-    outputs = [sdpa(query[:, :, i], key[:, :, j], value[:, :, j], bias[:, :, i, j], *options) for i, j in strips]
+    """A CPU scores masked keys too. So each strip, a run of queries, gets only the leading keys that it may see."""
+    outputs = [sdpa(query[:, :, i], key[:, :, j], value[:, :, j], mask[:, :, i, j], *options) for i, j in strips]
     return outputs[0] if len(outputs) == 1 else torch.cat([x.transpose(1, 2) for x in outputs], dim=1).transpose(1, 2)
 
 
-def reversed_causal_bias(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def reversed_causal_mask(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`[1, 1, queries, keys]`, where query i sees all keys but the last i. Its rows are views of one vector."""
     line = torch.zeros(keys + queries - 1, dtype=dtype, device=device)
     line[keys:] = -torch.inf
     return line.unfold(0, keys, 1)[None, None]
 
 
-def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None, scaling: float) -> Tensor:
-    """Before the softmax, in at least fp32 and -inf where hidden: `[batch, heads, queries, keys]`."""
-    precise = torch.promote_types(query.dtype, torch.float32)
-    with without_autocast(query):
-        scores = (query.to(precise) * scaling) @ repeat_kv(key, query).to(precise).mT
-    return scores + (scores.new_full(scores.shape[-2:], -torch.inf).triu(1) if bias is None else bias.to(scores.device))
-
-
-def log_denominator(scores: Tensor, weights: Tensor) -> Tensor:
-    """`scores.logsumexp(-1)`, taken from their softmax without a second round of exponentials."""
-    if scores.requires_grad:
-        return scores.logsumexp(dim=-1, keepdim=True)
-    return scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
-
-
 def cast(states: Tensor, dtype: torch.dtype) -> Tensor:
-    """`to` costs a decoding step as much as a small operation, even when it has nothing to do."""
+    """`states.to(dtype)`, which itself costs as much as a small operation even when it has nothing to do."""
     return states if states.dtype is dtype else states.to(dtype)
 
 
 def beside(states: Tensor, planned: Tensor) -> Tensor:
-    """As `cast`, to the device of `states`. A model's layers may be on several."""
+    """`planned.to(states.device)`, as a model's layers may be on several devices."""
     return planned if planned.device == states.device else planned.to(states.device)
 
 
@@ -122,17 +152,13 @@ def repeat_kv(states: Tensor, query: Tensor) -> Tensor:
     return states if groups == 1 else states.repeat_interleave(groups, dim=1)
 
 
-def without_autocast(states: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(states: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(states.device.type, enabled=False) if autocast_dtype(states) else nullcontext()
 
 
 def autocast_dtype(states: Tensor) -> torch.dtype | None:
     device = "cpu" if states.is_cpu else states.device.type  # Making a device object is slow.
     return torch.get_autocast_dtype(device) if not states.is_meta and torch.is_autocast_enabled(device) else None
-
-
-# The output, `[batch, seq, heads, head_dim]`; and if asked for, `[batch, heads, seq, all columns so far]` of weights.
-Attended = tuple[Tensor, Tensor | None]
 
 
 def pick(states: Tensor, index: Tensor | None) -> Tensor:

@@ -1,55 +1,32 @@
-"""The cache: one `History` for all layers, and a `Storage` for each. It takes a call's result whole, or not at all.
+"""The cache: one `History` for all layers, and a `Storage` for each.
 
-A pass fills a new storage, made from the last one. That one stays valid, so a failed call can go back to it.
+A forward call is a transaction: `history_for` gives the planner the past, `stage` makes the storage objects that the
+layers fill, and the cache adopts these only if the call succeeds.
 """
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from .cache_file import FileContents, history_in, layer_in, read_file, tensors_of, write_file
-from .compat import Cache, mark_static_address
+from .compat import Cache, PreTrainedModel
 from .configuration_xpos import XPosConfig
 from .fingerprint import Fingerprint, are_alike, fingerprint_of, first_sample_of
+from .history import History, Recording
 from .planning import Plan, is_wide
-from .positions import BlockRule, History, Recording
+from .positions import BlockRule
 from .retention import RetentionState
 from .storage import AppendStorage, Archive, KeyStorage, RingStorage, Storage, is_writable
 
-Contents = tuple[History | None, list["Storage"]]
+Contents = tuple[History | None, list[Storage]]
 
 _STATIC_SLOTS_STEP = 256
 _EMPTY_STORAGE = {"attention": AppendStorage, "global": Archive, "retention": RetentionState}
-
-
-class LayerCache(Protocol):
-    """What an attention layer needs of its storage."""
-
-    archive: Archive | None
-
-    def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
-
-
-class CacheLike(Protocol):
-    """What the decoder needs of a cache, in the order that it asks. Anything that stands in for one has these."""
-
-    def is_recording_past(self) -> bool:
-        """Whether every key is kept, so that chunks would save no memory."""
-
-    def transaction(self) -> AbstractContextManager[None]:
-        """Surrounds a call."""
-
-    def history_for(self, decoder: Any, inputs: Tensor) -> History:
-        """What the call is planned from."""
-
-    def stage(self, plan: Plan) -> Sequence[LayerCache | Storage]:
-        """What each layer fills in one pass."""
 
 
 class XPosCache(Cache):
@@ -60,21 +37,23 @@ class XPosCache(Cache):
         static: Keep every tensor's shape and address after the first call, for `torch.compile`. With blocks wider than
             1,024, each `generate()` sizes them to its own length.
         num_sink_tokens: How many leading tokens stay visible, such as a system prompt's. By default the config's.
+        block_size: For the model's own use, in a training step.
     """
 
-    def __init__(self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None) -> None:
+    def __init__(
+        self, config: XPosConfig, static: bool = False, num_sink_tokens: int | None = None, *, block_size: int = 0
+    ) -> None:
         super().__init__(layers=[])
-        self._rule = BlockRule.from_config(config, num_sink_tokens)
+        self._rule = BlockRule.from_config(config, num_sink_tokens, block_size)
         self._static = static
-        self._settings = _settings_of(config)
-        self._kinds = [config.layer_kind(index) for index in range(config.num_hidden_layers)]
-        if static and "global" in self._kinds:
-            raise ValueError("Global layers keep every key, so they have no static cache. Use the default cache.")
-        if static and not config.blockwise and "attention" in self._kinds:
-            raise ValueError("Full attention has no cache of fixed size. Use the default cache, or blockwise=True.")
-        if static and self._settings["lookback_keys"] and "attention" in self._kinds:
-            raise ValueError("Look-back keeps every key, so its cache has no fixed size. Use the default cache.")
-        # Of the model that filled the cache. The first files have only a sample of its weights.
+        self._settings = _settings_of(config, self._rule.size)
+        self._kinds = config.layer_kinds
+        if static and config.keeps_every_key:
+            raise ValueError(
+                "Global layers, look-back and full attention keep every key, so they have no static cache of fixed "
+                "size. Use the default cache."
+            )
+        # Which weights filled the cache. The oldest cache files have only a sample of them.
         self._fingerprint: Fingerprint | None = None
         self._weights: Tensor | None = None
         self._trusts_weights = False
@@ -85,7 +64,7 @@ class XPosCache(Cache):
         self.reset()
 
     def trust_weights(self) -> "XPosCache":
-        """For an owner whose model never changes, or who calls `check_model` itself. Calls then check only settings."""
+        """Stop checking the weights at each call: for a model that never changes, or if you call `check_model`."""
         self._trusts_weights = True
         return self
 
@@ -94,14 +73,14 @@ class XPosCache(Cache):
         self.clear()
 
     def clear(self) -> None:
-        """Forget the text, but go on recording."""
+        """Forget the text. Unlike `reset`, this leaves `activate_past_recording` in force."""
         self.history: History | None = None
         self.layers: list[Storage] = [_EMPTY_STORAGE[kind]() for kind in self._kinds]
         self._is_consistent = True
         self._is_from_file = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        """All columns that the model has been given, including padding and those no longer stored."""
+        """The number of tokens that the model has been given, including padding and those no longer stored."""
         return 0 if self.history is None else int(self.history.length)
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
@@ -118,12 +97,12 @@ class XPosCache(Cache):
     is_compileable = property(lambda self: self._static)
     is_croppable = property(lambda self: not self._static and "retention" not in self._kinds)
 
-    def update(self, *args: Any, **kwargs: Any) -> Any:
+    def update(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError("XPosCache serves only xPos models. Leave the cache out, and the model will make its own.")
 
     get_mask_sizes = update
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
+    def activate_past_recording(self, **kwargs: object) -> None:
         """From now on, keep all keys between one `crop` and the next, so that any of them can be taken back."""
         if "retention" in self._kinds:
             raise ValueError(
@@ -140,7 +119,7 @@ class XPosCache(Cache):
         self.crop(0)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Take back the last `-tokens_to_remove` columns, and shrink to two blocks. A positive number is a length."""
+        """Take back the last `-tokens_to_remove` tokens, and shrink to two blocks. A positive number is a length."""
         count = int(tokens_to_remove)
         history = self.history
         layers = self.layers
@@ -173,7 +152,7 @@ class XPosCache(Cache):
         write_file(path, *self.file_contents())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], config: XPosConfig, device: Any = "cpu") -> "XPosCache":
+    def load(cls, path: str | os.PathLike[str], config: XPosConfig, device: torch.device | str = "cpu") -> "XPosCache":
         """A saved cache, for the model of `config` on `device`. Other weights are refused at its first use."""
         return cls.from_file_contents(read_file(path), config, device)
 
@@ -188,10 +167,10 @@ class XPosCache(Cache):
         return tensors, fields | {"length": self.get_seq_length(), "recording": self._recording == "all"}
 
     @classmethod
-    def from_file_contents(cls, contents: FileContents, config: XPosConfig, device: Any) -> "XPosCache":
+    def from_file_contents(cls, contents: FileContents, config: XPosConfig, device: torch.device | str) -> "XPosCache":
         tensors = {name: tensor.to(device) for name, tensor in contents[0].items()}
         fields = contents[1]
-        _check_settings(fields["model"], _as_json(_settings_of(config)))
+        _check_settings(fields["model"], _as_json(_settings_of(config, config.attention_block_size)))
         cache = cls(config, fields["static"], fields["sinks"])
         cache._recording = "all" if fields["recording"] else None
         cache._weights = tensors.get("weights")
@@ -203,9 +182,9 @@ class XPosCache(Cache):
             cache._commit(history_in(tensors, cache._rule, fields["length"]), layers)
         return cache
 
-    def check_model(self, decoder: Any, afresh: bool = True) -> None:
-        """Note whose text an empty cache takes, and refuse any other model."""
-        _check_settings(self._settings, _settings_of(decoder.config))
+    def check_model(self, decoder: PreTrainedModel, afresh: bool = True) -> None:
+        """An empty cache notes which model fills it, and any other cache refuses all but that model."""
+        self._check_config(decoder)
         theirs = fingerprint_of(decoder, afresh or self._is_from_file)
         is_same = True
         if self.history is not None and self._fingerprint is not None:
@@ -218,11 +197,11 @@ class XPosCache(Cache):
         self._weights = None
         self._is_from_file = False
 
-    def history_for(self, decoder: Any, inputs: Tensor) -> History:
-        """What a model plans from, if the cache suits it and its input."""
+    def history_for(self, decoder: PreTrainedModel, inputs: Tensor) -> History:
+        """The history that a call is planned from. It refuses a model or an input that the cache does not suit."""
         is_checked = self._generating or self._trusts_weights
         if torch.compiler.is_compiling() or (is_checked and self.history is not None):
-            _check_settings(self._settings, _settings_of(decoder.config))
+            self._check_config(decoder)
         else:
             self.check_model(decoder, afresh=False)
         if self.batch_size not in (-1, inputs.shape[0]):
@@ -237,7 +216,7 @@ class XPosCache(Cache):
         return history.replace(static_slots=slots, recording=recording)
 
     def check_sinks(self, config: XPosConfig, count: int) -> None:
-        if BlockRule.from_config(config, count).sinks != self._rule.sinks:
+        if BlockRule.from_config(config, count, self._rule.size).sinks != self._rule.sinks:
             raise ValueError(
                 f"This cache keeps {self._rule.sinks} sinks. For {count}, start with XPosCache(model.config, "
                 f"num_sink_tokens={count})."
@@ -265,7 +244,7 @@ class XPosCache(Cache):
         finally:
             self._staged = None
 
-    def stage(self, plan: Plan) -> list["Storage"]:
+    def stage(self, plan: Plan) -> list[Storage]:
         """The storage that each layer fills in one pass of a transaction."""
         assert self._staged is not None
         layers: list[Storage] = []
@@ -277,14 +256,14 @@ class XPosCache(Cache):
                 layers.append(Archive.after(last, int(plan.after.length)))
                 continue
             if plan.write.slot is None and plan.write.kept is None:
-                layer: KeyStorage = AppendStorage(last.tensors, getattr(last, "buffers", ()), self._rule.max_keys)
+                layer: KeyStorage = AppendStorage(last.tensors, last.buffers, self._rule.max_keys)
             else:
                 layer = RingStorage(last.tensors, plan.write, shared=isinstance(last, AppendStorage))
                 layer.needs_undo = not self._generating  # A failed `generate()` goes back to its own backup.
             layer.earlier = last if isinstance(last, AppendStorage) else None
-            if plan.columns is not None:
-                layer.columns = plan.columns[index]
-                layer.seq_len = plan.tokens.seq_len
+            if plan.chunk.needed is not None:
+                layer.entering = plan.chunk.needed[index]
+                layer.seq_len = plan.chunk.tokens.seq_len
             if self._settings["lookback_keys"]:
                 layer.archive = Archive.after(last.archive or Archive(), int(plan.after.length))
             layers.append(layer)
@@ -292,7 +271,7 @@ class XPosCache(Cache):
         return layers
 
     def backup(self) -> Contents | None:
-        """What `restore` goes back to, once. An assistant's cache is thrown away instead."""
+        """A snapshot for one call of `restore`. An assistant model's cache needs none, as it is thrown away."""
         if self._recording == "assistant":
             return None
         layers = [layer.backup() for layer in self.layers]
@@ -301,10 +280,10 @@ class XPosCache(Cache):
     def restore(self, backup: Contents) -> None:
         self._commit(*backup)
 
-    def begin_generation(self, is_assistant: bool, most_columns: int | None = None) -> None:
+    def begin_generation(self, is_assistant: bool, max_length: int | None = None) -> None:
         self._generating = True
-        if most_columns and is_wide(self._rule.size):  # Rounded up, so that few shapes are compiled.
-            self._slots_needed = min(most_columns + -most_columns % _STATIC_SLOTS_STEP, self._rule.max_keys)
+        if max_length and is_wide(self._rule.size):  # Rounded up, so that few shapes are compiled.
+            self._slots_needed = min(max_length + -max_length % _STATIC_SLOTS_STEP, self._rule.max_keys)
         if is_assistant:
             self.crop(0)
             self.activate_past_recording()
@@ -318,6 +297,12 @@ class XPosCache(Cache):
         if self._recording == "drafts":  # Transformers leaves it on, and a reused cache would grow without bound.
             self.deactivate_past_recording()
 
+    def _check_config(self, decoder: PreTrainedModel) -> None:
+        config = decoder.config
+        is_of_training = decoder.training and self._rule.size == config.training_block_size
+        size = self._rule.size if is_of_training else config.attention_block_size
+        _check_settings(self._settings, _settings_of(config, size))
+
     def _check_consistent(self) -> None:
         if not self._is_consistent:
             raise ValueError("The cache was interrupted while it was being written. Call reset(), or make a new one.")
@@ -326,7 +311,7 @@ class XPosCache(Cache):
         if self.history is not None:
             self._commit(self.history.map_rows(function), [layer.map(function) for layer in self.layers])
 
-    def _commit(self, history: History | None, layers: list["Storage"]) -> None:
+    def _commit(self, history: History | None, layers: list[Storage]) -> None:
         if self._static and history is not None:  # CUDA graphs replay on fixed addresses.
             old = [] if self.history is None else self.history.tensors()
             old += [tensor for layer in self.layers for tensor in layer.tensors]
@@ -343,26 +328,27 @@ class XPosCache(Cache):
         self.layers = layers
 
 
-def _settings_of(config: XPosConfig) -> dict[str, Any]:
+def _settings_of(config: XPosConfig, block_size: int) -> dict[str, object]:
     sizes = {"num_hidden_layers": config.num_hidden_layers, "intermediate_size": config.intermediate_size}
-    return config.attention_settings() | sizes
+    return config.attention_settings(block_size) | sizes
 
 
-def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+def _as_json(settings: dict[str, object]) -> dict[str, object]:
     return json.loads(json.dumps(settings, default=sorted))
 
 
-def _check_settings(of_cache: dict[str, Any], of_model: dict[str, Any]) -> None:
+def _check_settings(of_cache: dict[str, object], of_model: dict[str, object]) -> None:
     if of_cache != of_model:
         names = ", ".join(name for name in of_model | of_cache if of_model.get(name) != of_cache.get(name))
         raise ValueError(f"This cache is of a model with other {names}. Use XPosCache(model.config).")
 
 
-def _copy_into(old: Any, new: Tensor) -> Tensor:
+def _copy_into(old: Tensor | int | None, new: Tensor) -> Tensor:
     if old is new:
         return new
-    if old is not None and old.shape == new.shape and is_writable(old, new):
+    if isinstance(old, Tensor) and old.shape == new.shape and is_writable(old, new):
         return old.copy_(new.detach())
     new = new.detach().clone(memory_format=torch.contiguous_format)
-    mark_static_address(new)
+    if not torch.compiler.is_compiling():  # There is no public way to tell CUDA graphs that a tensor stays.
+        torch._dynamo.mark_static_address(new)
     return new

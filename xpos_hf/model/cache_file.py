@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .positions import BlockRule, History, Positions
+from .history import History
+from .positions import BlockRule, Positions
 from .storage import Archive, Storage
 
 CACHE_FORMAT = 1
@@ -55,9 +56,9 @@ def layer_in(tensors: dict[str, Tensor], index: int, kind: type[Storage]) -> Sto
 
 
 def write_file(path: str | os.PathLike[str], tensors: dict[str, Tensor], fields: dict[str, Any]) -> None:
-    """An earlier file of ours is replaced in one step, and no other file at all."""
+    """Write atomically. An earlier saved cache is replaced, and any other file is refused."""
     given = path = Path(path)
-    if path.is_symlink():  # It stays, and leads to the new file.
+    if path.is_symlink():  # The link stays, and points to the new file.
         path = Path(os.path.realpath(path))
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent}.")
@@ -68,7 +69,7 @@ def write_file(path: str | os.PathLike[str], tensors: dict[str, Tensor], fields:
     text = json.dumps(fields)
     prefix = f".xpos-unfinished-{zlib.crc32(os.fsencode(path.name)):08x}-"
     metadata = {"xpos_format": str(CACHE_FORMAT), "fields": text, "crc32": _checksum(tensors, text)}
-    for left in path.parent.glob(f"{prefix}*"):  # By a save of this file that was killed.
+    for left in path.parent.glob(f"{prefix}*"):  # Left by a save of this file that was killed.
         shutil.rmtree(left, ignore_errors=True)
     try:
         # A folder, since safetensors writes a temporary file of its own.

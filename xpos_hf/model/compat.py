@@ -1,33 +1,44 @@
-"""What the model imports from Transformers, and the private parts of it and of torch that it relies on.
+"""What the model imports from Transformers, and its workarounds for Transformers and torch, each with the reason.
 
 Published checkpoints hold this code, and one moved import would stop them all from loading. So small helpers are
-written out here. The other private hooks are in `generation.py`.
+written out here. `pretrained.py` and `generation.py` override the private hooks that every custom model has to.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from .configuration_xpos import TRANSFORMERS_IS_NEWER, VERSION_ADVICE, check_choice
-from .saving import save_code, save_code_beside, without_code
+_VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+TRANSFORMERS_IS_NEWER = _VERSION > (5, 27)
+VERSION_ADVICE = (
+    f"This xPos code works with Transformers 5.24 to 5.27, and has met {transformers.__version__}. Run `pip install "
+    "'transformers>=5.24,<5.28'`. Or, for a newer Transformers, install the newest xpos-hf and import it before "
+    "loading: it then takes the place of the code in a checkpoint."
+)
+if _VERSION < (5, 24):
+    raise ImportError(VERSION_ADVICE)
 
 try:
     from transformers import (  # noqa: F401
         ROPE_INIT_FUNCTIONS,
         AttentionInterface,
         Cache,
+        GenerationConfig,
         GenerationMixin,
         GradientCheckpointingLayer,
+        PreTrainedConfig,
         PreTrainedModel,
+        modeling_layers,
         modeling_outputs,
     )
     from transformers.activations import ACT2FN  # noqa: F401
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module  # noqa: F401
 except ImportError as error:
     raise ImportError(f"{error}. {VERSION_ADVICE}") from error
 
@@ -36,7 +47,7 @@ STOCK_LINEAR_FORWARD = nn.Linear.forward
 
 @contextmanager
 def version_advice() -> Iterator[None]:
-    """With an untested Transformers, these errors most likely mean that one of its parts has moved."""
+    """With an untested Transformers, these errors most likely mean that one of its parts has moved. Say so."""
     try:
         yield
     except (AttributeError, ImportError, TypeError) as error:
@@ -45,46 +56,11 @@ def version_advice() -> Iterator[None]:
         raise type(error)(f"{error}. {VERSION_ADVICE}") from error
 
 
-class ModelWithCode(PreTrainedModel):
-    """Saves its code with its weights, and knows attention implementations of its own."""
-
-    saves_code_beside_checkpoints = True
-
-    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
-        folder = Path(save_directory)
-        if self.should_save_on_this_rank(is_main_process) and not folder.is_file():
-            save_code(folder)
-            if self.saves_code_beside_checkpoints and "state_dict" in kwargs:  # As Trainer saves.
-                save_code_beside(folder)
-        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
-
-    @classmethod
-    def is_remote_code(cls) -> bool:
-        """Transformers copies the file of such a class. That suits a user's subclass, but not ours or FSDP's."""
-        return not cls.__module__.startswith((f"{__package__}.", "torch."))
-
-    def attention_implementation(self) -> str:
-        return self._check_and_adjust_attn_implementation(self.config._attn_implementation)
-
-    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        """The stock check would take any registered name, or fetch a kernel from the Hub, and we would ignore it."""
-        config = self.config
-        name = attn_implementation or ("eager" if config.output_attentions else "xpos_blockwise")
-        check_choice("attn_implementation", name, ("xpos_blockwise", "sdpa", "eager", "xpos_varlen"))
-        needs_a_mask = config.position_embedding_type == "alibi" or not config.blockwise or config.attention_dropout
-        if name == "xpos_varlen" and needs_a_mask:
-            raise ValueError("attn_implementation='xpos_varlen' has no ALiBi, full attention or attention dropout.")
-        return name
-
-    def _get_files_timestamps(self, working_dir: Any) -> dict[str, float]:
-        return without_code(super()._get_files_timestamps(working_dir), Path(working_dir))
-
-
 def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Honour `past_key_values` and `return_dict`, and leave the caller's cache as it was if `forward` fails."""
+    """Accept `past_key_values` and `return_dict`, and leave the caller's cache as it was if `forward` fails."""
 
     @functools.wraps(forward)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if (old_name := kwargs.pop("past_key_values", None)) is not None and kwargs.get("cache") is None:
             kwargs["cache"] = old_name
         return_dict = kwargs.pop("return_dict", None)
@@ -96,7 +72,7 @@ def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def checked_cache(cache: Any) -> Any:
+def checked_cache(cache: Cache) -> Cache:
     # A checkpoint's own copy of XPosCache is another class, so isinstance will not do.
     if not hasattr(cache, "history_for"):
         raise ValueError(
@@ -107,7 +83,7 @@ def checked_cache(cache: Any) -> Any:
 
 
 def slice_logits_to_keep(hidden_states: Tensor, kept: int | Tensor) -> Tensor:
-    """The last so many columns, or those at the given indices, or those where a 2D mask is true."""
+    """The last `kept` tokens; or, given a tensor, those at its indices or where its 2D mask is true."""
     if isinstance(kept, Tensor) and kept.ndim == 2:
         return hidden_states[kept] if kept.dtype == torch.bool else hidden_states.take_along_dim(kept[..., None], 1)
     return hidden_states[:, slice(-kept, None) if isinstance(kept, int) else kept]
@@ -120,22 +96,6 @@ def selected_hidden_states(asked: bool | int | list[int] | None, count: int) -> 
     return [index % count for index in ([asked] if isinstance(asked, int) else asked) if -count <= index < count]
 
 
-def attention_function(name: str, function: Callable[..., Any]) -> Callable[[], Callable[..., Any]]:
-    """Register `function`, and return a look-up of whatever a user may have registered in its place.
-
-    Each loaded checkpoint brings its own copy of the function, which knows only that checkpoint's layouts.
-    """
-    registry = AttentionInterface()
-    if name not in registry:
-        AttentionInterface.register(name, function)
-
-    def look_up() -> Callable[..., Any]:
-        found = registry[name]
-        return function if getattr(found, "__name__", "") == function.__name__ else found
-
-    return look_up
-
-
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling the layer would do nothing but multiply by its weight. Torch has no public list of hooks."""
     if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter or layer.bias is not None:
@@ -145,34 +105,33 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return not is_hooked and "forward" not in vars(layer) and nn.Linear.forward is STOCK_LINEAR_FORWARD
 
 
-def register_classes(model_type: str, classes: dict[str, Any]) -> None:
-    """Trainer shifts labels for smoothing, and pipelines accept a model, only if a table of names holds its class."""
+def register_classes(model_type: str, classes: dict[str, type[PreTrainedModel]]) -> None:
+    """Make the classes known in the two places that Transformers' public `register` methods do not reach."""
     for auto_class, model in classes.items():
         model.register_for_auto_class(auto_class)
+        # Trainer shifts labels for label smoothing, and pipelines accept a model, only if this table has its name.
         with suppress(AttributeError):
             getattr(transformers, auto_class)._model_mapping._model_mapping[model_type] = model.__name__
+    # `transformers serve` loads `getattr(transformers, config.architectures[0])`, and has no hook for other classes.
+    # It uses the auto class only for a config without `architectures`, which vLLM and the Hub need.
+    if server := sys.modules.get("transformers.cli.serving.model_manager"):
+        server.transformers.XPosForCausalLM = transformers.AutoModelForCausalLM
 
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Asked from outside the graph: inside, torch 2.11 says yes to `torch.compile` too."""
+    """Asked from outside the graph, since inside it torch 2.11 also says yes under `torch.compile`."""
     return torch.compiler.is_exporting()
 
 
-def mark_static_address(tensor: Tensor) -> None:
-    """Tell CUDA graphs that the tensor stays where it is. There is no public way."""
-    if not torch.compiler.is_compiling():
-        torch._dynamo.mark_static_address(tensor)
-
-
 def symbolic_int(value: Tensor) -> int:
-    """`item()` would break the graph, unless it was compiled with `fullgraph=True`. An operator of our own does not."""
+    """A tensor's value as a size in a compiled graph. Without `fullgraph=True`, `item()` would break the graph."""
     count = value.item() if is_exporting() else torch.ops.xpos.count(value)
     torch._check(count > 0)
     return count  # type: ignore[return-value]
 
 
-def _traced_count(value: Tensor) -> Any:
+def _traced_count(value: Tensor) -> torch.SymInt:
     context = torch.library.get_ctx()
     shapes = getattr(context, "_shape_env", None)  # The public way, too, asks for `fullgraph=True`.
     return context.new_dynamic_size() if shapes is None else shapes.create_unbacked_symint()

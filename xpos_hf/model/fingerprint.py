@@ -1,4 +1,4 @@
-"""What tells a decoder's weights from any others, so that a cache serves only those that filled it."""
+"""A fingerprint of a decoder's weights, so that a cache is only used with the weights that filled it."""
 
 import json
 from array import array
@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from .compat import PreTrainedModel
 from .syncing import is_free_to_read
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# Each decoder's last fingerprint, with the signs by which it is known to hold still.
-_known: WeakKeyDictionary[nn.Module, tuple[list[Any], "Fingerprint"]] = WeakKeyDictionary()
+# Each decoder's last fingerprint, with the cheap signs that show whether its weights have changed since.
+_known: WeakKeyDictionary[nn.Module, tuple[list[object], "Fingerprint"]] = WeakKeyDictionary()
 
 
 class Fingerprint(NamedTuple):
@@ -32,7 +33,7 @@ class Fingerprint(NamedTuple):
         return are_alike(self.sample, other.sample)
 
 
-def fingerprint_of(decoder: Any, afresh: bool) -> Fingerprint:
+def fingerprint_of(decoder: PreTrainedModel, afresh: bool) -> Fingerprint:
     """Unless `afresh`, all weights are read only after a sign of change. A write through `.data` may leave none."""
     scales: list[float] = []
     weights = _weights_in_use(decoder, scales)
@@ -48,18 +49,18 @@ def fingerprint_of(decoder: Any, afresh: bool) -> Fingerprint:
     return known[1]
 
 
-def first_sample_of(decoder: Any) -> Tensor | None:
-    """All that caches without a fingerprint hold: the start of the embedding and of the last layer's weights."""
+def first_sample_of(decoder: PreTrainedModel) -> Tensor | None:
+    """What the oldest cache files hold instead: the first numbers of the embedding and of the last layer."""
     plain = [x.detach() for x in (*decoder.embed_tokens.parameters(), *decoder.layers[-1].parameters()) if _is_plain(x)]
     return torch.cat([x.flatten()[:32].to(plain[0].device).float() for x in plain]) if plain else None
 
 
 def are_alike(ours: Tensor, theirs: Tensor) -> bool:
-    """The same weights may have been rounded to 16 bits."""
+    """Whether two samples are of the same weights, which may have been rounded to 16 bits."""
     return ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), rtol=2**-7, atol=1e-6)
 
 
-def _weights_in_use(decoder: Any, scales: list[float]) -> list[Tensor]:
+def _weights_in_use(decoder: PreTrainedModel, scales: list[float]) -> list[Tensor]:
     """PEFT's layers hold each adapter under its name. Those that are switched off do not count.
 
     This runs at every call of `forward`, so it is one loop, and leaves out the public iterators, which are slow.
@@ -85,17 +86,17 @@ def _weights_in_use(decoder: Any, scales: list[float]) -> list[Tensor]:
     return weights
 
 
-def _is_plain(weight: Any) -> bool:
+def _is_plain(weight: Tensor) -> bool:
     """Not quantized, sharded or offloaded."""
     return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
 
 
-def _is_quantized(weight: Any) -> bool:
+def _is_quantized(weight: Tensor) -> bool:
     return isinstance(weight, nn.Parameter) and weight.dtype in (torch.uint8, torch.int8) and not weight.is_meta
 
 
-def _signs_of(weights: list[Tensor]) -> list[Any]:
-    """What most writes change. First numbers are left out where reading them would stall a GPU."""
+def _signs_of(weights: list[Tensor]) -> list[object]:
+    """Each weight's address, version counter and, unless reading it would stall a GPU, first number."""
     versions = [None if weight.is_inference() else weight._version for weight in weights]  # noqa: SLF001
     with torch.inference_mode():
         firsts = [weight.as_strided((), ()).item() for weight in weights if is_free_to_read(weight)]
@@ -103,11 +104,11 @@ def _signs_of(weights: list[Tensor]) -> list[Any]:
 
 
 def _checksum(weight: Tensor) -> Tensor:
-    """In integers, so that every device gets the same."""
+    """A checksum in integer arithmetic, so that every device gets the same."""
     if _is_quantized(weight):
         # bitsandbytes may reorder its half bytes at the first call, so their places cannot count.
         return ((weight.data & 15) + (weight.data >> 4)).sum(dtype=torch.int32).long()
     bits = torch.atleast_2d(weight.data).view(_INTEGERS[weight.element_size()])
-    # A row's sum has no order, and wraps around when all is negated. The first row and column, by place, see that.
+    # Row sums miss a reordering of columns and a change of all signs. The first row and column catch those.
     parts = torch.cat([part.flatten() for part in (bits.sum(-1, dtype=bits.dtype), bits[..., 0], bits[0])]).long()
     return (parts * torch.arange(1, len(parts) + 1, device=parts.device)).sum()

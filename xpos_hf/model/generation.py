@@ -1,23 +1,22 @@
 """The hooks that tie the model to `generate()`, some of them private. The decoding loops are the stock ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from .cache import XPosCache
-from .compat import GenerationMixin, checked_cache, version_advice
-from .configuration_xpos import VERSION_ADVICE
+from .compat import VERSION_ADVICE, GenerationConfig, GenerationMixin, checked_cache, version_advice
 from .rereading import Rereading
 
 _HOOK_HAS_MOVED = f"generate() no longer calls _prepare_cache_for_generation. {VERSION_ADVICE}"
 
-# A batch of `generate_batch` has at most so many prompts, and so many tokens in its cache.
+# Limits on one batch of `generate_batch`: the number of prompts, and the number of tokens in its cache.
 _REQUESTS_AT_ONCE = 16
 _TOKENS_AT_ONCE = 65_536
 
-# Any other setting may count padding as text or take only one row, so its prompts go one by one.
+# The settings that padding does not affect. With any other, `generate_batch` runs the prompts one by one.
 _BLIND_TO_PADDING = {
     *("max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"),
     *("repetition_penalty", "suppress_tokens", "num_return_sequences", "num_sink_tokens", "reread_tokens", "use_cache"),
@@ -28,7 +27,7 @@ _OF_THE_STOCK_MANAGER = ("progress_bar", "persistent_manager", "warmup", "record
 
 
 class BatchResult(NamedTuple):
-    """With the fields of Transformers' own that still mean something."""
+    """One result of `generate_batch`. It has those fields of Transformers' own result that apply here."""
 
     request_id: str
     prompt_ids: list[int]
@@ -43,12 +42,13 @@ class XPosGenerationMixin(GenerationMixin):
         Args:
             num_sink_tokens: How many leading tokens stay visible in this call, such as a system prompt's.
             reread_tokens: Takes the place of the config's number. With rereading, an output's `passages` has the
-                `(start, stop)` columns that were reread for each sequence, best first.
+                `(start, stop)` token indices that were retrieved for each sequence, best first.
         """
         if not hasattr(GenerationMixin, "_prepare_cache_for_generation"):
             raise RuntimeError(_HOOK_HAS_MOVED)
         _check_cache_implementation(kwargs.get("cache_implementation"))
-        self.base_model.trained_span.apply(self.config)
+        self.get_decoder().follow_config()
+        num_layers = self.config.num_hidden_layers
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         backup = checked_cache(cache).backup() if cache is not None else None
         ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
@@ -64,18 +64,23 @@ class XPosGenerationMixin(GenerationMixin):
             rereading.add_passages(result)
             return result
         finally:
+            self.config.num_hidden_layers = num_layers  # Early exit lowers it, and leaves it so after an error.
             if cache is not None:
                 cache.end_generation(backup)
 
     def generate_batch(
-        self, inputs: Any, generation_config: Any = None, continuous_batching_config: Any = None, **kwargs: Any
+        self,
+        inputs: Sequence[Sequence[int] | Tensor],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: object = None,
+        **kwargs: Any,
     ) -> dict[str, BatchResult]:
-        """What `generate()` gives each of some lists of ids, by request id. Prompts of like length go together."""
+        """Run `generate()` on lists of ids, batched by length. Returns the results by request id."""
         kwargs = {name: value for name, value in kwargs.items() if name not in _OF_THE_STOCK_MANAGER}
         settings = self.generation_config.to_diff_dict()
         settings |= (generation_config.to_diff_dict() if generation_config else {}) | kwargs
         size = getattr(continuous_batching_config, "max_requests_per_batch", None) or _REQUESTS_AT_ONCE
-        if not settings.keys() <= _BLIND_TO_PADDING or self.config.prompt_blocks:  # Which cuts all rows alike.
+        if not settings.keys() <= _BLIND_TO_PADDING or self.config.prompt_blocks:  # That cuts all rows at one length.
             size = 1
         ends = torch.tensor([] if settings.get("eos_token_id") is None else settings["eos_token_id"])
         prompts = [torch.as_tensor(ids, dtype=torch.long) for ids in inputs]
@@ -104,7 +109,7 @@ class XPosGenerationMixin(GenerationMixin):
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, length: int, **_: Any
     ) -> None:
-        """The stock hook can make only stock caches. The loop feeds the model at most `length` columns."""
+        """The stock hook can make only stock caches. The loop feeds the model at most `length` tokens."""
         implementation = generation_config.cache_implementation
         cache = model_kwargs.get("cache")
         _check_cache_implementation(implementation)
@@ -167,7 +172,7 @@ class XPosGenerationMixin(GenerationMixin):
         return super()._get_candidate_generator(*args, input_ids=input_ids, model_kwargs=model_kwargs, **kwargs)
 
     def _prepare_attention_mask_for_generation(
-        self, inputs: Tensor, generation_config: Any, model_kwargs: dict[str, Any]
+        self, inputs: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]
     ) -> Tensor:
         """The stock guess makes five copies of the prompt, which takes as long as our prefill."""
         ids = model_kwargs.get("input_ids", inputs)
@@ -190,7 +195,7 @@ class XPosGenerationMixin(GenerationMixin):
         is_first_iteration: bool | None = False,
         num_sink_tokens: int | None = None,
         rereading: Rereading | None = None,
-        on_chunk: Any = None,
+        on_chunk: Callable[[int], None] | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
@@ -227,14 +232,14 @@ class XPosGenerationMixin(GenerationMixin):
 
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, inputs_embeds: Tensor, **kwargs: Any) -> Tensor | None:
-        """For a static cache: only the new columns of the 2D mask, whose shape is the same at every step."""
+        """For a static cache: only the new tokens' part of the 2D mask, whose shape is the same at every step."""
         if attention_mask is None:
             return None
         return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
 
 
 def _batches(prompts: list[Tensor], size: int, window: int) -> Iterator[list[int]]:
-    """Their indices, from the longest on."""
+    """The indices of each batch's prompts, longest first. A cache holds at most `window` tokens of a prompt."""
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     if order and not len(prompts[order[-1]]):
         raise ValueError("A prompt is empty.")
@@ -245,7 +250,7 @@ def _batches(prompts: list[Tensor], size: int, window: int) -> Iterator[list[int
 
 
 def _left_padded(prompts: list[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each with its own first token, which a repetition penalty has already counted."""
+    """The ids and the mask. A prompt is padded with its own first token, so a repetition penalty sees no new one."""
     columns = torch.arange(-max(map(len, prompts)), 0) + torch.tensor([[len(prompt)] for prompt in prompts])
     ids = torch.stack([prompt.cpu()[row.clamp(min=0)] for prompt, row in zip(prompts, columns, strict=True)])
     return ids.to(device), (columns >= 0).long().to(device)

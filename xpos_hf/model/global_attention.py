@@ -3,20 +3,20 @@
     score = q · k · 0.2 · ln(m + 2) / √d
 
 The factor keeps the softmax sharp as the keys grow in number (Nakanishi, 2025, arXiv 2501.19399). Such layers among
-local ones are the layout of RNoPE-SWA (arXiv 2501.18795) and SWAN-GPT (arXiv 2504.08719).
+local ones are the design of RNoPE-SWA (arXiv 2501.18795) and SWAN-GPT (arXiv 2504.08719).
 """
 
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .attention_kernels import Attended
-from .layouts import QUERIES_IN_A_STRIP, BlockByBlock, Kernel, Layout, TileLayout, Tiles, prefers_no_mask
-from .planning import Plan, Visibility
+from .layouts import LayerTokens, Layout, Scoring
+from .planning import Plan
 from .positions import BlockRule, Positions
-from .rotation import PositionEncoding
-from .sequences import Sequences
+from .sequences import BlockByBlock, Sequences, prefers_no_mask
+from .tiles import QUERIES_IN_A_STRIP, TileLayout, Tiles
 from .varlen import Varlen
 
 # The other layers' layouts serve here too, with each document as one block.
@@ -28,83 +28,70 @@ def sharpening(position: Tensor, dtype: torch.dtype) -> Tensor:
     return 0.2 * (position + 2).to(dtype).log()
 
 
-class GlobalLayout:
-    """It serves as a `Layout`."""
+class GlobalLayout(Layout):
+    """Scales the queries, and hands them to another layout."""
 
-    query_cos_sin = None
-    key_cos_sin = None
+    def __init__(self, plan: Plan, layer: int, is_last: bool, scoring: Scoring, varlen: bool) -> None:
+        chunk = plan.chunk
+        queries = chunk.tokens.masked(chunk.looks_far) if is_last and chunk.looks_far is not None else chunk.tokens
+        used = chunk.entering(layer + 1)
+        # Only the order of the keys matters, so they count as one document.
+        position = plan.after.archive
+        assert position is not None
+        column = torch.arange(position.shape[1], device=position.device).where(position >= 0, -1)
+        keys = Positions(position, position.new_zeros(()).expand_as(position), column)
+        super().__init__(LayerTokens(_WHOLE_DOCUMENT, chunk.tokens, used, queries.map(used.select), keys), scoring)
+        precise = torch.promote_types(scoring.dtype, torch.float32)
+        self._factor = sharpening(self.tokens.queries.position, precise)[:, None, :, None]
+        self._inner = _choose(self.tokens, scoring, plan, varlen)
 
-    def __init__(self, plan: Plan, layer: int, encoding: PositionEncoding, implementation: str, weights: bool) -> None:
-        queries = plan.queries(layer)
-        self._factor = sharpening(queries.position, encoding.log_decay.dtype)[:, None, :, None]
-        self._layout = _choose(plan, queries, encoding._replace(rotates=False), implementation, weights)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: None) -> Attended:
-        if self._layout is None:
+    def compute(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object
+    ) -> Attended:
+        if self._inner is None:
             return torch.zeros_like(query).transpose(1, 2), None
         query = (query * self._factor.to(query.device)).to(query.dtype)
-        return self._layout.attend(query, key, value, dropout, None)
+        return self._inner.compute(module, query, key, value, dropout, **kwargs)
 
 
-def _choose(
-    plan: Plan, queries: Positions, encoding: PositionEncoding, implementation: str, weights: bool
-) -> Layout | Varlen | None:
+def _choose(tokens: LayerTokens, scoring: Scoring, plan: Plan, varlen: bool) -> Layout | None:
     """`None` for a chunk of which only the keys are needed."""
-    view = Visibility(_WHOLE_DOCUMENT, queries, plan.tokens, _keys_of(plan))
-    kernel: Kernel = "eager_with_weights" if weights else "eager" if implementation == "eager" else "sdpa"
-    is_square = queries.seq_len == view.keys.seq_len
-    if kernel == "sdpa" and is_square and plan.starts_at_0 and not plan.padded:
-        return _Rows(view, encoding, plan, kernel, is_causal=True)
-    if plan.tokens.seq_len == 1 or weights:
-        return _Rows(view, encoding, plan, kernel)
-    if implementation == "xpos_varlen":
-        return Varlen(view, encoding, plan)
-    if torch.compiler.is_compiling():
-        return _Rows(view, encoding, plan, kernel)
+    queries = tokens.queries
+    is_fused = scoring.function is None
+    may_be_causal = is_fused and queries.seq_len == tokens.keys.seq_len
+    if may_be_causal and plan.chunk.starts_at_0 and not plan.chunk.padded:
+        return _Rows(tokens, scoring, plan, is_causal=True)
+    if varlen and tokens.inputs.seq_len > 1:
+        return Varlen(tokens, scoring, plan)
+    if tokens.inputs.seq_len == 1 or scoring.output_attentions or torch.compiler.is_compiling():
+        return _Rows(tokens, scoring, plan)
 
     in_one_document = queries.is_real & (queries.document_start == 0)
     is_read, is_plain = plan.sync.to_host(queries.is_real.any(), in_one_document.all())
     if not is_read and not torch.is_grad_enabled():
         return None
-    if kernel == "sdpa" and is_square and is_plain:
-        return _Rows(view, encoding, plan, kernel, is_causal=True)
-    if kernel == "sdpa" and is_read and prefers_no_mask(view):
-        found = Sequences.of(view, joins_first_blocks=False)
-        return BlockByBlock(view, encoding, plan, found, *plan.sync.to_host(found.is_last.sum()))
-    return _Rows(view, encoding, plan, kernel)
-
-
-def _keys_of(plan: Plan) -> Positions:
-    """Every column up to the pass's last. Only their order matters, so a row counts as one document."""
-    assert plan.after.archive is not None
-    position = plan.after.archive[:, : plan.after.archive.shape[1] - plan.columns_to_come]
-    column = torch.arange(position.shape[1], device=position.device)
-    return Positions(position, position.new_zeros(()).expand_as(position), column.where(position >= 0, -1))
+    if is_fused and is_read and prefers_no_mask(tokens) and not (may_be_causal and is_plain):
+        found = Sequences.of(tokens, joins_first_blocks=False)
+        return BlockByBlock(tokens, scoring, plan, found, *plan.sync.to_host(found.is_last.sum()))
+    return _Rows(tokens, scoring, plan, is_causal=bool(may_be_causal and is_plain))
 
 
 class _Rows(TileLayout):
-    """Each row is a tile, plainly causal or under a mask. Eager attention takes a strip of queries at a time."""
+    """Each row of the batch is a tile. An attention function gets a strip of queries at a time, to bound its memory."""
 
-    def __init__(
-        self, view: Visibility, encoding: PositionEncoding, plan: Plan, kernel: Kernel, is_causal: bool = False
-    ) -> None:
-        super().__init__(view, encoding, plan, kernel)
-        if kernel != "eager" or torch.compiler.is_compiling():
-            self._groups = [Tiles(self.queries, self.keys, None if is_causal else self._mask(self.queries), None)]
+    def __init__(self, tokens: LayerTokens, scoring: Scoring, plan: Plan, is_causal: bool = False) -> None:
+        super().__init__(tokens, scoring, plan)
+        if scoring.function is None or torch.compiler.is_compiling():
+            mask = None if is_causal else self.mask(tokens.queries, tokens.keys, None, scoring.dtype)
+            self._groups = [Tiles(tokens.queries, tokens.keys, mask, None)]
 
     def tiles(self) -> Iterator[Tiles]:
         if self._groups:
             yield from self._groups
             return
-        column = self.queries.column
-        index = torch.arange(column.numel(), device=column.device).view_as(column)
-        for strip in index.split(QUERIES_IN_A_STRIP, dim=1):
-            queries = self.queries.map(lambda field, strip=strip: field.take(strip))  # type: ignore[misc]
-            yield Tiles(queries, self.keys, self._mask(queries), None, strip)
-
-    def _merge(self, results: list[Tensor]) -> Tensor:
-        return (results[0] if len(results) == 1 else torch.cat(results, dim=2)).transpose(1, 2)
-
-    def _mask(self, queries: Positions) -> Tensor:
-        visible = self._visible(queries, self.keys)
-        return torch.where(visible[:, None], visible.new_zeros((), dtype=self.encoding.dtype), -torch.inf)
+        _, _, _, queries, keys = self.tokens
+        index = torch.arange(queries.column.numel(), device=queries.column.device).view(queries.column.shape)
+        for start in range(0, queries.seq_len, QUERIES_IN_A_STRIP):
+            stop = start + QUERIES_IN_A_STRIP
+            strip = queries.slice(start, stop)
+            yield Tiles(strip, keys, self.mask(strip, keys, None, self.scoring.dtype), None, index[:, start:stop])

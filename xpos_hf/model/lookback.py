@@ -1,21 +1,23 @@
 """Look-back: a query fetches its k best keys from among those that the blocks have dropped.
 
-A dropped key stays as it was cached, rotated to n mod B, and the query is rotated to 2B - 1. So the key stands at an
-offset of at least B, which heads that want neighbours ignore, and below 2B, which training has seen. The idea is close
-to LM-Infinite (arXiv 2308.16137) and InfLLM (arXiv 2402.04617), with the query placed as in Dual Chunk Attention
-(arXiv 2402.17463).
+A dropped key stays as it was cached, at position n mod B, and the query is placed at 2B - 1. So the distance is at
+least B, which heads that want neighbours ignore, and below 2B, which training has seen. The idea is close to
+LM-Infinite (arXiv 2308.16137), InfLLM (arXiv 2402.04617) and Dual Chunk Attention (arXiv 2402.17463).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .attention_kernels import without_autocast
-from .compat import slice_logits_to_keep
-from .positions import History, Positions
-from .rotation import QUERY, PositionEncoding, rotate
+from .alibi import alibi_bias
+from .attention_kernels import Attended, cast, weighted_sum, without_autocast
+from .layouts import Layout, Scoring
+from .planning import Plan
+from .positions import Positions
+from .storage import Storage
 from .syncing import is_free_to_read, true_without_sync
+from .xpos import QUERY, apply_factors
 
 # The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
 SCORES_AT_ONCE = 2**21
@@ -27,39 +29,68 @@ _HIDDEN = -1e30
 
 
 class Fetched(NamedTuple):
-    """Attention over the fetched keys alone. All but `values` are `[batch, seq, heads, ...]`."""
+    """Attention over the fetched keys alone. Each is `[batch, seq, heads, ...]`."""
 
     log_sum: Tensor  # The log of the softmax's denominator.
     output: Tensor
     weights: Tensor
     columns: Tensor  # Those of the fetched keys.
-    values: Tensor  # Of all columns, [batch, kv_heads, columns, head_dim].
-
-    def joined(self, output: Tensor, log_sum: Tensor) -> Tensor:
-        """One softmax over these keys and the visible ones, whose own `output` and `log_sum` are given."""
-        share = torch.sigmoid(self.log_sum - log_sum)
-        return torch.lerp(output.to(share.dtype), self.output, share).to(output.dtype)
-
-    def joined_weights(self, weights: Tensor, log_sum: Tensor) -> Tensor:
-        share = torch.sigmoid(self.log_sum - log_sum)
-        return (weights * (1 - share)).scatter_add(-1, self.columns, self.weights * share).to(weights.dtype)
 
 
-class LookBack:
-    """One pass's search, which all attention layers share."""
+class LookBackLayout(Layout):
+    """Wraps a layer's layout, and joins its keys and the fetched ones in one softmax. Queries arrive without xPos."""
 
-    def __init__(
-        self, tokens: Positions, looks_back: Tensor, history: History, encoding: PositionEncoding, count: int
-    ) -> None:
-        """`history` already has the `tokens`. `looks_back` tells which of them search."""
-        assert history.archive is not None
+    def __init__(self, inner: Layout, search: "KeySearch", cache: Storage | None) -> None:
+        super().__init__(inner.tokens, inner.scoring)
+        self.key_factors = inner.key_factors
+        self._inner = inner
+        self._search = search
+        self._archive = cache and cache.archive
+
+    def compute(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object
+    ) -> Attended:
+        all_keys, all_values = self._archive.tensors if self._archive else (key, value)
+        with without_autocast(query):
+            fetched = self._search.fetch(query, all_keys, all_values, dropout)
+
+        def attend(scores: Tensor, value: Tensor, keys: Positions) -> Tensor:
+            """The output, or the weights if they are wanted, with the log of the denominator as one more feature."""
+            weights = scores.softmax(dim=-1)
+            if scores.requires_grad:
+                log_sum = scores.logsumexp(dim=-1, keepdim=True)
+            else:  # The same, without a second round of exponentials.
+                log_sum = scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
+            weights = cast(nn.functional.dropout(weights, dropout) if dropout else weights, value.dtype)
+            if self.scoring.output_attentions:
+                return torch.cat([keys.by_column(weights, all_keys.shape[2]), log_sum], dim=-1)
+            return torch.cat([weighted_sum(weights, value), log_sum], dim=-1)
+
+        near = self._inner.map_scores(attend, apply_factors(query, self._inner.query_factors), key, value)
+        share = torch.sigmoid(fetched.log_sum - near[..., -1:])
+        if not self.scoring.output_attentions:
+            return cast(torch.lerp(near[..., :-1], fetched.output, share), value.dtype), None
+        weights = (near[..., :-1] * (1 - share)).scatter_add(-1, fetched.columns, fetched.weights * share)
+        weights = weights.to(value.dtype).transpose(1, 2)
+        return weighted_sum(weights, all_values).transpose(1, 2), weights
+
+
+class KeySearch:
+    """One pass's search for each query's `count` best dropped keys, which all attention layers share."""
+
+    def __init__(self, plan: Plan, scoring: Scoring, count: int) -> None:
+        tokens, looks_back, history = plan.chunk.tokens, plan.chunk.looks_far, plan.after
+        assert looks_back is not None and history.archive is not None
         rule = history.rule
-        self._encoding = encoding
+        self._scoring = scoring
+        self._dtype = torch.promote_types(scoring.dtype, torch.float32)
+        self._block_size = rule.size
         self._count = count
-        # The first queries have nothing to fetch. In training, leaving them out is not worth a sync.
+        # The first queries have nothing to fetch. In training, leaving them out is not worth waiting for the device.
         may_ask = tokens.seq_len > 1 and (is_free_to_read(looks_back) or not torch.is_grad_enabled())
         self._skipped = int(looks_back.any(dim=0).int().argmax()) if may_ask else 0
-        self._cos_sin = encoding.cos_sin(tokens.position.new_full((1, 1), 2 * rule.size - 1), QUERY)
+        position = tokens.position.new_full((1, 1), 2 * rule.size - 1)
+        self._factors = scoring.xpos.factors(position, QUERY) if scoring.xpos else None
         self._key_position = history.archive[:, None, None, None, :]
         # Each query's dropped keys are those from the start of its document to the start of its window.
         bounds = tokens.document_start, rule.window_start(tokens) * looks_back
@@ -67,9 +98,9 @@ class LookBack:
         self._search_biases: dict[tuple[int, int], Tensor | None] = {}
 
     def fetch(self, query: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Fetched:
-        """`query` is `[batch, heads, seq, head_dim]`, not yet rotated. The keys and values are those of all columns."""
-        query = rotate(query[:, :, self._skipped :], self._cos_sin).to(self._encoding.log_decay.dtype)
-        query = (query * self._encoding.scaling).unflatten(1, (keys.shape[1], -1))
+        """`query` is `[batch, heads, seq, head_dim]`, before xPos. The keys and values are those of all tokens."""
+        query = apply_factors(query[:, :, self._skipped :], self._factors).to(self._dtype)
+        query = (query * self._scoring.scaling).unflatten(1, (keys.shape[1], -1))
         count = min(self._count, keys.shape[2])
         seq_len = query.shape[3]
         results = []
@@ -86,16 +117,17 @@ class LookBack:
             key, value = (x.gather(2, index).view(*columns.shape, -1).to(part.dtype) for x in (keys, values))
             position = self._key_position.to(keys.device).expand(*columns.shape[:-1], -1).gather(-1, columns)
             scores = (key @ part[..., None]).squeeze(-1) + self._bias(position, rows, keys.shape[1])
-            weights = nn.functional.dropout(scores.softmax(dim=-1), dropout)
+            weights = scores.softmax(dim=-1)
+            weights = nn.functional.dropout(weights, dropout) if dropout else weights
             output = (weights[..., None, :] @ value).squeeze(-2)
             results.append((scores.logsumexp(dim=-1, keepdim=True), output, weights, columns))
 
         def whole(parts: tuple[Tensor, ...], padding: float = 0) -> Tensor:
-            joined = torch.cat(parts, dim=3).flatten(1, 2).transpose(1, 2)
+            joined = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=3)).flatten(1, 2).transpose(1, 2)
             return nn.functional.pad(joined, (0, 0, 0, 0, self._skipped, 0), value=padding) if self._skipped else joined
 
         log_sums, outputs, all_weights, all_columns = zip(*results, strict=True)
-        return Fetched(whole(log_sums, _HIDDEN), whole(outputs), whole(all_weights), whole(all_columns), values)
+        return Fetched(whole(log_sums, _HIDDEN), whole(outputs), whole(all_weights), whole(all_columns))
 
     @torch.no_grad()
     def _search(self, query: Tensor, keys: Tensor, rows: slice, count: int) -> Tensor:
@@ -133,23 +165,10 @@ class LookBack:
     def _bias(self, position: Tensor, rows: slice, kv_heads: int) -> Tensor:
         """What is added to the scores of keys at these row positions."""
         start, stop = (bound[:, :, :, rows].to(position.device) for bound in (self._start, self._stop))
-        bias = self._encoding.log_decay.new_zeros((), device=position.device)
-        size = self._encoding.block_size
-        if not self._encoding.rotates:
-            bias = self._encoding.alibi_bias(2 * size - 1 - position % size, heads=(kv_heads, -1))
+        bias = position.new_zeros((), dtype=self._dtype)
+        if (slopes := self._scoring.alibi_slopes) is not None:
+            bias = alibi_bias(slopes.view(kv_heads, -1), 2 * self._block_size - 1 - position % self._block_size)
         return torch.where((position >= start) & (position < stop), bias, _HIDDEN)
-
-
-def look_back(
-    search: LookBack | None, cache: Any, query: Tensor, key: Tensor, value: Tensor, dropout: float
-) -> Fetched | None:
-    """Archive a layer's new keys, and fetch the dropped ones if this pass has a search. `key` is rotated."""
-    if cache and cache.archive:
-        key, value = cache.archive.update(key, value)
-    if search is None:
-        return None
-    with without_autocast(query):
-        return search.fetch(query, key, value, dropout)
 
 
 def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
@@ -165,13 +184,3 @@ def _top(scores: Tensor, count: int, group: int = 32) -> tuple[Tensor, Tensor]:
     candidates = torch.cat([members, rest], dim=-1)
     top, index = scores.gather(-1, candidates).topk(count, sorted=False)
     return top, candidates.gather(-1, index)
-
-
-def looking_back(tokens: Positions, outputs: int | Tensor, block_size: int) -> Tensor:
-    """The tokens whose outputs are used, and the block of real tokens before the first of them; if keys are dropped."""
-    is_output = torch.zeros(tokens.column.shape, dtype=torch.bool, device=tokens.column.device)
-    index = torch.arange(is_output.numel(), device=is_output.device).view(*is_output.shape, 1)
-    is_output.view(-1)[slice_logits_to_keep(index, outputs).flatten()] = True
-    is_earlier = tokens.is_real & (is_output.cumsum(1) == 0)
-    is_recent = is_earlier & (is_earlier.sum(1, keepdim=True) - is_earlier.cumsum(1) < block_size)
-    return tokens.is_real & (is_output | is_recent) & (tokens.position >= 2 * block_size)

@@ -8,40 +8,45 @@ from torch import Tensor, nn
 from .attention_kernels import autocast_dtype
 from .compat import is_plain_linear
 
-# Fewer tokens would spend their time on reading the head's weights.
+# With smaller chunks, most of the time would go into reading the head's weights again.
 CHUNK_TOKENS = 512
 
 _IGNORED = -100
 
 
-def chunked_loss(head: nn.Module, states: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
-    """Transformers' causal loss of `head(states)`, with its `shift_labels`, `ignore_index` and `num_items_in_batch`.
-
-    With the option `reduction="none"` it is each token's loss, `[batch, seq]`, and 0 where there is no target.
-    """
-    ignored = options.get("ignore_index", _IGNORED)
-    targets = options.get("shift_labels")
+def loss_in_chunks(
+    head: nn.Module,
+    states: Tensor,
+    labels: Tensor,
+    reduction: str = "mean",
+    shift_labels: Tensor | None = None,
+    ignore_index: int = _IGNORED,
+    num_items_in_batch: Tensor | int | None = None,
+    **kwargs: object,
+) -> Tensor:
+    """Transformers' causal loss of `head(states)`, with the same options."""
+    targets = shift_labels
     if targets is None:
-        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
-    targets = targets.to(states.device).masked_fill(targets.to(states.device) == ignored, _IGNORED)
-    if options.get("reduction") == "none":
+        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    targets = targets.to(states.device).masked_fill(targets.to(states.device) == ignore_index, _IGNORED)
+    if reduction == "none":
         return token_losses(head, states, targets)
-    count = options.get("num_items_in_batch")
-    count = (targets != _IGNORED).sum() if count is None else torch.as_tensor(count, device=states.device)
-    return _total_loss(head, states.flatten(0, -2), targets.flatten()) / count
+    count = (targets != _IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
+    total = _total_loss(head, states.flatten(0, -2), targets.flatten())
+    return total / (count.to(states.device) if isinstance(count, Tensor) else count)
 
 
 def token_losses(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
-    """In the shape of `targets`, and in at least fp32."""
+    """Each token's loss, in the shape of `targets` and in at least fp32."""
     chunks = zip(states.flatten(0, -2).split(CHUNK_TOKENS), targets.flatten().split(CHUNK_TOKENS), strict=True)
     losses = []
     for chunk, wanted in chunks:
-        logits = _widened(head(chunk))
+        logits = _upcast(head(chunk))
         losses.append(nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="none"))
     return torch.cat(losses).view_as(targets).to(states.device)
 
 
-def _total_loss(head: Any, states: Tensor, targets: Tensor) -> Tensor:
+def _total_loss(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
     if not (torch.is_grad_enabled() and is_plain_linear(head)):
         return token_losses(head, states, targets).sum()  # An adapter, a quantizer or a hook has to be called.
     return _LossWithGradients.apply(states, head.weight, targets, autocast_dtype(states) or states.dtype)
@@ -56,7 +61,7 @@ class _LossWithGradients(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
         matrix = weight.to(dtype)
-        total = _widened(states.new_zeros(()))
+        total = _upcast(states.new_zeros(()))
         state_gradients = []
         weight_gradient = torch.zeros_like(weight, dtype=total.dtype) if context.needs_input_grad[1] else None
         for chunk, wanted in zip(states.to(dtype).split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True):
@@ -74,8 +79,8 @@ class _LossWithGradients(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if part is None else _widened(part) * scale for part in context.saved_tensors), None, None
+        return *(None if part is None else _upcast(part) * scale for part in context.saved_tensors), None, None
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,6 +1,6 @@
-"""Rereading's part of `generate()`: the loop keeps the whole text, and the model is given a short prompt in its place.
+"""Rereading: `generate()` retrieves passages from far back in a long prompt, and reads them before the recent text.
 
-`rereading_passages.py` makes that prompt.
+The decoding loop keeps the whole text, and the model is given the short prompt that `rereading_passages.py` makes.
 """
 
 from typing import Any
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .cache import Contents, XPosCache
 from .cache_file import FileContents
+from .compat import GenerationConfig, PreTrainedModel
 from .configuration_xpos import XPosConfig
-from .positions import History
+from .history import History
 from .rereading_passages import shorten
 
 _REFUSED = {
@@ -25,10 +26,12 @@ _REFUSED = {
 
 
 class Rereading:
-    """That of one `generate()` call. It does nothing unless it is on, and the prompt is longer than two blocks."""
+    """The retrieval state of one `generate()` call. It acts only on a prompt of more than two blocks."""
 
-    def __init__(self, model: Any, ids: Tensor | None, generation_config: Any, asked: int | None) -> None:
-        settings = vars(model.generation_config) | (vars(generation_config) if generation_config else {})
+    def __init__(
+        self, model: PreTrainedModel, ids: Tensor | None, given: GenerationConfig | None, asked: int | None
+    ) -> None:
+        settings = vars(model.generation_config) | (vars(given) if given else {})
         if settings.get("is_assistant"):
             asked = 0
         self._budget = model.config.reread_budget(settings.get("reread_tokens") if asked is None else asked)
@@ -41,7 +44,7 @@ class Rereading:
         self._ids = ids
         self._cache: RereadCache | None = None
 
-    def __deepcopy__(self, _: Any) -> None:
+    def __deepcopy__(self, _: object) -> None:
         """An assistant is given a copy of the call's arguments, and does not reread."""
         return None
 
@@ -50,7 +53,7 @@ class Rereading:
         return self._budget > 0
 
     def start(
-        self, generation_config: Any, model_kwargs: dict[str, Any], length: int, sinks: int | None, copies: int
+        self, settings: GenerationConfig, model_kwargs: dict[str, Any], length: int, sinks: int | None, copies: int
     ) -> XPosCache | None:
         """The call's cache, if it rereads. `length` is that of the prompt, with any padding."""
         model = self._model
@@ -58,14 +61,14 @@ class Rereading:
         longest = length if mask is None else mask.count_nonzero(dim=1).max()
         if longest <= 2 * model.config.attention_block_size:
             return None
-        given = model_kwargs | {"token_healing": generation_config.token_healing or None}
+        given = model_kwargs | {"token_healing": settings.token_healing or None}
         for name, reason in _REFUSED.items():
             if given.get(name) is not None:
                 raise ValueError(f"Rereading takes no {name}, since {reason}. Leave it out, or pass reread_tokens=0.")
         assert self._ids is not None
         is_real = torch.ones_like(self._ids, dtype=torch.bool) if mask is None else mask[::copies] != 0
-        static = generation_config.cache_implementation == "static"
-        generation_config.use_cache = True
+        static = settings.cache_implementation == "static"
+        settings.use_cache = True
         self._cache = RereadCache(model.config, self._ids, is_real, self._budget, sinks, copies, static)
         return self._cache
 
@@ -75,7 +78,7 @@ class Rereading:
             return None
         return self._cache.first_inputs(ids) if is_first else (ids, None)
 
-    def add_passages(self, result: Any) -> None:
+    def add_passages(self, result: object) -> None:
         if self.is_on and isinstance(result, dict):
             found = [[]] if self._cache is None else self._cache.passages
             count = len(result["sequences"])
@@ -83,7 +86,7 @@ class Rereading:
 
 
 class RereadCache(XPosCache):
-    """That of one `generate()` call that rereads. It holds each row's short prompt, and so serves no later call."""
+    """The cache of a `generate()` call that rereads. It holds the short prompts, so no later call can use it."""
 
     def __init__(
         self,
@@ -119,8 +122,8 @@ class RereadCache(XPosCache):
         mask = torch.cat([prompts >= 0, torch.ones_like(drafts, dtype=torch.bool)], dim=1)
         return torch.cat([prompts.clamp(min=0), drafts], dim=1), mask
 
-    def history_for(self, decoder: Any, inputs: Tensor) -> History:
-        """The rule has one number of sinks. A row that pins fewer loses the others as they leave its two blocks."""
+    def history_for(self, decoder: PreTrainedModel, inputs: Tensor) -> History:
+        """All rows share one number of sinks. A row that needs fewer hides the rest once they leave its two blocks."""
         self._refuse_reuse()
         history = super().history_for(decoder, inputs)
         if not self._pins_fewer:
@@ -134,11 +137,9 @@ class RereadCache(XPosCache):
         self._refuse_reuse()
         return super().file_contents()
 
-    def begin_generation(self, is_assistant: bool, most_columns: int | None = None) -> None:
+    def begin_generation(self, is_assistant: bool, max_length: int | None = None) -> None:
         self._refuse_reuse()
-        super().begin_generation(
-            is_assistant, most_columns and most_columns - self._prompt_length + self._prompts.shape[1]
-        )
+        super().begin_generation(is_assistant, max_length and max_length - self._prompt_length + self._prompts.shape[1])
 
     def end_generation(self, backup: Contents | None = None) -> None:
         super().end_generation(backup)

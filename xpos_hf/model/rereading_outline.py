@@ -7,22 +7,22 @@ from torch import Tensor
 
 from .rereading_questions import Line, PromptFormat, Span, likely_questions
 
-# A text that is to be continued is searched for by so many of its last tokens.
+# A text that is to be continued is searched for by this many of its last tokens.
 QUERY_TOKENS = 32
 
-# So many tokens of recent text follow the passages, or else a block. A model copies better from nearby, so only a share
-# of them is kept if the prompt ends in a quotation: so many tokens that stand just once before, and far back.
+# This many tokens of recent text, and at most a block, follow the passages. A model copies better from nearby, so only
+# a share is kept if the prompt ends in a quotation: its last `QUOTED_TOKENS` occur just once before, and far back.
 RECENT_TOKENS = 1024
 SHARE_IF_QUOTING = 0.25
 QUOTED_TOKENS = 6
 
-# So many tokens are kept of each end of a long message, or else a quarter of a block.
+# The number of tokens kept from each end of a long message, and at most a quarter of a block.
 END_TOKENS = 128
 
-# The question is looked for so many times as far from each end, since its options may follow it.
+# The question is looked for within this multiple of that number, since answer options may follow it.
 _SEARCHED_ENDS = 3
 
-# Columns of the prompt, or ids that are added.
+# A range of token indices in the prompt, or ids that are added.
 Part = Span | Tensor
 
 
@@ -42,7 +42,7 @@ class Outline(NamedTuple):
 
 
 def outline_of(ids: Tensor, known: PromptFormat | None, size: int, sinks: int) -> Outline:
-    """`size` is that of a block."""
+    """Decide what to keep of one prompt. `size` is the block size."""
     chat = _chat_outline(ids, known, size, sinks) if known else None
     return chat or _text_outline(ids, known, size, sinks)
 
@@ -107,7 +107,7 @@ def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int) -> Ou
 
 
 def _ends_of(ids: Tensor, known: PromptFormat, message: Span, count: int) -> tuple[Span, Span, list[Line[Span]]]:
-    """Its first and its last `count` tokens, cut back to whole lines where there are any, and its outer lines."""
+    """A message's first and last `count` tokens, cut back to whole lines if possible, and the lines near its ends."""
     start, stop = message
     reach = _SEARCHED_ENDS * count
     if stop - start <= 2 * reach:

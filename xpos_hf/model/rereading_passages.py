@@ -17,11 +17,11 @@ from .positions import BlockRule
 from .rereading_outline import Outline, Part, length_of, outline_of
 from .rereading_questions import PromptFormat, Ranking, Span, in_turns
 
-# The weight of one of a text's last tokens halves with each so many that follow.
+# In the query made from a text's ending, a token's weight halves for every this many tokens that follow it.
 HALF_LIFE = 10
 
-# A window of two strides is scored. Its passage has so many more strides before it, and after it for a text's end or
-# for a question.
+# The far text is scored in windows of two strides. A window's passage has `BEFORE` more strides before it, and after
+# it `AFTER` if the query is a text's ending, or `AFTER_AN_ANSWER` if it is a question.
 STRIDE = 16
 BEFORE = 1
 AFTER = 4
@@ -33,7 +33,7 @@ THRESHOLD = 0.8
 # The same for a question, which matches more loosely than a text's end does.
 QUESTION_THRESHOLD = 0.5
 
-# What a question's pair of tokens counts beside a single one. Many are rare only by chance, such as "is the".
+# The weight of a question's token pairs, relative to single tokens. Many pairs are rare only by chance.
 PAIR_WEIGHT = 0.5
 
 _BM25_K1 = 1.2
@@ -49,7 +49,7 @@ class ShortPrompt(NamedTuple):
 
 
 def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = None) -> ShortPrompt:
-    """Of one row without padding, on the CPU. A prompt within two blocks is left as it is."""
+    """Shorten one sequence, which has no padding and is on the CPU. One within two blocks is left as it is."""
     size = config.attention_block_size
     sinks = config.num_sink_tokens if sinks is None else sinks
     BlockRule.from_config(config, sinks)
@@ -90,7 +90,7 @@ def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) 
 
 
 def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
-    """Those of the far text that match best, best first, with at most `budget` tokens in all."""
+    """The passages of the far text that match best, best first, with at most `budget` tokens in all."""
     start = outline.opening[0][1]
     stop = outline.far_end
     if not budget or stop <= start:
@@ -124,7 +124,7 @@ def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptForma
 
 
 def ending_scores(texts: tuple[Tensor, Tensor], ending: Tensor, stride: int) -> Tensor:
-    """Of the window that begins at each stride. `texts` are the terms of the far text."""
+    """The score of the window that begins at each stride. `texts` are the terms of the far text."""
     scores = torch.zeros(-(-len(texts[0]) // stride), dtype=torch.float64)
     for text, query in zip(texts, terms_of(ending), strict=True):
         terms, inverse = query.unique(return_inverse=True)
@@ -167,12 +167,12 @@ def bm25(term: Tensor, window: Tensor, weights: Tensor, count: int) -> Tensor:
 
 
 def ranking_of(scores: Tensor, line_tokens: int) -> Ranking:
-    """A longer line matches more by chance."""
+    """A line's best windows. Its strength is discounted by its length, since a longer line matches more by chance."""
     return Ranking(best_windows(scores, QUESTION_THRESHOLD), float(scores.max()) / math.sqrt(max(line_tokens, 1)))
 
 
 def best_windows(scores: Tensor, threshold: float, limit: int = 64) -> list[int]:
-    """Best first. Of equals the later comes first, since it may correct the earlier."""
+    """The good windows, best first. In a tie the later comes first, since it may correct the earlier."""
     good = ((scores > 0) & (scores >= threshold * scores.max())).nonzero()[:, 0].flip(0)
     return good[scores[good].argsort(descending=True, stable=True)[:limit]].tolist()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 Span = tuple[int, int]
 Text = TypeVar("Text")
 
-# At each end of a message, so many lines may be a question by their question mark; and the outermost without one.
+# How many lines at each end of a message count as a question if they have a question mark, and if they have none.
 _NEAR_LINES = 8
 _FIRST_LINES = 2
 _LAST_LINES = 3
@@ -22,12 +22,12 @@ _LAST_LINES = 3
 # A line of more tokens is cut into its sentences.
 _LONGEST_LINE = 48
 
-# A line without a question mark starts so many turns late.
+# When rankings are interleaved, that of a line without a question mark starts this many turns late.
 _HEAD_START = 1
 
 
 class Line(NamedTuple, Generic[Text]):
-    """A short line, or a sentence of a long one. Its `text` is a string, or a span of columns."""
+    """A short line, or a sentence of a long one. Its `text` is a string, or a range of token indices."""
 
     text: Text
     has_mark: bool
@@ -66,7 +66,7 @@ def in_turns(of_questions: Sequence[Ranking], of_others: Sequence[Ranking] = ())
 
 
 class Turns(NamedTuple):
-    """Columns of a chat's prompt."""
+    """Where the user's turns are in a chat's prompt, as token indices."""
 
     header: int  # Where the template's tokens before the user's first words begin.
     starts: list[int]  # Of the user's words in each turn. A turn ends where the model is asked to reply.
@@ -89,7 +89,7 @@ class PromptFormat(NamedTuple):
 
     @classmethod
     def parse(cls, saved: dict[str, str]) -> "PromptFormat":
-        """Each is saved as one line of numbers, which keeps `config.json` short."""
+        """Each field is saved as one line of numbers, which keeps `config.json` short."""
         return cls(*(torch.tensor([int(x) for x in saved.get(name, "").split()]).long() for name in cls._fields))
 
     def turns(self, ids: Tensor) -> Turns | None:
@@ -110,12 +110,12 @@ class PromptFormat(NamedTuple):
         return Turns(header, starts, int(closings[0]), int(closings[-1]))
 
     def nearest_border(self, ids: Tensor, column: int, start: int, stop: int) -> int:
-        """The column between these that follows the end of a sentence or a line; or else `column` itself."""
+        """The sentence or line border between `start` and `stop` that is nearest to `column`; or `column` itself."""
         ends = torch.isin(ids[start:stop], torch.cat([self.sentence_ends, self.line_ends])).nonzero()[:, 0]
         return min((ends + start + 1).tolist(), key=lambda border: abs(border - column), default=column)
 
     def lines(self, ids: Tensor, start: int, stop: int) -> list[Line[Span]]:
-        """Those between these columns, without the template's tokens."""
+        """The lines between `start` and `stop`, without the chat template's tokens."""
         ids = ids[start:stop]
         is_break = torch.isin(ids, self.line_ends)
         for at in _occurrences(ids, self.before_user).tolist():

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from .attention_kernels import repeat_kv, without_autocast
 from .compat import is_exporting
-from .positions import Positions
-from .rotation import PositionEncoding, rotate, split_cos_sin
+from .positions import ALL_TOKENS, Positions
 from .storage import Storage
+from .xpos import XPosEmbedding, apply_factors, as_factors
 
 CHUNK_SIZE = 64
 
@@ -22,8 +22,8 @@ CHUNK_SIZE = 64
 _STATE_INTERVAL = 512
 
 
-class Decay:
-    """The factors of one forward pass, shared by all retention layers.
+class RetentionLayout:
+    """The decay factors of one forward pass, which all retention layers share.
 
     Each is `[batch, heads, chunks, queries, keys]`, with 1 where it does not vary; for one token, without `chunks`.
 
@@ -34,10 +34,14 @@ class Decay:
         carry: From the state before the chunk to the state after it.
     """
 
-    def __init__(self, tokens: Positions, last: Positions, encoding: PositionEncoding) -> None:
-        self.cos_sin = split_cos_sin(encoding.compute(tokens.position, decay_sign=0))
-        self.scaling = encoding.rope_scaling
-        self._log_decay = encoding.retention_log_decay
+    used = ALL_TOKENS
+    weights = None
+
+    def __init__(self, tokens: Positions, last: Positions, xpos: XPosEmbedding, heads: range) -> None:
+        self.rotation = as_factors(xpos.compute(tokens.position, sign=0))
+        self.scaling = xpos.scaling
+        head = torch.arange(heads.start, heads.stop, dtype=xpos.log_decay.dtype, device=xpos.log_decay.device)
+        self._log_decay = torch.log1p(-torch.exp2(-5 - head))  # log(g_h)
         if tokens.seq_len == 1:
             self._plan_step(tokens, last)
         else:
@@ -84,13 +88,13 @@ def _state_of(tokens: Positions) -> Positions:
 
 
 def retain(
-    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None, decay: Decay, eps: float
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None, decay: RetentionLayout, eps: float
 ) -> tuple[Tensor, Tensor]:
     """From unrotated `[batch, heads, seq, head_dim]` to each head's normalised output, and the new state."""
     # No softmax bounds these sums, so they would overflow fp16.
     query, key, value = (part.to(decay.carry.dtype) for part in (query, key, value))
-    query = rotate(query, decay.cos_sin)
-    key = rotate(key, decay.cos_sin)
+    query = apply_factors(query, decay.rotation)
+    key = apply_factors(key, decay.rotation)
     # Each head has its own decay.
     key = repeat_kv(key, query)
     value = repeat_kv(value, query)
@@ -102,13 +106,17 @@ def retain(
         return nn.functional.rms_norm(output, (head_dim,), eps=eps / decay.scaling**2), state
 
 
-def retain_recurrent(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
+def retain_recurrent(
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: RetentionLayout
+) -> tuple[Tensor, Tensor]:
     device = query.device
     state = torch.addcmul(state * decay.carry.to(device), (key * decay.write.to(device)).mT, value)
     return (query * decay.read.to(device)) @ state, state
 
 
-def retain_chunkwise(query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Decay) -> tuple[Tensor, Tensor]:
+def retain_chunkwise(
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: RetentionLayout
+) -> tuple[Tensor, Tensor]:
     length = query.shape[2]
     size = decay.chunk_size
     device = query.device

@@ -1,67 +1,122 @@
-"""Saving the model's code beside its weights, without replacing a file that is someone else's."""
+"""Saving the model's code beside its weights, without replacing a file that someone else wrote or edited."""
 
+import hashlib
+import os
 import re
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-_HEADER = "# Saved by xpos-hf with a model. Saving again replaces this file.\n"
+from .migration import FORMAT_1_CODE
+
+OUR_MODULE = Path(__file__).with_name("modeling_xpos.py")
+
+# The config is named through the model's file too, so that loading a config alone brings all the code along.
+_HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+AUTO_MAP = {"AutoConfig": "modeling_xpos.XPosConfig", "AutoModel": "modeling_xpos.XPosModel"}
+AUTO_MAP |= {f"AutoModel{head}": f"modeling_xpos.XPos{head}" for head in _HEADS}
+
+_HEADER = "# Saved by xpos-hf with the checksum {}. Saving again replaces this file, unless you have edited it.\n"
+_ANY_HEADER = re.compile(r"\A# Saved by xpos-hf .*\n")
 _RELATIVE_IMPORT = re.compile(r"(?<=from \.)\w+(?= import )")
 
-# `config.json` names these two, so they cannot be renamed.
-_ENTRY_POINTS = {"modeling_xpos": "class XPosModel(", "configuration_xpos": "class XPosConfig("}
+
+class PushesCode:
+    """`save_pretrained(push_to_hub=True)` uploads the files that are missing from this list, or that change later."""
+
+    def _get_files_timestamps(self, working_dir: str | os.PathLike[str]) -> dict[str, float]:
+        code = read_code(Path(working_dir), modules_in(vars(getattr(self, "config", self))["auto_map"]))
+        files = (file for file in Path(working_dir).iterdir() if file.name.removesuffix(".py") not in code)
+        return {file.name: os.lstat(file).st_mtime for file in files}
 
 
-def save_code(folder: Path) -> None:
-    """A module whose name is taken by a user's file is saved under a longer one."""
-    sources = read_code(Path(__file__).parent)
-    existing = read_code(folder)
-    # The first release wrote no header. Its files are those that its model imports.
-    ours = set() if existing.get("modeling_xpos", "").startswith(_HEADER) else set(existing)
-    names = {}
-    for module in sources:
-        names[module] = module
-        while (text := _read(folder, names[module])) is not None:
-            if module in _ENTRY_POINTS and _ENTRY_POINTS[module] not in text:
-                raise ValueError(f"Saving the model would replace {folder / module}.py. Choose another folder.")
-            if module in _ENTRY_POINTS or names[module] in ours or text.startswith(_HEADER):
-                break
-            names[module] += "_xpos"
+def is_ours(definition: Callable[..., object]) -> bool:
+    """Whether this is one of the model's own classes, from the package or from any checkpoint's copy of its code."""
+    name = f"{definition.__module__}.{definition.__name__}"
+    return bool(re.fullmatch(r"xpos_hf\..*|(.*\.)?(modeling|configuration)(_xpos)+\.XPos\w+", name))
+
+
+def users_code(definitions: Mapping[str, Callable[..., object]]) -> tuple[dict[str, str], list[Path]]:
+    """`auto_map` entries and files for those that a user defined in a module. A script or a notebook is not saved."""
+    references = {}
+    files = []
+    for key, definition in definitions.items():
+        module = sys.modules.get(getattr(definition, "__module__", ""))
+        if module is None or getattr(module, getattr(definition, "__name__", ""), None) is not definition:
+            continue
+        if not is_ours(definition) and module.__name__.partition(".")[0] not in ("__main__", "torch", "transformers"):
+            files.append(Path(module.__file__ or ""))
+            references[key] = f"{files[-1].stem}.{definition.__name__}"
+    return references, files
+
+
+def save_code(folder: Path, entry_points: Sequence[Path]) -> None:
+    """Copy these files and all that they import. An imported one whose name is taken is saved under a longer name."""
+    groups = {file.stem: read_code(file.parent, [file.stem]) for file in entry_points}
+    stored = read_code(folder, groups)
+    if {checksum(x) for sources in groups.values() for x in sources.values()} <= set(map(checksum, stored.values())):
+        return
+    planned: dict[str, str] = {}
+    for entry_point, sources in groups.items():
+        names = {module: module for module in sources}
+        for module, source in sources.items():
+            while not _may_write(source, planned.get(names[module]), _read(folder, names[module])):
+                if module == entry_point or (names[module] in stored and names[module] not in planned):
+                    file = folder / f"{names[module]}.py"
+                    raise ValueError(f"Saving would replace {file}, which is yours or edited. Choose another folder.")
+                names[module] += "_xpos"
+        # A checkpoint's files keep their headers, so that an edited one is still known as edited.
+        is_saved = any(map(_ANY_HEADER.match, sources.values()))
+        for module, source in sources.items():
+            source = _RELATIVE_IMPORT.sub(lambda match, names=names: names.get(match[0], match[0]), source)  # type: ignore[misc]
+            planned[names[module]] = source if is_saved else _HEADER.format(checksum(source)) + source
     folder.mkdir(parents=True, exist_ok=True)
-    for module, source in sources.items():
-        source = _RELATIVE_IMPORT.sub(lambda match: names[match[0]], source.removeprefix(_HEADER))
-        (folder / f"{names[module]}.py").write_text(_HEADER + source, encoding="utf-8")
-    for module, source in existing.items():  # An earlier release's would leave a reader wondering which code runs.
-        if module not in names.values() and source.startswith(_HEADER):
-            (folder / f"{module}.py").unlink()
+    for name, source in planned.items():
+        if _read(folder, name) != _ANY_HEADER.sub("", source):  # That would be the user's original.
+            (folder / f"{name}.py").write_text(source, encoding="utf-8")
+    for name in stored.keys() - planned.keys():  # Left in place, they would have a reader wonder which code runs.
+        if not is_edited(stored[name]):
+            (folder / f"{name}.py").unlink()
 
 
-def save_code_beside(checkpoint: Path) -> None:
-    """During training, Trainer pushes the folder around its checkpoints, and copies no code there."""
-    entry_points = [_read(checkpoint.parent, module) or _HEADER for module in _ENTRY_POINTS]
-    if is_trainer_checkpoint(checkpoint) and all(text.startswith(_HEADER) for text in entry_points):
-        with suppress(OSError, ValueError):  # The checkpoint itself is whole.
-            save_code(checkpoint.parent)
+def _may_write(source: str, planned: str | None, stored: str | None) -> bool:
+    if planned is not None:
+        return checksum(planned) == checksum(source)
+    return stored is None or not is_edited(stored) or checksum(stored) == checksum(source)
 
 
-def is_trainer_checkpoint(folder: Path) -> bool:
-    return bool(re.fullmatch(r"checkpoint-\d+", folder.name))
+def checksum(source: str) -> str:
+    """It ignores the header, and the longer names of imported files."""
+    code = re.sub(r"(_xpos)+ import ", " import ", _ANY_HEADER.sub("", source))
+    return hashlib.sha256(code.encode()).hexdigest()[:8]
 
 
-def read_code(folder: Path) -> dict[str, str]:
-    """The source of the model in `folder`, and of all that it imports, by module name."""
+def is_edited(source: str) -> bool:
+    """Whether a file is anything other than what we saved."""
+    own = checksum(source)
+    return not source.startswith(_HEADER.format(own)) and own not in FORMAT_1_CODE
+
+
+def was_edited_since_saving(module: str) -> bool:
+    """Whether this code runs from a checkpoint in which that module was edited."""
+    source = _read(OUR_MODULE.parent, module) or ""
+    return bool(_ANY_HEADER.match(source)) and is_edited(source)
+
+
+def modules_in(auto_map: Mapping[str, object]) -> list[str]:
+    """The modules that an `auto_map` names. A tokenizer's entry is a list, and `repo--module` is another model's."""
+    return re.findall(r"'(\w+)\.\w+'", repr(list(auto_map.values())))
+
+
+def read_code(folder: Path, modules: Iterable[str] = (OUR_MODULE.stem,)) -> dict[str, str]:
+    """The source of these modules in `folder`, and of all that they import from there, by module name."""
     sources = {}
-    waiting = ["modeling_xpos"]
+    waiting = list(modules)
     while waiting:
         if (module := waiting.pop()) not in sources and (source := _read(folder, module)) is not None:
             sources[module] = source
             waiting += _RELATIVE_IMPORT.findall(source)
     return sources
-
-
-def without_code(timestamps: dict[str, float], folder: Path) -> dict[str, float]:
-    """Transformers pushes the files that are missing from these, and so the code that we saved before it looked."""
-    code = {f"{module}.py" for module in read_code(folder)}
-    return {name: time for name, time in timestamps.items() if name not in code}
 
 
 def _read(folder: Path, module: str) -> str | None:

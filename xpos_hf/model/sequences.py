@@ -1,15 +1,31 @@
-"""Attention without a mask: a block of queries is one sequence, whose keys are its sinks, the block before and its own.
+"""Attention without a full mask, for wide blocks, whose masks would take gigabytes.
 
-Among the real keys in order, a sequence's last query sees them all, and each earlier query sees one fewer.
+A block of queries is one sequence, whose keys are its sinks, the block before and its own. With those keys in order,
+the sequence's last query sees them all, and each earlier query sees one fewer.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .planning import Visibility
+from .attention_kernels import reversed_causal_mask
+from .layouts import LayerTokens, Scoring
+from .planning import Plan
 from .positions import Positions
+from .syncing import is_free_to_read, true_without_sync
+from .tiles import TileLayout, Tiles, sorted_by_position, true_indices
+
+# Most keys of a wide block's queries are earlier ones, so a strip can be longer at little waste.
+QUERIES_IN_A_WIDE_STRIP = 1024
+
+# Up to this many keys, an accelerator is better served by one call with a mask than by a call for each document.
+_KEYS_FOR_A_MASK = 4096
+
+
+def prefers_no_mask(tokens: LayerTokens) -> bool:
+    return tokens.queries.position.is_cpu or tokens.keys.seq_len > _KEYS_FOR_A_MASK
 
 
 class Sequence(NamedTuple):
@@ -30,7 +46,7 @@ class Sequences(NamedTuple):
     query_order: Tensor
     keys: Positions
     key_order: Tensor
-    block: Tensor  # That of its document from whose start its sequence measures.
+    block: Tensor  # The block from whose start its sequence measures positions.
     first_sink: Tensor  # This and the next two are places among the sorted keys.
     first_key: Tensor
     own_key: Tensor
@@ -38,11 +54,11 @@ class Sequences(NamedTuple):
     is_last: Tensor  # Of its sequence.
 
     @classmethod
-    def of(cls, view: Visibility, joins_first_blocks: bool) -> "Sequences":
+    def of(cls, tokens: LayerTokens, joins_first_blocks: bool) -> "Sequences":
         """A document's first two blocks are plainly causal, and so can be one sequence."""
-        rule = view.rule
-        queries, query_order, query_position = sorted_by_position(view.queries)
-        keys, key_order, key_position = sorted_by_position(view.keys)
+        rule = tokens.rule
+        queries, query_order, query_position = sorted_by_position(tokens.queries)
+        keys, key_order, key_position = sorted_by_position(tokens.keys)
 
         def index_of(position: Tensor) -> Tensor:
             return torch.searchsorted(key_position, position.contiguous())
@@ -58,7 +74,7 @@ class Sequences(NamedTuple):
         return cls(queries, query_order, keys, key_order, block, first_sink, first_key, own_key, sinks, is_last)
 
     def listed(self, count: int) -> list[Sequence]:
-        """On the host. They are known to number `count`."""
+        """As Python numbers. They are known to number `count`."""
         last = true_indices(self.is_last, count)
         seq_len = self.queries.seq_len
         fields = self.block, self.first_sink, self.sinks, self.first_key, self.own_key
@@ -71,12 +87,49 @@ class Sequences(NamedTuple):
         return listed
 
 
-def sorted_by_position(tokens: Positions) -> tuple[Positions, Tensor, Tensor]:
-    """Sort each row by position, with padding last. Also returns the order, and the positions sorted by."""
-    position, order = tokens.row_position.masked_fill(~tokens.is_real, 2**63 - 1).sort(dim=1, stable=True)
-    return tokens.gather(order), order, position.contiguous()
+class BlockByBlock(TileLayout):
+    """Each of the `Sequences` is a tile, and a kernel call of its own.
 
+    A square tile is causal. In any other, the queries stand in reverse order, for `reversed_causal_mask`.
+    """
 
-def true_indices(flags: Tensor, count: int) -> Tensor:
-    """`flags.flatten().nonzero()`, without a sync, where they are known to number `count`."""
-    return torch.searchsorted(flags.flatten().cumsum(0), torch.arange(1, count + 1, device=flags.device))
+    def __init__(self, tokens: LayerTokens, scoring: Scoring, plan: Plan, found: Sequences, count: int) -> None:
+        """`count` is the number of sequences."""
+        super().__init__(tokens, scoring, plan)
+        self._measure_from_own_blocks()
+        self._sequences = found.listed(count)
+        self._key_order = found.key_order
+        # An accelerator needs whole masks, and autograd would keep them all. Padding a tile to a square costs less.
+        fills_up = torch.is_grad_enabled() and not is_free_to_read(found.is_last) and not plan.before.slots.seq_len
+        self._output_index = torch.zeros_like(found.query_order)
+        self._query_indices = []
+        done = 0
+        for sequence in self._sequences:
+            index = found.query_order[sequence.row, sequence.queries] + sequence.row * tokens.queries.seq_len
+            padding = sequence.earlier_keys * fills_up
+            index = index.flip(0) if sequence.earlier_keys > padding else index
+            self._query_indices.append(torch.cat([index[:1].expand(padding), index])[None])
+            done += padding + len(index)
+            self._output_index.put_(index, torch.arange(done - len(index), done, device=index.device))
+        if tokens.rule.blockwise:
+            self._groups = list(self.tiles())
+
+    def tiles(self) -> Iterator[Tiles]:
+        """Those of full attention are built as they are needed, to keep memory linear in length."""
+        yield from self._groups or map(self._build, self._sequences, self._query_indices)
+
+    def _build(self, sequence: Sequence, query_index: Tensor) -> Tiles:
+        rule, _, _, all_queries, all_keys = self.tokens
+        order = self._key_order[sequence.row]
+        key_index = torch.cat([order[sequence.sinks], order[sequence.keys]])[None] + sequence.row * all_keys.seq_len
+        queries = all_queries.map(lambda field: field.take(query_index))
+        keys = all_keys.map(lambda field: field.take(key_index))
+        factors = self._back_by(rule.blocks_back(queries.slice(0, 1), keys)) if sequence.block else None
+        is_whole = len(self._key_order) == 1 and true_without_sync((key_index.diff() == 1).all())
+        stored = None if is_whole and keys.seq_len == all_keys.seq_len else key_index  # Mostly nothing is copied.
+        if queries.seq_len == keys.seq_len:
+            return Tiles(queries, keys, None, factors, query_index, stored)
+        mask = reversed_causal_mask(queries.seq_len, keys.seq_len, self.scoring.dtype, order.device)
+        starts = range(0, queries.seq_len, QUERIES_IN_A_WIDE_STRIP)
+        strips = tuple((slice(at, at + QUERIES_IN_A_WIDE_STRIP), slice(keys.seq_len - at)) for at in starts)
+        return Tiles(queries, keys, mask, factors, query_index, stored, strips)

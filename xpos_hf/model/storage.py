@@ -1,40 +1,42 @@
-"""Where one layer keeps its keys and values. A pass fills a new storage, and the last one stays valid."""
+"""Where one layer keeps its keys and values. Each pass fills a new storage object, and the last one stays valid."""
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .attention_kernels import beside
-from .positions import KeptColumns, Write
+from .history import Write
+from .positions import ALL_TOKENS
 
 
 class Storage:
     """`keys` and `values`, `[batch, kv_heads, slots, head_dim]`, or a retention `state`, `[batch, heads, d, d]`."""
 
     supports_early_init = False
+    buffers: Sequence[Tensor] = ()
 
     def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
         self.tensors = list(tensors)
-        self.archive: Any = None  # Look-back's.
+        self.archive: Archive | None = None  # With look-back, the keys that the blocks have dropped too.
 
     is_initialized = property(lambda self: bool(self.tensors))
     keys = property(lambda self: self.tensors[0] if len(self.tensors) == 2 else None)
     values = property(lambda self: self.tensors[1] if len(self.tensors) == 2 else None)
     state = property(lambda self: self.tensors[0] if len(self.tensors) == 1 else None)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Storage":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         mapped = type(self)([function(tensor) for tensor in self.tensors])
         return mapped.with_archive(self.archive and self.archive.map(function))
 
-    def with_archive(self, archive: Any) -> "Storage":
+    def with_archive(self, archive: "Archive | None") -> Self:
         self.archive = archive
         return self
 
     def truncated(self, length: int) -> "Storage":
-        """Without the columns from `length` on. Slots stay, since the history marks them as empty."""
+        """Without the tokens from `length` on. Slots stay, since the history marks them as empty."""
         return copy.copy(self).with_archive(self.archive and self.archive.truncated(length))
 
     def evicted(self, kept: Tensor) -> "Storage":
@@ -50,15 +52,17 @@ class Storage:
 
 
 class KeyStorage(Storage):
-    columns: KeptColumns | None = None  # Those that enter this layer, of the `seq_len` in the pass; None if all.
+    entering = ALL_TOKENS  # The tokens that enter this layer, of the `seq_len` in the pass.
     seq_len = 0
     earlier: "AppendStorage | None" = None  # The one that this was made from, until `update`.
 
     def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        """Store new keys and values, and return all that the new queries may see, as `Plan.visibility` lists them."""
-        if self.columns is not None:  # All layers share one history. No wanted output sees these zeros.
-            key = self.columns.spread(key, self.seq_len)
-            value = self.columns.spread(value, self.seq_len)
+        """Store new keys and values, and return them with the cached ones, in the order of `Plan.keys`."""
+        if self.archive is not None:
+            self.archive.update(key, value)
+        # All layers share one history, so skipped tokens take slots too. No output that is used sees these zeros.
+        key = self.entering.spread(key, self.seq_len, dim=2)
+        value = self.entering.spread(value, self.seq_len, dim=2)
         visible = self._store([key, value])
         self.earlier = None
         return visible
@@ -112,11 +116,11 @@ class AppendStorage(KeyStorage):
 
 
 class Archive(AppendStorage):
-    """The keys and values of every column. It is a global layer's storage, and stands beside look-back's two blocks."""
+    """The keys and values of every token: a global layer's storage, and look-back's beside its two blocks."""
 
     @classmethod
-    def after(cls, last: Any, final_length: int) -> "Archive":
-        """The one that a pass fills, in a call that ends at `final_length` columns."""
+    def after(cls, last: Storage, final_length: int) -> "Archive":
+        """The one that a pass fills, in a call that ends at `final_length` tokens."""
         return cls(last.tensors, last.buffers, final_length)
 
     def truncated(self, length: int) -> "Archive":

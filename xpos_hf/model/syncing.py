@@ -10,7 +10,7 @@ SYNC_FREE_DEVICES = ("cpu",)
 
 
 class Sync:
-    """Each sync makes the host wait for an accelerator, so a call's input checks ride along with the first."""
+    """Reads values in batches. A call's input checks are put off until the first read, so they add no wait."""
 
     def __init__(self) -> None:
         self._checks: list[tuple[Tensor, str]] = []
@@ -23,7 +23,7 @@ class Sync:
                 self.to_host()
 
     def to_host(self, *values: Tensor) -> list[int]:
-        """In a compiled graph they are symbols, which can be sizes but decide nothing."""
+        """The values as integers. In a compiled graph they are symbolic: usable as sizes, but not in an `if`."""
         if torch.compiler.is_compiling():
             return [symbolic_int(value) for value in values]
         checks = self._checks

@@ -1,11 +1,10 @@
-"""The back end `xpos_varlen`, which needs no mask: all rows' real queries go end to end, beside their keys.
+"""`attn_implementation="xpos_varlen"`, which needs no mask: the `Sequences` of all rows go end to end, in one call.
 
 The causal rule of `torch.nn.attention.varlen` is aligned to a sequence's end, so it hides exactly the later keys.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +18,11 @@ from .attention_kernels import (
     nvidia_generation,
     pick,
 )
-from .lookback import Fetched
-from .planning import Plan, Visibility
-from .rotation import KEY, QUERY, PositionEncoding, rotate
-from .sequences import Sequences, true_indices
+from .layouts import LayerTokens, Layout, Scoring
+from .planning import Plan
+from .sequences import Sequences
+from .tiles import true_indices
+from .xpos import KEY, QUERY, apply_factors
 
 # Older versions have no switch for grouped keys.
 _VARLEN_ASKS_ABOUT_GROUPS = torch.__version__ >= "2.12"
@@ -45,20 +45,15 @@ def varlen_kernel(query: Tensor) -> Callable[..., Tensor]:
         )
     from torch.nn.attention.varlen import varlen_attn
 
-    options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_ASKS_ABOUT_GROUPS else {}
-    return partial(varlen_attn, **options)  # type: ignore[return-value]
+    return partial(varlen_attn, enable_gqa=True) if _VARLEN_ASKS_ABOUT_GROUPS else varlen_attn  # type: ignore[return-value]
 
 
-class Varlen:
-    """It serves as a `Layout`."""
-
-    def __init__(self, view: Visibility, encoding: PositionEncoding, plan: Plan) -> None:
-        self.rule = view.rule
-        self.queries = view.queries
-        self.keys = view.keys
-        self.encoding = encoding
-        size = self.rule.size
-        sequences = Sequences.of(view, joins_first_blocks=True)
+class Varlen(Layout):
+    def __init__(self, tokens: LayerTokens, scoring: Scoring, plan: Plan) -> None:
+        super().__init__(tokens, scoring)
+        size = tokens.rule.size
+        is_cached = plan.after.slots.seq_len > 0
+        sequences = Sequences.of(tokens, joins_first_blocks=True)
         queries, query_order, keys, key_order, block, first_sink, first_key, own_key, sinks, is_last = sequences
         origin = block * size
         is_real = queries.is_real
@@ -81,29 +76,32 @@ class Varlen:
         column = torch.where(rank < sinks, first_sink + rank, first_key + rank - sinks)
         self._key_index: Tensor | None = row * keys.seq_len + key_order[row, column]
 
-        position = self.queries.position.clamp(min=0)
-        self.query_cos_sin = encoding.cos_sin(position - (position // size).clamp(min=1) * size, QUERY)
+        position = tokens.inputs.position.clamp(min=0)
+        self.query_factors = self.factors(position - (position // size).clamp(min=1) * size, QUERY)
         position = keys.position[row, column]
         offset = torch.where(position < origin, -size, 0)
-        self.key_cos_sin = encoding.cos_sin(view.new_keys.position % size, KEY) if plan.is_cached else None
-        self._key_cos_sin = encoding.cos_sin(offset if plan.is_cached else offset + position % size, KEY)
+        self.key_factors = self.factors(tokens.inputs.position % size, KEY) if is_cached else None
+        self._back = self.factors(offset if is_cached else offset + position % size, KEY)
 
-        # Rows of training mostly are their own sequences, and then nothing is copied.
+        # In training, each row mostly is one sequence, and then nothing is copied.
         self._is_empty = not torch.compiler.is_compiling() and count == 0
         if not torch.compiler.is_compiling() and query_count == is_real.numel():
             self._query_index = None
             self._key_index = None if key_count == query_count == keys.column.numel() else self._key_index
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, fetched: Fetched | None) -> Attended:
+    def compute(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object
+    ) -> Attended:
+        rule, _, _, all_queries, all_keys = self.tokens
         query, key, value = (states.transpose(1, 2) for states in (query, key, value))
         if self._is_empty:
             return query * 0, None
         queries = pick(query, self._query_index).flatten(0, -3)
         key, value = (pick(states, self._key_index).flatten(0, -3) for states in (key, value))
         bounds = (each.to(query.device) for each in (self._query_bounds, self._key_bounds))
-        longest = min(2 * self.rule.size, self.queries.seq_len), min(self.rule.max_keys, self.keys.seq_len)
-        key = rotate(key, self._key_cos_sin)
-        scale = self.encoding.scaling
+        longest = min(2 * rule.size, all_queries.seq_len), min(rule.max_keys, all_keys.seq_len)
+        key = apply_factors(key, self._back)
+        scale = self.scoring.scaling
         output = varlen_kernel(query)(queries, key, value, *bounds, *longest, scale=scale, window_size=(-1, 0))
         if self._query_index is not None:
             blank = output.new_zeros(query.shape[0] * query.shape[1], *query.shape[2:])

@@ -7,12 +7,14 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..model.cache import CacheLike, LayerCache, XPosCache
+from ..model.cache import XPosCache
+from ..model.history import History
+from ..model.layouts import LayerTokens
 from ..model.planning import Plan, plan_passes
-from ..model.positions import History, Positions
+from ..model.positions import Positions
 
 
-class CacheRows(CacheLike):
+class CacheRows:
     """Stands in for one `XPosCache`. Each row's cache takes its token as if it were alone, and shows what it holds."""
 
     def __init__(self, caches: Sequence[XPosCache]) -> None:
@@ -34,14 +36,17 @@ class CacheRows(CacheLike):
         lasts = []
         slots = []
         for cache, token in zip(self._caches, inputs[:, None], strict=True):
-            [plan] = plan_passes(decoder.config, token, None, None, cache.history_for(decoder, token), 1, 1, None)
-            rule, query, _, keys = plan.visibility(0)
+            [plan] = plan_passes(decoder.config, token, cache.history_for(decoder, token), outputs=1)
+            rule, _, _, query, keys = LayerTokens.of(plan, 0)
             slots.append(keys.masked(rule.visible(query, keys)[:, 0] & (keys.column != query.column)))
             self._plans.append(plan)
             lasts.append(plan.before.last)
         rule = max(plan.before.rule for plan in self._plans)
         length = max(cache.get_seq_length() for cache in self._caches)
-        return History.of_visible_keys(rule, length, _stacked(lasts), _stacked(slots))
+        # While a history records, a plan evicts nothing, and only appends the new keys.
+        return History.empty(rule, len(lasts), inputs.device).replace(
+            recording="all", length=length, last=_stacked(lasts), slots=_stacked(slots)
+        )
 
     def stage(self, plan: Plan) -> list["_LayerRows"]:
         storages = [cache.stage(own) for cache, own in zip(self._caches, self._plans, strict=True)]
@@ -59,9 +64,7 @@ def _stacked(rows: list[Positions]) -> Positions:
     return Positions(*(pad_sequence([x[0] for x in field], batch_first=True, padding_value=-1) for field in fields))
 
 
-class _LayerRows(LayerCache):
-    archive = None
-
+class _LayerRows:
     def __init__(self, storages: Sequence[Any], seq_len: int, buffers: list[Tensor]) -> None:
         self._storages = storages
         self._seq_len = seq_len

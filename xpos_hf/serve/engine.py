@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import first_line
 from ..model.cache import XPosCache
 from .cache_rows import CacheRows, can_batch
+from .chunked_prefill import prefill_in_chunks
 from .jobs import Job
 from .prefixes import Prefixes
 from .sampling import Scored, score
@@ -108,11 +109,13 @@ class Engine:
         ids = text[None].to(self._model.device)
         settled = len(text) - _REVISABLE_TOKENS
         if self._reuses and not job.generated and settled - cache.get_seq_length() >= _WORTH_A_PASS:
-            for logits in self._model.prefill(ids[:, cache.get_seq_length() : settled], cache, self._chunk_size):
+            for logits in prefill_in_chunks(
+                self._model, ids[:, cache.get_seq_length() : settled], cache, self._chunk_size
+            ):
                 if logits is None:
                     yield None
             self._prefixes.keep((job.scope, job.sinks), text[:settled], cache)
-        for logits in self._model.prefill(ids[:, cache.get_seq_length() :], cache, self._chunk_size):
+        for logits in prefill_in_chunks(self._model, ids[:, cache.get_seq_length() :], cache, self._chunk_size):
             yield None if logits is None else logits[0]
 
     def _scored_chunks(self, job: Job, cache: XPosCache) -> Iterator[Tensor | None]:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from ..model.saving import save_code
+from ..model.saving import read_code, save_code
 from .folders import UNFINISHED, remove_if_empty, write_atomically, writing_to
 from .model_files import (
     OVERRIDING_FILES,
@@ -20,6 +20,7 @@ from .model_files import (
     WEIGHTS,
     WEIGHTS_INDEX,
     code_files,
+    entry_points,
     existing,
     extra_templates,
     model_files,
@@ -135,8 +136,10 @@ def _move_in(scratch: Path, folder: Path) -> None:
     # The record comes first, so that a kill leaves no file of ours off it.
     write_manifest(folder, sizes := (read_manifest(folder) or {}) | new)
     if code:
-        save_code(folder)  # It renames our modules, where moving a user's would break their imports.
-        write_manifest(folder, sizes | sizes_of(folder, code_files(folder)))
+        # This renames our modules, where moving a user's would break their imports.
+        save_code(folder, [scratch / f"{module}.py" for module in entry_points(scratch)])
+        saved = read_code(folder, entry_points(scratch))
+        write_manifest(folder, sizes | sizes_of(folder, [f"{module}.py" for module in saved]))
     for name in sorted(new, key=lambda name: name == "config.json"):  # Nothing loads until all is there.
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / name).rename(folder / name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers.utils import find_adapter_config_file
 
 from ..errors import InputError
-from ..model.saving import read_code
+from ..model.saving import OUR_MODULE, modules_in, read_code
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -53,7 +53,17 @@ def extra_templates(folder: Path) -> list[str]:
 
 
 def code_files(folder: Path) -> set[str]:
-    return {f"{module}.py" for module in read_code(folder)}
+    return {f"{module}.py" for module in read_code(folder, entry_points(folder))}
+
+
+def entry_points(folder: Path) -> list[str]:
+    """The modules that loading the model or its tokenizer may run, such as a user's subclass, and then ours."""
+    modules = []
+    for name in ("config.json", "tokenizer_config.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            modules += modules_in(json.loads((folder / name).read_bytes())["auto_map"])
+    theirs = set(modules) - {OUR_MODULE.stem, "configuration_xpos"}
+    return [module for module in (*sorted(theirs), OUR_MODULE.stem) if (folder / f"{module}.py").is_file()]
 
 
 def weight_files(folder: Path) -> list[str]:

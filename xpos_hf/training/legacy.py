@@ -1,51 +1,36 @@
-"""All that unfinished runs of earlier formats need. A run keeps the format that it began in, and so its results.
+"""Resuming a run that an earlier release began. It keeps its weights, optimizer state, step and settings.
+
+Its data is read by today's rules. What is here only recognises the run, and gives it back the settings that it had.
 
 | Up to format | |
 |---|---|
-| 1 | The shipped recipes used AdamW, a stream read its files in order, and one process used all GPUs |
-| 2 | A stream saved no state, and DeepSpeed did not clip |
-| 3 | The shipped recipes had the paper's scale base, blocks did not follow rows, and data was read less strictly |
+| 1 | The shipped recipes used AdamW, and one process used all GPUs |
+| 3 | The shipped recipes had the paper's scale base, blocks did not follow rows, and a source had other files |
+| 4 | The weights held no trained length |
 """
 
 import copy
 import json
-import random
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import datasets
-import numpy as np
 from transformers import TrainingArguments
 
-from ..data.left_out import LeftOut
-from ..data.mixture.opening import Opening, OpenSource
-from ..data.mixture.order import Batch, Mixture
-from ..data.packing.chat_packer import ChatRows
-from ..data.packing.chat_targets import Example
-from ..data.packing.packed_dataset import endless_rows, packer_for
-from ..data.packing.text_packer import TextRows
-from ..data.prepared.bin_files import FlatFile
-from ..data.prepared.id_tables import IDS, IdRow, Marks, table_rows
-from ..data.prepared.token_files import TokenFiles
-from ..data.readers.corpus import Corpus, Splits
+from ..data.mixture.opening import OpenSource, open_sources
+from ..data.readers.corpus import Splits
 from ..data.readers.finding_files import Files, find_files
 from ..data.readers.formats import FORMATS
-from ..data.readers.splits import USUAL_NAME, split_of, without_repeats
+from ..data.readers.splits import ALL, USUAL_NAME, split_of, without_repeats
 from ..data.settings import DataSettings
+from ..errors import InputError
 from ..support.loading import load_config
-from ..text.control_tokens import ControlTokens
 from ..text.extraction import EXTRACTORS
-from ..text.messages import Chat
-from ..text.templates import ChatTemplate
-from .models import model_config
+from .models import model_config, row_length_of
 from .recipe.adamw import ADAMW_SETTINGS
 from .recipe.identity import identity_of
 from .recipe.schema import Recipe, load_recipe, set_or_remove, shipped_recipes
-from .rules import Rules
 
 # In format 1, the batch also grew with the number of devices.
 FORMAT_1_SETTINGS = ADAMW_SETTINGS | {
@@ -55,8 +40,37 @@ FORMAT_1_SETTINGS = ADAMW_SETTINGS | {
 }
 
 
-class _LegacySplits(Splits):
-    """Fewer names tell a split, and they count only if every file has one. No text is extracted from markup."""
+def recipe_as_begun(recipe: Recipe, identity: dict[str, Any], run_format: int) -> Recipe:
+    """`identity` is that of the run's record."""
+    recipe = _with_its_decay(recipe, identity) if run_format <= 3 else recipe
+    return _with_adamw(recipe, identity) if run_format == 1 else recipe
+
+
+def config_as_begun(recipe: Recipe, output: Path, run_format: int, checkpoint: Path | None) -> tuple[Any, int]:
+    """The model's config and the rows' length, up to format 4.
+
+    The block size is stated, so that the model has no buffer for the trained length, which a sharded checkpoint lacks.
+    """
+    config = model_config(replace(recipe, data=replace(recipe.data, long_rows=0)), output)
+    row_length = row_length_of(recipe, config) if run_format == 4 else recipe.data.row_length or config.training_length
+    size = config.attention_block_size
+    if checkpoint is not None and (checkpoint / "config.json").is_file():
+        size = load_config(checkpoint).attention_block_size
+    elif run_format <= 3 and recipe.start_from is not None:
+        size = load_config(recipe.start_from).attention_block_size
+    elif run_format <= 3 or (recipe.start_from is not None and "training_length" in recipe.model):
+        size = config.training_block_size
+    return model_config(replace(recipe, model={"attention_block_size": size} | recipe.model), output), row_length
+
+
+def began_on_all_gpus(args: TrainingArguments, run_format: int, checkpoint: Path | None) -> bool:
+    if run_format > 1 or checkpoint is None:
+        return False
+    return json.loads((checkpoint / "trainer_state.json").read_bytes()).get("train_batch_size") == args.train_batch_size
+
+
+class _RecordedSplits(Splits):
+    """The files that went into a record's checksum: no documents such as PDFs, and splits only if all files had one."""
 
     def find_files(self, config: str | None) -> Files:
         name_of = partial(split_of, patterns=[USUAL_NAME])
@@ -65,122 +79,19 @@ class _LegacySplits(Splits):
             return found._replace(declared={"train": without_repeats(found.paths)})
         return found
 
-    def open(self, split: str | None, option: str = "--split") -> Corpus:
-        return replace(super().open(split, option), read_as_plain_text=tuple(EXTRACTORS))
+
+def recorded_sources(sources: list[dict[str, Any]], data: DataSettings) -> list[OpenSource]:
+    """Up to format 3. They tell whether a run has the data that it began with, and are not trained on."""
+    return open_sources(sources, replace(data, max_left_out=1), _RecordedSplits, refuses_held_out=False)
 
 
-class _LegacyTokenFiles(TokenFiles):
-    """Only EOS ends a document, and only an attention mask tells padding. The run has checked them already."""
-
-    def check(self, tokenizer: Any, separate_documents: bool) -> None:
-        pass
-
-    def _marks(self, tokenizer: Any) -> Marks:
-        return Marks(tokenizer.eos_token_id, None, None)
-
-    def _open_bin(self, file: str, vocab_size: int, stated_type: str | None) -> FlatFile:
-        return super()._open_bin(file, vocab_size, stated_type)._replace(starts=None)
-
-    def _documents(self, file: str, vocab_size: int, marks: Marks) -> Iterator[IdRow]:
-        def unmasked() -> Iterator[np.ndarray]:
-            for row in table_rows(self.corpus, file):
-                ids = np.asarray([] if row.get(IDS) is None else row[IDS], np.float64).astype(np.int64)
-                mask = row.get("attention_mask")
-                yield ids if mask is None or not len(mask) else ids[np.asarray(mask, np.float64) != 0]
-
-        first = [len(ids) for ids in islice(unmasked(), 100)]
-        is_packed = len(set(first[:-1])) == 1 and len(first) > 2
-        for ids in filter(len, unmasked()):
-            yield IdRow(ids if is_packed or ids[-1] == marks.end else np.append(ids, marks.end), ids[:0])
-
-
-class _LegacyTextRows(TextRows):
-    def cut_tags(self, control: ControlTokens, text: str) -> list[str]:
-        return [text]
-
-
-class _LegacyChatRows(ChatRows):
-    """The template gets a chat as it is, and a long one goes on in other rows."""
-
-    def adapted(self, template: ChatTemplate, chat: Chat) -> Chat:
-        return chat
-
-    def fitted(self, example: Example, left_out: LeftOut) -> list[Example]:
-        tokens, is_target = example
-        parts = (slice(start, start + self.row_length) for start in range(0, len(tokens), self.row_length))
-        return [(tokens[part], is_target[part]) for part in parts]
-
-
-class _LegacyOpening(Opening):
-    splits = _LegacySplits
-    token_files = _LegacyTokenFiles
-
-    def open(
-        self, path: str, name: str, options: dict[str, Any], data: DataSettings, is_one_of_several: bool
-    ) -> OpenSource:
-        source = super().open(path, name, options, replace(data, max_left_out=1), is_one_of_several=False)
-        return replace(source, packer_for=_packer_for)
-
-
-class _Format3(Rules):
-    opening = _LegacyOpening()
-    fits_rows_to_chats = False
-
-    def recipe_as_begun(self, recipe: Recipe, identity: dict[str, Any]) -> Recipe:
-        return _with_its_decay(recipe, identity)
-
-    def config_and_row_length(self, recipe: Recipe, output: Path) -> tuple[Any, int]:
-        model = recipe.model
-        if recipe.start_from is not None:
-            model = {"attention_block_size": load_config(recipe.start_from).attention_block_size} | model
-        config = model_config(replace(recipe, model=model, data=replace(recipe.data, row_length=None)), output)
-        return config, recipe.data.row_length or config.training_length
-
-
-class _Format2(_Format3):
-    clips_in_deepspeed = False
-    shuffles_files = True
-
-    def dataset(self, mixture: Mixture, batch: Batch, seed: int, skipped_batches: int) -> Any:
-        if not mixture.streaming:
-            return mixture.stored_rows(batch)
-        streams = [
-            partial(endless_rows, source.training.packer, source.training.documents, seed + index, self.shuffles_files)
-            for index, source in enumerate(mixture.sources)
-        ]
-        rows = partial(_interleaved, streams, mixture.shares, batch, mixture.padding_row, seed)
-        dataset = datasets.IterableDataset.from_generator(rows)
-        return dataset.skip(skipped_batches * (batch.rows + batch.padding_rows)) if skipped_batches else dataset
-
-
-class _Format1(_Format2):
-    shuffles_files = False
-
-    def recipe_as_begun(self, recipe: Recipe, identity: dict[str, Any]) -> Recipe:
-        return _with_adamw(super().recipe_as_begun(recipe, identity), identity)
-
-    def choose_devices(self, args: TrainingArguments, checkpoint: Path | None) -> None:
-        """One that began on all GPUs goes on so."""
-        state = json.loads((checkpoint / "trainer_state.json").read_bytes()) if checkpoint else {}
-        if state.get("train_batch_size") != args.train_batch_size:
-            super().choose_devices(args, checkpoint)
-
-
-def rules_of(run_format: int) -> Rules:
-    return {1: _Format1, 2: _Format2, 3: _Format3}.get(run_format, Rules)()
-
-
-def _packer_for(*args: Any, **kwargs: Any) -> TextRows | ChatRows:
-    packer = packer_for(*args, **kwargs)
-    return (_LegacyChatRows if isinstance(packer, ChatRows) else _LegacyTextRows)(**vars(packer))
-
-
-def _interleaved(streams: list[Any], shares: list[float], batch: Batch, padding: Any, seed: int) -> Iterator[Any]:
-    generator = random.Random(seed)
-    readers = [stream() for stream in streams]
-    while True:
-        yield from map(next, generator.choices(readers, shares, k=batch.rows))
-        yield from [padding] * batch.padding_rows
+def todays_sources(sources: list[dict[str, Any]], data: DataSettings) -> list[OpenSource]:
+    """Up to format 3. Nothing is refused that an option would allow, since the run could not take a new option."""
+    data = replace(data, max_left_out=1)
+    try:
+        return open_sources(sources, data, refuses_held_out=False)
+    except InputError:  # It is unclear which files are held out.
+        return open_sources(sources, replace(data, split=data.split or ALL), refuses_held_out=False)
 
 
 def _with_adamw(recipe: Recipe, identity: dict[str, Any]) -> Recipe:

@@ -13,7 +13,7 @@ from ..data.caching import checksum_of
 from ..errors import InputError
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
-from ..model.trained_span import fit_to_rows
+from ..model.trained_length import shortest_length
 from ..support.loading import load_config, load_model, override
 from ..support.model_files import refuse_adapter, weight_files
 from ..text.templates import ChatTemplate
@@ -41,10 +41,7 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         raise InputError("lora.rank must be 0, or positive with a checkpoint to tune: see --from.")
     try:
         if recipe.start_from is None:
-            config = XPosConfig(**recipe.model)
-            if recipe.data.row_length:
-                fit_to_rows(config, recipe.data.row_length)
-            return config
+            return _as_after_training(XPosConfig(**recipe.model, trained_length=0), recipe)
         config = load_config(recipe.start_from)
         if config.model_type != "xpos":
             raise InputError(f"{recipe.start_from} is a {config.model_type} model. Run `xpos-hf convert` on it first.")
@@ -57,31 +54,44 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         # A recipe's vocab_size is only what it asks of a new tokenizer.
         fields = {name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")}
         config._attn_implementation = fields.pop("attn_implementation", None)  # It has no public setter.
-        override(config, fields)
+        config.update({name: fields[name] for name in fields.keys() & {"training_length"}})
+        override(_as_after_training(config, recipe), fields)
         config.check_values()
         return config
     except ValueError as error:
         raise InputError(str(error)) from None
 
 
+def _as_after_training(config: Any, recipe: Recipe) -> Any:
+    """A run knows its rows, so its plan and its exercises can have the blocks that the model will end up with."""
+    if config.trained_length is not None:
+        long_rows = recipe.data.long_row_length if recipe.data.long_rows else 0
+        rows = row_length_of(recipe, config)
+        config.trained_length = max(config.trained_length, rows, long_rows, shortest_length(config))
+    return config
+
+
 def row_length_of(recipe: Recipe, config: Any) -> int:
     """A checkpoint's own training length can be far more than a device has room to tune on."""
     is_own = recipe.start_from is not None and "training_length" not in recipe.model
-    longest = _LONGEST_TUNING_ROW if is_own else config.training_length
-    return recipe.data.row_length or min(config.training_length, longest)
+    return recipe.data.row_length or (
+        min(config.attention_span, _LONGEST_TUNING_ROW) if is_own else config.training_length
+    )
 
 
 def build_model(recipe: Recipe, config: Any, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
     if recipe.start_from is not None:
         # Small updates vanish in 16-bit weights. Autocast keeps the arithmetic fast.
-        return load_model(recipe.start_from, config=config, dtype=torch.float32)
-    special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
-    config = copy.deepcopy(config)
-    config.update(special | {"vocab_size": len(tokenizer)})
-    model = XPosForCausalLM(config)
-    model.model.trained_span.close(config)  # The run knows its rows, and its plan has named the blocks.
-    # Set afterwards, as an embedding never learns at its pad token, which here also ends documents.
-    model.config.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id
+        model = load_model(recipe.start_from, config=config, dtype=torch.float32)
+    else:
+        special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+        config = copy.deepcopy(config)
+        config.update(special | {"vocab_size": len(tokenizer)})
+        model = XPosForCausalLM(config)
+        # Set afterwards, as an embedding never learns at its pad token, which here also ends documents.
+        model.config.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id
+    if config.trained_length:
+        model.model.trained_length.grow(config.trained_length)
     return model
 
 

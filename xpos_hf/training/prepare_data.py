@@ -18,7 +18,7 @@ from filelock import FileLock
 from ..data import Corpus
 from ..data.caching import digest
 from ..data.left_out import LeftOut
-from ..data.mixture.opening import Opening, OpenSource, open_sources
+from ..data.mixture.opening import OpenSource, open_sources
 from ..data.mixture.source_rows import Text, Texts
 from ..data.packing.chat_packer import ChatRows
 from ..data.packing.sizes import estimated_characters
@@ -76,7 +76,7 @@ def prepare(
     if jobs < 1:
         raise InputError(f"There must be at least 1 job; got {jobs}.")
     config = model_config(recipe, output)
-    sources = open_sources(chosen_sources(source, recipe.data.sources), recipe.data, Opening())
+    sources = open_sources(chosen_sources(source, recipe.data.sources), recipe.data)
     length = row_length_of(recipe, config)
     identity = _identity(recipe, config, length, sources)
     texts: list[Text] = []

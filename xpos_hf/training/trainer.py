@@ -159,8 +159,10 @@ class RecipeTrainer(Trainer):
         """Given the time of the start, Trainer would add the mean speed since then."""
         super().log(logs | (self.speedometer.read(self.state.num_input_tokens_seen) if "loss" in logs else {}))
 
-    def train(self, checkpoint: Path | None = None) -> Any:
-        self._stream_state, self._guard.spikes = RunState.read(checkpoint)
+    def train(self, checkpoint: Path | None = None, keeps_stream_state: bool = True) -> Any:
+        """Without its saved state, a stream finds its place by reading from the start."""
+        stream_state, self._guard.spikes = RunState.read(checkpoint)
+        self._stream_state = stream_state if keeps_stream_state else None
         self._noted_step = keeping.step_of(checkpoint) if checkpoint else 0
         self._noted_loss = 0.0
         # Trainer warns that new logging and saving intervals differ from the checkpoint's. We apply them.
@@ -256,11 +258,12 @@ def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def _configured(config: Any, settings: dict[str, Any]) -> Iterator[None]:
-    """Afterwards the config is as it was, down to which of its fields were chosen."""
+    """Afterwards the config is as it was, down to which of its fields were stated."""
     before = dict(vars(config))
     config.update(settings)
     try:
         yield
     finally:
         if settings:
+            vars(config).clear()
             vars(config).update(before)

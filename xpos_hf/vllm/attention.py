@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
-from ..model.rotation import QUERY, PositionEncoding, rotate
+from ..model.xpos import QUERY, XPosEmbedding, apply_factors
 from .kernels import choose_kernel
 from .model_config import check_page
 from .pages import PageManager
@@ -97,7 +97,9 @@ class _TwoCalls(TritonAttentionImpl):
         query = query[: calls.num_actual_tokens]
         shared = {"k": keys, "v": values, "softmax_scale": self.scale}
         own = layer.kernel(q=query, **shared, **calls.own)
-        earlier, denominators = layer.kernel(q=rotate(query, layer.one_block.unbind()), **shared, **calls.earlier)
+        earlier, denominators = layer.kernel(
+            q=apply_factors(query, layer.one_block.unbind()), **shared, **calls.earlier
+        )
         merge_attn_states(
             output[: len(query)], earlier, denominators.masked_fill(calls.in_first_block, -torch.inf), *own
         )
@@ -117,14 +119,15 @@ class _Backend(TritonAttentionBackend):
 class BlockAttention(Attention):
     """It takes queries and keys that are rotated at their offset in their block."""
 
-    def __init__(self, heads: int, kv_heads: int, encoding: PositionEncoding, vllm_config: Any, prefix: str) -> None:
+    def __init__(self, heads: int, kv_heads: int, xpos: XPosEmbedding, vllm_config: Any, prefix: str) -> None:
         options = {"cache_config": vllm_config.cache_config, "quant_config": vllm_config.quant_config, "prefix": prefix}
-        super().__init__(heads, encoding.head_dim, encoding.scaling, kv_heads, attn_backend=_Backend, **options)
+        config = vllm_config.model_config.hf_config
+        super().__init__(heads, config.head_dim, xpos.scaling, kv_heads, attn_backend=_Backend, **options)
         if self.kv_cache_dtype != "auto":  # A quantized checkpoint may ask for one.
             raise ValueError("vLLM cannot run an xPos model with a quantized KV cache.")
-        self.kernel = choose_kernel(encoding.dtype, encoding.head_dim)
-        offset = torch.tensor(encoding.block_size, device=encoding.log_decay.device)
-        self.register_buffer("one_block", encoding.compute(offset, QUERY), persistent=False)
+        self.kernel = choose_kernel(xpos.states_dtype, config.head_dim)
+        offset = torch.tensor(config.attention_block_size, device=xpos.log_decay.device)
+        self.register_buffer("one_block", xpos.compute(offset, QUERY), persistent=False)
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
         config = vllm_config.model_config.hf_config

@@ -32,8 +32,7 @@ from vllm.model_executor.models.utils import (
 from vllm.sequence import IntermediateTensors
 
 from ..model.global_attention import sharpening
-from ..model.rotation import KEY, QUERY, PositionEncoding, rotate
-from ..model.trained_span import STATE_KEY
+from ..model.xpos import KEY, QUERY, XPosEmbedding, apply_factors
 from .attention import BlockAttention
 
 # vLLM multiplies by these at once.
@@ -44,7 +43,7 @@ _FUSED: dict[str, dict[str, Any]] = {
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, vllm_config: VllmConfig, encoding: PositionEncoding, prefix: str) -> None:
+    def __init__(self, vllm_config: VllmConfig, xpos: XPosEmbedding, prefix: str) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config
         width = config.hidden_size
@@ -62,12 +61,12 @@ class SelfAttention(nn.Module):
         own_kv = self.qkv_proj.num_kv_heads  # Those of this process.
         self.heads = (own, own_kv, own_kv)
         self.head_dim = size
-        self.is_global = config.layer_kind(extract_layer_index(prefix)) == "global"
+        self.is_global = config.layer_kinds[extract_layer_index(prefix)] == "global"
         if self.is_global:
             stock = {"cache_config": vllm_config.cache_config, "quant_config": vllm_config.quant_config}
             self.attn = Attention(own, size, size**-0.5, own_kv, prefix=f"{prefix}.attn", **stock)
         else:
-            self.attn = BlockAttention(own, own_kv, encoding, vllm_config, f"{prefix}.attn")
+            self.attn = BlockAttention(own, own_kv, xpos, vllm_config, f"{prefix}.attn")
 
     def forward(self, hidden_states: Tensor, positions: Tensor, rotations: Tensor) -> Tensor:
         query, key, value = self.qkv_proj(hidden_states).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
@@ -76,8 +75,8 @@ class SelfAttention(nn.Module):
         if self.is_global:
             query = (query * sharpening(positions, torch.float32)[:, None, None]).to(query.dtype)
         else:
-            query = rotate(query, rotations[0].unbind())
-            key = rotate(key, rotations[1].unbind())
+            query = apply_factors(query, rotations[0].unbind())
+            key = apply_factors(key, rotations[1].unbind())
         return self.o_proj(self.attn(query, key, value))
 
 
@@ -97,10 +96,10 @@ class MLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, vllm_config: VllmConfig, encoding: PositionEncoding, prefix: str) -> None:
+    def __init__(self, vllm_config: VllmConfig, xpos: XPosEmbedding, prefix: str) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config
-        self.self_attn = SelfAttention(vllm_config, encoding, f"{prefix}.self_attn")
+        self.self_attn = SelfAttention(vllm_config, xpos, f"{prefix}.self_attn")
         self.mlp = MLP(vllm_config, f"{prefix}.mlp")
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -124,9 +123,10 @@ class Decoder(nn.Module):
         config = vllm_config.model_config.hf_config
         stage = get_pp_group()
         device = torch.get_default_device()
-        encoding = PositionEncoding.from_config(config).to(device, vllm_config.model_config.dtype, slice(None))
+        size = config.attention_block_size
+        xpos = XPosEmbedding(config, size, device, vllm_config.model_config.dtype)
         # [query and key, cosine and sine, offset in the block, 1 for all heads, head_dim], in fp32.
-        tables = [encoding.compute(torch.arange(encoding.block_size), role).transpose(0, 1) for role in (QUERY, KEY)]
+        tables = [xpos.compute(torch.arange(size), role).transpose(0, 1) for role in (QUERY, KEY)]
         self.register_buffer("rotations", torch.stack(tables)[:, :, :, None], persistent=False)
         self.embed_tokens = PPMissingLayer()
         self.norm = PPMissingLayer()
@@ -134,7 +134,7 @@ class Decoder(nn.Module):
             options = {"quant_config": vllm_config.quant_config, "prefix": f"{prefix}.embed_tokens"}
             self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size, **options)
         self.start_layer, self.end_layer, self.layers = make_layers(
-            config.num_hidden_layers, lambda prefix: DecoderLayer(vllm_config, encoding, prefix), f"{prefix}.layers"
+            config.num_hidden_layers, lambda prefix: DecoderLayer(vllm_config, xpos, prefix), f"{prefix}.layers"
         )
         if stage.is_last_rank:
             self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -198,5 +198,6 @@ class XPosForVllm(nn.Module, SupportsPP, SupportsQuant):
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        weights = ((name, weight) for name, weight in weights if name != STATE_KEY)
+        # The config has a copy of the trained length.
+        weights = (item for item in weights if item[0] not in ("model.trained_length.tokens", "trained_span"))
         return AutoWeightsLoader(self).load_weights(weights, mapper=self.hf_to_vllm_mapper)

@@ -53,7 +53,7 @@ def paged_attention(
         key, value = (pool[pages].flatten(0, 1)[:count].transpose(0, 1)[None] for pool in (k, v))
         hidden = torch.full((query.shape[2], count), -torch.inf, device=q.device)
         bias = hidden.triu(count - query.shape[2] + 1 if causal else count)
-        scores = attention_scores(query, key, bias, softmax_scale)
+        scores = attention_scores(query, key, softmax_scale) + bias.to(query.device)
         outputs.append((scores.softmax(-1) @ repeat_kv(value, query).to(scores))[0].transpose(0, 1))
         denominators.append(scores.logsumexp(-1)[0])
     return torch.cat(outputs).to(q.dtype), torch.cat(denominators, dim=1)

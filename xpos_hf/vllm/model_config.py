@@ -4,6 +4,9 @@ from typing import Any
 
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
+from ..model.config_checks import check_decay_fits
+from ..support.changed_code import edited_files
+
 # The model has no limit, but vLLM keeps a table of so many tokens for each request that could run at once.
 DEFAULT_MAX_MODEL_LEN = 131_072
 
@@ -15,7 +18,10 @@ class XPosModelConfig(VerifyAndUpdateConfig):
     def verify_and_update_model_config(model_config: Any) -> None:
         config = model_config.hf_config
         config.check_values()  # `hf_overrides` come after the config's own check.
-        config.check_decay_fits(model_config.dtype)
+        check_decay_fits(config, model_config.dtype, config.attention_block_size)
+        edited = edited_files(model_config.model, revision=model_config.revision)
+        if changes := [*edited, *(config.custom_classes or ()), *filter(None, [config.attention_function])]:
+            raise ValueError(f"vLLM has its own code for xPos models, and would leave out {', '.join(changes)}.")
         features = {
             "look-back": (config.lookback_keys, '{"lookback_keys": 0}'),
             "full attention": (not config.blockwise, '{"blockwise": true}'),

@@ -1,16 +1,13 @@
 """A run's sources, opened: text, prepared rows, or ids from elsewhere."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
 from ..caching import digest
-from ..packing.chat_packer import ChatRows
-from ..packing.packed_dataset import packer_for
-from ..packing.text_packer import TextRows
 from ..prepared import record
 from ..prepared.record import PreparedSplit
 from ..prepared.token_files import TokenFiles
@@ -34,7 +31,6 @@ class OpenSource:
     training: Split
     validation: Split | None
     prepared_chats: bool = False
-    packer_for: Callable[..., TextRows | ChatRows] = packer_for
 
     @property
     def trained_on(self) -> Trained | None:
@@ -46,24 +42,9 @@ class OpenSource:
         return None
 
 
-class Opening:
-    """How a run's sources are read and packed."""
-
-    splits: type[Splits] = Splits
-    token_files: type[TokenFiles] = TokenFiles
-
-    def open(
-        self, path: str, name: str, options: dict[str, Any], data: DataSettings, is_one_of_several: bool
-    ) -> OpenSource:
-        if is_one_of_several and not data.split:
-            _refuse_held_out(path)
-        training, validation = _open_splits(self.splits, path, data)
-        if (ids := self.token_files.of(training, data.text_column)) is None:
-            return OpenSource(name, options, data, training, validation)
-        return OpenSource(name, options, data, ids, validation and self.token_files(validation))
-
-
-def open_sources(sources: list[dict[str, Any]], shared: DataSettings, opening: Opening) -> list[OpenSource]:
+def open_sources(
+    sources: list[dict[str, Any]], shared: DataSettings, splits: type[Splits] = Splits, refuses_held_out: bool = True
+) -> list[OpenSource]:
     opened: list[OpenSource] = []
     for source in sources:
         options = {key: value for key, value in source.items() if key != "path"}
@@ -71,7 +52,9 @@ def open_sources(sources: list[dict[str, Any]], shared: DataSettings, opening: O
         if ((folder := Path(source["path"]).expanduser()) / record.RECORD).is_file():
             new = list(_prepared(folder, options, data))
         else:
-            new = [opening.open(source["path"], name_of(source), options, data, len(sources) > 1)]
+            if refuses_held_out and len(sources) > 1 and not data.split:
+                _refuse_held_out(source["path"])
+            new = [OpenSource(name_of(source), options, data, *_open_splits(splits, source["path"], data))]
         if new[0].training in [earlier.training for earlier in opened]:
             raise InputError(f"{source['path']} is given twice. To see more of it, add a weight: PATH,weight=2.")
         opened += new
@@ -89,8 +72,8 @@ def checksum_of_sources(sources: list[OpenSource]) -> str:
     return digest([(source.training.identity, sorted(source.options.items())) for source in sources])
 
 
-def _open_splits(kind: type[Splits], path: str, data: DataSettings) -> tuple[Corpus, Corpus | None]:
-    """The training split, and the validation split if there is one."""
+def _open_splits(kind: type[Splits], path: str, data: DataSettings) -> tuple[Split, Split | None]:
+    """The training split, and the validation split if there is one, as text or as ids."""
     reading = ("text_column", "config", "separator", "encoding", "streaming", "max_left_out")
     splits = kind(path, **{name: getattr(data, name) for name in reading})
     training = splits.open(data.split or ("train" if "train" in splits.names else None))
@@ -102,7 +85,9 @@ def _open_splits(kind: type[Splits], path: str, data: DataSettings) -> tuple[Cor
             validation = splits.open("validation")
         if unused := [name for name in splits.names if splits.open(name) not in (training, validation)]:
             logger.info("%s also has the split(s) %s, which the run does not read.", path, ", ".join(unused))
-    return training, validation
+    if (ids := TokenFiles.of(training, data.text_column)) is None:
+        return training, validation
+    return ids, validation and TokenFiles(validation)
 
 
 def _refuse_held_out(path: str) -> None:

@@ -15,7 +15,7 @@ from ...text.templates import ensure_template
 from ..holdout import hold_out
 from ..packing.chat_packer import ChatRows
 from ..packing.new_tokenizer import train_tokenizer
-from ..packing.packed_dataset import pack
+from ..packing.packed_dataset import pack, packer_for
 from ..packing.sizes import estimated_characters, leading, tokens_per_character
 from ..packing.survey import check_sample, longest_chat
 from ..packing.text_packer import TextRows
@@ -71,7 +71,7 @@ class Text:
         data = self.source.data
         shared = data.keep_special_tokens, data.max_left_out
         of_text: dict[str, Any] = {"separate_documents": data.separate_documents, "training_length": training_length}
-        return self.source.packer_for(self.are_chats, tokenizer, length, *shared, **of_text)
+        return packer_for(self.are_chats, tokenizer, length, *shared, **of_text)
 
     def longest_chat(self, tokenizer: Any) -> int:
         packer = self.packer(tokenizer, _LONGEST_CHAT_ROW, None)

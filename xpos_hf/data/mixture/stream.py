@@ -96,7 +96,7 @@ class _Source:
         return {"window": self._start, "rows": self._drawn}
 
     def peek(self) -> tuple[pa.Table, int]:
-        while self._drawn == len(self._rows):
+        while self._drawn >= len(self._rows):
             self._turn()
         return self._rows, int(self._order[self._drawn])
 

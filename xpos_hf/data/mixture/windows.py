@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import datasets
 
 from ..parts import Part
-from ..prepared.chunks import Chunk, take_chunk
+from ..prepared.chunks import TextChunk, take_chunk
 
 # A window has about 4 million tokens. One file may be far larger, so it draws on several.
 _CHUNKS_PER_WINDOW = 16
@@ -22,7 +22,7 @@ _FILES_AT_ONCE = 8
 
 class Window(NamedTuple):
     state: dict[str, Any]  # What `windows` takes to begin with this one. It can be saved as JSON.
-    chunks: list[Chunk]
+    chunks: list[TextChunk]
 
 
 def windows(documents: Any, seed: int, state: dict[str, Any] | None = None) -> Iterator[Window]:
@@ -58,7 +58,7 @@ class _Lane:
     def has_ended(self) -> bool:
         return "ended" in self.state
 
-    def take(self) -> Chunk:
+    def take(self) -> TextChunk:
         chunk = take_chunk(self._parts, _CHUNK_CHARACTERS, self.state.get("inside", False))
         self.state = (
             {"state": self._dataset.state_dict(), "inside": chunk.ends_inside} if chunk.parts else {"ended": True}

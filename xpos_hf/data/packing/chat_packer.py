@@ -10,10 +10,9 @@ import numpy as np
 
 from ...errors import InputError, NothingToLearn
 from ...text.messages import Chat
-from ...text.templates import ChatTemplate
 from ..left_out import MAX_LEFT_OUT, LeftOut
 from ..parts import Documents, Part, parts_of
-from .chat_targets import Example, safely_adapted, tokenize_chats
+from .chat_targets import Example, tokenize_chats
 from .rows import BOTH_KINDS, IGNORED, Row, at_random_from
 
 logger = logging.getLogger(__name__)
@@ -53,12 +52,9 @@ class ChatRows:
         yield from map(self._filled, open_rows)
 
     def examples(self, parts: Iterable[Part], left_out: LeftOut) -> Iterator[Example]:
-        return tokenize_chats(map(chat_in, parts), self.tokenizer, left_out, self.adapted)
+        return tokenize_chats(map(chat_in, parts), self.tokenizer, left_out, self.keep_special_tokens)
 
-    def adapted(self, template: ChatTemplate, chat: Chat) -> Chat:
-        return template.with_known_roles(chat) if self.keep_special_tokens else safely_adapted(template, chat)
-
-    def fitted(self, example: Example, left_out: LeftOut) -> list[Example]:
+    def _fitted(self, example: Example, left_out: LeftOut) -> Example:
         """What of it goes into rows."""
         tokens, is_target = example
         length = self.row_length
@@ -66,7 +62,7 @@ class ChatRows:
             lost = tokens[length:] if any(is_target[1:length]) else tokens
             kind = f"chat(s), or their ends, that do not fit a row of {length:,} tokens (raise data.row_length)"
             left_out.add(kind, len(self.tokenizer.decode(lost)))
-        return [(tokens[:length], is_target[:length])]
+        return tokens[:length], is_target[:length]
 
     def _pieces(self, parts: Iterator[Part], left_out: LeftOut) -> Iterator[list[tuple[int, int, int]]]:
         """Each token's id, position and label."""
@@ -74,13 +70,11 @@ class ChatRows:
         count = targets = 0
         for example in self.examples(parts, left_out):
             count += 1
-            for tokens, is_target in self.fitted(example, left_out):
-                if wanted := sum(is_target[1:]):
-                    targets += wanted
-                    labels = [
-                        token if is_learnt else IGNORED for token, is_learnt in zip(tokens, is_target, strict=True)
-                    ]
-                    yield list(zip(tokens, range(length), labels, strict=False))
+            tokens, is_target = self._fitted(example, left_out)
+            if wanted := sum(is_target[1:]):
+                targets += wanted
+                labels = [token if is_learnt else IGNORED for token, is_learnt in zip(tokens, is_target, strict=True)]
+                yield list(zip(tokens, range(length), labels, strict=False))
         if not targets:
             raise NothingToLearn(f"No chat has a reply within a row of {length:,} tokens. Raise data.row_length.")
         logger.info("%s chat(s) hold %s tokens of the assistant.", f"{count:,}", f"{targets:,}")

@@ -5,7 +5,7 @@ reply and its end. Replies share an example only where the earlier one's tokens 
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ...errors import NothingToLearn, first_line
@@ -22,9 +22,6 @@ logger = logging.getLogger(__name__)
 # A text's tokens, and which of them are learnt.
 Example = tuple[list[int], list[bool]]
 
-# What the template is given of a chat.
-Adapter = Callable[[ChatTemplate, Chat], Chat]
-
 
 class _Rendered(NamedTuple):
     text: str
@@ -36,7 +33,7 @@ def safely_adapted(template: ChatTemplate, chat: Chat) -> Chat:
 
 
 def tokenize_chats(
-    chats: Iterable[Chat], tokenizer: Any, left_out: LeftOut, adapt: Adapter = safely_adapted
+    chats: Iterable[Chat], tokenizer: Any, left_out: LeftOut, keep_special_tokens: bool = False
 ) -> Iterator[Example]:
     """The examples that the chats give."""
     template = ChatTemplate(tokenizer)
@@ -44,7 +41,7 @@ def tokenize_chats(
     for chat in chats:
         size = size_of(chat)
         left_out.total += size
-        adapted = adapt(template, chat)
+        adapted = template.with_known_roles(chat) if keep_special_tokens else safely_adapted(template, chat)
         if not has_warned and adapted != chat and (token := template.control.first_escaped(repr(adapted))):
             warn_of_spelling(token)
             has_warned = True

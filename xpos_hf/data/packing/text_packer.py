@@ -69,9 +69,6 @@ class TextRows:
             summary = f"{tally.tokens:,} tokens of {tally.documents:,} document(s) fill {tally.tokens // length:,} rows"
             logger.info("%s; the last %d are left over.", summary, len(left))
 
-    def cut_tags(self, control: ControlTokens, text: str) -> list[str]:
-        return control.cut_tags(text)
-
     def _pieces(self, documents: Documents, tally: _Tally) -> Iterator[tuple[list[int], list[bool]]]:
         """The tokens of each full row and then of the rest, and which of them open a document."""
         tokens: list[int] = []
@@ -112,7 +109,7 @@ class TextRows:
             if not tally.spells_special:
                 tally.spells_special = True
                 warn_of_spelling(token)
-            *pieces, last = self.cut_tags(control, part["text"])
+            *pieces, last = control.cut_tags(part["text"])
             yield from (Part(text=piece, continues=True) for piece in pieces)
             yield Part(text=last, continues=part["continues"])
 

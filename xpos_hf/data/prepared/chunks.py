@@ -18,7 +18,7 @@ from .shard_format import as_table
 _CHARACTERS_PER_PART = 64
 
 
-class Chunk(NamedTuple):
+class TextChunk(NamedTuple):
     parts: list[Part]
     starts_inside: bool  # Whether its first document began in the chunk before.
 
@@ -27,17 +27,17 @@ class Chunk(NamedTuple):
         return bool(self.parts) and self.parts[-1]["continues"]
 
 
-def take_chunk(parts: Iterator[Part], characters: int, starts_inside: bool) -> Chunk:
+def take_chunk(parts: Iterator[Part], characters: int, starts_inside: bool) -> TextChunk:
     """Reads no part beyond those that it returns. A chunk without any means that there are no more."""
     taken = []
     for part in parts:
         taken.append(part)
         if (characters := characters - len(part["text"]) - _CHARACTERS_PER_PART) <= 0:
             break
-    return Chunk(taken, starts_inside)
+    return TextChunk(taken, starts_inside)
 
 
-def pack_chunk(chunk: Chunk, packer: TextRows | ChatRows, left_out: LeftOut | None = None) -> pa.Table:
+def pack_chunk(chunk: TextChunk, packer: TextRows | ChatRows, left_out: LeftOut | None = None) -> pa.Table:
     """The last row is kept, though it is short. What chats lose goes into `left_out`, or else a warning."""
     tally = LeftOut() if left_out is None else left_out
     rows = []

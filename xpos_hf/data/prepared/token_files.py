@@ -16,7 +16,7 @@ from ..caching import cache_folder, digest
 from ..readers.corpus import Corpus
 from ..readers.formats import format_of
 from .bin_files import ID_TYPES, FlatFile, open_bin
-from .id_tables import IDS, IdRow, Marks, documents_in, flattened, holds_ids, require_known
+from .id_tables import IDS, Marks, documents_in, flattened, holds_ids, require_known
 from .shard_format import filled, mapped
 
 _IDS_AT_ONCE = 1 << 24
@@ -90,20 +90,16 @@ class TokenFiles:
         corpus = self.corpus
         if format_of(corpus.files[0])[0] == ".bin":
             stated_type = corpus.encoding if corpus.encoding in ID_TYPES else None
-            yield from (self._open_bin(file, len(tokenizer), stated_type) for file in corpus.files)
+            yield from (open_bin(file, len(tokenizer), stated_type) for file in corpus.files)
             return
         marks = self._marks(tokenizer)
         folder = cache_folder(digest(type(self).__name__, corpus.fingerprint, len(tokenizer), marks))
         for index, file in enumerate(corpus.files):
             with writing_to(folder, "Make room, or set HF_DATASETS_CACHE."), FileLock(folder / "building.lock"):
-                flat = flattened(self._documents(file, len(tokenizer), marks), folder / f"{index}.bin", len(tokenizer))
+                flat = flattened(
+                    documents_in(corpus, file, len(tokenizer), marks), folder / f"{index}.bin", len(tokenizer)
+                )
             yield flat
-
-    def _open_bin(self, file: str, vocab_size: int, stated_type: str | None) -> FlatFile:
-        return open_bin(file, vocab_size, stated_type)
-
-    def _documents(self, file: str, vocab_size: int, marks: Marks) -> Iterator[IdRow]:
-        return documents_in(self.corpus, file, vocab_size, marks)
 
 
 class _FlatRows:

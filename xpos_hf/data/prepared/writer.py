@@ -25,7 +25,7 @@ from ..left_out import LeftOut
 from ..packing.chat_packer import ChatRows
 from ..packing.text_packer import TextRows
 from ..parts import Part, parts_of
-from .chunks import Chunk, pack_chunk, take_chunk
+from .chunks import TextChunk, pack_chunk, take_chunk
 from .record import require_identity
 from .shard_format import as_bytes, checksum_of_rows, is_intact, mapped, read_shard
 
@@ -112,7 +112,7 @@ class FileBatch:
                 logger.warning("%s is damaged, and will be written again.", shard)
                 shard.unlink()
 
-    def _write_shard(self, index: int, chunk: Chunk) -> None:
+    def _write_shard(self, index: int, chunk: TextChunk) -> None:
         unpacked = LeftOut()
         table = pack_chunk(chunk, self.packer, unpacked)
         facts = {"rows": len(table), "tokens": len(table[0].combine_chunks().flatten())}

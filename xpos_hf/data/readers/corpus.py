@@ -53,7 +53,6 @@ class Corpus:
     encoding: str
     streaming: bool = False
     max_left_out: float = MAX_LEFT_OUT
-    read_as_plain_text: tuple[str, ...] = ()  # Suffixes, in spite of their readers.
 
     @classmethod
     def open(
@@ -110,7 +109,7 @@ class Corpus:
         """Changes whenever a file may have. Prepared data records it, so what goes into it must stay."""
         options = {"_text_column": self.text_column, "_separator": self.separator, "_encoding": self.encoding}
         states = [state_of(file) for file in self.files if os.path.isfile(file)]  # A Hub file names its revision.
-        options |= {"_extracted": "yes"} if any(self._suffix_of(file) in EXTRACTORS for file in self.files) else {}
+        options |= {"_extracted": "yes"} if any(format_of(file)[0] in EXTRACTORS for file in self.files) else {}
         return digest(4, {"files": self.files, **options, "_streaming": False}, states)
 
     @property
@@ -119,11 +118,8 @@ class Corpus:
 
     def _read(self, file: str, choice: TextColumn, left_out: LeftOut) -> Iterator[Part]:
         with self.opened(file) as stream:
-            reader = FORMATS.get(self._suffix_of(file), PLAIN_TEXT)
+            reader = FORMATS.get(format_of(file)[0], PLAIN_TEXT)
             yield from reader.read(stream, Reading(self.encoding, self.separator, choice, left_out))
-
-    def _suffix_of(self, file: str) -> str:
-        return ".txt" if (suffix := format_of(file)[0]) in self.read_as_plain_text else suffix
 
     @contextmanager
     def opened(self, file: str) -> Iterator[IO[bytes]]:

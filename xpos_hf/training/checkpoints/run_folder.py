@@ -20,14 +20,15 @@ from ...data.provenance import Trained
 from ...errors import InputError
 from ...support.folders import RUN_RECORD, UNFINISHED, require_unused, write_atomically
 from ...support.manifest import MANIFEST, adopt, own_files, remove_files, write_manifest
-from ..legacy import rules_of
+from ..legacy import recipe_as_begun
 from ..recipe.identity import essential, identity_of
 from ..recipe.schema import Recipe
-from ..rules import RUN_FORMAT
 from . import keeping
 from .changes import Change, Continuation, with_change
 
 logger = logging.getLogger(__name__)
+
+RUN_FORMAT = 5
 
 _BASE = "the weights to start from"
 
@@ -48,12 +49,12 @@ class RunFolder:
         self.path = path
         self.resumes = False
         self.recipe = recipe
+        self.base = base
         self.format = RUN_FORMAT
         self.checkpoint: Path | None = None
         self.changes: list[Change] = []
         self.trained_on: list[Trained] = []
         self._data = data
-        self._base = {_BASE: base} if base else {}
         self._devices = devices
         self._overwrite = overwrite
         self._goes_back = False
@@ -72,11 +73,12 @@ class RunFolder:
 
     def _identity(self, recipe: Recipe, run_format: int) -> dict[str, Any]:
         devices = {} if recipe.training.get("tokens_per_step") else {"the number of devices": self._devices}
-        return identity_of(recipe) | {"the data": self._data(run_format)} | self._base | devices
+        base = {_BASE: self.base} if self.base else {}
+        return identity_of(recipe) | {"the data": self._data(run_format)} | base | devices
 
     def _compare(self, record: dict[str, Any]) -> tuple[Recipe, dict[str, Any], dict[str, Any]]:
         """Our recipe as the recorded run would have it, our identity with that, and the run's."""
-        recipe = rules_of(record["format"]).recipe_as_begun(self.recipe, record["identity"])
+        recipe = recipe_as_begun(self.recipe, record["identity"], record["format"])
         ours = self._identity(recipe, record["format"])
         return recipe, ours, {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
 

@@ -48,13 +48,12 @@ def settle_engine(settings: dict[str, Any], device: str) -> None:
         dist.init_process_group("gloo", timeout=timedelta(seconds=settings["ddp_timeout"]))  # Trainer passes on none.
 
 
-def fit_deepspeed(args: TrainingArguments, is_global_batch: bool, clips: bool) -> None:
+def fit_deepspeed(args: TrainingArguments, is_global_batch: bool) -> None:
     """Its config was filled in before the batch was shared out among the devices."""
     if args.deepspeed_plugin is None:
         return
     config = args.deepspeed_plugin.deepspeed_config
-    if clips:
-        config.setdefault("gradient_clipping", args.max_grad_norm)
+    config.setdefault("gradient_clipping", args.max_grad_norm)
     if is_global_batch:
         size = args.per_device_train_batch_size
         micro_batches = args.gradient_accumulation_steps

@@ -22,7 +22,7 @@ def flops_per_token(model: Any, row_length: int) -> float:
     visible = torch.minimum(positions, size + positions % size) if config.blockwise else positions
     by_kind = {"attention": float(visible.double().mean()) + 1, "global": (row_length + 1) / 2}
     by_kind["retention"] = config.head_dim
-    keys = sum(by_kind[config.layer_kind(index)] for index in range(config.num_hidden_layers))
+    keys = sum(by_kind[kind] for kind in config.layer_kinds)
     return products + 12 * config.num_attention_heads * config.head_dim * keys
 
 

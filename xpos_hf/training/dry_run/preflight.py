@@ -47,8 +47,9 @@ def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: to
 def _part_of(model: Any, tokens: Tensor) -> Any:
     """One layer of each kind, since the others use the same kernels; and only these tokens of the vocabulary."""
     config = copy.deepcopy(model.config)
-    first = {config.layer_kind(index): index for index in reversed(range(config.num_hidden_layers))}
+    first = {kind: index for index, kind in reversed(list(enumerate(config.layer_kinds)))}
     config.update({"num_hidden_layers": len(first), "vocab_size": len(tokens), "pad_token_id": None})
+    config.attention_block_size = config.attention_block_size  # The new model has no trained length to follow.
     config.update({"bos_token_id": None, "eos_token_id": None, "tie_word_embeddings": False})
     config.retention_layers = [at for at, kind in enumerate(first) if kind == "retention"] or None
     config.global_layers = [at for at, kind in enumerate(first) if kind == "global"] or None

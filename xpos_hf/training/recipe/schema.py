@@ -15,7 +15,8 @@ from transformers import TrainingArguments
 from ...data.left_out import require_share
 from ...data.settings import DataSettings
 from ...errors import InputError
-from ...model.configuration_xpos import SYNONYMS, XPosConfig
+from ...model.config_checks import SYNONYMS
+from ...model.configuration_xpos import XPosConfig
 from ...support.loading import StrPath
 from .adamw import ADAMW_SETTINGS, rules_out_muon
 from .sources import parse_sources
@@ -78,6 +79,10 @@ class Recipe:
     lora: LoraSettings = field(default_factory=LoraSettings)
     card: CardSettings = field(default_factory=CardSettings)
 
+    @property
+    def uses_muon(self) -> bool:
+        return self.training.get("optim") == "muon"
+
     def to_yaml(self) -> str:
         return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)
 
@@ -101,6 +106,8 @@ _TYPES |= {"training.fsdp": bool | str | list[str] | None, "training.debug": str
 _TYPES |= {"training.tokens_per_step": int | None, "model.attn_implementation": str | None}
 for _derived in ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "rope_parameters"):
     _TYPES[f"model.{_derived}"] |= None
+for _written_by_the_model in ("trained_length", "attention_function", "custom_classes", "xpos_format"):
+    del _TYPES[f"model.{_written_by_the_model}"]
 
 
 def shipped_recipes() -> dict[str, Any]:

@@ -1,0 +1,120 @@
+"""Which layout and which kernel each layer uses. The built-in ones give the same result, at different speeds."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from .alibi import alibi_slopes
+from .attention_kernels import eager_attention_forward
+from .compat import AttentionInterface, is_exporting
+from .configuration_xpos import XPosConfig
+from .global_attention import GlobalLayout
+from .layouts import LayerTokens, Layout, Scoring, SingleQuery
+from .lookback import KeySearch, LookBackLayout
+from .planning import Plan, is_wide, last_global_layer
+from .retention import RetentionLayout
+from .sequences import BlockByBlock, Sequences, prefers_no_mask
+from .storage import Storage
+from .syncing import true_without_sync
+from .tiles import Tiled, Tiling, WholeRows
+from .varlen import Varlen
+from .xpos import XPosEmbedding
+
+BUILT_IN = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")
+_TAKES_NO_4D_MASK = re.compile(r"flash_attention_\d|flex_attention|paged\|.*|.*/.*")
+
+
+def attention_implementation(config: XPosConfig, asked: str | None) -> str:
+    """The name of the implementation to use, checked."""
+    name = asked or config.attention_function or ("eager" if config.output_attentions else "xpos_blockwise")
+    if name not in BUILT_IN and (name not in AttentionInterface() or _TAKES_NO_4D_MASK.fullmatch(name)):
+        raise ValueError(
+            f"attn_implementation must be one of {', '.join(BUILT_IN)}, or a function of your own that is registered "
+            f"with AttentionInterface; got {name!r}. A checkpoint that was saved with such a function needs it "
+            "registered first. Only if the function came from a file of its own, trust_remote_code=True does that."
+        )
+    if name in BUILT_IN and config.attention_function not in (None, name):
+        raise ValueError(
+            f"This model was saved with the attention function {config.attention_function!r}, which {name!r} would "
+            "replace. Leave attn_implementation out; or, to drop that function, pass attention_function=None."
+        )
+    if name not in BUILT_IN and config.lookback_keys:
+        raise ValueError("Look-back scores keys itself, so it takes no attention function. Pass lookback_keys=0.")
+    if name == "xpos_varlen" and (
+        config.position_embedding_type == "alibi" or not config.blockwise or config.attention_dropout
+    ):
+        raise ValueError("attn_implementation='xpos_varlen' has no ALiBi, full attention or attention dropout.")
+    return name
+
+
+def layouts_for(
+    plan: Plan,
+    config: XPosConfig,
+    xpos: XPosEmbedding,
+    heads: range,
+    caches: Sequence[Storage | None],
+    output_attentions: bool,
+) -> Iterator[Layout | RetentionLayout]:
+    """One for each layer, in turn. `heads` are those that this process computes."""
+    chunk = plan.chunk
+    kinds = config.layer_kinds
+    name = attention_implementation(config, config._attn_implementation)
+    looks_back = bool(config.lookback_keys) and chunk.looks_far is not None
+    looks_back = looks_back and not true_without_sync(~chunk.looks_far.any())  # type: ignore[union-attr]
+    function = None if name in BUILT_IN else AttentionInterface()[name]
+    # Fused kernels hide the weights, and also the softmax's denominator, which look-back needs.
+    if function is None and (name == "eager" or output_attentions or (looks_back and not plan.is_decoding_step)):
+        function = eager_attention_forward
+    varlen = name == "xpos_varlen" and function is None
+    kernel = xpos.states_dtype, len(heads), function, output_attentions
+    scoring = Scoring(xpos, None, xpos.scaling, *kernel)
+    if config.position_embedding_type == "alibi":
+        slopes = alibi_slopes(heads, config.num_attention_heads, xpos.log_decay)
+        scoring = Scoring(None, slopes, config.head_dim**-0.5, *kernel)
+    search = KeySearch(plan, scoring, config.lookback_keys) if looks_back else None
+
+    shared: dict[str, Layout | RetentionLayout] = {}
+    for index, kind in enumerate(kinds):
+        if chunk.needed and chunk.needed[index - 1 : index + 1] != chunk.needed[index : index + 2]:
+            shared = {}  # This layer has fewer tokens than the one below.
+        if kind == "retention" and kind not in shared:
+            shared[kind] = RetentionLayout(chunk.tokens, plan.before.last, xpos, heads)
+        elif kind == "global" and kind not in shared:
+            plain = Scoring(None, None, config.head_dim**-0.5, *kernel)
+            shared[kind] = GlobalLayout(plan, index, index == last_global_layer(kinds), plain, varlen)
+        elif kind not in shared:
+            shared[kind] = choose_layout(LayerTokens.of(plan, index), scoring, plan, varlen)
+        layout = shared[kind]
+        yield LookBackLayout(layout, search, caches[index]) if search and isinstance(layout, Layout) else layout
+
+
+def choose_layout(tokens: LayerTokens, scoring: Scoring, plan: Plan, varlen: bool = False) -> Layout:
+    """The fastest layout that fits a blockwise layer's tokens. It waits for the device at most once."""
+    chunk = plan.chunk
+    size = tokens.rule.size
+    compiling = torch.compiler.is_compiling()
+    is_fused = scoring.function is None
+    if plan.is_decoding_step and chunk.needed is None and tokens.rule.blockwise and is_fused and not is_exporting():
+        return SingleQuery(tokens, scoring, chunk.padded)
+    if varlen and not plan.is_decoding_step:
+        return Varlen(tokens, scoring, plan)
+
+    # An exported graph has to serve every length.
+    is_short = not is_exporting() and not plan.before.slots.seq_len
+    is_short = is_short and tokens.queries.seq_len == chunk.tokens.seq_len <= 2 * size
+    if is_short and chunk.starts_at_0 and (not chunk.padded or compiling):
+        return WholeRows(tokens, scoring, plan, causal=not chunk.padded, alike=not chunk.padded)
+    if is_fused and scoring.xpos and not compiling and is_wide(size) and prefers_no_mask(tokens):
+        found = Sequences.of(tokens, joins_first_blocks=False)
+        if count := plan.sync.to_host(found.is_last.sum())[0]:
+            return BlockByBlock(tokens, scoring, plan, found, count)
+    tiling = Tiling.of(tokens)
+    if not is_short or compiling:
+        return Tiled(tokens, scoring, plan, tiling, *plan.sync.to_host(tiling.is_first.sum()))
+    position = chunk.tokens.position
+    facts = position < 2 * size, chunk.tokens.is_real & (chunk.tokens.document_start == 0), position == position[0]
+    count, fits, causal, alike = plan.sync.to_host(tiling.is_first.sum(), *(fact.all() for fact in facts))
+    if fits:
+        return WholeRows(tokens, scoring, plan, bool(causal), bool(alike))
+    return Tiled(tokens, scoring, plan, tiling, count)
