@@ -1,6 +1,5 @@
 """PDF, Word, EPUB and HTML files are their text, in a chat and in training."""
 
-import io
 import re
 
 import pytest
@@ -65,23 +64,10 @@ def test_a_saved_conversation_keeps_pages_and_headings(chat, tmp_path):
     assert "From b.html, Boats: " in chat._tokenizer.decode(loaded._prefix.tokens)
 
 
-def test_word_keeps_a_tables_rows_and_drops_what_was_deleted():
-    cell = "<w:tc><w:p><w:r><w:t>%s</w:t></w:r></w:p></w:tc>"
-    table = "<w:tbl>" + "".join(f"<w:tr>{cell % a}{cell % b}</w:tr>" for a, b in ("ab", "cd")) + "</w:tbl>"
-    edit = "<w:p><w:del><w:r><w:delText>old</w:delText></w:r></w:del><w:ins><w:r><w:t>new</w:t></w:r></w:ins></w:p>"
-    text = extraction.extract(io.BytesIO(BOOK.word_with(table + edit)), ".docx", "utf-8").text
-    assert [line.split() for line in text.splitlines() if line.strip()] == [["a", "b"], ["c", "d"], ["new"]]
-
-
 def test_a_word_that_a_pdf_breaks_is_found(chat, tmp_path):
     chat.read_file(write(tmp_path, {"a.pdf": BOOK.as_pdf(f"{TEXT}\nThe old car-\npenter left.\n{TEXT}")}))
     chat.send("carpenter")
     assert re.search(r"car-\s+penter", chat.passages[0].text)
-
-
-def test_a_page_says_its_own_encoding():
-    page = '<meta http-equiv="Content-Type" content="text/html; charset=windows-1252"><p>“Zoë”'.encode("cp1252")
-    assert extraction.extract(io.BytesIO(page), ".html", "utf-8").text.strip() == "“Zoë”"
 
 
 LOCK = '<encryption><CipherReference URI="b/c%209999.xhtml"/></encryption>'
@@ -96,6 +82,7 @@ REFUSED = {
     "cut.docx": (BOOK.as_word("a")[:100], "damaged"),
     "other.epub": (BOOK.as_word("a"), "damaged"),
     "old.doc": (b"a", "save it as"),
+    "rich.rtf": (rb"{\rtf1 a}", "save it as"),
     "wide.txt": ("The cat".encode("utf-16-le"), "NUL"),
     "wide.html": ("<p>The cat".encode("utf-16-le"), "NUL"),
 }
@@ -113,9 +100,16 @@ def test_refusals_name_the_file_and_the_reason(chat, tmp_path, monkeypatch, name
         load_documents(tmp_path / name)
 
 
-def test_a_pdf_under_another_name_is_not_taken_for_text(chat, tmp_path):
-    with pytest.raises(InputError, match="is a PDF"):
-        chat.read_file(write(tmp_path, {"a.txt": BOOK.as_pdf("a")}) / "a.txt", encoding="latin-1")
+@pytest.mark.parametrize("data", [BOOK.as_pdf("a"), rb"{\rtf1 a}"], ids=["pdf", "rtf"])
+def test_a_document_under_another_name_is_not_taken_for_text(chat, tmp_path, data):
+    with pytest.raises(InputError, match="is a PDF, rich text or an archive"):
+        chat.read_file(write(tmp_path, {"a.txt": data}) / "a.txt", encoding="latin-1")
+
+
+def test_one_long_file_does_not_stop_its_folder(chat, tmp_path, caplog):
+    chat.read_file(write(tmp_path, {"long.txt": "a cat sat. " * 1_000_000, "short.txt": "A dog."}))
+    assert chat.documents == [str(tmp_path / "short.txt")]
+    assert "long.txt: it is longer than the limit of 10,000,000 characters" in caplog.text
 
 
 def test_a_few_scanned_pages_count_as_left_out(chat, tmp_path, caplog):

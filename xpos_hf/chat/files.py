@@ -40,25 +40,27 @@ def text_of_file(path: Path, encoding: str) -> FileText:
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     if found.scanned_pages:
-        logger.warning("%d page(s) of %s have only images, and were not read.", found.scanned_pages, name)
+        logger.warning(
+            "%d page(s) of %s are pictures with little or no text, and were not read.", found.scanned_pages, name
+        )
     return found
 
 
 def _plain(file: IO[bytes], encoding: str) -> FileText:
     if len(data := file.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
         raise InputError(f"it is larger than the limit of {MAX_TEXT_BYTES // 10**6} MB.")
-    if data.startswith((b"%PDF-", b"PK\3\4")):
-        raise InputError("it is a PDF or an archive. Give it as a file with its own suffix, such as .pdf or .docx.")
+    if data.startswith((b"%PDF-", b"PK\3\4", b"{\\rtf")):
+        raise InputError("it is a PDF, rich text or an archive. Give it as a file with its own suffix, such as .pdf.")
     if "\0" in (text := data.decode(encoding)):
         raise InputError(HOLDS_NUL)
     return FileText(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def read_files(paths: list[StrPath], encoding: str) -> list[tuple[str, FileText]]:
-    """Each one's name and text. A folder's files that cannot be read are named in a warning."""
+def read_files(paths: list[StrPath], encoding: str, longest: int) -> list[tuple[str, FileText]]:
+    """Each one's name and text. A folder's files that are unreadable or over `longest` characters get a warning."""
     files: list[tuple[str, FileText]] = []
     for path in require_existing(paths):
-        files += _read_folder(path, encoding) if path.is_dir() else [(str(path), text_of_file(path, encoding))]
+        files += _read_folder(path, encoding, longest) if path.is_dir() else [(str(path), text_of_file(path, encoding))]
     return files
 
 
@@ -70,7 +72,7 @@ def require_existing(paths: Sequence[StrPath]) -> list[Path]:
     return expanded
 
 
-def _read_folder(folder: Path, encoding: str) -> list[tuple[str, FileText]]:
+def _read_folder(folder: Path, encoding: str, longest: int) -> list[tuple[str, FileText]]:
     if len(paths := list(islice(_walk(folder), MAX_FOLDER_FILES + 1))) > MAX_FOLDER_FILES:
         raise InputError(f"{folder} holds more than {MAX_FOLDER_FILES:,} files. Choose a part of it.")
     files = []
@@ -78,7 +80,9 @@ def _read_folder(folder: Path, encoding: str) -> list[tuple[str, FileText]]:
     characters = 0
     for path in paths:
         try:
-            if (found := text_of_file(path, encoding)).text.strip():
+            if len((found := text_of_file(path, encoding)).text) > longest:
+                problems.append(f"{path}: it is longer than the limit of {longest:,} characters. Split it.")
+            elif found.text.strip():
                 files.append((str(path), found))
                 characters += len(found.text)
         except (InputError, OSError) as error:

@@ -20,7 +20,7 @@ MAX_MARKUP_BYTES = 100_000_000
 # The containers of Word's older files, and of its encrypted ones.
 _OFFICE_MAGIC = b"\xd0\xcf\x11\xe0"
 
-UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".rar", ".doc", ".xls", ".xlsx", ".pptx", ".odt", ".mobi")
+UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".rar", ".doc", ".xls", ".xlsx", ".pptx", ".odt", ".mobi", ".rtf")
 
 HOLDS_NUL = "it holds NUL bytes, so it is not text in this encoding. Try --encoding utf-16-le or utf-16-be."
 
@@ -47,32 +47,14 @@ def extract(stream: IO[bytes], suffix: str, encoding: str) -> FileText:
 
 
 def _pdf(data: bytes, _: str) -> FileText:
-    import pypdfium2
-    from pypdfium2 import raw
+    from .pdf_files import read_pages
 
-    try:
-        pdf = pypdfium2.PdfDocument(data)
-    except pypdfium2.PdfiumError as error:
-        if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
-            raise InputError("it is encrypted. Save a copy without the password.") from None
-        raise
-    texts = []
-    scanned = 0
-    with pdf:
-        for page in pdf:
-            # PDFium has a code of its own for a hyphen at a line's end.
-            text = page.get_textpage().get_text_bounded().replace("\x02", "-\n").replace("\0", "")
-            texts.append(text.replace("\r\n", "\n") + "\n")
-            scanned += not text.strip() and any(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
-            page.close()
-    if 2 * scanned > len(texts):
-        raise InputError(f"it is a scan: {scanned} of its {len(texts)} page(s) have no text. Run it through OCR first.")
+    texts, scanned = read_pages(data)
     return FileText("".join(texts), (0, *accumulate(map(len, texts[:-1]))), scanned_pages=scanned)
 
 
 def _word(data: bytes, _: str) -> FileText:
-    """By way of HTML, which keeps a table's rows, the headings and the footnotes."""
-    import mammoth
+    from .word_files import word_as_html
 
     if data.startswith(_OFFICE_MAGIC):
         raise InputError("it is encrypted, or in Word's old format. Save a copy as .docx, without a password.")
@@ -80,7 +62,7 @@ def _word(data: bytes, _: str) -> FileText:
     _require_small(
         sum(member.file_size for member in archive.infolist() if member.filename.endswith((".xml", ".rels")))
     )
-    return _text_of_html(mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda _: []).value)
+    return _more_than_pictures(_text_of_html(word_as_html(archive)), archive)
 
 
 def _epub(data: bytes, _: str) -> FileText:
@@ -100,27 +82,52 @@ def _epub(data: bytes, _: str) -> FileText:
     if any(unquote(item["URI"]) in chapters for item in encrypted):
         raise InputError("it is encrypted, as with DRM.")
     _require_small(sum(archive.getinfo(name).file_size for name in chapters))
-    return _joined(_html(archive.read(name), "utf-8") for name in chapters)
+    return _more_than_pictures(_joined(_xhtml(archive.read(name), "utf-8") for name in chapters), archive)
 
 
 def _html(data: bytes, encoding: str) -> FileText:
+    """`encoding` comes first, and then the one that the page declares."""
     _require_small(len(data))
-    declared = re.search(rb"<(?:meta[^>]*charset|\?xml[^>]*encoding)=[\"']?([\w-]+)", data[:2048], re.IGNORECASE)
-    if "\0" in (markup := data.decode(declared[1].decode() if declared else encoding)):
+    try:
+        markup = data.decode(encoding)
+    except UnicodeDecodeError:
+        return _text_of_html(data)
+    if "\0" in markup:
         raise InputError(HOLDS_NUL)
-    return _text_of_html(markup.removeprefix("\ufeff"))
+    return _text_of_html(data if markup.isascii() and data.isascii() else markup.removeprefix("\ufeff"))
 
 
-def _text_of_html(markup: str) -> FileText:
-    from inscriptis import get_annotated_text
-    from inscriptis.css_profiles import CSS_PROFILES
-    from inscriptis.model.config import ParserConfig
+def _xhtml(data: bytes, encoding: str) -> FileText:
+    """To an HTML parser, `<title/>` would hold the rest of the page, and a CDATA section would be a comment."""
+    data = re.sub(rb"<(?!br\b)([\w:-]++)([^<>]*)/>", rb"<\1\2></\1>", data)
+    data = re.sub(
+        rb"(?s)<!\[CDATA\[(.*?)(?:]]>|\Z)", lambda x: x[1].replace(b"&", b"&amp;").replace(b"<", b"&lt;"), data
+    )
+    return _html(data, encoding)
 
-    rules = {f"h{level}": ["heading"] for level in range(1, 7)}
-    found = get_annotated_text(markup, ParserConfig(CSS_PROFILES["strict"], annotation_rules=rules))
-    text = found.get("text", "")
-    headings = [(start, " ".join(text[start:stop].split())) for start, stop, _ in found.get("label", ())]
-    return FileText(text, headings=tuple(sorted(heading for heading in headings if heading[1])))
+
+def _text_of_html(markup: str | bytes) -> FileText:
+    import turbohtml
+
+    from .html_text import HEADING_MARK, marked_text
+
+    in_xml = isinstance(markup, bytes) and re.match(rb"<\?xml[^>]*encoding=[\"'](?!utf)([\w-]+)", markup, re.IGNORECASE)
+    page = turbohtml.parse(markup, encoding=in_xml[1].decode() if in_xml else None, positions=False)
+    if isinstance(markup, bytes) and page.encoding_confidence != "certain" and not markup.isascii():
+        raise UnicodeError("The page declares no encoding.")
+    parts = marked_text(page).split(HEADING_MARK)
+    starts = list(accumulate(map(len, parts)))
+    headings = ((starts[at - 1], " ".join(parts[at].split())) for at in range(1, len(parts), 2))
+    return FileText("".join(parts), headings=tuple(headings))
+
+
+def _more_than_pictures(found: FileText, archive: zipfile.ZipFile) -> FileText:
+    pictures = sum(
+        bool(re.search(r"(?<!thumbnail)\.(png|jpe?g|gif|tiff?|emf)$", x.lower())) for x in archive.namelist()
+    )
+    if len(found.text.split()) < pictures:
+        raise InputError(f"it holds {pictures} picture(s), and little or no text. Run it through OCR first.")
+    return found
 
 
 def _joined(chapters: Iterable[FileText]) -> FileText:
@@ -150,5 +157,6 @@ EXTRACTORS: dict[str, Callable[[bytes, str], FileText]] = {
     ".pdf": _pdf,
     ".docx": _word,
     ".epub": _epub,
-    **dict.fromkeys((".html", ".htm", ".xhtml"), _html),
+    ".xhtml": _xhtml,
+    **dict.fromkeys((".html", ".htm"), _html),
 }

@@ -214,7 +214,7 @@ def load_documents(
         split: Which split to read, where the source has several. By default "train"; "all" is every file.
         config: The configuration of a Hub dataset.
         separator: The text between documents in plain text files. By default a file is one document.
-        encoding: That of text, JSON and CSV files.
+        encoding: That of text, JSON, CSV and HTML files.
         streaming: Read as the rows are asked for, and write nothing to disk, not even a Hub dataset's files.
         max_left_out: The share of the text that may be left out, such as files of other types. More is refused.
     """

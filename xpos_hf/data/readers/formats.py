@@ -57,7 +57,7 @@ def _document(stream: IO[bytes], reading: Reading, suffix: str) -> Iterator[Part
     text, pages, _, scanned = extract(stream, suffix, reading.encoding)
     if scanned:
         size = scanned * len(text) // (len(pages) - scanned)
-        reading.left_out.add("page(s) of a PDF that have only images", size, scanned)
+        reading.left_out.add("page(s) of a PDF that are pictures with little or no text", size, scanned)
         reading.left_out.total += size
     return read_text(io.StringIO(text), reading.separator)
 
