@@ -76,6 +76,13 @@ class Handler(BaseHTTPRequestHandler):
         commits.append(files)
         return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40})
 
+    def do_PUT(self):
+        name = re.fullmatch(r"/api/models/(.+)/settings", self.path)[1]
+        settings = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if settings.get("visibility") == "public" or settings.get("private") is False:
+            self.server.private.discard(name)
+        return self.reply({})
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append(f"{self.command} {path}")

@@ -1,16 +1,19 @@
 """A chat finds what was asked for, however the text spells it, and keeps it for a follow-up."""
 
+import sqlite3
 import unicodedata
+from functools import partial
 
 import pytest
 import torch
 from helpers import chat_pair, embedding_model, reranking_model, sentences
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from sentence_transformers import CrossEncoder
 from transformers import BertModel
 
-from xpos_hf.chat import Conversation, index, word_search
+from xpos_hf.chat import Conversation, embeddings, index, word_search
 from xpos_hf.chat.documents import Document
 from xpos_hf.errors import InputError
 
@@ -257,3 +260,31 @@ def test_adding_a_text_writes_only_its_own_rows(tokenizer, monkeypatch):
     monkeypatch.setattr(word_search.WordSearch, "write", lambda _, rows, delete: written.extend(rows))
     finder.hold([*documents, Document(JELLY, "", 0)], {})
     assert [row[0] for _, row in written] == [JELLY]
+
+
+def test_e5_gets_its_prefixes_and_no_vector_that_was_saved_without_them(pair, tmp_path, monkeypatch):
+    name = tmp_path / "e5-small-v2"
+    embedding_model(name, [["quince"], ["query"], ["passage"]])
+    with monkeypatch.context() as earlier:
+        earlier.setattr(embeddings, "_PREFIXES", {})
+        chat = Conversation(*pair, embeddings=name, max_new_tokens=1)
+        chat.read(among_filler(JELLY))
+        chat.save(tmp_path / "chat")
+    embeddings._load.cache_clear()
+    chat = Conversation.load(tmp_path / "chat", *pair, max_new_tokens=1)
+    chat.send("Who hid the quince?")
+    chat.save(tmp_path / "chat")
+    assert (load_file(tmp_path / "chat")["embeddings"][:, 3] > 0).all()
+    assert (chat._embedder.embed_query("quince") > 0).tolist() == [True, True, True, False]
+
+
+def test_an_sqlite_without_fts5_gets_a_clear_message(pair, monkeypatch):
+    class Older(sqlite3.Connection):
+        def execute(self, statement):
+            return super().execute(statement.replace("fts5", "missing"))
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Older))
+    chat = Conversation(*pair, max_new_tokens=1)
+    with pytest.raises(InputError, match=r"FTS5.*--reread 0"):
+        chat.read(among_filler(JELLY))
+        chat.send("Who hid the quince?")

@@ -65,6 +65,16 @@ def test_biases_ties_shards_and_an_implied_factor(tmp_path, fields):
         ({"max_position_embeddings": 131_072}, 65_536),
         ({"family": "mistral", "sliding_window": 20}, 10),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}, 128),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, 128),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4.0, "original_max_position_embeddings": 16}}, 32),
+        (
+            {"rope_parameters": {"rope_type": "llama3", **SCALINGS["llama3"], "original_max_position_embeddings": 32}},
+            32,
+        ),
+        (
+            {"rope_parameters": {"rope_type": "llama3", **SCALINGS["llama3"], "original_max_position_embeddings": 64}},
+            128,
+        ),
     ],
 )
 def test_defaults(tmp_path, fields, block):
@@ -73,6 +83,14 @@ def test_defaults(tmp_path, fields, block):
     assert (config.attention_block_size, config.xpos_scale_base, config.training_length) == (block, block, 2 * block)
     assert (config.position_embedding_type, config.num_sink_tokens) == ("rope", 4)
     assert (config.lookback_keys, config.reread_tokens) == (0, min(block // 2, 512))
+
+
+def test_a_linearly_scaled_source_keeps_its_whole_context_and_the_assumption_is_said(tmp_path, caplog):
+    original = source(tmp_path / "source", rope_parameters={"rope_type": "linear", "factor": 4.0})
+    convert(tmp_path / "source", tmp_path / "out")
+    ids = random_ids(1, 256)
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits, original(ids).logits)
+    assert "its context is 256 tokens. If its card says 64, pass --block-size 32." in caplog.text
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "phi3"])

@@ -1,6 +1,7 @@
 """Nothing of the user's text or file names is pushed unasked, and a new repository is private."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -96,9 +97,10 @@ def test_a_new_repository_is_private_unless_it_is_asked_to_be_public(hub, traine
     errors = python("-c", VISIBILITY, trained, *training, env=hub.env).stderr
     assert hub.private == {"user/new", "user/run"}
     assert all(len(commits) > 1 for commits in hub.repos.values())
-    assert [name for name in hub.repos if f"hf repos settings {name} --no-private" in errors] == [
-        "user/new",
-        "user/run",
-    ]
+    advice = dict.fromkeys(re.findall(r"To open it to all: hf (.*)", errors))
+    assert [command.split()[2] for command in advice] == ["user/new", "user/run"]
+    for command in advice:
+        python("-m", "huggingface_hub.cli.hf", *command.split(), env=hub.env | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"})
+    assert not hub.private
     assert "last-checkpoint/trainer_state.json" in hub.repos["user/run"][-1]
     assert not any(naming(files) for files in hub.repos["user/run"])

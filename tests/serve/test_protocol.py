@@ -361,6 +361,9 @@ def test_reasoning_and_tool_calls_are_told_apart_from_the_text(tokenizer, script
         with client.responses.stream(model="a/model", input="a", tools=flat) as stream:
             kinds, response = [event.type for event in stream], stream.get_final_response()
         assert [item.type for item in response.output] == ["reasoning", "message", "function_call", "function_call"]
+        thought = len(tokenizer("<think>a cat</think>").input_ids)
+        assert response.usage.output_tokens_details.reasoning_tokens == thought
+        assert ask(client, "a", n=2, **options).usage.completion_tokens_details.reasoning_tokens == 2 * thought
         assert (response.output_text, kinds[-1]) == ("the dog", "response.completed")
         text = post(client, "/responses", {"input": "a", "tools": flat, "stream": True})[1]
         for line in (line for line in text.splitlines() if line.endswith("}")):

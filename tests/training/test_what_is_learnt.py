@@ -5,13 +5,14 @@ import shutil
 
 import datasets
 import pytest
-from helpers import quick, sentences, write, write_documents
+from helpers import quick, sentences, tiny_model, write, write_documents
 
+from xpos_hf import XPosForCausalLM
 from xpos_hf.data import Corpus, hold_out
 from xpos_hf.data.readers.corpus import Splits
 from xpos_hf.errors import InputError
 from xpos_hf.evaluation import evaluate
-from xpos_hf.training import prepare, train
+from xpos_hf.training import load_recipe, prepare, train
 
 TEXTS = sentences(100)
 
@@ -130,3 +131,21 @@ def test_prepared_data_remembers_its_text(corpus, tmp_path):
     prepare(quick(), corpus, tmp_path / "prepared", jobs=1)
     train(quick(training__max_steps=1), tmp_path / "prepared", tmp_path / "run")
     assert scored(tmp_path / "run", corpus, tmp_path) != scored(tmp_path / "run", corpus, tmp_path, split="train")
+
+
+def test_tuning_moves_the_embedding_of_a_pad_token_that_is_also_eos(tokenizer, corpus, tmp_path):
+    eos = tokenizer.eos_token_id
+    base = tiny_model(vocab_size=len(tokenizer), pad_token_id=eos, eos_token_id=eos, training_length=32)
+    base.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    settings = {"start_from": str(tmp_path / "base"), "data.row_length": 512, "training.max_steps": 2}
+    train(load_recipe("tune", settings | {"data.separate_documents": False}), corpus, tmp_path / "tuned")
+    tuned = XPosForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert (tuned.model.embed_tokens.weight[eos] - base.model.embed_tokens.weight[eos]).abs().max() > 1e-5
+
+
+@pytest.mark.parametrize("recipe", ["tune", "tune-lora", "tune-decay"])
+@pytest.mark.parametrize("setting", ["model.training_length=64", "model.hidden_size=24", "training.max_steps=1"])
+def test_a_tuning_recipe_never_trains_a_new_model(command, corpus, tmp_path, recipe, setting):
+    code, _, errors = command("train", recipe, "--data", corpus, "--output", tmp_path / "run", "--set", setting)
+    assert (code, "Give its checkpoint with --from" in errors, (tmp_path / "run").exists()) == (1, True, False)

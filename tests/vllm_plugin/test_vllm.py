@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -284,3 +285,10 @@ def test_a_mistral_keeps_its_tokenizer_beside_mistral_common(tmp_path, has_usual
         convert_tekken_tokenizer(str(tekken)).save_pretrained(source)
     convert(source, tmp_path / "out")
     assert AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chat)["input_ids"] == expected
+
+
+def test_the_flags_that_our_messages_name_are_vllms():
+    source = "".join(file.read_text(encoding="utf-8") for file in Path(__file__).parents[2].glob("xpos_hf/vllm/*.py"))
+    named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--([a-z][a-z-]+)", source)}
+    assert named
+    assert named <= EngineArgs.__dataclass_fields__.keys()

@@ -150,7 +150,7 @@ class Conversation:
 
         If a path is refused, nothing is added. Of a folder, a file that cannot be read is left out, with a warning.
         """
-        self._add(read_files([path, *more_paths], encoding))
+        self._add(read_files([path, *more_paths], encoding, MAX_MESSAGE_CHARACTERS))
 
     def _add(self, files: list[tuple[str, FileText]]) -> None:
         self._close_stream()

@@ -1,6 +1,7 @@
 """Sentence embeddings, which find a passage that says the same in other words."""
 
 import hashlib
+import re
 import threading
 from collections.abc import Callable
 from functools import lru_cache
@@ -18,6 +19,14 @@ _MANY_TEXTS = 256
 
 # Those of about ten million tokens. The oldest are forgotten first.
 _MOST_VECTORS = 400_000
+
+# What these families were trained to see before a query and before a passage. Only their model cards say so.
+_PREFIXES = {
+    r"\be5-.*instruct": ("Instruct: Given a question, retrieve passages that answer it\nQuery: ", ""),
+    r"\be5-(small|base|large)": ("query: ", "passage: "),
+    r"\bbge-(small|base|large)-en": ("Represent this sentence for searching relevant passages: ", ""),
+    r"\bnomic-embed-text": ("search_query: ", "search_document: "),
+}
 
 
 class Embedder:
@@ -42,7 +51,7 @@ class Embedder:
             return self._run(self._model.encode_query, [text])[0]
 
     def embed(self, texts: list[str], checkpoint: Callable[[], None]) -> Tensor:
-        vectors = {text: self._vectors.get(key_of(text)) for text in texts}
+        vectors = {text: self._vectors.get(self.key_of(text)) for text in texts}
         missing = sorted((text for text, vector in vectors.items() if vector is None), key=len)
         with long_task("Embedding the text", len(missing), len(missing) > _MANY_TEXTS) as advance:
             for start in range(0, len(missing), _TEXTS_AT_ONCE):
@@ -50,9 +59,14 @@ class Embedder:
                 with self._lock:
                     made = self._run(self._model.encode_document, batch := missing[start : start + _TEXTS_AT_ONCE])
                 vectors.update(zip(batch, made, strict=True))
-                self.remember([key_of(text) for text in batch], made)
+                self.remember([self.key_of(text) for text in batch], made)
                 advance(len(batch))
         return torch.stack([vectors[text] for text in texts])  # type: ignore[misc]
+
+    def key_of(self, text: str) -> int:
+        """It includes the prefix, so that a saved vector that was made without one is not used."""
+        text = self._model.prompts.get("document", "") + text
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
     def remember(self, keys: list[int], vectors: Tensor) -> None:
         with self._lock:
@@ -63,10 +77,6 @@ class Embedder:
     @staticmethod
     def _run(encode: Any, texts: list[str]) -> Tensor:
         return encode(texts, convert_to_tensor=True, normalize_embeddings=True, show_progress_bar=False).float().cpu()
-
-
-def key_of(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def embedder_for(name: StrPath | None, reread_tokens: int, device: Any) -> Embedder | None:
@@ -84,7 +94,11 @@ def require_rereading(subject: str, reread_tokens: int) -> None:
 
 @lru_cache(maxsize=2)
 def _load(name: str, device: str) -> Embedder:
-    return Embedder(name, load_search_model("SentenceTransformer", "embedding model", name, device), threading.Lock())
+    model = load_search_model("SentenceTransformer", "embedding model", name, device)
+    family = next((pattern for pattern in _PREFIXES if re.search(pattern, name, re.IGNORECASE)), None)
+    if family and not any(model.prompts.values()):
+        model.prompts |= dict(zip(("query", "document"), _PREFIXES[family], strict=True))
+    return Embedder(name, model, threading.Lock())
 
 
 def load_search_model(class_name: str, kind: str, name: str, device: str) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..model.rereading_questions import Ranking, Span, in_turns
 from ..support.terminal import long_task
 from .documents import Document
-from .embeddings import Embedder, key_of
+from .embeddings import Embedder
 from .reranking import Reranker
 from .sentences import Sentences, chunks_of
 from .subjects import NOT_WORTH_A_SEARCH
@@ -118,8 +118,10 @@ class Index:
     def embeddings(self, texts: Iterable[str]) -> dict[str, Tensor]:
         """Those of some texts, for `Embedder.remember` in another process."""
         entries = [self._entries[text] for text in dict.fromkeys(texts) if text in self._entries]
-        if not (vectors := [entry.vectors for entry in entries if entry.vectors is not None]):
+        vectors = [entry.vectors for entry in entries if entry.vectors is not None]
+        if self._embedder is None or not vectors:
             return {}
+        key_of = self._embedder.key_of
         keys = [key_of(entry.source.text[start:stop]) for entry in entries for start, stop, _ in entry.chunks]
         return {"embedded": torch.tensor(keys), "embeddings": torch.cat(vectors)}
 

@@ -11,6 +11,8 @@ from itertools import pairwise
 
 import regex
 
+from ..errors import InputError
+
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 
 _LETTERS = "categories 'L* N* Co M*' remove_diacritics 0"
@@ -51,10 +53,16 @@ def terms_in(text: str, table: str = "loose") -> list[str]:
 class WordSearch:
     def __init__(self) -> None:
         self._database = sqlite3.connect(":memory:", check_same_thread=False)
-        for table, tokenizer in _TOKENIZERS.items():
-            self._database.execute(
-                f"CREATE VIRTUAL TABLE {table} USING fts5({_COLUMNS}, content='', tokenize=\"{tokenizer}\")"
-            )
+        try:
+            for table, tokenizer in _TOKENIZERS.items():
+                self._database.execute(
+                    f"CREATE VIRTUAL TABLE {table} USING fts5({_COLUMNS}, content='', tokenize=\"{tokenizer}\")"
+                )
+        except sqlite3.OperationalError as error:  # It is missing, or too old to know these options.
+            raise InputError(
+                f"Rereading searches with SQLite's FTS5, which this Python's SQLite {sqlite3.sqlite_version} lacks "
+                f"({error}). Use a Python from python.org, uv or conda; or pass --reread 0, or reread_tokens=0."
+            ) from None
 
     def __del__(self) -> None:
         self._database.close()

@@ -109,9 +109,23 @@ def span_of(original: Any) -> int:
     """How many tokens a source's attention spans: its context, or its window if that is less."""
     context = original.max_position_embeddings
     rope = original.rope_parameters
-    if rope["rope_type"] == "yarn" and rope.get("factor"):  # Qwen's cards add the scaling, and leave the context.
-        context = max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
+    # Model cards often add a RoPE scaling, and leave `max_position_embeddings` at the unscaled context.
+    unscaled = rope.get("original_max_position_embeddings") or context
+    if rope["rope_type"] == "yarn" or (rope["rope_type"] in ("linear", "llama3") and context <= unscaled):
+        context = max(context, int((rope.get("factor") or 1) * unscaled))
     return min(context, getattr(original, "sliding_window", None) or context)
+
+
+def _say_what_is_assumed(source: str, original: Any) -> None:
+    rope = original.rope_parameters
+    stated = original.max_position_embeddings
+    if rope["rope_type"] == "linear" and "original_max_position_embeddings" not in rope and span_of(original) > stated:
+        logger.warning(
+            f"The config of %s does not say whether its {stated:,} positions include its RoPE scaling by "
+            f"{rope['factor']:g}. Assumed that they do not, so that its context is {span_of(original):,} tokens. If "
+            f"its card says {stated:,}, pass --block-size {default_block_size(stated)}.",
+            source,
+        )
 
 
 def default_block_size(span: int) -> int:
@@ -167,7 +181,9 @@ def _converted_config(
     _check_positions(source, original)
 
     span = span_of(original)
-    block_size = default_block_size(span) if block_size is None else block_size
+    if block_size is None:
+        block_size = default_block_size(span)
+        _say_what_is_assumed(source, original)
     if 2 * block_size > span:
         logger.warning("Blocks of %d reach past the %d tokens that %s was trained to see.", block_size, span, source)
     if sinks == 0:

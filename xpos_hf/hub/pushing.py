@@ -112,7 +112,7 @@ class Repository:
 
     def say_how_to_open(self) -> None:
         if self.is_private:
-            logger.info("The repository is private. To open it to all: hf repos settings %s --no-private", self.name)
+            logger.info("The repository is private. To open it to all: hf repos settings %s --public", self.name)
 
     def check_card(self, text: str) -> None:
         # The public ModelCard.validate ignores HF_ENDPOINT in older versions.

@@ -188,7 +188,8 @@ class XPosModel(XPosPreTrainedModel):
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
         config = self.config
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        # Llama's `padding_idx` would freeze the pad token, which often is EOS too. Padding gets no gradient anyway.
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(XPosDecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.norm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.trained_length = TrainedLength(config)

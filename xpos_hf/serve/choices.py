@@ -77,7 +77,8 @@ class _Choices:
     def _usage(self) -> Object:
         prompt, cached, new = self.answer.counts
         counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+        details = {"completion_tokens_details": self.answer.reply_details}
+        return counts | details | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 class ChatCompletion(_Choices):

@@ -12,6 +12,8 @@ from ..text.streamer import TextStreamer
 from .jobs import Event, Job
 from .sampling import Scored
 
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
 
 class Call(NamedTuple):
     index: int  # type: ignore[assignment]
@@ -55,6 +57,8 @@ class Reply:
         """A completion is spelled as it follows the `context` of its prompt, and a chat's reply by itself."""
         self.job = job
         self.count = 0
+        self.reasoning_count = 0
+        self._parsed_count = 0
         self.is_finished = False
         self._style = style
         self._delta = Delta(choice)
@@ -116,11 +120,14 @@ class Reply:
             self._add_text(self._unparsed)
 
     def _note(self, event: dict[str, Any]) -> None:
+        # The parser may hold tokens back, so an event stands for all tokens since the last one.
+        self.reasoning_count += (self.count - self._parsed_count) * (event["field"] in _REASONING_FIELDS)
+        self._parsed_count = self.count
         if event["type"] == "region_chunk" and event["dirty"]:
             self._unparsed += event["text"]
         elif event["type"] == "region_chunk" and event["field"] == "content":
             self._add_text(event["text"])
-        elif event["type"] == "region_chunk" and event["field"] in ("reasoning_content", "reasoning", "thinking"):
+        elif event["type"] == "region_chunk" and event["field"] in _REASONING_FIELDS:
             self._delta.reasoning += event["text"]
         elif event["type"] == "region_close" and event["field"] == "tool_calls" and not self.is_finished:
             name, arguments = (event["value"]["function"][key] for key in ("name", "arguments"))

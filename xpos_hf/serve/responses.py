@@ -63,7 +63,7 @@ class Response:
         prompt, cached, new = self.answer.counts
         usage: Object = {"input_tokens": prompt, "output_tokens": new, "total_tokens": prompt + new}
         usage["input_tokens_details"] = {"cached_tokens": cached, "cache_write_tokens": 0}
-        self._fields |= {"status": status, "usage": usage | {"output_tokens_details": {"reasoning_tokens": 0}}}
+        self._fields |= {"status": status, "usage": usage | {"output_tokens_details": self.answer.reply_details}}
         self._fields["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
         yield status, {"response": self._fields}
 

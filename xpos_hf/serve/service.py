@@ -48,6 +48,10 @@ class Answer:
         cached = sum(reply.job.cached_tokens for reply in self.replies[:: self.each])
         return sum(prompt.length for prompt in self.prompts), cached, sum(reply.count for reply in self.replies)
 
+    @property
+    def reply_details(self) -> dict[str, int]:
+        return {"reasoning_tokens": sum(reply.reasoning_count for reply in self.replies)}
+
     def start(self, engine: Engine, exits: ExitStack) -> None:
         """The jobs end when `exits` is closed."""
         self._events = asyncio.Queue[tuple[Reply, Event]]()

@@ -31,6 +31,8 @@ _SHAPE_FIELDS = (
 
 def model_config(recipe: Recipe, output: Path) -> Any:
     """Before the tokenizer has a say. It refuses a recipe that describes no model that could be trained."""
+    if recipe.start_from == "":
+        raise InputError("This recipe tunes a trained model. Give its checkpoint with --from, or as start_from.")
     if recipe.start_from is None and not recipe.model:
         raise InputError("The recipe describes no model. Give it a model section, or a checkpoint with --from.")
     if recipe.start_from is not None and Path(recipe.start_from).resolve().is_relative_to(output.resolve()):
@@ -84,12 +86,10 @@ def build_model(recipe: Recipe, config: Any, tokenizer: PreTrainedTokenizerBase)
         # Small updates vanish in 16-bit weights. Autocast keeps the arithmetic fast.
         model = load_model(recipe.start_from, config=config, dtype=torch.float32)
     else:
-        special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+        special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         config = copy.deepcopy(config)
         config.update(special | {"vocab_size": len(tokenizer)})
         model = XPosForCausalLM(config)
-        # Set afterwards, as an embedding never learns at its pad token, which here also ends documents.
-        model.config.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id
     if config.trained_length:
         model.model.trained_length.grow(config.trained_length)
     return model

@@ -1,4 +1,5 @@
 # Wins back the recall that `convert --decay` costs, with a LoRA adapter that is merged at the end. Needs PEFT.
+start_from: ""  # Required. Empty, it stops the run from training a new model instead.
 lora:  # The decay acts on queries and keys alone.
   rank: 64
   alpha: 128

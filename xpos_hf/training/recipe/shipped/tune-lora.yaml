@@ -1,4 +1,5 @@
 # `tune`, with a LoRA adapter that is merged at the end. Needs PEFT.
+start_from: ""  # Required. Empty, it stops the run from training a new model instead.
 lora:
   rank: 16
   alpha: 32

@@ -1,5 +1,6 @@
 # A short tuning of all weights after `xpos-hf convert`. Give the checkpoint with --from.
 # Under blocks of up to 1,024, these rows meet block borders and displaced sinks.
+start_from: ""  # Required. Empty, it stops the run from training a new model instead.
 data:
   row_length: 4096
   validation_tokens: 32_768
