@@ -1,6 +1,8 @@
 """The words that a person sees reach the model, in order and unjoined, or the file is refused with the cause."""
 
+import io
 import re
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -28,6 +30,10 @@ PAGES = {
     "<table><caption>C<tr><td rowspan=2>A<td>1<td rowspan=0>Z<tr><td>2<tr><td colspan=2>B": (
         "C\nA | 1 | Z\nA | 2 | Z\nB | | Z"
     ),
+    "10<span style='vertical-align: super'>6</span><p style='display:flex'><b>a</b><b>b</b>": "10^6\n\na b",
+    "<style>.a, b{vertical-align:sub} span.b{text-decoration: line-through} .c{display:none}</style>"
+    "H<span class='x a'>2</span>O <span class=b>100</span> <b class=c>80</b>": "H₂O ~~100~~ 80",
+    "<style>.a{display:block} .b{float:left}</style><i class='a b'>T</i>he<i class=a>end": "The\nend",
     "<table><tr><td>1<td>2<td rowspan=2>Z<tr><td>3": "1 | 2 | Z\n3 | | Z",
     "<table><tr><td><p>a<p>b<td><table><td>c<td>d</table></table>": "a b | c | d",
 }
@@ -89,6 +95,13 @@ def test_xhtml_has_empty_elements_and_cdata():
     page = '<html><head><title/><script src="a"/></head><body>a<br/>b&nbsp;<![CDATA[<c> & d]]></body></html>'
     assert read(page, ".xhtml").text == "a\nb <c> & d"
     assert read(BOOK.as_epub("a", {"b/c 9999.xhtml": page}), ".epub").text == "a\nb <c> & d\n\n"
+
+
+def test_a_books_style_sheet_raises_an_exponent():
+    page = '<link href="../styles/a.css" rel="stylesheet"/><p>10<span class="up">6</span></p>'
+    with zipfile.ZipFile(book := io.BytesIO(BOOK.as_epub("a", {"b/c 9999.xhtml": page})), "a") as archive:
+        archive.writestr("styles/a.css", ".up { font-size: 0.58em; position: relative; top: -0.33em }")
+    assert read(book.getvalue(), ".epub").text == "10^6\n\n"
 
 
 def item(text, level=0, series=1):

@@ -5,6 +5,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import accumulate
 from typing import IO, NamedTuple
 from urllib.parse import unquote
@@ -25,6 +26,9 @@ UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".rar", ".doc", ".xls", ".xlsx", ".
 HOLDS_NUL = "it holds NUL bytes, so it is not text in this encoding. Try --encoding utf-16-le or utf-16-be."
 
 Heading = tuple[int, str]  # The character where it starts, and its words.
+
+# The styles of the sheet that a page links to. Only those inside an EPUB are opened.
+Linked = Callable[[str], dict[str, str]]
 
 
 class FileText(NamedTuple):
@@ -67,46 +71,61 @@ def _word(data: bytes, _: str) -> FileText:
 
 def _epub(data: bytes, _: str) -> FileText:
     """Its chapters, in the order of its spine."""
+    from .html_styles import class_styles
+
     archive = _archive(data)
+    sheets = {member.filename: member.file_size for member in archive.infolist() if member.filename.endswith(".css")}
+
+    @cache
+    def styles_in(name: str) -> dict[str, str]:
+        return class_styles(archive.read(name).decode(errors="replace")) if name in sheets else {}
+
+    def chapter(name: str) -> FileText:
+        return _xhtml(archive.read(name), "utf-8", lambda link: styles_in(_beside(name, link)))
 
     def elements(name: str, tag: str) -> list[dict[str, str]]:
         _require_small(archive.getinfo(name).file_size)
         return [element.attrib for element in ElementTree.fromstring(archive.read(name)).iterfind(f".//{{*}}{tag}")]
 
     package = elements("META-INF/container.xml", "rootfile")[0]["full-path"]
-    links = {item["id"]: unquote(item["href"]) for item in elements(package, "item")}
+    links = {item["id"]: item["href"] for item in elements(package, "item")}
     spine = (links[item["idref"]] for item in elements(package, "itemref"))
-    chapters = [posixpath.normpath(posixpath.join(posixpath.dirname(package), link)) for link in spine]
+    chapters = [_beside(package, link) for link in spine]
     listing = "META-INF/encryption.xml"  # It may list only fonts.
     encrypted = elements(listing, "CipherReference") if listing in archive.namelist() else []
     if any(unquote(item["URI"]) in chapters for item in encrypted):
         raise InputError("it is encrypted, as with DRM.")
-    _require_small(sum(archive.getinfo(name).file_size for name in chapters))
-    return _more_than_pictures(_joined(_xhtml(archive.read(name), "utf-8") for name in chapters), archive)
+    _require_small(sum(archive.getinfo(name).file_size for name in chapters) + sum(sheets.values()))
+    return _more_than_pictures(_joined(map(chapter, chapters)), archive)
 
 
-def _html(data: bytes, encoding: str) -> FileText:
+def _beside(name: str, link: str) -> str:
+    """The member of an archive that a link in the member `name` points to."""
+    return posixpath.normpath(posixpath.join(posixpath.dirname(name), unquote(link)))
+
+
+def _html(data: bytes, encoding: str, linked: Linked = lambda _: {}) -> FileText:
     """`encoding` comes first, and then the one that the page declares."""
     _require_small(len(data))
     try:
         markup = data.decode(encoding)
     except UnicodeDecodeError:
-        return _text_of_html(data)
+        return _text_of_html(data, linked)
     if "\0" in markup:
         raise InputError(HOLDS_NUL)
-    return _text_of_html(data if markup.isascii() and data.isascii() else markup.removeprefix("\ufeff"))
+    return _text_of_html(data if markup.isascii() and data.isascii() else markup.removeprefix("\ufeff"), linked)
 
 
-def _xhtml(data: bytes, encoding: str) -> FileText:
+def _xhtml(data: bytes, encoding: str, linked: Linked = lambda _: {}) -> FileText:
     """To an HTML parser, `<title/>` would hold the rest of the page, and a CDATA section would be a comment."""
     data = re.sub(rb"<(?!br\b)([\w:-]++)([^<>]*)/>", rb"<\1\2></\1>", data)
     data = re.sub(
         rb"(?s)<!\[CDATA\[(.*?)(?:]]>|\Z)", lambda x: x[1].replace(b"&", b"&amp;").replace(b"<", b"&lt;"), data
     )
-    return _html(data, encoding)
+    return _html(data, encoding, linked)
 
 
-def _text_of_html(markup: str | bytes) -> FileText:
+def _text_of_html(markup: str | bytes, linked: Linked = lambda _: {}) -> FileText:
     import turbohtml
 
     from .html_text import HEADING_MARK, marked_text
@@ -115,7 +134,7 @@ def _text_of_html(markup: str | bytes) -> FileText:
     page = turbohtml.parse(markup, encoding=in_xml[1].decode() if in_xml else None, positions=False)
     if isinstance(markup, bytes) and page.encoding_confidence != "certain" and not markup.isascii():
         raise UnicodeError("The page declares no encoding.")
-    parts = marked_text(page).split(HEADING_MARK)
+    parts = marked_text(page, linked).split(HEADING_MARK)
     starts = list(accumulate(map(len, parts)))
     headings = ((starts[at - 1], " ".join(parts[at].split())) for at in range(1, len(parts), 2))
     return FileText("".join(parts), headings=tuple(headings))

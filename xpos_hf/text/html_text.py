@@ -4,11 +4,12 @@ Ready-made converters either imitate a page's layout or join the words of neighb
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from turbohtml import Document, Element, Node, Text
 
 from ..errors import InputError
+from .html_styles import ClassStyles, apparent_tag, class_styles, style_of
 
 # Marks for the breaks between words, lines and paragraphs, of which a run becomes one. Python counts all as whitespace.
 _SPACE, _LINE, _FORCED_LINE, _PARAGRAPH = _BREAKS = "\x1c\x1d\x1e\x1f"
@@ -42,19 +43,23 @@ _LONGEST_VALUE = 500
 MAX_REPEATED_CHARACTERS = 10_000_000
 
 
-def marked_text(page: Document) -> str:
-    """With `HEADING_MARK` around each heading."""
+def marked_text(page: Document, linked: Callable[[str], ClassStyles]) -> str:
+    """With `HEADING_MARK` around each heading. `linked` gives the styles of the sheet at an address."""
+    styles: ClassStyles = {}
+    for sheet in page.select("link[rel=stylesheet], style"):
+        styles |= class_styles(sheet.text) if sheet.tag == "style" else linked(sheet.attr("href") or "")
 
     def whitespace(breaks: re.Match[str]) -> str:
         if _PARAGRAPH in breaks[0] or breaks[0].count(_FORCED_LINE) > 1:
             return "\n\n"
         return "\n" if breaks[0].strip(_SPACE) else " "
 
-    return _RUN_OF_BREAKS.sub(whitespace, _Renderer().text_of(page.root).strip(_BREAKS)).replace("\xad", "")
+    return _RUN_OF_BREAKS.sub(whitespace, _Renderer(styles).text_of(page.root).strip(_BREAKS)).replace("\xad", "")
 
 
 class _Renderer:
-    def __init__(self) -> None:
+    def __init__(self, styles: ClassStyles) -> None:
+        self._styles = styles
         self._repeated = 0
 
     def text_of(self, node: Node | None, is_preformatted: bool = False) -> str:
@@ -64,15 +69,19 @@ class _Renderer:
         if not isinstance(node, Element) or _is_hidden(node):
             return ""
         tag = node.tag
-        style = _style(node)
-        around = _BREAK_AROUND.get(tag) or (_LINE if style and re.search("display:(block|flex|grid)", style) else "")
+        style = style_of(node, self._styles)
+        # A floating block is mostly a word's large first letter.
+        is_block = style and re.search("display:(block|flex|grid)", style) and "float:left" not in style
+        around = _BREAK_AROUND.get(tag) or (_LINE if is_block else "")
         if tag in ("thead", "tbody", "tfoot"):
             return _LINE + _LINE.join(self._rows(node)) + _LINE
         is_preformatted = is_preformatted or tag in _PREFORMATTED or "white-space:pre" in style
         parts = []
         for child in node.children:
             parts.append(self.text_of(child, is_preformatted))
-        return around + _element(node, parts) + around
+        if style and re.search("display:(inline-)?(flex|grid)", style):  # Each child has a box of its own.
+            parts = [part + _SPACE for part in parts]
+        return around + _element(node, apparent_tag(tag, style), parts) + around
 
     def _rows(self, section: Element) -> Iterator[str]:
         """A line for each row of a table. A cell that is merged over several rows is repeated in each."""
@@ -110,20 +119,16 @@ class _Renderer:
 def _is_hidden(element: Element) -> bool:
     is_closed = element.tag == "dialog" and element.attr("open") is None
     has_attribute = element.attr("hidden") not in (None, "until-found")
-    return bool(_NOT_SHOWN.fullmatch(element.tag)) or is_closed or has_attribute or "display:none" in _style(element)
-
-
-def _style(element: Element) -> str:
-    return "".join((element.attr("style") or "").lower().split())
+    has_style = "display:none" in style_of(element, {})
+    return bool(_NOT_SHOWN.fullmatch(element.tag)) or is_closed or has_attribute or has_style
 
 
 def _tag(node: Node | None) -> str:
     return node.tag if isinstance(node, Element) else ""
 
 
-def _element(element: Element, parts: list[str]) -> str:
-    """`parts` has the text of each child."""
-    tag = element.tag
+def _element(element: Element, tag: str, parts: list[str]) -> str:
+    """`tag` is what the element looks like, and `parts` has the text of each child."""
     text = "".join(_with_markers(element, parts) if tag in ("ol", "ul") else parts)
     words = text.strip(_BREAKS)
     if tag in _FORMULAS and len(operands := [x for x in parts if x.strip()]) == _FORMULAS[tag].count("{}"):
