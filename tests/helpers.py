@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
-from xpos_hf.model import cache, planning, sequences, varlen
+from xpos_hf.model import cache, planning, sequences, varlen_kernel
 from xpos_hf.training import load_recipe, train
 
 VOCAB = 50
@@ -84,7 +84,7 @@ class KernelLog(TorchDispatchMode):
         return result
 
 
-def _varlen_attn(query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size):
+def plain_varlen(query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size):
     """What `varlen_attn` documents, sequence by sequence. As in FlashAttention 2, the last query sees the last key."""
     assert window_size == (-1, 0)
     assert query.ndim == key.ndim == 3
@@ -110,13 +110,13 @@ def _varlen_attn(query, key, value, query_bounds, key_bounds, max_q, max_k, *, s
 
 @contextmanager
 def varlen_stand_in():
-    """Yields the mock that records the calls."""
+    """For `xpos_varlen` on any device. Yields the mock that records the calls."""
     with (
-        mock.patch.object(varlen, "varlen_kernel") as kernel,
-        mock.patch("xpos_hf.training.recipe.arguments.varlen_kernel"),
-        mock.patch("xpos_hf.model.pretrained.check_varlen"),
+        mock.patch.object(varlen_kernel, "_kernel") as kernel,
+        mock.patch("xpos_hf.training.recipe.arguments.require_varlen"),
+        mock.patch("xpos_hf.model.layout_choice.require_varlen"),
     ):
-        kernel.return_value.side_effect = _varlen_attn
+        kernel.return_value.side_effect = plain_varlen
         yield kernel.return_value
 
 

@@ -31,6 +31,7 @@ PRIVATE_NAMES = {
     "model/compat.py": {
         "transformers.models.auto.auto_factory": "_model_mapping",
         "torch": "_check",
+        "torch.nn.parameter": "_make_subclass",
         "torch._library.fake_impl": "_shape_env",
         "torch.nn.modules.module": "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
     },

@@ -6,11 +6,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from .model.compat import is_exporting
 from .model.configuration_xpos import XPosConfig
 from .model.layout_choice import choose_layout
 from .model.layouts import LayerTokens, Scoring
 from .model.planning import plan_passes
 from .model.positions import BlockRule
+from .model.varlen_kernel import can_trust_varlen
 from .model.xpos import KEY, QUERY, XPosEmbedding, apply_factors, as_factors, log_decay_per_token
 
 _NO_MODULE = nn.Identity()  # Only a user's attention function looks at the layer.
@@ -89,7 +91,9 @@ def blockwise_attention(
     rows = torch.empty(batch_size, seq_len, 0, device=query.device)
     [plan] = plan_passes(config, rows, BlockRule.from_config(config))
     xpos = _embedding(*settings, query.device, query.dtype)
-    layout = choose_layout(LayerTokens.of(plan, 0), Scoring(xpos, None, xpos.scaling, query.dtype, heads), plan)
+    varlen = value.shape == key.shape and can_trust_varlen(query.device, query.dtype, head_dim, heads != key.shape[1])
+    scoring = Scoring(xpos, None, xpos.scaling, query.dtype, heads)
+    layout = choose_layout(LayerTokens.of(plan, 0), scoring, plan, varlen and not is_exporting())
     query = apply_factors(_in_halves(query, interleaved), layout.query_factors)
     key = apply_factors(_in_halves(key, interleaved), layout.key_factors)
     return layout.attend(_NO_MODULE, query, key, value)[0].transpose(1, 2)

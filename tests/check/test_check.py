@@ -73,8 +73,8 @@ def crashes(query, *args, **options):
     ("kernel", "expected"),
     [
         (sees_the_future, {("xpos_blockwise", "float16"): ["Prefill", "Gradients"]}),
-        (spoils_gradients, {("xpos_blockwise", "bfloat16"): ["Gradients"]}),
-        (crashes, {("xpos_blockwise", "bfloat16"): ["Prefill", "Decoding", "Padded", "Packed", "Gradients"]}),
+        (spoils_gradients, {("xpos_blockwise", "bfloat16"): ["Gradients", "Wide"]}),
+        (crashes, {("xpos_blockwise", "bfloat16"): ["Prefill", "Decoding", "Padded", "Packed", "Gradients", "Wide"]}),
     ],
 )
 def test_a_broken_kernel_fails_it_in_the_right_place(command, small, monkeypatch, kernel, expected):
@@ -107,7 +107,7 @@ def test_at_its_own_size_one_key_too_few_shows_in_every_dtype(monkeypatch):
 
 def test_varlen_is_checked_where_it_runs(command, small, monkeypatch):
     assert "Left out: attn_implementation='xpos_varlen' needs CUDA" in command("check", small)[1]
-    monkeypatch.setattr(accuracy, "varlen_kernel", lambda _: None)
+    monkeypatch.setattr(accuracy, "require_varlen", lambda *_: None)
     with varlen_stand_in():
         code, text, _ = command("check", small)
-    assert (code, text.count("| xpos_varlen")) == (0, 3)
+    assert (code, text.count("| xpos_varlen"), text.count("| sdpa")) == (0, 3, 3)

@@ -4,60 +4,17 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from helpers import KernelLog, as_if_wide, assert_close, left_padded, random_ids, tiny_model, varlen_stand_in
-from pretend import pretending, traffic_of
+from pretend import traffic_of
+from pretend_models import GPU, KINDS, SECOND, moved, pair
 
 from xpos_hf import XPosCache
+from xpos_hf.check.preflight import compare_with_cpu
 from xpos_hf.errors import InputError
-from xpos_hf.model import attention_kernels, loss, planning, tiles, varlen
+from xpos_hf.model import attention_kernels, planning, tiles
 from xpos_hf.serve.cache_rows import CacheRows
-from xpos_hf.training.dry_run.preflight import compare_with_cpu
 
-GPU, SECOND = torch.device("gpu:0"), torch.device("gpu:1")
-KINDS = [
-    {"num_sink_tokens": 2, "tie_word_embeddings": True},
-    {"position_embedding_type": "alibi"},
-    {"lookback_keys": 2},
-    {"retention_layers": [1]},
-    {"global_layers": [1]},
-    {"blockwise": False},
-]
-
-
-@pytest.fixture(autouse=True)
-def devices(monkeypatch):
-    monkeypatch.setattr(loss, "is_plain_linear", lambda _: True)  # It would take a pretend weight for a quantized one.
-    with pretending():
-        yield
-
-
-@pytest.fixture
-def card(monkeypatch):
-    """Chooses the generation of NVIDIA card that the pretend ones pass for. With 0 they are of another make."""
-    monkeypatch.setattr(attention_kernels, "has_flash_attention", lambda: True)
-    return lambda number: monkeypatch.setattr(
-        attention_kernels, "nvidia_generation", lambda x: number * (x.type == "gpu")
-    )
-
-
-def spread(model, count):
-    """As `device_map` does: the second layer and what follows it go to the second device."""
-    model.to(GPU)
-    for module in (model.model.layers[1], model.model.norm, model.lm_head) if count == 2 else ():
-        add_hook_to_module(module.to(SECOND), AlignDevicesHook(SECOND, skip_keys=model._skip_keys_device_placement))
-    if count == 2:
-        add_hook_to_module(model, AlignDevicesHook(io_same_device=True, skip_keys=model._skip_keys_device_placement))
-    return model
-
-
-def pair(count, **fields):
-    fields |= {"tie_word_embeddings": False} if count == 2 else {}
-    return tiny_model(**fields), spread(tiny_model(**fields), count)
-
-
-def moved(inputs):
-    return {name: x.to(GPU) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+pytest_plugins = ["pretend_models"]
 
 
 def test_the_devices_refuse_each_others_tensors_and_note_every_kind_of_traffic():
@@ -117,8 +74,9 @@ def test_the_servers_rows_take_a_step_without_traffic():
     on_cpu, model = pair(1, num_sink_tokens=1)
     rows = [random_ids(1, length) for length in (4, 22)]
     caches, last = [model(row[:, :-1].to(GPU)).cache for row in rows], torch.cat([row[:, -1:] for row in rows]).to(GPU)
-    logits = []
-    assert traffic_of(lambda: logits.append(model(last, cache=CacheRows(caches), logits_to_keep=1).logits)) == []
+    logits, batch = [], CacheRows()
+    batch.hold(caches)
+    assert traffic_of(lambda: batch.hold(caches) and logits.append(model(last, cache=batch).logits)) == []
     assert_close(logits[0], torch.cat([on_cpu(row).logits[:, -1:] for row in rows]))
 
 
@@ -178,19 +136,6 @@ def test_wrong_input_is_still_refused(fields, width):
     assert cache.get_seq_length() == 0
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """What reaches `scaled_dot_product_attention` on a device."""
-    kernel, noted = torch.nn.functional.scaled_dot_product_attention, []
-
-    def attention(query, key, value, attn_mask, **options):
-        noted.extend([{"query": query, "key": key, "value": value, "mask": attn_mask} | options] * (not query.is_cpu))
-        return kernel(query, key, value, attn_mask, **options)
-
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
-    return noted
-
-
 def fused_kernels(generation, query, key, value, mask, is_causal, enable_gqa, **_):
     """Those that torch would allow, by the conditions in its `sdp_utils.cpp`."""
     tensors, head_dim = [query, key, value], query.shape[3]
@@ -214,7 +159,7 @@ def test_every_call_suits_a_fused_kernel_and_none_has_the_mask_that_cudnn_gets_w
 ):
     """Blocks of 32, whose masks would be 64 wide."""
     card(generation)
-    on_cpu, model = pair(1, training_length=64)
+    on_cpu, model = pair(1, training_length=64, attn_implementation="sdpa")
     model, mixed = model if mixed else model.to(dtype), mixed and dtype != torch.float32
     for width, kind in [(64, "plain"), (64, "padded"), (64, "packed"), (100, "plain"), (100, "packed")]:
         inputs = {"input_ids": (ids := random_ids(2, width))}
@@ -270,16 +215,18 @@ def test_a_step_in_16_bits_has_fp32_scores_and_copies_no_keys(card, dtype):
     assert_close(direct, copying, 2 * torch.finfo(dtype).eps)
 
 
-def test_varlen_is_refused_at_loading_on_an_old_card_or_for_an_odd_head(monkeypatch):
-    with pytest.raises(ValueError, match=r"head_dim of .* got 12"):
-        tiny_model(attn_implementation="xpos_varlen", head_dim=12)
-    monkeypatch.setattr(varlen, "nvidia_generation", lambda _: 7)
-    with pytest.raises(ValueError, match="Ampere"):
-        tiny_model(attn_implementation="xpos_varlen")
-    monkeypatch.setattr(varlen, "nvidia_generation", lambda _: 9)
-    monkeypatch.setattr(varlen, "has_flash_attention", lambda: False)
-    with pytest.raises(ValueError, match="a build of torch with FlashAttention"):
-        varlen.check_varlen(64, torch.device("cuda"))
+@pytest.mark.parametrize(("generation", "has_flash", "head_dim"), [(7, True, 8), (9, False, 8), (9, True, 12)])
+def test_where_varlen_cannot_run_it_is_refused_if_asked_for_and_else_left_alone(
+    card, varlen, monkeypatch, generation, has_flash, head_dim
+):
+    card(generation)
+    monkeypatch.setattr(attention_kernels, "has_flash_attention", lambda: has_flash)
+    model, ids = tiny_model(head_dim=head_dim).to(GPU, torch.bfloat16), random_ids(1, 21).to(GPU)
+    model(ids)
+    model.set_attn_implementation("xpos_varlen")
+    with pytest.raises(ValueError, match="needs CUDA cards of compute capability 8"):
+        model(ids)
+    assert not varlen.called
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -1,7 +1,8 @@
 """Two pretend GPUs, `gpu:0` and `gpu:1`. Importing this registers them for the whole process.
 
 Their tensors keep their values on the CPU. Like a real device, they refuse to be mixed with another's, and `TRAFFIC`
-notes whatever would make the host wait, or would be copied to them from the host.
+notes whatever would make the host wait, or would be copied to them from the host. `CALLS` notes every
+operator that they run, with the dtypes of its results.
 """
 
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
-TRAFFIC = []
+TRAFFIC, CALLS = [], []
 
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -111,6 +112,7 @@ def _call(function, args, kwargs):
             result = plain[0].to(plain[2]) @ plain[1].to(plain[2])
         else:
             result = function(*plain, **options | ({"device": CPU} if "device" in options else {}))
+    CALLS.append((function, {x.dtype for x in tree_leaves(result) if isinstance(x, torch.Tensor) and device != CPU}))
     if function._schema.is_mutable and function._schema.returns and function._schema.returns[0].alias_info:
         return kwargs.get("out", args[0])
     return result if device == CPU else tree_map_only(torch.Tensor, lambda x: PretendTensor(x, device), result)
@@ -127,6 +129,17 @@ class _Creation(TorchDispatchMode):
 def pretending():
     with _Creation(), torch.autograd.set_multithreading_enabled(False):
         yield
+
+
+def calls_of(work):
+    CALLS.clear()
+    work()
+    return list(CALLS)
+
+
+def launches_of(work):
+    """About one for each operator that is not a view."""
+    return sum(not function.is_view for function, _ in calls_of(work))
 
 
 def traffic_of(work):

@@ -9,7 +9,7 @@ from helpers import KernelLog, error, left_padded, quick, random_ids, tiny_model
 from torch.nn.attention.varlen import varlen_attn
 
 from xpos_hf.errors import InputError
-from xpos_hf.model import varlen
+from xpos_hf.model import layout_choice, varlen_kernel
 from xpos_hf.training import train
 
 
@@ -77,8 +77,9 @@ def test_generating_gives_the_defaults_tokens(kernel, fields):
 def test_packed_training_compiles_as_one_graph(monkeypatch):
     """With a kernel that has the real one's shapes."""
     monkeypatch.setattr(
-        varlen, "varlen_kernel", lambda _: lambda query, key, value, *_, **options: query * (key * value).mean()
+        varlen_kernel, "_kernel", lambda: lambda query, key, value, *_, **options: query * (key * value).mean()
     )
+    monkeypatch.setattr(layout_choice, "require_varlen", lambda *_: None)
     model, ids, graphs = varlen_model(num_sink_tokens=1), random_ids(2, 19), []
     torch.compiler.reset()
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)

@@ -1,6 +1,7 @@
 """Batching, and the caches of earlier requests."""
 
 import queue
+import random
 from functools import partial
 
 import pytest
@@ -56,9 +57,44 @@ def test_rows_of_any_length_and_sinks_take_their_steps_together(dtype, tolerance
     for own, (length, _), cache in zip(ids, rows, caches, strict=True):
         model(own[None, :length], cache=cache, logits_to_keep=1)
     steps = torch.stack([own[length : length + 14] for own, (length, _) in zip(ids, rows, strict=True)]).split(1, dim=1)
-    logits = [model(step, cache=CacheRows(caches), logits_to_keep=1).logits for step in steps[:-1]]
+    batch, logits = CacheRows(), []
+    for step in steps[:-1]:
+        assert batch.hold(caches) == caches
+        logits.append(model(step, cache=batch, logits_to_keep=1).logits)
+    for cache in caches:
+        batch.give_back(cache)
     logits.append(torch.cat([model(x[None], cache=cache).logits for x, cache in zip(steps[-1], caches, strict=True)]))
     assert_close(torch.cat(logits, dim=1), torch.stack(expected), tolerance)
+
+
+@pytest.mark.parametrize("training_length", [8, 160])
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_rows_may_join_leave_and_come_back_at_any_step(training_length, seed):
+    """The wider blocks make the rows grow and shrink. A row that leaves goes on alone, or is dropped."""
+    model, rng, batch = tiny_model(training_length=training_length), random.Random(seed), CacheRows()
+    prompts, texts, expected, members = {}, {}, {}, []
+    for index in range(5):
+        sinks, ids, model.config.num_sink_tokens = rng.randrange(4), random_ids(230, seed=index), 0
+        cache = XPosCache(model.config, num_sink_tokens=sinks)
+        model.config.num_sink_tokens = sinks
+        length = rng.choice([1, 5, 55, 120, 150])
+        texts[cache], expected[cache] = ids[length:].tolist(), list(reference.logits(model, ids)[length:])
+        prompts[cache] = ids[None, :length]
+    model.config.num_sink_tokens = 0
+    for cache, prompt in prompts.items():
+        model(prompt, cache=cache, logits_to_keep=1)
+    for step in range(70):
+        if step == 50 and members:
+            del texts[members.pop()]
+        if rng.random() < 0.3:
+            cache = rng.choice(list(texts))
+            batch.give_back(cache)
+            members = [x for x in members if x is not cache] if cache in members else [*members, cache]
+        groups = [(cache, [cache]) for cache in texts if cache not in members]
+        for cache, rows in groups + ([(batch, batch.hold(members))] if members else []):
+            logits = model(torch.tensor([[texts[row].pop(0)] for row in rows]), cache=cache, logits_to_keep=1).logits
+            assert_close(logits[:, 0], torch.stack([expected[row].pop(0) for row in rows]), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +193,7 @@ def test_large_caches_share_their_room_and_step_apart_from_small_ones(monkeypatc
     running = Engine(model, 4, 0)
 
     def on_call(_, args, kwargs):
-        caches = getattr(kwargs["cache"], "_caches", [kwargs["cache"]])
+        caches = getattr(kwargs["cache"], "_rows", [kwargs["cache"]])
         batches.append([job for job in jobs if any(job.cache is cache for cache in caches)])
 
     hook = model.register_forward_pre_hook(on_call, with_kwargs=True)

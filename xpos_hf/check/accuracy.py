@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import first_line
 from ..model.config_checks import check_decay_fits
-from ..model.varlen import varlen_kernel
+from ..model.varlen_kernel import require_varlen
 from .cases import CASES, worst_error
 from .probe import probe_model
 
@@ -39,14 +39,14 @@ def compare(config: Any, device: torch.device, left_out: list[str]) -> Iterator[
     """What cannot run there is added to `left_out`, with the reason."""
     exact = probe_model(config, "eager").double()
     expected = {name: case(exact) for name, case in CASES.items()}
-    for implementation in ("xpos_blockwise", "xpos_varlen", "eager"):
+    for implementation in ("xpos_blockwise", "xpos_varlen", "sdpa", "eager"):
         for dtype in TOLERANCES:
             try:
                 model = probe_model(config, implementation)
                 check_decay_fits(config, dtype, config.attention_block_size)
-                states = torch.ones(1, config.head_dim, dtype=dtype, device=device)  # The device may lack the dtype.
-                if implementation == "xpos_varlen":
-                    varlen_kernel(states)
+                torch.ones(1, dtype=dtype, device=device)  # The device may lack the dtype.
+                if implementation in ("xpos_varlen", "sdpa"):  # Without that kernel, the default is the same as SDPA.
+                    require_varlen(device, dtype, config.head_dim)
             except (ValueError, TypeError, RuntimeError) as error:
                 if dtype == torch.float32 and not isinstance(error, ValueError):  # So the device runs nothing.
                     yield Result(implementation, dtype, dict.fromkeys(CASES, first_line(error)), [])

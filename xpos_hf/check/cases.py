@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..model.attention_kernels import without_autocast
-from .probe import VOCABULARY
+from .probe import VOCABULARY, gradients_of, loss_and_gradients, probe_model, relative_error, resize_blocks, with_layers
 
 _STEPS = 6
+
+# Two such blocks hold more keys than any device takes under one mask.
+_WIDE_BLOCK = 2100
+_WIDE_QUERIES = 200
 
 
 def prefill(model: Any) -> list[Tensor]:
@@ -48,28 +51,36 @@ def packed(model: Any) -> list[Tensor]:
 
 def gradients(model: Any) -> list[Tensor]:
     """Each matrix's, for plain rows and for packed ones."""
+    rows = [(_ids(model, 2, 2 * model.config.attention_block_size), None), *_packed_rows(model)]
+    return [x for ids, positions in rows for x in loss_and_gradients(model, ids, positions).values()]
+
+
+def wide(model: Any) -> list[Tensor]:
+    """Blocks of thousands of tokens, as converted models have, in prefill and with gradients.
+
+    To stay quick, it takes one layer at a time, and only the last queries. Those lie on both sides of a border.
+    """
     vectors = []
-    for ids, positions in [(_ids(model, 2, 2 * model.config.attention_block_size), None), *_packed_rows(model)]:
+    for kind in dict.fromkeys(model.config.layer_kinds):
+        config = with_layers(model.config, [kind], VOCABULARY)
+        config.update({"blockwise": True, "lookback_keys": 0})
+        resize_blocks(config, _WIDE_BLOCK)
+        layer = probe_model(config, model.attention_implementation()).to(model.device, model.dtype)
+        ids = _ids(layer, 1, 3 * _WIDE_BLOCK + _WIDE_QUERIES // 2)
+        vectors += _logits(layer, ids, logits_to_keep=_WIDE_QUERIES)
         with torch.enable_grad():
-            loss = model(ids, position_ids=positions, labels=ids, use_cache=False, chunked_loss=True).loss
-            scaled = loss * 256
-            matrices = [weight for weight in model.parameters() if weight.ndim == 2]
-        with without_autocast(loss):  # As Trainer does it, with a loss that is scaled for fp16.
-            vectors += [x.flatten().cpu() for x in torch.autograd.grad(scaled, matrices)]
+            logits = layer(ids, logits_to_keep=_WIDE_QUERIES, use_cache=False).logits[0]
+            vectors += gradients_of(layer, nn.functional.cross_entropy(logits.float(), ids[0, :_WIDE_QUERIES])).values()
     return vectors
 
 
 CASES: dict[str, Callable[[Any], list[Tensor]]] = {
-    case.__name__.capitalize(): case for case in (prefill, decoding, padded, packed, gradients)
+    case.__name__.capitalize(): case for case in (prefill, decoding, padded, packed, gradients, wide)
 }
 
 
 def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
-    """Relative to each vector's length. It is NaN if any number is."""
-    errors = [
-        (ours.double() - exact).norm() / exact.double().norm() for ours, exact in zip(actual, expected, strict=True)
-    ]
-    return float(torch.stack(errors).max())
+    return float(torch.stack([relative_error(*pair) for pair in zip(actual, expected, strict=True)]).max())
 
 
 def _packed_rows(model: Any) -> list[tuple[Tensor, Tensor]]:

@@ -1,10 +1,12 @@
-"""The model that is checked: a user's kind of attention, in a size that float64 on a CPU can follow."""
+"""The small models that are checked, and what is measured on them. Their size is one that a CPU can follow."""
 
 import copy
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..model.attention_kernels import without_autocast
 from ..model.configuration_xpos import XPosConfig
 from ..model.modeling_xpos import XPosForCausalLM
 
@@ -17,31 +19,43 @@ _LARGEST_BLOCK = 160
 
 
 def probe_config(given: Any = None) -> XPosConfig:
-    """Fewer heads and layers, and smaller blocks with the same decay over each."""
-    config = XPosConfig(**_DEFAULT, num_sink_tokens=4, qk_norm=True) if given is None else copy.deepcopy(given)
+    """The given kind of attention, with fewer heads and layers, and smaller blocks."""
+    if given is None:
+        given = XPosConfig(**_DEFAULT, num_hidden_layers=2, global_layers=[0], num_sink_tokens=4, qk_norm=True)
+    kinds = [kind for kind in ("retention", "global", "attention") if kind in given.layer_kinds]
+    config = with_layers(given, kinds * 2 if len(kinds) == 1 else kinds, VOCABULARY)
     config.update({"head_dim": config.head_dim, "num_key_value_heads": config.num_key_value_heads})  # They stay.
-    size = min(config.attention_block_size, _LARGEST_BLOCK)
-    config.xpos_scale_base *= size / config.attention_block_size
-    config.num_sink_tokens = min(config.num_sink_tokens, size)
-    config.attention_block_size = size
+    resize_blocks(config, min(config.attention_block_size, _LARGEST_BLOCK))
 
     groups = min(config.num_attention_heads // config.num_key_value_heads, 4)
     config.num_key_value_heads = min(config.num_key_value_heads, 2)
     config.num_attention_heads = config.num_key_value_heads * groups
-    present = config.layer_kinds
-    kinds = [kind for kind in ("retention", "global", "attention") if kind in present]
-    kinds *= 2 if len(kinds) == 1 else 1
-    config.global_layers = [index for index, kind in enumerate(kinds) if kind == "global"] or None
-    config.retention_layers = [index for index, kind in enumerate(kinds) if kind == "retention"] or None
     if config.retention_layers:
         config.rms_norm_eps = 0.25  # A head's norm would blow up the rounding of an output that is nearly 0.
     if config.lookback_keys:
-        config.lookback_keys = 4 * size  # All of them, since rounding could change which few are the best.
+        config.lookback_keys = 4 * config.attention_block_size  # All, since rounding could change which are the best.
 
-    config.update({"num_hidden_layers": len(kinds), "hidden_size": _WIDTH, "intermediate_size": 2 * _WIDTH})
-    config.update({"vocab_size": VOCABULARY, "pad_token_id": None, "tie_word_embeddings": False})
+    config.update({"hidden_size": _WIDTH, "intermediate_size": 2 * _WIDTH})
     config.update({"reread_tokens": 0, "prompt_blocks": None, "attention_dropout": 0.0})
     return config
+
+
+def with_layers(given: Any, kinds: list[str], vocab_size: int) -> XPosConfig:
+    """A copy of the config, with layers of these kinds and a small vocabulary."""
+    config: XPosConfig = copy.deepcopy(given)
+    config.attention_block_size = given.attention_block_size  # A new model has no trained length for it to follow.
+    config.global_layers = [index for index, kind in enumerate(kinds) if kind == "global"] or None
+    config.retention_layers = [index for index, kind in enumerate(kinds) if kind == "retention"] or None
+    config.update({"num_hidden_layers": len(kinds), "vocab_size": vocab_size, "tie_word_embeddings": False})
+    config.update(dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]))
+    return config
+
+
+def resize_blocks(config: XPosConfig, size: int) -> None:
+    """The decay over a block stays the same."""
+    config.xpos_scale_base *= size / config.attention_block_size
+    config.num_sink_tokens = min(config.num_sink_tokens, size)
+    config.attention_block_size = size
 
 
 def probe_model(config: XPosConfig, implementation: str) -> Any:
@@ -55,3 +69,23 @@ def probe_model(config: XPosConfig, implementation: str) -> Any:
             scale = 1 if "embed_tokens" in name else weight.shape[-1] ** -0.5
             weight.copy_(((noise * scale + ("norm" in name)) * 128).round() / 128)
     return model
+
+
+@torch.enable_grad()
+def loss_and_gradients(model: Any, ids: Tensor, positions: Tensor | None) -> dict[str, Tensor]:
+    """Of a training step, on the CPU, by the names that a message calls them."""
+    loss = model(ids, position_ids=positions, labels=ids, use_cache=False, chunked_loss=True).loss
+    return {"the loss": loss.detach().cpu()} | gradients_of(model, loss)
+
+
+def gradients_of(model: Any, loss: Tensor) -> dict[str, Tensor]:
+    """Each matrix's. As in Trainer, they are computed outside autocast, from a loss that is scaled up for fp16."""
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
+    with without_autocast(loss):
+        gradients = torch.autograd.grad(loss * 256, list(matrices.values()))
+    return {f"the gradient of {name}": gradient.cpu() for name, gradient in zip(matrices, gradients, strict=True)}
+
+
+def relative_error(actual: Tensor, exact: Tensor) -> Tensor:
+    """It is NaN if any number is."""
+    return (actual.double() - exact).norm() / exact.double().norm()

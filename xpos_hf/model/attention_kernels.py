@@ -11,8 +11,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import CausalVariant
 
-from .compat import is_exporting
+from .compat import LowerRightBias, is_exporting
 
 # The output, `[batch, seq, heads, head_dim]`, and the attention weights, `[batch, heads, seq, keys]`, if there are any.
 Attended = tuple[Tensor, Tensor | None]
@@ -75,18 +76,30 @@ def has_flash_attention() -> bool:
     return torch.backends.cuda.is_flash_attention_available()
 
 
+def suits_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    fits = dtype in HALF_DTYPES and head_dim <= LARGEST_FLASH_HEAD
+    return fits and nvidia_generation(device) >= AMPERE and has_flash_attention()
+
+
+def is_nvidia(states: Tensor) -> bool:
+    return not states.is_cpu and nvidia_generation(states.device) > 0
+
+
 def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, dropout: float) -> Tensor:
-    """PyTorch's fused attention. Without a mask, it is causal."""
+    """PyTorch's fused attention. Without a mask it is causal, and the last query sees the last key."""
     dtype = query.dtype
+    shape = query.shape
     if not query.is_cpu:
         query, key, value, mask = _for_a_fused_kernel(query, key, value, mask)
     mask = None if mask is None else mask.to(query)  # cuDNN misreads boolean masks, and masks of another dtype.
+    if mask is None and query.shape[2] != key.shape[2]:  # Only NVIDIA's kernels do this without building a mask.
+        mask = LowerRightBias(CausalVariant.LOWER_RIGHT, query.shape[2], key.shape[2])
     is_grouped = bool(key.shape[1] != query.shape[1])
     with without_autocast(query) if query.dtype != dtype else nullcontext():
         output = nn.functional.scaled_dot_product_attention(
             query, key, value, mask, dropout_p=dropout, is_causal=mask is None, scale=scaling, enable_gqa=is_grouped
         )
-    return output.to(dtype) if query.dtype != dtype else output
+    return cast(output if query.is_cpu else output.reshape(*shape[:3], -1), dtype)
 
 
 def _for_a_fused_kernel(
@@ -102,12 +115,15 @@ def _for_a_fused_kernel(
         value = value.float()
     if mask is None and _CAUSAL_MAY_LEAK and query.dtype in HALF_DTYPES and not query.is_cuda:
         mask = causal_mask(query)
-    if mask is not None and generation and not is_exporting() and key.shape[2] % 128 == 64:
+    if mask is not None and generation and torch.is_grad_enabled() and not is_exporting() and key.shape[2] % 128 == 64:
         # With a mask of that width, cuDNN's gradients can be NaN (pytorch/pytorch#196678).
         key, value = (nn.functional.pad(states, (0, 0, 0, 64)) for states in (key, value))
         mask = nn.functional.pad(mask, (0, 64), value=-torch.inf)
-    suits_flash = generation >= AMPERE and has_flash_attention() and mask is None and query.dtype in HALF_DTYPES
-    if not suits_flash or query.shape[3] > LARGEST_FLASH_HEAD:  # No other fused kernel takes grouped keys.
+    if mask is not None and mask.shape[1:3] == (1, 1) and query.shape[2] == 1:
+        # One token's heads that share keys become the queries of one head, so that no key is copied.
+        query = query.reshape(*key.shape[:2], -1, query.shape[3])
+    elif mask is not None or not suits_flash(query.device, query.dtype, query.shape[3]):
+        # No other fused kernel takes grouped keys.
         key = repeat_kv(key, query)
         value = repeat_kv(value, query)
     return query, key, value, mask

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.attention.bias import CausalBias
 
 _VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 TRANSFORMERS_IS_NEWER = _VERSION > (5, 27)
@@ -103,6 +104,14 @@ def is_plain_linear(layer: nn.Module) -> bool:
     kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     is_hooked = any(getattr(layer, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
     return not is_hooked and "forward" not in vars(layer) and nn.Linear.forward is STOCK_LINEAR_FORWARD
+
+
+class LowerRightBias(CausalBias):
+    """What `causal_lower_right` returns, without the unused tensor of `[2, queries, keys]` that it allocates."""
+
+    def __new__(cls, *args: object) -> "LowerRightBias":
+        # The public `as_subclass` fails under a dispatch mode, such as FlopCounterMode.
+        return Tensor._make_subclass(cls, torch.empty(0, device="cpu"))  # noqa: SLF001
 
 
 def register_classes(model_type: str, classes: dict[str, type[PreTrainedModel]]) -> None:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from .attention_kernels import Attended
-from .layouts import LayerTokens, Layout, Scoring
+from .attention_kernels import Attended, is_nvidia
+from .layouts import LayerTokens, Layout, Scoring, SingleQuery
 from .planning import Plan
 from .positions import BlockRule, Positions
 from .sequences import BlockByBlock, Sequences, prefers_no_mask
@@ -61,6 +61,9 @@ def _choose(tokens: LayerTokens, scoring: Scoring, plan: Plan, varlen: bool) -> 
     may_be_causal = is_fused and queries.seq_len == tokens.keys.seq_len
     if may_be_causal and plan.chunk.starts_at_0 and not plan.chunk.padded:
         return _Rows(tokens, scoring, plan, is_causal=True)
+    if is_fused and plan.is_decoding_step and is_nvidia(queries.position):
+        # Under a mask, SDPA would not share the keys out among a GPU's cores, and cuDNN would plan each length anew.
+        return SingleQuery(tokens, scoring, padded=True)
     if varlen and tokens.inputs.seq_len > 1:
         return Varlen(tokens, scoring, plan)
     if tokens.inputs.seq_len == 1 or scoring.output_attentions or torch.compiler.is_compiling():

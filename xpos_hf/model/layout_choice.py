@@ -19,6 +19,7 @@ from .storage import Storage
 from .syncing import true_without_sync
 from .tiles import Tiled, Tiling, WholeRows
 from .varlen import Varlen
+from .varlen_kernel import can_trust_varlen, require_varlen
 from .xpos import XPosEmbedding
 
 BUILT_IN = ("xpos_blockwise", "sdpa", "eager", "xpos_varlen")
@@ -66,7 +67,7 @@ def layouts_for(
     # Fused kernels hide the weights, and also the softmax's denominator, which look-back needs.
     if function is None and (name == "eager" or output_attentions or (looks_back and not plan.is_decoding_step)):
         function = eager_attention_forward
-    varlen = name == "xpos_varlen" and function is None
+    varlen = function is None and not plan.is_decoding_step and _uses_varlen(name, config, xpos)
     kernel = xpos.states_dtype, len(heads), function, output_attentions
     scoring = Scoring(xpos, None, xpos.scaling, *kernel)
     if config.position_embedding_type == "alibi":
@@ -89,6 +90,17 @@ def layouts_for(
         yield LookBackLayout(layout, search, caches[index]) if search and isinstance(layout, Layout) else layout
 
 
+def _uses_varlen(name: str, config: XPosConfig, xpos: XPosEmbedding) -> bool:
+    """The default uses that kernel where it passes a self-check, `xpos_varlen` insists on it, and `sdpa` avoids it."""
+    states = xpos.log_decay.device, xpos.states_dtype, config.head_dim
+    if name == "xpos_varlen":
+        require_varlen(*states)
+        return True
+    if name == "sdpa" or config.attention_dropout or is_exporting():
+        return False
+    return can_trust_varlen(*states, config.num_key_value_heads != config.num_attention_heads)
+
+
 def choose_layout(tokens: LayerTokens, scoring: Scoring, plan: Plan, varlen: bool = False) -> Layout:
     """The fastest layout that fits a blockwise layer's tokens. It waits for the device at most once."""
     chunk = plan.chunk
@@ -97,14 +109,15 @@ def choose_layout(tokens: LayerTokens, scoring: Scoring, plan: Plan, varlen: boo
     is_fused = scoring.function is None
     if plan.is_decoding_step and chunk.needed is None and tokens.rule.blockwise and is_fused and not is_exporting():
         return SingleQuery(tokens, scoring, chunk.padded)
-    if varlen and not plan.is_decoding_step:
-        return Varlen(tokens, scoring, plan)
 
     # An exported graph has to serve every length.
     is_short = not is_exporting() and not plan.before.slots.seq_len
     is_short = is_short and tokens.queries.seq_len == chunk.tokens.seq_len <= 2 * size
-    if is_short and chunk.starts_at_0 and (not chunk.padded or compiling):
+    varlen = varlen and scoring.xpos is not None and tokens.rule.blockwise
+    if is_short and chunk.starts_at_0 and (not chunk.padded or (compiling and not varlen)):
         return WholeRows(tokens, scoring, plan, causal=not chunk.padded, alike=not chunk.padded)
+    if varlen:
+        return Varlen(tokens, scoring, plan)
     if is_fused and scoring.xpos and not compiling and is_wide(size) and prefers_no_mask(tokens):
         found = Sequences.of(tokens, joins_first_blocks=False)
         if count := plan.sync.to_host(found.is_last.sum())[0]:

@@ -126,8 +126,8 @@ class SingleQuery(Layout):
         position = query.position % rule.size
         is_earlier = keys.position < query.position - position  # Other documents' keys are hidden anyway.
         self.key_factors = self.factors(position, KEY)
-        if scoring.xpos is None:  # ALiBi is all in the mask.
-            self._mask = self.mask(query, keys, is_earlier, precise).contiguous()
+        if scoring.xpos is None:  # ALiBi is all in the mask, and a global layer has no positions.
+            self._mask = self.mask(query, keys, is_earlier, precise).expand(-1, scoring.num_heads, -1, -1).contiguous()
             return
         shown = self.visible(query, keys, padded)
         is_short = not torch.compiler.is_compiling() and keys.seq_len <= rule.size

@@ -16,7 +16,8 @@ Then the layers run, and the cache adopts the new `history`. The rest of `planni
 cannot depend on. Training and prefill use the layouts of `tiles`, `sequences` and `varlen`.
 
 Options: `global_attention`, `retention`, `alibi`, `lookback`, and `rereading*` (retrieval within a long prompt).
-Helpers: `trained_length` (it sets the default block size), `loss`, `cache_file`, `fingerprint` and `syncing`.
+Helpers: `trained_length` (it sets the default block size), `loss`, `cache_file`, `fingerprint`, `syncing` and
+`varlen_kernel`.
 Transformers: `pretrained`, `generation`, `saving`, `migration`, `config_checks` and `compat`.
 
 To change the scores or the softmax, see `attention_kernels`. For anything else, subclass the classes below, or edit

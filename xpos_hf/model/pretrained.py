@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from .compat import AttentionInterface, PreTrainedModel, get_class_from_dynamic_module, version_advice
@@ -26,7 +25,6 @@ from .saving import (
     was_edited_since_saving,
 )
 from .trained_length import TrainedLength
-from .varlen import check_varlen
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revision")
 
@@ -56,8 +54,6 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
         config.update({name: getattr(config, name) for name in ("head_dim", "num_key_value_heads", "xpos_scale_base")})
         super().__init__(config)
         self.register_load_state_dict_pre_hook(_complete_state_dict)
-        if self.attention_implementation() == "xpos_varlen":
-            check_varlen(config.head_dim, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
     def post_init(self) -> None:
         self.config = self.base_model.config  # A head shares its decoder's copy.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .attention_kernels import reversed_causal_mask
+from .attention_kernels import is_nvidia, reversed_causal_mask
 from .layouts import LayerTokens, Scoring
 from .planning import Plan
 from .positions import Positions
@@ -78,7 +78,7 @@ class Sequences(NamedTuple):
         last = true_indices(self.is_last, count)
         seq_len = self.queries.seq_len
         fields = self.block, self.first_sink, self.sinks, self.first_key, self.own_key
-        table = torch.stack([last // seq_len, last % seq_len + 1, *(field.take(last) for field in fields)], dim=1)
+        table = torch.stack([last // seq_len, last % seq_len + 1, *(x.flatten()[last] for x in fields)], dim=1)
         listed: list[Sequence] = []
         for row, stop, block, first_sink, sinks, first_key, own_key in table.tolist():
             start = listed[-1].queries.stop if listed and listed[-1].row == row else 0
@@ -90,7 +90,8 @@ class Sequences(NamedTuple):
 class BlockByBlock(TileLayout):
     """Each of the `Sequences` is a tile, and a kernel call of its own.
 
-    A square tile is causal. In any other, the queries stand in reverse order, for `reversed_causal_mask`.
+    A square tile is causal, and NVIDIA's kernels also take one with more keys than queries. On other devices, such a
+    tile's queries stand in reverse order, for `reversed_causal_mask`.
     """
 
     def __init__(self, tokens: LayerTokens, scoring: Scoring, plan: Plan, found: Sequences, count: int) -> None:
@@ -99,18 +100,20 @@ class BlockByBlock(TileLayout):
         self._measure_from_own_blocks()
         self._sequences = found.listed(count)
         self._key_order = found.key_order
-        # An accelerator needs whole masks, and autograd would keep them all. Padding a tile to a square costs less.
-        fills_up = torch.is_grad_enabled() and not is_free_to_read(found.is_last) and not plan.before.slots.seq_len
-        self._output_index = torch.zeros_like(found.query_order)
+        self._needs_masks = not is_nvidia(found.is_last)
+        # Other accelerators need whole masks, and autograd would keep them all. Padding a tile to a square costs less.
+        keeps_masks = self._needs_masks and torch.is_grad_enabled() and not is_free_to_read(found.is_last)
+        fills_up = keeps_masks and not plan.before.slots.seq_len
+        self._output_index = found.query_order.new_zeros(found.query_order.shape)
         self._query_indices = []
         done = 0
         for sequence in self._sequences:
             index = found.query_order[sequence.row, sequence.queries] + sequence.row * tokens.queries.seq_len
             padding = sequence.earlier_keys * fills_up
-            index = index.flip(0) if sequence.earlier_keys > padding else index
+            index = index.flip(0) if self._needs_masks and sequence.earlier_keys > padding else index
             self._query_indices.append(torch.cat([index[:1].expand(padding), index])[None])
             done += padding + len(index)
-            self._output_index.put_(index, torch.arange(done - len(index), done, device=index.device))
+            self._output_index.view(-1)[index] = torch.arange(done - len(index), done, device=index.device)
         if tokens.rule.blockwise:
             self._groups = list(self.tiles())
 
@@ -121,13 +124,15 @@ class BlockByBlock(TileLayout):
     def _build(self, sequence: Sequence, query_index: Tensor) -> Tiles:
         rule, _, _, all_queries, all_keys = self.tokens
         order = self._key_order[sequence.row]
-        key_index = torch.cat([order[sequence.sinks], order[sequence.keys]])[None] + sequence.row * all_keys.seq_len
-        queries = all_queries.map(lambda field: field.take(query_index))
-        keys = all_keys.map(lambda field: field.take(key_index))
+        key_columns = torch.cat([order[sequence.sinks], order[sequence.keys]])[None]
+        key_index = key_columns + sequence.row * all_keys.seq_len
+        query_columns = query_index % all_queries.seq_len
+        queries = all_queries.map(lambda field: field[sequence.row][query_columns])
+        keys = all_keys.map(lambda field: field[sequence.row][key_columns])
         factors = self._back_by(rule.blocks_back(queries.slice(0, 1), keys)) if sequence.block else None
         is_whole = len(self._key_order) == 1 and true_without_sync((key_index.diff() == 1).all())
         stored = None if is_whole and keys.seq_len == all_keys.seq_len else key_index  # Mostly nothing is copied.
-        if queries.seq_len == keys.seq_len:
+        if queries.seq_len == keys.seq_len or not self._needs_masks:
             return Tiles(queries, keys, None, factors, query_index, stored)
         mask = reversed_causal_mask(queries.seq_len, keys.seq_len, self.scoring.dtype, order.device)
         starts = range(0, queries.seq_len, QUERIES_IN_A_WIDE_STRIP)

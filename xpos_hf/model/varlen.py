@@ -1,51 +1,18 @@
-"""`attn_implementation="xpos_varlen"`, which needs no mask: the `Sequences` of all rows go end to end, in one call.
+"""The layout for recent NVIDIA cards in 16 bits. It needs no mask: the `Sequences` of all rows go end to end.
 
 The causal rule of `torch.nn.attention.varlen` is aligned to a sequence's end, so it hides exactly the later keys.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
-from .attention_kernels import (
-    AMPERE,
-    HALF_DTYPES,
-    LARGEST_FLASH_HEAD,
-    Attended,
-    has_flash_attention,
-    nvidia_generation,
-    pick,
-)
+from .attention_kernels import Attended, cast, pick, sdpa
 from .layouts import LayerTokens, Layout, Scoring
 from .planning import Plan
 from .sequences import Sequences
 from .tiles import true_indices
+from .varlen_kernel import varlen_attention
 from .xpos import KEY, QUERY, apply_factors
-
-# Older versions have no switch for grouped keys.
-_VARLEN_ASKS_ABOUT_GROUPS = torch.__version__ >= "2.12"
-
-
-def check_varlen(head_dim: int, device: torch.device) -> None:
-    if head_dim % 8 or head_dim > LARGEST_FLASH_HEAD:
-        raise ValueError(f"attn_implementation='xpos_varlen' needs a head_dim of 8, 16, ... or 256; got {head_dim}.")
-    if 0 < nvidia_generation(device) < AMPERE:
-        raise ValueError("attn_implementation='xpos_varlen' needs an Ampere GPU or a later one. Leave it out.")
-    if device.type == "cuda" and not has_flash_attention():
-        raise ValueError("attn_implementation='xpos_varlen' needs a build of torch with FlashAttention. Leave it out.")
-
-
-def varlen_kernel(query: Tensor) -> Callable[..., Tensor]:
-    check_varlen(query.shape[-1], query.device)
-    if not query.is_cuda or query.dtype not in HALF_DTYPES:
-        raise ValueError(
-            f"attn_implementation='xpos_varlen' needs CUDA and bf16 or fp16; got {query.device.type} and {query.dtype}."
-        )
-    from torch.nn.attention.varlen import varlen_attn
-
-    return partial(varlen_attn, enable_gqa=True) if _VARLEN_ASKS_ABOUT_GROUPS else varlen_attn  # type: ignore[return-value]
 
 
 class Varlen(Layout):
@@ -83,27 +50,32 @@ class Varlen(Layout):
         self.key_factors = self.factors(tokens.inputs.position % size, KEY) if is_cached else None
         self._back = self.factors(offset if is_cached else offset + position % size, KEY)
 
-        # In training, each row mostly is one sequence, and then nothing is copied.
+        # In training, the sequences mostly are whole documents, and then nothing is copied.
         self._is_empty = not torch.compiler.is_compiling() and count == 0
         if not torch.compiler.is_compiling() and query_count == is_real.numel():
             self._query_index = None
             self._key_index = None if key_count == query_count == keys.column.numel() else self._key_index
+        # With one sequence in each row, SDPA needs no mask either, and may have a faster kernel.
+        self._is_causal = self._key_index is None and count == len(is_real)
 
     def compute(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object
     ) -> Attended:
         rule, _, _, all_queries, all_keys = self.tokens
-        query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+        scaling = self.scoring.scaling
+        if self._is_causal:
+            key = apply_factors(key, self._back and tuple(x.view(len(key), 1, -1, key.shape[3]) for x in self._back))
+            return sdpa(query, key, value, None, scaling, dropout).transpose(1, 2), None
+        dtype = query.dtype  # Upcast norms can leave it in fp32, which the kernel does not take.
+        query, key, value = (cast(states, self.scoring.dtype).transpose(1, 2) for states in (query, key, value))
         if self._is_empty:
-            return query * 0, None
+            return cast(query * 0, dtype), None
         queries = pick(query, self._query_index).flatten(0, -3)
         key, value = (pick(states, self._key_index).flatten(0, -3) for states in (key, value))
-        bounds = (each.to(query.device) for each in (self._query_bounds, self._key_bounds))
+        bounds = self._query_bounds, self._key_bounds
         longest = min(2 * rule.size, all_queries.seq_len), min(rule.max_keys, all_keys.seq_len)
-        key = apply_factors(key, self._back)
-        scale = self.scoring.scaling
-        output = varlen_kernel(query)(queries, key, value, *bounds, *longest, scale=scale, window_size=(-1, 0))
+        output = varlen_attention(queries, apply_factors(key, self._back), value, bounds, longest, scaling)
         if self._query_index is not None:
             blank = output.new_zeros(query.shape[0] * query.shape[1], *query.shape[2:])
             output = blank.index_copy(0, self._query_index.to(query.device), output)
-        return output.view(query.shape), None
+        return cast(output.view(query.shape), dtype), None

@@ -1,57 +1,118 @@
-"""One decoding step for several sequences, each with a cache of its own."""
+"""One cache for several sequences that decode together, so that a step takes as many kernel calls as for one.
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+A sequence's own `XPosCache` moves into a row when it joins, and gets its contents back when it leaves. Only then are
+keys copied, and each time that the rows need more slots. A step writes one slot of each row in place.
+"""
 
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..model.cache import XPosCache
 from ..model.history import History
-from ..model.layouts import LayerTokens
-from ..model.planning import Plan, plan_passes
-from ..model.positions import Positions
+from ..model.planning import Plan
+from ..model.positions import BlockRule, Positions
+from ..model.storage import RingStorage, Storage, gather_slots
+
+# Rows grow by so many slots at a time.
+_SLOTS_STEP = 64
+
+
+class _Contents(NamedTuple):
+    """Some rows. `layers` is changed in place, so that the memory of one layer is freed before the next is copied."""
+
+    history: History
+    layers: list[list[Tensor]]
+
+    def mapped(self, history: History, function: Callable[[list[Tensor]], list[Tensor]]) -> "_Contents":
+        for index, tensors in enumerate(self.layers):
+            self.layers[index] = function(tensors)
+        return _Contents(history, self.layers)
+
+    def resized(self, rule: BlockRule, slots: int) -> "_Contents":
+        """With empty slots added or dropped."""
+        history = self.history.replace(rule=rule, static_slots=slots)
+        if history.slots.seq_len == slots:
+            return _Contents(history, self.layers)
+        history, kept = history.evict()
+        return self.mapped(history, lambda tensors: gather_slots(tensors, kept))
+
+    def selected(self, rows: Tensor) -> "_Contents":
+        history = self.history.map_rows(lambda field: field[rows])
+        return self.mapped(history, lambda tensors: [tensor[rows.to(tensor.device)] for tensor in tensors])
 
 
 class CacheRows:
-    """Stands in for one `XPosCache`. Each row's cache takes its token as if it were alone, and shows what it holds."""
+    """Stands in for an `XPosCache` in decoding steps. Each sequence is one document without padding."""
 
-    def __init__(self, caches: Sequence[XPosCache]) -> None:
-        self._caches = caches
+    def __init__(self) -> None:
+        self._rows: list[XPosCache | None] = []  # `None` for one that has left since the last `hold`.
+        self._lengths: list[int] = []
+        self._contents: _Contents | None = None
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        with ExitStack() as transactions:
-            for cache in self._caches:
-                transactions.enter_context(cache.transaction())
-            yield
+    def hold(self, caches: Collection[XPosCache]) -> list[XPosCache]:
+        """Make these the rows of the next step, and return them in their order. Any other row is dropped."""
+        staying = [row for row, cache in enumerate(self._rows) if cache in caches]
+        joining = [cache for cache in caches if cache not in self._rows]
+        parts = [self._contents] if self._contents and staying else []
+        if parts and len(staying) < len(self._rows):
+            parts = [parts[0].selected(parts[0].history.padding.new_tensor(staying))]
+        is_changed = bool(joining) or len(staying) < len(self._rows)
+        rows = [cache for cache in self._rows if cache is not None and cache in caches] + joining
+        self._lengths = [self._lengths[row] for row in staying] + [cache.get_seq_length() for cache in joining]
+        self._rows = [*rows]
+        parts += [_taken_from(cache) for cache in joining]
+
+        # All rows follow the rule with the most sinks. Slots that a row's own rule hides are emptied before each step.
+        rule = parts[0].history.rule._replace(sinks=max(cache.num_sink_tokens for cache in rows))
+        slots = min((max(self._lengths) // _SLOTS_STEP + 1) * _SLOTS_STEP, rule.max_keys)
+        self._contents = _joined([part.resized(rule, slots) for part in parts])
+        if is_changed:
+            self._sinks = self._contents.history.padding.new_tensor([[cache.num_sink_tokens] for cache in rows])
+        return rows
+
+    def give_back(self, cache: XPosCache) -> None:
+        """If the cache has a row here, it gets its contents back and leaves."""
+        if self._contents is None or cache not in self._rows:
+            return
+        row = self._rows.index(cache)
+        length = self._lengths[row]
+        history = self._contents.history.map_rows(lambda field: field[row, None].clone())
+        rule = history.rule._replace(sinks=cache.num_sink_tokens)
+        history, kept = history.replace(rule=rule, static_slots=min(length, rule.max_keys)).evict()
+        last, slots = (_as_if_alone(tokens) for tokens in (history.last, history.slots))
+        layers: list[Storage] = [
+            RingStorage(gather_slots([tensor[row, None] for tensor in tensors], kept))
+            for tensors in self._contents.layers
+        ]
+        cache.restore((history.replace(static_slots=0, length=length, last=last, slots=slots), layers))
+        self._rows[row] = None
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """A failed step ends all its sequences, so nothing is undone."""
+        return nullcontext()
 
     def is_recording_past(self) -> bool:
-        return True
+        return False
 
     def history_for(self, decoder: Any, inputs: Tensor) -> History:
-        """It has only the earlier keys that each row sees, so one rule serves rows with unequal sinks."""
-        self._plans = []
-        lasts = []
-        slots = []
-        for cache, token in zip(self._caches, inputs[:, None], strict=True):
-            [plan] = plan_passes(decoder.config, token, cache.history_for(decoder, token), outputs=1)
-            rule, _, _, query, keys = LayerTokens.of(plan, 0)
-            slots.append(keys.masked(rule.visible(query, keys)[:, 0] & (keys.column != query.column)))
-            self._plans.append(plan)
-            lasts.append(plan.before.last)
-        rule = max(plan.before.rule for plan in self._plans)
-        length = max(cache.get_seq_length() for cache in self._caches)
-        # While a history records, a plan evicts nothing, and only appends the new keys.
-        return History.empty(rule, len(lasts), inputs.device).replace(
-            recording="all", length=length, last=_stacked(lasts), slots=_stacked(slots)
-        )
+        assert self._contents is not None
+        history = self._contents.history
+        position = history.slots.position
+        is_seen = (position < self._sinks) | (position >= history.rule.window_start(history.last.shifted(1)))
+        return history.replace(length=max(self._lengths), slots=history.slots.masked(is_seen))
 
-    def stage(self, plan: Plan) -> list["_LayerRows"]:
-        storages = [cache.stage(own) for cache, own in zip(self._caches, self._plans, strict=True)]
-        buffers: list[Tensor] = []  # The layers use them in turn.
-        return [_LayerRows(layer, plan.after.slots.seq_len, buffers) for layer in zip(*storages, strict=True)]
+    def stage(self, plan: Plan) -> list[Storage]:
+        assert self._contents is not None
+        storages = [RingStorage(tensors, plan.write) for tensors in self._contents.layers]
+        for storage in storages:
+            storage.needs_undo = False
+        self._contents = _Contents(plan.after, self._contents.layers)
+        self._lengths = [length + 1 for length in self._lengths]
+        return [*storages]
 
 
 def can_batch(config: Any) -> bool:
@@ -59,23 +120,23 @@ def can_batch(config: Any) -> bool:
     return not config.retention_layers and not config.keeps_every_key
 
 
-def _stacked(rows: list[Positions]) -> Positions:
-    fields = zip(*rows, strict=True)
-    return Positions(*(pad_sequence([x[0] for x in field], batch_first=True, padding_value=-1) for field in fields))
+def _taken_from(cache: XPosCache) -> _Contents:
+    assert cache.history is not None
+    contents = _Contents(cache.history, [layer.tensors for layer in cache.layers])
+    cache.clear()
+    return contents
 
 
-class _LayerRows:
-    def __init__(self, storages: Sequence[Any], seq_len: int, buffers: list[Tensor]) -> None:
-        self._storages = storages
-        self._seq_len = seq_len
-        self._buffers = buffers
+def _joined(parts: list[_Contents]) -> _Contents:
+    if len(parts) == 1:
+        return parts[0]
+    fields = map(torch.cat, zip(*(part.history.tensors()[1:] for part in parts), strict=True))
+    layers = []
+    while parts[0].layers:
+        layers.append([torch.cat(rows) for rows in zip(*(part.layers.pop(0) for part in parts), strict=True)])
+    return _Contents(parts[0].history.map_rows(lambda _: next(fields)), layers)
 
-    def update(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        if not self._buffers:
-            self._buffers += [new.new_zeros(*new.shape[:2], self._seq_len, new.shape[3]) for new in (key, value)]
-        for row, storage in enumerate(self._storages):
-            for buffer, stored in zip(self._buffers, storage.update(key[row, None], value[row, None]), strict=True):
-                buffer[row, :, : stored.shape[2]] = stored[0]
-        for buffer, new in zip(self._buffers, (key, value), strict=True):
-            buffer[:, :, -1:] = new
-        return self._buffers
+
+def _as_if_alone(tokens: Positions) -> Positions:
+    """Here a token's column counts from the longest row's start. In a cache of its own, that is its position."""
+    return Positions(tokens.position, tokens.document_start, tokens.position).masked(tokens.is_real)

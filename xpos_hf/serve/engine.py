@@ -48,6 +48,7 @@ class Engine:
         self._scheduler = Scheduler(max_num_seqs if can_batch(config) else 1, self._window, may_preempt=is_divisible)
         self._submitted: SimpleQueue[Job | None] = SimpleQueue()
         self._prefill_turns: list[Hashable] = []  # The clients whose prompts are under way, from the next on.
+        self._batches: dict[int, CacheRows] = {}  # By the size of their caches.
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
 
     def __enter__(self) -> "Engine":
@@ -131,20 +132,35 @@ class Engine:
 
     def _decode_a_token(self) -> None:
         """A batch is as wide as its longest cache, so only those of like length go together."""
-        batches = defaultdict[int, dict[Job, XPosCache]](dict)
+        groups = defaultdict[int, dict[XPosCache, Job]](dict)
         for job in self._scheduler.running:
             if job.cache is not None and not job.is_over:
-                stored = min(job.cache.get_seq_length(), job.sinks + self._window)
-                batches[(stored // SLOT_TOKENS).bit_length()][job] = job.cache
-        for batch in batches.values():
-            jobs = list(batch)
-            with self._failing(jobs):
-                ids = torch.tensor([job.generated[-1:] for job in jobs], device=self._model.device)
-                cache = batch[jobs[0]] if len(jobs) == 1 else CacheRows(list(batch.values()))
-                logits = self._model(ids, cache=cache, logits_to_keep=1).logits[:, -1]
-                for job, own in zip(jobs, logits, strict=True):
-                    with self._failing([job]):
-                        self._choose(job, own)
+                stored = min(len(job.prompt) + len(job.generated) - 1, job.sinks + self._window)
+                groups[(stored // SLOT_TOKENS).bit_length()][job.cache] = job
+        batches = {size: self._batches.get(size, CacheRows()) for size, group in groups.items() if len(group) > 1}
+        for size, group in groups.items():
+            for cache, job in group.items():
+                with self._failing([job]):
+                    self._take_back(cache, unless_in=batches.get(size))
+        self._batches = batches
+        for size, group in groups.items():
+            with self._failing(list(group.values())):
+                self._step(group, batches.get(size))
+
+    def _step(self, group: dict[XPosCache, Job], batch: CacheRows | None) -> None:
+        """A job that is alone has no `batch`."""
+        caches = list(group) if batch is None else batch.hold(group)
+        jobs = [group[cache] for cache in caches]
+        ids = torch.tensor([job.generated[-1:] for job in jobs], device=self._model.device)
+        logits = self._model(ids, cache=batch or caches[0], logits_to_keep=1).logits[:, -1]
+        for job, own in zip(jobs, logits, strict=True):
+            with self._failing([job]):
+                self._choose(job, own)
+
+    def _take_back(self, cache: XPosCache, unless_in: CacheRows | None = None) -> None:
+        for batch in self._batches.values():
+            if batch is not unless_in:
+                batch.give_back(cache)
 
     def _choose(self, job: Job, logits: Tensor) -> None:
         if job.max_tokens:
@@ -157,6 +173,7 @@ class Engine:
             job.deliver("stop" if has_stopped else "length")
             if self._reuses and not job.scores_prompt and job.cache is not None:
                 tokens = torch.cat([job.prompt, job.prompt.new_tensor(job.generated[:-1])])
+                self._take_back(job.cache)
                 self._prefixes.keep((job.scope, job.sinks), tokens, job.cache)
 
     @contextmanager

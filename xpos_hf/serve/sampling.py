@@ -49,24 +49,36 @@ def resolve(model: Any, settings: dict[str, Any]) -> Any:
         settings = settings | {"eos_token_id": -1}
     try:
         config, _ = model._prepare_generation_config(None, **settings | {"num_beams": 1})  # noqa: SLF001
-        model._prepare_special_tokens(config, True, model.device)  # noqa: SLF001
+        model._prepare_special_tokens(config, True, "cpu")  # noqa: SLF001
     except ValueError as error:
         raise InputError(f"generation_config: {first_line(error)}") from None
     return config
 
 
 class Sampler:
+    """A request's thread makes it on the CPU. It moves at its first use, since only one thread may call MPS."""
+
     def __init__(self, model: Any, config: Any, prompt: Tensor, penalties: Penalties, seed: int | None) -> None:
-        config = copy.copy(config)
-        config.max_length = len(prompt) + config.max_new_tokens
-        self._prompt = prompt.to(model.device)[None]
-        self._processors = model._get_logits_processor(config, len(prompt), self._prompt, device=model.device)  # noqa: SLF001
+        self._model = model
+        self._config = copy.copy(config)
+        self._config.max_length = len(prompt) + config.max_new_tokens
+        self._prompt = prompt[None]
         self._samples = config.do_sample
         self._penalties = penalties
-        self._generator = torch.Generator(model.device)
-        self._generator.manual_seed(self._generator.seed() if seed is None else seed % 2**64)
+        self._seed = seed
+        self._set_up_on(prompt.device)
+
+    def _set_up_on(self, device: torch.device) -> None:
+        self._prompt = prompt = self._prompt.to(device)
+        self._processors = self._model._get_logits_processor(self._config, prompt.shape[1], prompt, device=device)  # noqa: SLF001
+        if self._samples:
+            self._generator = torch.Generator(device)
+            self._generator.manual_seed(self._generator.seed() if self._seed is None else self._seed % 2**64)
 
     def choose(self, generated: list[int], logits: Tensor) -> int:
+        if logits.device != self._prompt.device:
+            self._model._prepare_special_tokens(self._config, True, logits.device)  # noqa: SLF001
+            self._set_up_on(logits.device)
         scores = logits[None].to(torch.float32, copy=True)
         bias, frequency, presence = self._penalties
         if bias:

@@ -71,6 +71,8 @@ def serve(
     """Run until Ctrl-C. `loading` is for `load_for_inference`."""
     config = _checked_config(name, loading)
     device = parse_device(loading.get("device"))
+    if device.type == "mps":  # Only one thread may call it, and the search models run in the requests' threads.
+        device = parse_device("cpu")
     search = (
         embedder_for(embeddings, reread_budget(config), device),
         reranker_for(reranker, reread_budget(config), device),

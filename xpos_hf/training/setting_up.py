@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TrainingArguments, set_seed
 
+from ..check.preflight import compare_with_cpu
 from ..data.mixture.exercises import exercises_for
 from ..data.mixture.long_rows import LongRows
 from ..data.mixture.opening import OpenSource, checksum_of_sources, open_sources
@@ -28,7 +29,6 @@ from .checkpoints.run_folder import RUN_FORMAT, RunFolder
 from .distributed.backends import fit_deepspeed, whole_weights
 from .dry_run import costs
 from .dry_run.plan import RunPlan
-from .dry_run.preflight import compare_with_cpu
 from .models import build_model, row_length_of, stop_at_end_of_turn, with_lora
 from .recipe.arguments import SETUP_ERRORS, data_seed, fit_batch, use_one_device
 from .recipe.schema import Recipe

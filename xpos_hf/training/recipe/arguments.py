@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 
 from ...data.mixture.order import Batch
 from ...errors import InputError, first_line
-from ...model.varlen import varlen_kernel
+from ...model.varlen_kernel import require_varlen
 from ...support.loading import best_device
 from ..distributed.backends import settle_engine
 from ..muon import momentum_in
@@ -69,7 +69,7 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
         settle_engine(settings, device)
         if recipe.model.get("attn_implementation") == "xpos_varlen":  # It would refuse only in the first step.
             dtype = torch.bfloat16 if settings.get("bf16") or settings.get("fp16") else torch.float32
-            varlen_kernel(torch.empty(0, 8, device=device, dtype=dtype))
+            require_varlen(torch.device(device), dtype, recipe.model.get("head_dim") or 8)
         return TrainingArguments(output_dir=str(output), **settings)
     except InputError:
         raise

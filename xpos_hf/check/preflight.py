@@ -1,4 +1,4 @@
-"""One small batch on the accelerator and on the CPU, since a wrong kernel would spoil a run without a sign."""
+"""Before training: one batch on the accelerator and on the CPU, since a wrong kernel would spoil a run unseen."""
 
 import copy
 import logging
@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import InputError
-from ...model.modeling_xpos import XPosForCausalLM
+from ..errors import InputError
+from ..model.modeling_xpos import XPosForCausalLM
+from .probe import loss_and_gradients, relative_error, with_layers
 
 logger = logging.getLogger(__name__)
 
@@ -46,14 +47,8 @@ def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: to
 
 def _part_of(model: Any, tokens: Tensor) -> Any:
     """One layer of each kind, since the others use the same kernels; and only these tokens of the vocabulary."""
-    config = copy.deepcopy(model.config)
-    first = {kind: index for index, kind in reversed(list(enumerate(config.layer_kinds)))}
-    config.update({"num_hidden_layers": len(first), "vocab_size": len(tokens), "pad_token_id": None})
-    config.attention_block_size = config.attention_block_size  # The new model has no trained length to follow.
-    config.update({"bos_token_id": None, "eos_token_id": None, "tie_word_embeddings": False})
-    config.retention_layers = [at for at, kind in enumerate(first) if kind == "retention"] or None
-    config.global_layers = [at for at, kind in enumerate(first) if kind == "global"] or None
-    part = XPosForCausalLM(config).eval()
+    first = {kind: index for index, kind in reversed(list(enumerate(model.config.layer_kinds)))}
+    part = XPosForCausalLM(with_layers(model.config, list(first), len(tokens))).eval()
     for layer, index in zip(part.model.layers, first.values(), strict=True):
         layer.load_state_dict(model.model.layers[index].state_dict())
     for own, whole in ((part.model.embed_tokens, model.model.embed_tokens), (part.lm_head, model.lm_head)):
@@ -67,17 +62,13 @@ def _results(
     model = copy.deepcopy(part).to(device)
     results = {}
     model.set_attn_implementation(implementation)
-    matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
     for kind, period in {"a whole row": len(ids), "a packed row": max(2, len(ids) // 3)}.items():
-        row = ids[None].to(device)
         positions = (torch.arange(len(ids))[None] % period).to(device)
         with torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext():
-            loss = model(row, position_ids=positions, labels=row, use_cache=False, chunked_loss=True).loss
-        gradients = torch.autograd.grad(loss * 256, list(matrices.values()))  # Scaled, as for fp16.
-        results[f"the loss of {kind}"] = loss.detach().cpu()
-        results |= {f"the gradient of {x} for {kind}": y.cpu() for x, y in zip(matrices, gradients, strict=True)}
+            measured = loss_and_gradients(model, ids[None].to(device), positions)
+        results |= {f"{name} for {kind}": value for name, value in measured.items()}
     return results
 
 
 def _errors(results: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, float]:
-    return {name: float((results[name] - value).norm() / value.norm()) for name, value in exact.items()}
+    return {name: float(relative_error(results[name], value)) for name, value in exact.items()}
