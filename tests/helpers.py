@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -19,6 +18,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from flash_on_cpu import flash_on_cpu
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer
@@ -84,40 +84,23 @@ class KernelLog(TorchDispatchMode):
         return result
 
 
-def plain_varlen(query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size):
-    """What `varlen_attn` documents, sequence by sequence. As in FlashAttention 2, the last query sees the last key."""
-    assert window_size == (-1, 0)
-    assert query.ndim == key.ndim == 3
-    assert key.shape == value.shape
-    assert query.dtype == key.dtype == value.dtype
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32
-    outputs, groups = [], query.shape[1] // key.shape[1]
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # A real kernel reads these on the device.
-        query_bounds, key_bounds = query_bounds.tolist(), key_bounds.tolist()
-    assert (query_bounds[0], query_bounds[-1], key_bounds[0], key_bounds[-1]) == (0, len(query), 0, len(key))
-    for rows, columns in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
-        q, k, v = query[slice(*rows)], key[slice(*columns)], value[slice(*columns)]
-        assert 0 < len(q) <= max_q
-        assert len(q) <= len(k) <= max_k
-        precise = torch.promote_types(q.dtype, torch.float32)
-        q, k, v = q.to(precise), *(x.to(precise).repeat_interleave(groups, dim=1) for x in (k, v))
-        hidden = torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1)
-        with torch.autocast("cpu", enabled=False):
-            weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
-            outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
-    return torch.cat(outputs).to(query.dtype)
+@contextmanager
+def spied_varlen():
+    """Yields a mock that records the calls of torch's `varlen_attn`, which now runs on a CPU."""
+    kernel = mock.Mock(side_effect=varlen_kernel._kernel())
+    with flash_on_cpu(), mock.patch.object(varlen_kernel, "_kernel", lambda: kernel):
+        yield kernel
 
 
 @contextmanager
 def varlen_stand_in():
-    """For `xpos_varlen` on any device. Yields the mock that records the calls."""
+    """The same, and `xpos_varlen` is allowed on any device."""
     with (
-        mock.patch.object(varlen_kernel, "_kernel") as kernel,
         mock.patch("xpos_hf.training.recipe.arguments.require_varlen"),
         mock.patch("xpos_hf.model.layout_choice.require_varlen"),
+        spied_varlen() as kernel,
     ):
-        kernel.return_value.side_effect = plain_varlen
-        yield kernel.return_value
+        yield kernel
 
 
 @contextmanager

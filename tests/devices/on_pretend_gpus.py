@@ -109,8 +109,7 @@ def test_a_training_pass_has_at_most_one_read(fields, width, kind):
     inputs = {"attention_mask": ids > 9} if "padded" in kind else {}
     inputs |= {"position_ids": torch.arange(width)[None] % 7 + 99 * ("far" in kind)} if "packed" in kind else {}
     inputs = moved(inputs | {"input_ids": ids, "labels": ids, "chunked_loss": True, "use_cache": False})
-    with varlen_stand_in() as kernel, torch.autocast("gpu", torch.bfloat16):
-        kernel.side_effect = lambda query, key, value, *_, **__: query * (key * value).mean()
+    with varlen_stand_in(), torch.autocast("gpu", torch.bfloat16):
         model(**inputs)  # The constants go to the device once.
         assert traffic_of(lambda: model(**inputs).loss.backward()) in ([], ["read"])
 

@@ -90,7 +90,9 @@ def test_the_server_calls_it_from_one_thread_and_with_its_operators(monkeypatch)
                 sampler = Sampler(model, config, prompt, Penalties({3: 1.0}, 0.5, 0.5), None)
                 engine.submit(Job(prompt, 1, None, object(), sampler, 9, (), 2, length == 20, events.put))
             for _ in range(3):
-                assert not any(isinstance(x, Exception) for x in iter(lambda: events.get(timeout=60), "length"))
+                for event in iter(lambda: events.get(timeout=60), "length"):
+                    if isinstance(event, Exception):
+                        raise event
 
     assert missing_on_mps(work) == set()
     assert [thread.name for thread in threads] == ["model"]

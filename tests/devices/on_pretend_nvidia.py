@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import reference
 import torch
-from helpers import KernelLog, as_if_wide, left_padded, plain_varlen, random_ids, tiny_model
+from helpers import KernelLog, as_if_wide, left_padded, random_ids, tiny_model
 from pretend import launches_of
 from pretend_models import GPU, moved, pair
 from torch.nn.attention.bias import CausalBias
@@ -14,11 +14,12 @@ from torch.nn.attention.bias import CausalBias
 from xpos_hf import blockwise_attention
 from xpos_hf.check import accuracy
 from xpos_hf.check.probe import probe_config
-from xpos_hf.model import layouts
+from xpos_hf.model import layouts, varlen_kernel
 from xpos_hf.serve.cache_rows import CacheRows
 
 pytest_plugins = ["pretend_models"]
 
+VARLEN = varlen_kernel._kernel()
 PACKED = {"input_ids": random_ids(2, 21), "position_ids": torch.arange(21)[None] % 13}
 
 
@@ -72,17 +73,17 @@ def aligned_to_the_start(query, key, value, query_bounds, key_bounds, *longest, 
     """As SDPA's `is_causal`, under which a sequence's first query sees only its first key."""
     starts, counts = key_bounds[:-1].tolist(), query_bounds.diff().tolist()
     kept = torch.cat([torch.arange(start, start + count) for start, count in zip(starts, counts, strict=True)])
-    return plain_varlen(query, key[kept], value[kept], query_bounds, query_bounds, *longest, **options)
+    return VARLEN(query, key[kept], value[kept], query_bounds, query_bounds, *longest, **options)
 
 
 def with_its_own_scale(query, *others, scale, **options):
-    return plain_varlen(query, *others, scale=query.shape[2] ** -0.5, **options)
+    return VARLEN(query, *others, scale=query.shape[2] ** -0.5, **options)
 
 
 def with_nan_gradients(query, key, *others, **options):
     key = key.clone()
     key.register_hook(lambda gradient: gradient * torch.nan)
-    return plain_varlen(query, key, *others, **options)
+    return VARLEN(query, key, *others, **options)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_blockwise_attention_takes_varlen_too(card, calls):
 @pytest.mark.parametrize("fields", [{"num_sink_tokens": 2}, {"blockwise": False}, {"global_layers": [0]}], ids=str)
 @pytest.mark.parametrize("precision", ["float32", "float16", "mixed"])
 def test_without_varlen_the_chunks_of_a_long_prompt_are_lower_right_causal(card, calls, fields, precision):
-    """Under autocast, the norms leave queries and keys in fp32."""
+    """Autocast does not reach that kernel, so the states must have one dtype already."""
     card(9)
     (on_cpu, model), ids = pair(1, attn_implementation="sdpa", qk_norm=True, **fields), random_ids(1, 29)
     model = model.half() if precision == "float16" else model

@@ -29,7 +29,6 @@ class _Backend(backend_registration._DummyBackendModule):
 
 backend_registration._setup_privateuseone_for_python_backend("gpu", _Backend())
 torch.accelerator.empty_cache = lambda: None  # They have no allocator.
-torch._C._set_only_lift_cpu_tensors(True)  # So that `torch.tensor(..., device=...)` goes through the dispatcher.
 torch.__future__.set_swap_module_params_on_conversion(True)  # So that moving a model keeps its tied weights.
 
 
@@ -122,11 +121,16 @@ class _Creation(TorchDispatchMode):
     """A call such as `torch.zeros(device=...)` has no tensor whose class could take it."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket is aten.to:  # In inference mode, it has not been taken apart yet.
+            with self:
+                return function.decompose(*args, **(kwargs or {}))
         return _call(function, args, kwargs or {})
 
 
 @contextmanager
 def pretending():
+    """In the calling thread."""
+    torch._C._set_only_lift_cpu_tensors(True)  # So that `torch.tensor(..., device=...)` goes through the dispatcher.
     with _Creation(), torch.autograd.set_multithreading_enabled(False):
         yield
 

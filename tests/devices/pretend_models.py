@@ -1,12 +1,12 @@
 """Models and fixtures for the tests on pretend GPUs. It is loaded as a plugin of pytest, in their own process."""
 
-from unittest import mock
 
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from helpers import plain_varlen, tiny_model
+from helpers import spied_varlen, tiny_model
 from pretend import pretending
+from torch.nn.attention.bias import CausalBias
 
 from xpos_hf.model import attention_kernels, loss, varlen_kernel
 
@@ -29,12 +29,11 @@ def devices(monkeypatch):
 
 
 @pytest.fixture
-def varlen(monkeypatch):
-    """A mock in the place of the varlen kernel, which has not been self-checked yet."""
+def varlen():
+    """Records the calls of the varlen kernel, which has not been self-checked yet."""
     varlen_kernel._passes_self_check.cache_clear()
-    kernel = mock.Mock(side_effect=plain_varlen)
-    monkeypatch.setattr(varlen_kernel, "_kernel", lambda: kernel)
-    return kernel
+    with spied_varlen() as kernel:
+        yield kernel
 
 
 @pytest.fixture
@@ -53,6 +52,8 @@ def calls(monkeypatch):
 
     def attention(query, key, value, attn_mask, **options):
         noted.extend([{"query": query, "key": key, "value": value, "mask": attn_mask} | options] * (not query.is_cpu))
+        if isinstance(attn_mask, CausalBias):  # It would not know this function for the one that it replaces.
+            attn_mask = attn_mask._materialize(query.device).float().log().to(query.dtype)
         return kernel(query, key, value, attn_mask, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)

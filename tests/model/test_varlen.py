@@ -1,15 +1,14 @@
 """The mask-free back end, on a stand-in for its kernel. tests/test_gpu.py runs the real one."""
 
-import inspect
 
 import pytest
 import reference
 import torch
+from flash_on_cpu import flash_on_cpu
 from helpers import KernelLog, error, left_padded, quick, random_ids, tiny_model, varlen_stand_in
-from torch.nn.attention.varlen import varlen_attn
 
 from xpos_hf.errors import InputError
-from xpos_hf.model import layout_choice, varlen_kernel
+from xpos_hf.model import layout_choice
 from xpos_hf.training import train
 
 
@@ -30,7 +29,7 @@ def test_logits_and_gradients_match_the_reference(kernel, fields):
     for length in (2, 8, 9, 21):
         reference.assert_matches(varlen_model(**fields), random_ids(length))
     reference.assert_matches(varlen_model(**fields), random_ids(30), torch.arange(30) % 13)
-    inspect.signature(varlen_attn).bind(*kernel.call_args.args, **kernel.call_args.kwargs)
+    assert kernel.called
 
 
 def test_the_sequences_of_a_padded_row_and_a_packed_one(kernel):
@@ -75,18 +74,20 @@ def test_generating_gives_the_defaults_tokens(kernel, fields):
 
 @pytest.mark.slow
 def test_packed_training_compiles_as_one_graph(monkeypatch):
-    """With a kernel that has the real one's shapes."""
-    monkeypatch.setattr(
-        varlen_kernel, "_kernel", lambda: lambda query, key, value, *_, **options: query * (key * value).mean()
-    )
+    """Its gradients too."""
     monkeypatch.setattr(layout_choice, "require_varlen", lambda *_: None)
     model, ids, graphs = varlen_model(num_sink_tokens=1), random_ids(2, 19), []
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(
+        model, backend=lambda *x: graphs.append(x) or torch._dynamo.lookup_backend("aot_eager")(*x)
+    )
     for length in (5, 11):
         inputs = {"position_ids": torch.arange(19)[None] % length, "attention_mask": ids > 4, "use_cache": False}
-        expected = model(ids, **inputs).logits
-        assert error(compiled(ids, **inputs).logits, expected) < 1e-6
+        with flash_on_cpu():
+            logits = [each(ids, **inputs).logits for each in (compiled, model)]
+            gradients = [torch.autograd.grad(x.square().sum(), model.model.embed_tokens.weight)[0] for x in logits]
+        assert error(*logits) < 1e-6
+        assert error(*gradients) < 1e-5
     assert len(graphs) == 1
 
 
