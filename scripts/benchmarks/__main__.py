@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="only check that the script runs; the figures mean nothing")
     parser.add_argument("--plot", type=Path, help="draw the time to the first token, in the section `prompts`")
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, for `real_decoding`; needs gguf")
-    parser.add_argument("--attention", help="our attn_implementation, such as xpos_varlen with --gpu")
+    parser.add_argument("--attention", help="our attn_implementation, such as sdpa with --gpu")
     parser.add_argument("--data", help="text for `preparing` and `resuming`; by default Python's own source")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():

@@ -4,11 +4,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import KernelLog, as_if_wide, assert_close, left_padded, random_ids, tiny_model, varlen_stand_in
+from helpers import SHAPE, KernelLog, as_if_wide, assert_close, left_padded, random_ids, tiny_model, varlen_stand_in
 from pretend import traffic_of
 from pretend_models import GPU, KINDS, SECOND, moved, pair
 
-from xpos_hf import XPosCache
+from xpos_hf import XPosCache, XPosConfig, XPosForCausalLM
 from xpos_hf.check.preflight import compare_with_cpu
 from xpos_hf.errors import InputError
 from xpos_hf.model import attention_kernels, planning, tiles
@@ -112,6 +112,12 @@ def test_a_training_pass_has_at_most_one_read(fields, width, kind):
     with varlen_stand_in(), torch.autocast("gpu", torch.bfloat16):
         model(**inputs)  # The constants go to the device once.
         assert traffic_of(lambda: model(**inputs).loss.backward()) in ([], ["read"])
+
+
+def test_once_the_trained_length_is_that_of_the_rows_it_is_not_read_again():
+    model, ids = XPosForCausalLM(XPosConfig(**SHAPE, training_length=16)).train().to(GPU), random_ids(2, 16).to(GPU)
+    steps = [traffic_of(lambda: model(ids, labels=ids, chunked_loss=True).loss.backward()) for _ in range(4)]
+    assert (model.config.trained_length, steps[2:]) == (16, [[], []])
 
 
 @pytest.mark.parametrize(("width", "most"), [(3, 2), (8, 2), (999, 30 + 3 * 4)])

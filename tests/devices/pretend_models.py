@@ -1,6 +1,5 @@
 """Models and fixtures for the tests on pretend GPUs. It is loaded as a plugin of pytest, in their own process."""
 
-
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module

@@ -1,4 +1,4 @@
-"""Both back ends on a real GPU, in 16 bits, against the reference.
+"""The fused back ends on a real GPU, in 16 bits, against the reference.
 
 With XPOS_TEST_DEVICE=cpu they run on the CPU and the stand-in for varlen, which checks the tests themselves.
 """
@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import pytest
 import reference
 import torch
-from helpers import left_padded, random_ids, tiny_model, varlen_stand_in
+from helpers import as_if_wide, left_padded, random_ids, tiny_model, varlen_stand_in
 
 DEVICE = os.environ.get("XPOS_TEST_DEVICE", "cuda")
 pytestmark = [
@@ -23,7 +23,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["xpos_blockwise", "xpos_varlen"])
+@pytest.fixture(params=["xpos_blockwise", "xpos_varlen", "sdpa"])
 def build(request, dtype):
     """A model on the device, and its twin in fp32 with the same rounded weights."""
 
@@ -87,6 +87,16 @@ def test_decoding(build, dtype, options):
         text = row[41 - length : -1]
         expected = reference.logits(twin, text, looks_back=list(range(length - 5, len(text))))
         assert_near(logits, expected[-11:], dtype)
+
+
+@pytest.mark.parametrize("fields", [{}, {"global_layers": [0]}], ids=str)
+def test_wide_blocks(build, dtype, fields):
+    (model, twin), ids = build(**fields), random_ids(45)
+    with as_if_wide():
+        output = model.generate(
+            ids[None].to(DEVICE), max_new_tokens=3, return_dict_in_generate=True, output_logits=True
+        )
+    assert_near(torch.cat(output.logits), reference.logits(twin, output.sequences[0, :-1].cpu())[-3:], dtype)
 
 
 def test_the_chunked_loss_under_autocast(build, dtype):

@@ -1,6 +1,5 @@
 """The mask-free back end, on a stand-in for its kernel. tests/test_gpu.py runs the real one."""
 
-
 import pytest
 import reference
 import torch

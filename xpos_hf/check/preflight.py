@@ -60,7 +60,7 @@ def _results(
     part: Any, ids: Tensor, implementation: str, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     model = copy.deepcopy(part).to(device)
-    results = {}
+    results: dict[str, Tensor] = {}
     model.set_attn_implementation(implementation)
     for kind, period in {"a whole row": len(ids), "a packed row": max(2, len(ids) // 3)}.items():
         positions = (torch.arange(len(ids))[None] % period).to(device)

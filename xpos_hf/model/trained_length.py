@@ -35,7 +35,7 @@ class TrainedLength(nn.Module):
         length = (plan.chunk.tokens.position.max() + 1).clamp(max=plan.after.length)
         if torch.compiler.is_compiling():  # A compiled graph takes no hook.
             self.grow(length)
-        else:
+        elif plan.after.length > (self.config.trained_length or 0):  # Writing would make the next pass wait to read.
             output.register_hook(lambda _: self.grow(length))
 
     def grow(self, length: Tensor | int) -> None:
