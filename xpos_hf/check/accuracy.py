@@ -15,7 +15,7 @@ from ..model.varlen_kernel import require_varlen
 from .cases import CASES, worst_error
 from .probe import probe_model
 
-# In 16 bits, about five times the errors that a CPU shows. A mask that is wrong by one token is far outside.
+# In 16 bits, three to five times the errors that a CPU shows. A mask that is wrong by one token is outside them.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.007}
 
 _KERNEL = re.compile(r"_scaled_dot_product_(\w+)|_(varlen_attn\w*)")

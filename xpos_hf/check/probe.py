@@ -67,7 +67,8 @@ def probe_model(config: XPosConfig, implementation: str) -> Any:
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             scale = 1 if "embed_tokens" in name else weight.shape[-1] ** -0.5
-            weight.copy_(((noise * scale + ("norm" in name)) * 128).round() / 128)
+            gain = 2 if "q_norm" in name else 1  # Normalised queries would attend too evenly.
+            weight.copy_(((noise * scale + ("norm" in name)) * 128).round() / 128 * gain)
     return model
 
 
