@@ -58,7 +58,10 @@ class Reader:
     def passages(self, *asked: str) -> list[str]:
         """Those for the last of some messages. Each earlier one got an empty reply."""
         messages = [{"role": role, "content": x * (role == "user")} for x in asked for role in ("user", "assistant")]
-        return [passage.text for passage in self._memory.shorten(messages[:-1], self._documents).passages]
+        return [
+            passage.text
+            for passage in self._memory.shorten(messages[:-1], self._documents, self._prompts.afresh).passages
+        ]
 
     def finds(self, question: dict[str, Any], *asked: str) -> dict[str, Any]:
         start = now()

@@ -30,7 +30,7 @@ from .index import Index
 from .memory import Memory, ShortChat, fits
 from .passages import Passage, source_note
 from .prefix_cache import PrefixCache
-from .prompts import Message, Prompts, reread_budget, sinks_to_pin
+from .prompts import Message, Prompts, reread_budget, sinks_to_pin, system_prompt_length
 from .reranking import reranker_for
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class Conversation:
         self._names_documents = bool(budget) and not self._prompts.is_plain
         self._chosen_sinks = options.pop("num_sink_tokens", None)
         if (sinks := self._chosen_sinks) is None:
-            sinks = sinks_to_pin(config, self._prompts.system_prompt_length(self._messages), bool(budget))
+            sinks = sinks_to_pin(config, system_prompt_length(self._prompts.afresh, self._messages), bool(budget))
         self._prefix = PrefixCache.empty(model, sinks)
         self._sinks = self._prefix.cache.num_sink_tokens
         self._cache_is_ahead = False  # Whether it may hold a turn that the transcript does not.
@@ -340,15 +340,13 @@ class Conversation:
         """Bring the cache to the prompt for a reply. Returns that prompt, and the chat that it spells."""
         prompts = self._prompts
         model = self._prefix.model
-        sinks = self._sinks
         is_whole = self._is_whole(messages, documents)
         if self._memory and not is_whole:
-            chat = self._memory.shorten(messages, documents)
+            chat = self._memory.shorten(messages, documents, prompts.afresh)
         else:
             whole = [Passage(x.text, x.name, 0, *((None, 1) if x.pages else (1,))) for x in documents if self._memory]
-            chat = ShortChat(self._with(messages, documents), whole, "", source_note(whole, documents, False))
-        if chat.quotations:
-            sinks = min(prompts.system_prompt_length(chat.messages, chat.quotations), model.config.attention_block_size)
+            chat = ShortChat(self._with(messages, documents), whole, 0, source_note(whole, documents, False))
+        sinks = max(self._sinks, chat.sinks)
         is_current = self._prefix.suits_model()
         if BlockRule.from_config(model.config, sinks).sinks != self._prefix.cache.num_sink_tokens or not is_current:
             self._prefix = PrefixCache.empty(model, sinks)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from ..model.rereading_passages import merged
 from ..model.rereading_questions import Ranking, Span, in_turns
+from .borders import borders_around
 from .documents import Document
 from .index import PASSAGE_TOKENS, Found, Index
 from .prompts import Message
 from .queries import Queries, queries_of
-from .sentences import sentence_spans
 from .subjects import NOT_WORTH_A_SEARCH, asks_for_an_overview, is_empty, is_follow_up, refers_back
 from .word_search import terms_in
 
@@ -39,6 +39,7 @@ class Subject(NamedTuple):
     origin: str
     queries: Queries
     follow_ups: list[str]
+    later_messages: int  # How many follow the one that raised it.
 
 
 def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
@@ -60,7 +61,7 @@ def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
     if len(first) > _LONGEST_QUERY and asks_for_all:  # Of a text that is pasted beside it.
         first, *follow_ups = follow_ups or [""]
         queries = queries_of(first)
-    return Subject(first, queries, follow_ups[-_LAST_FOLLOW_UPS:])
+    return Subject(first, queries, follow_ups[-_LAST_FOLLOW_UPS:], len(messages) - 1 - max(asked, default=0))
 
 
 @dataclass
@@ -87,7 +88,9 @@ class Finder:
                 return self._chosen(found), False
         number = max(self.budget // (PASSAGE_TOKENS + 16), 3)
         overview = [found._replace(centre=-1) for found in self.index.evenly_spaced(named or wholes, number)]
-        return self._chosen([self._cut(found, set(), self.budget // number) for found in overview]), True
+        return self._chosen(
+            [self._cut(found, set(), self.budget // number, self.budget // number) for found in overview]
+        ), True
 
     def _of_origin(self, subject: Subject) -> Ranking:
         questions, others = subject.queries
@@ -105,7 +108,9 @@ class Finder:
         asked = subject.queries.questions[:1]
         is_other = (x.text != subject.origin or not any(y in x.words for y in asked) for x in found)
         words = set(terms_in(query)) - NOT_WORTH_A_SEARCH
-        return Ranking([self._cut(x, words, self.budget // 2) for x in compress(found, is_other)], strength)
+        return Ranking(
+            [self._cut(x, words, self.budget // 2, self.budget) for x in compress(found, is_other)], strength
+        )
 
     def _without_names(self, query: str) -> tuple[list[str], str]:
         """The texts whose file names are in the query, and the rest of it."""
@@ -128,12 +133,17 @@ class Finder:
         size_of = cache(lambda span: self.size_of(located(span)))
         return [located(span) for span in merged(map(on_one_line, dict.fromkeys(candidates)), size_of, self.budget)]
 
-    def _cut(self, found: Found, words: set[str], largest: int) -> Found:
-        """From the end that matters less. A text's own ends stay."""
-        while self.size_of(found) > largest and found.stop - found.start > 1:
-            borders = [found.start + at for at in _borders(found.words)]
-            parts = [found._replace(stop=borders[-1]), found._replace(start=borders[0])]
-            parts = parts[::-1] if found.start and found.stop == len(found.text) else parts
+    def _cut(self, found: Found, words: set[str], wanted: int, largest: int) -> Found:
+        """To whole lines or sentences of at most `wanted` tokens. A single one is cut only if it is over `largest`."""
+        borders = borders_around(found.text, found.start, found.stop)
+        found = found._replace(start=borders[0], stop=borders[-1])
+        while found.stop - found.start > 1:
+            inner = [at for at in borders if found.start < at < found.stop]
+            if self.size_of(found) <= (wanted if inner else largest):
+                break
+            inner = inner or [found.start + at for at in _near_the_ends(found.words)]
+            parts = [found._replace(stop=inner[-1]), found._replace(start=inner[0])]
+            parts = parts[::-1] if found.start and found.stop == len(found.text) else parts  # A text's own ends stay.
             found = max(parts, key=lambda part: _merits(part, words))
         return found
 
@@ -146,12 +156,10 @@ def _merits(found: Found, words: set[str]) -> tuple[int, bool, int]:
     return counts[0], found.start <= found.centre < found.stop, counts[1]
 
 
-def _borders(text: str) -> list[int]:
-    """Where a passage may be cut: between sentences, or else lines, or else near a fifth from either end."""
-    lines = [match.end() for match in re.finditer(r"\n(?=\s*\S)", text)]
+def _near_the_ends(text: str) -> list[int]:
+    """Where a sentence may be cut: after a space near a fifth from either end."""
     fifth = max(len(text) // 5, 1)
-    near_ends = [text.find(" ", at, at + fifth - 1) + 1 or at for at in (fifth, len(text) - fifth)]
-    return [start for start, _ in sentence_spans(text)[1:]] or lines or [min(at, len(text) - 1) for at in near_ends]
+    return [min(text.find(" ", at, at + fifth - 1) + 1 or at, len(text) - 1) for at in (fifth, len(text) - fifth)]
 
 
 def _mention(name: str, query: str) -> str:

@@ -81,6 +81,10 @@ class Index:
     def characters(self) -> int:
         return sum(map(len, self._entries))
 
+    @property
+    def knows_meaning(self) -> bool:
+        return bool(self._embedder or self._reranker)
+
     def chunks(self, source: Document) -> list[Sentences]:
         """A text that is known is not cut or embedded again."""
         if (text := source.text) not in self._entries:
@@ -102,7 +106,8 @@ class Index:
         wanted = {}
         for source in sources:
             starts = [chunk.start for chunk in self.chunks(source)]
-            wanted[source.text] = range(*(bisect_left(starts, at) for at in within.get(source.text, (0, 2**62))))
+            start, stop = within.get(source.text, (0, 2**62))
+            wanted[source.text] = range(max(bisect_right(starts, start) - 1, 0), bisect_left(starts, stop))
         is_new = self._words is None
         words = self._words or WordSearch()
         self._words = None  # Until it agrees with the entries again.

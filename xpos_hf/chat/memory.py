@@ -1,36 +1,44 @@
-"""Rereading in a chat: a long transcript becomes its system prompt, quotations of far text, and the recent turns."""
+"""Rereading in a chat: a long transcript becomes its opening, its recent text, and quotations of far text.
+
+`model/rereading_layout.py` decides their order, as it does for `generate()`.
+"""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import partial
 from typing import Any, NamedTuple
 
-from ..model.rereading_outline import end_tokens, recent_tokens
-from ..model.rereading_questions import Span
+from ..model.rereading_layout import Search, lay_out, match_of
+from ..model.rereading_outline import end_tokens
+from ..text.prompt_format import INTRODUCTION
 from ..text.tokenizing import encode
 from .documents import Document
-from .finding import Finder, subject_of
+from .finding import Finder, Subject, subject_of
 from .index import Found, Index
 from .passages import Passage, label_of, quote, readable, source_note
-from .prompts import Message, count_system_messages
-from .queries import Queries, queries_of
+from .prompts import Message, count_system_messages, length_up_to
+from .queries import queries_of
+from .recent import CHARACTERS_IN_A_TOKEN, Keeper, Kept, Place
+from .word_search import terms_in
 
 _SPEAKERS = {"user": "I wrote earlier: ", "assistant": "You wrote earlier: "}
 
-# No text is tokenized to learn that it is too long: hardly any has more characters than this for each token.
-_CHARACTERS_IN_A_TOKEN = 12
-
-# About what a template adds to each message.
-_TEMPLATE_TOKENS = 6
-
-
-Cuts = dict[int, list[Span]]  # For each message that is too long, what is kept of it.
+TokensOf = Callable[[list[Message]], list[int]]
 
 
 class ShortChat(NamedTuple):
     messages: list[Message]
     passages: list[Passage]
-    quotations: str  # With these, and the ends of any pasted text, the user's first message begins. They are pinned.
+    sinks: int  # How many tokens are pinned, if that is more than the system prompt's.
     source_note: str
+
+
+class _Reread(NamedTuple):
+    passages: list[Passage]
+    quotations: str
+    source_note: str
+
+
+_NOTHING = Search(_Reread([], "", ""), 0, 0.0)
 
 
 class Memory:
@@ -44,106 +52,103 @@ class Memory:
         self.index = index
         self._is_plain = is_plain
 
-    def shorten(self, messages: list[Message], documents: Sequence[Document]) -> ShortChat:
+    def shorten(self, messages: list[Message], documents: Sequence[Document], tokens_of: TokensOf) -> ShortChat:
+        """`tokens_of` gives the prompt for any messages."""
         messages = _as_one_turn(messages)
         system = count_system_messages(messages)
-        recent = recent_tokens(self._size)
-        asked = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "user"), system)
-        cut = {
-            at: [self._opening(messages[at]["content"], recent // 2)]
-            for at in range(system)
-            if self._cost(messages[at]) > self._size
-        }
-        room = 2 * self._size - self._budget - sum(self._cost(_part(messages[at], cut.get(at))) for at in range(system))
-        for at in range(asked, len(messages)):
-            if self._cost(messages[at]) > max(room, self._size // 2):
-                cut[at] = self._ends(messages[at]["content"])
-        first = asked if asked in cut else self._first_recent(messages, system, asked, min(room, recent))
+        asked = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "user"), None)
+        keeper = Keeper(messages, self._tokenizer, self._size, _overhead(tokens_of))
+        kept = keeper.kept()
+        if asked is None:  # There is nothing to search for, and no turn for a passage.
+            return ShortChat(_spelled(messages, kept, []), [], 0, "")
+        first = kept.indices[system]
+        front = Place(first, kept.gaps[first][0] if first in kept.gaps else 0)
+        question, repeated = self._question(messages[asked]["content"], asked, kept)
 
-        passages, quotations, note = self._reread(messages, documents, [*range(system, first), *cut], cut, asked)
-        kept = [_part(messages[at], cut.get(at)) for at in (*range(system), *range(first, len(messages)))]
-        if quotations and len(kept) > system:
-            content = kept[system]["content"]
-            if asked in cut:
-                opening, ending = (messages[asked]["content"][slice(*span)] for span in cut[asked])
-                queries = queries_of(messages[asked]["content"], is_cut=True)
-                before, content = ("", ending) if self._is_plain else _question_last(ending, queries)
-                quotations = _paragraphs(opening, before) + quotations
-            kept[system] = kept[system] | {"content": quotations + content}
-        return ShortChat(kept, passages, quotations, note)
+        def up_to(place: Place, *added: tuple[Place, str]) -> int:
+            part = messages[place.message] | {"content": messages[place.message]["content"][: place.character]}
+            return length_up_to(tokens_of, _spelled([*messages[: place.message], part], kept, added))
 
-    def _reread(
-        self, messages: list[Message], documents: Sequence[Document], far: list[int], cut: Cuts, asked: int
-    ) -> tuple[list[Passage], str, str]:
-        """The passages of the documents and the `far` messages, their quotations, and the note for the user."""
-        sources = {}
-        speakers = {}
-        for at in far:
-            text = messages[at]["content"]
-            role = messages[at]["role"]
-            sources[text] = Document(text, f"message {at + 1} ({role})", at)
-            is_pasted = at in cut or len(text) > 4 * self._size
-            speakers[text] = "" if is_pasted else _SPEAKERS.get(role, "")
-        wholes = [document.text for document in documents] or [text for text in sources if not speakers[text]]
-        sources |= {document.text: document for document in documents}
+        length = len(tokens_of(_spelled(messages, kept, repeated)))
+        opening = up_to(front)
+        recent = length - opening
+        from_question = length - up_to(question)
+        search = partial(self._search, messages, documents, kept, asked)
+        (passages, quotations, note), end, pins_passages = lay_out(self._size, opening, recent, from_question, search)
+        place = front if end == recent else question
+        if from_question < end < recent:
+            place = max(min(keeper.before_the_last(end), question), Place(asked, 0), front)
+        sinks = up_to(place, (place, quotations)) if pins_passages else opening * (first in kept.gaps)
+        short = _spelled(messages, kept, [(place, quotations), *repeated])
+        return ShortChat(short, passages, min(sinks, self._size), note)
+
+    def _question(self, text: str, asked: int, kept: Kept) -> tuple[Place, list[tuple[Place, str]]]:
+        """Where the question begins in the user's last message, and its copy if it stands before a long text."""
+        if asked not in kept.gaps and self._length(text) <= 2 * end_tokens(self._size):
+            return Place(asked, 0), []
+        questions, others = queries_of(text, is_cut=True)
+        start = kept.gaps.get(asked, (0, 0))[1]
+        if self._is_plain:
+            questions = [line for line in questions if text.rindex(line) >= start]
+        elif questions and text.rindex(questions[0]) < max(start, len(text) // 2):
+            end = Place(asked, len(text))  # A small model heeds what it read last.
+            return end, [(end, questions[0])]
+        starts = [text.rindex(line) for line in questions or others[:1]]
+        return Place(asked, min((at for at in starts if at >= max(start, len(text) // 2)), default=start)), []
+
+    def _search(
+        self, messages: list[Message], documents: Sequence[Document], kept: Kept, asked: int, room: int
+    ) -> Search[_Reread]:
+        sources, speakers = self._hold(messages, documents, kept)
         files = {document.text for document in documents}
-        unread = {messages[at]["content"]: (spans[0][1], (*spans, (2**62,))[1][0]) for at, spans in cut.items()}
-        self.index.hold(sources.values(), {text: span for text, span in unread.items() if text not in files})
+        wholes = [document.text for document in documents] or [text for text in speakers if not speakers[text]]
 
         def label(found: Found) -> str:
             return label_of(sources[found.text], found.start) if found.text in files else speakers[found.text]
 
         def size_of(found: Found) -> int:
             words = readable(found.words)
-            return len(encode(self._tokenizer, [words if self._is_plain else label(found) + words])[0])
+            return self._length(words if self._is_plain else label(found) + words)
 
         since = max((document.before for document in documents), default=0)
-        subject = subject_of(messages[: asked + 1], min(since, asked), asked in cut)
-        finder = Finder(self.index, {text: sources[text] for text in sources if text in files}, self._budget, size_of)
+        subject = subject_of(messages[: asked + 1], min(since, asked), asked in kept.gaps)
+        # A tenth is left for the quotation marks and empty lines.
+        budget = min(self._budget, 9 * (room - self._length(INTRODUCTION) * (not self._is_plain)) // 10)
+        if budget <= 0:
+            return _NOTHING
+        finder = Finder(self.index, {text: sources[text] for text in sources if text in files}, budget, size_of)
         found, is_overview = finder.passages(subject, list(dict.fromkeys(wholes)))
+        used = {each.text for each in found}
+        # A document is not recent text, and a match by meaning cannot be judged by its words.
+        is_sure = bool(files & used) or (self.index.knows_meaning and not is_overview)
+        match = 1.0 if is_sure else 0.0 if is_overview else _match(subject, found, messages, kept)
+        if not match and not is_overview and asked != kept.indices[count_system_messages(messages)]:
+            return _NOTHING  # So far from the question they would not help, and every turn would be prefilled afresh.
         passages = [Passage.of(sources[text], start, stop) for text, start, stop, _ in found]
         quoted = [(label(each), passage.text) for each, passage in zip(found, passages, strict=True)]
-        used = {each.text for each in found}
+        quotations = quote(quoted if is_overview else quoted[::-1], self._is_plain)
         counted = files | used if files & used else used
         note = source_note(passages, [sources[text] for text in sources if text in counted], is_overview)
-        return passages, quote(quoted if is_overview else quoted[::-1], self._is_plain), note
+        return Search(_Reread(passages, quotations, note), self._length(quotations), match)
 
-    def _first_recent(self, messages: list[Message], system: int, asked: int, room: int) -> int:
-        """The first message of the whole turns that fit."""
-        first = asked
-        for at in reversed(range(system, len(messages))):
-            if (room := room - self._cost(messages[at])) < 0:
-                break
-            first = at if messages[at]["role"] == "user" and at < first else first
-        return first
+    def _hold(
+        self, messages: list[Message], documents: Sequence[Document], kept: Kept
+    ) -> tuple[dict[str, Document], dict[str, str]]:
+        """Index the documents and what is not kept. Returns them by their text, and the label of each message's."""
+        sources = {}
+        speakers = {}
+        for at in sorted({*range(len(messages))} - {*kept.indices} | kept.gaps.keys()):
+            text = messages[at]["content"]
+            role = messages[at]["role"]
+            sources[text] = Document(text, f"message {at + 1} ({role})", at)
+            speakers[text] = "" if len(text) > 4 * min(self._size, 1024) else _SPEAKERS.get(role, "")
+        files = {document.text: document for document in documents}
+        unread = {messages[at]["content"]: gap for at, gap in kept.gaps.items() if messages[at]["content"] not in files}
+        self.index.hold((sources | files).values(), unread)
+        return sources | files, speakers
 
-    def _opening(self, text: str, count: int) -> Span:
-        """The whole chunks within a text's first `count` tokens."""
-        return 0, max(at for at, tokens in self._borders(text) if tokens <= count)
-
-    def _borders(self, text: str) -> list[tuple[int, int]]:
-        """Where each chunk of a text starts, in characters and in tokens; and then where the text ends."""
-        chunks = self.index.chunks(Document(text, "", 0))
-        return [(0, 0), *zip((x.stop for x in chunks), accumulate(x.size for x in chunks), strict=True)]
-
-    def _ends(self, text: str) -> list[Span]:
-        """Those of a long message, where its question may stand: at least a chunk of each."""
-        borders = self._borders(text)
-        count = end_tokens(self._size)
-        *starts, (_, total) = borders
-        ending = next((at for at, tokens in starts if total - tokens <= count), starts[-1][0])
-        if questions := queries_of(text, is_cut=True).questions:  # Its options may follow it.
-            asked = text.rindex(questions[0])
-            at, tokens = max(start for start in starts if start[0] <= asked)
-            ending = min(ending, at) if total - tokens <= self._size // 2 else ending
-        return [(0, min(max(self._opening(text, count)[1], borders[1][0]), ending)), (ending, len(text))]
-
-    def _cost(self, message: Message) -> int:
-        """In tokens. It is exact enough up to two blocks."""
-        text = message["content"]
-        if len(text) > 2 * self._size * _CHARACTERS_IN_A_TOKEN:
-            return len(text)
-        return len(encode(self._tokenizer, [text])[0]) + _TEMPLATE_TOKENS
+    def _length(self, text: str) -> int:
+        return len(encode(self._tokenizer, [text])[0])
 
 
 def fits(
@@ -152,7 +157,7 @@ def fits(
     """Whether a chat lies within two blocks, and so stays as it is. `length_of` counts with the documents."""
     window = 2 * config.attention_block_size
     characters = sum(len(x["content"]) for x in messages) + sum(len(document.text) for document in documents)
-    is_small = characters <= window * _CHARACTERS_IN_A_TOKEN and len(messages) <= window
+    is_small = characters <= window * CHARACTERS_IN_A_TOKEN and len(messages) <= window
     return is_small and length_of(messages) <= window
 
 
@@ -164,21 +169,36 @@ def _as_one_turn(messages: list[Message]) -> list[Message]:
     return [*messages[:first], messages[first] | {"content": "\n\n".join(x["content"] for x in messages[first:])}]
 
 
-def _question_last(ending: str, queries: Queries) -> tuple[str, str]:
-    """What of a long message's end goes before the passages, and what after. A small model heeds what it read last."""
-    if queries.questions and queries.questions[0] not in ending:
-        return ending, queries.questions[0]
-    starts = (ending.rindex(line) for line in queries.questions or queries.other_lines[:1] if line in ending)
-    start = min(starts, default=0)
-    return ending[:start], ending[start:]
+def _overhead(tokens_of: TokensOf) -> int:
+    """The tokens that the template adds to a message."""
+    chat: list[Message] = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    return max((len(tokens_of(chat)) - len(tokens_of(chat[:1]))) // 2 - 1, 0)
 
 
-def _paragraphs(*texts: str) -> str:
-    return "".join(f"{text.rstrip()}\n\n" for text in texts if text.strip())
+def _match(subject: Subject, found: list[Found], messages: list[Message], kept: Kept) -> float:
+    """The subject's own turns echo its question, so only the text before them is compared with the passages."""
+    earlier = range(count_system_messages(messages), len(messages) - subject.later_messages)
+    recent = "\n".join(messages[at]["content"][kept.gaps.get(at, (0, 0))[1] :] for at in kept.indices if at in earlier)
+    passages = [terms_in(each.words) for each in found]
+    lines = subject.queries.questions or subject.queries.other_lines
+    return max((match_of(terms_in(x), passages, terms_in("".join(recent.rsplit(x, 1)))) for x in lines), default=0.0)
 
 
-def _part(message: Message, spans: list[Span] | None) -> Message:
-    if spans is None:
-        return message
-    *others, last = (message["content"][slice(*span)] for span in spans)
-    return message | {"content": _paragraphs(*others) + last}
+def _spelled(messages: list[Message], kept: Kept, added: Sequence[tuple[Place, str]]) -> list[Message]:
+    """The kept messages, without their gaps, and with some texts `added`. An empty line stands before each."""
+    short = []
+    for at in (at for at in kept.indices if at < len(messages)):
+        text = messages[at]["content"]
+        changes = [(x.character, x.character, words) for x, words in added if x.message == at and words]
+        changes += [(*kept.gaps[at], "")] if at in kept.gaps else []
+        content = ""
+        done = 0
+        for start, stop, words in sorted(changes, key=lambda change: change[:2]):
+            content = _paragraph(content + text[done:start]) + words
+            done = max(stop, done)
+        short.append(messages[at] | {"content": content + text[done:]})
+    return short
+
+
+def _paragraph(text: str) -> str:
+    return f"{text.rstrip()}\n\n" if text.strip() else text

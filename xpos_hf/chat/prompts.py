@@ -22,12 +22,15 @@ def count_system_messages(messages: list[Message]) -> int:
     return next((at for at, x in enumerate(messages) if x["role"] not in ("system", "developer")), len(messages))
 
 
-def system_prompt_length(
-    tokens_of: Callable[[list[Message]], list[int]], messages: list[Message], quotations: str = ""
-) -> int:
-    """How many tokens come before the user's first own words, which includes a template's default system prompt."""
-    system = messages[: count_system_messages(messages)]
-    one, other = (torch.tensor(tokens_of([*system, {"role": "user", "content": quotations + x}])) for x in "AZ")
+def system_prompt_length(tokens_of: Callable[[list[Message]], list[int]], messages: list[Message]) -> int:
+    """How many tokens come before the user's first words, which includes a template's default system prompt."""
+    return length_up_to(tokens_of, [*messages[: count_system_messages(messages)], {"role": "user", "content": ""}])
+
+
+def length_up_to(tokens_of: Callable[[list[Message]], list[int]], messages: list[Message]) -> int:
+    """How many tokens of a prompt stay the same, however its last message goes on."""
+    *earlier, last = messages
+    one, other = (torch.tensor(tokens_of([*earlier, last | {"content": last["content"] + x}])) for x in "AZ")
     return common_length(one, other)
 
 
@@ -67,8 +70,9 @@ class Prompts:
         """The whole history is rendered, since a template may rewrite any of it. Only tokenizing is costly."""
         return self._text.tokens_of(self._render(messages))
 
-    def system_prompt_length(self, messages: list[Message], quotations: str = "") -> int:
-        return system_prompt_length(lambda probe: self._text.afresh(self._render(probe)), messages, quotations)
+    def afresh(self, messages: list[Message]) -> list[int]:
+        """For any messages but the next prompt's."""
+        return self._text.afresh(self._render(messages))
 
     def require_shown(self, system: list[Message]) -> None:
         chat = Chat([*system, {"role": "user", "content": "Hello"}], None, 0)

@@ -1,4 +1,4 @@
-"""Rereading: `generate()` retrieves passages from far back in a long prompt, and reads them before the recent text.
+"""Rereading: `generate()` retrieves passages from far back in a long prompt, and reads them beside its last block.
 
 The decoding loop keeps the whole text, and the model is given the short prompt that `rereading_passages.py` makes.
 """

@@ -6,7 +6,6 @@ the retriever. docs/rereading.md has the measurements behind the constants.
 
 import math
 from collections.abc import Callable, Iterable
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from .configuration_xpos import XPosConfig
 from .positions import BlockRule
-from .rereading_outline import Outline, Part, length_of, outline_of
+from .rereading_layout import STRONG_MATCH, Search, lay_out, match_of
+from .rereading_outline import QUERY_TOKENS, Outline, Part, length_of, outline_of
 from .rereading_questions import PromptFormat, Ranking, Span, in_turns
 
 # In the query made from a text's ending, a token's weight halves for every this many tokens that follow it.
@@ -42,9 +42,9 @@ _BM25_K1 = 1.2
 class ShortPrompt(NamedTuple):
     """What the model reads in place of a prompt."""
 
-    ids: Tensor  # The opening, the passages with the best last, and the recent text.
+    ids: Tensor  # The opening, the recent text, and the passages with the best last.
     columns: Tensor  # Where each stood in the prompt; -1 if it was added.
-    pinned: int  # How many of them are sinks: all but the recent text, up to a block.
+    pinned: int  # How many of them are sinks.
     passages: list[Span]  # Best first.
 
 
@@ -59,34 +59,72 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
         raise ValueError(f"Rereading pins its passages beside the sinks, but the {sinks} sinks fill a whole block.")
     known = PromptFormat.parse(config.prompt_format) if config.prompt_format else None
     outline = outline_of(ids, known, size, sinks)
-    # After a system prompt that nearly fills a block, the passages are read, but not all pinned.
-    limit = 2 * size - length_of(outline.recent) if outline.is_chat else size
-    passages = find_passages(ids, outline, min(budget, limit - length_of(outline.opening)), known)
+    opening = _apart(outline.opening, known)
+    repeated = _apart([outline.repeated], known)[::-1] if outline.repeated else []
+    if length_of(opening + repeated) > size:  # Small blocks have no room for added tokens.
+        opening = [*outline.opening]
+        repeated = repeated[-1:]
+    start = len(ids) - size
+    if known:  # The recent text begins with a whole line, if that leaves the passages their room.
+        start = known.border_before(ids, start, start - max(size - length_of(opening + repeated) - budget, 0))
+    start = max(start, outline.opening[-1][1])
 
-    pinned, recent = _worded(outline, passages, known)
-    if length_of(pinned) > limit or length_of(pinned + recent) > 2 * size:  # Small blocks have no room for words.
-        pinned, recent = _worded(outline, passages, None)
-    parts = [*pinned, *recent]
+    def search(room: int) -> Search[list[Span]]:
+        passages = find_passages(ids, outline, min(budget, room), known)
+        return Search(
+            passages, length_of(_worded(passages, outline, known, room)), _match(ids, outline, passages, start)
+        )
+
+    kept = length_of(opening + repeated)
+    passages, end, pins_passages = lay_out(size, kept, len(ids) - start, len(ids) - outline.asked, search)
+    cut = len(ids) - end
+    if known and start < cut < outline.asked:
+        cut = known.border_before(ids, cut, start)
+    quotations = _worded(passages, outline, known, 2 * size - kept - (len(ids) - start))
+    asked = max(outline.asked, cut)
+    through_passages = [*opening, (start, cut), *quotations]
+    parts = [*through_passages, (cut, asked), *repeated, (asked, len(ids))]
     short = torch.cat([x if isinstance(x, Tensor) else ids[slice(*x)] for x in parts])
     columns = torch.cat([torch.full_like(x, -1) if isinstance(x, Tensor) else torch.arange(*x) for x in parts])
-    return ShortPrompt(short, columns, min(length_of(pinned), size), passages)
+    return ShortPrompt(short, columns, min(length_of(through_passages if pins_passages else opening), size), passages)
 
 
-def _worded(outline: Outline, passages: list[Span], known: PromptFormat | None) -> tuple[list[Part], list[Part]]:
-    """The pinned parts and the recent ones. An empty line parts them, and in a chat the passages are quotations."""
-    if known is None:
-        return [*outline.opening, *reversed(passages)], [*outline.recent]
+def _match(ids: Tensor, outline: Outline, passages: list[Span], start: int) -> float:
+    """How well the passages match the question, beside the recent text from `start` on."""
+    if outline.is_quoting:
+        return 1.0
+    found = [ids[slice(*span)].tolist() for span in passages]
 
-    def apart(spans: list[Span]) -> list[Part]:
-        parts: list[Part] = [spans[0]]
-        for before, span in pairwise(spans):
-            parts += [span] if before[1] == span[0] else [known.gap, span]
-        return parts
+    def match(line: Span) -> float:
+        recent = torch.cat([ids[start : max(line[0], start)], ids[max(line[1], start) :]])
+        return match_of(ids[slice(*line)].tolist(), found, recent.tolist())
 
-    if not outline.is_chat or not passages:
-        return [*apart([*outline.opening, *reversed(passages)]), known.gap], apart(outline.recent)
-    quotations = [part for span in reversed(passages) for part in (known.quote, span, known.quote, known.gap)]
-    return [*apart(outline.opening), known.gap, known.introduction, *quotations], apart(outline.recent)
+    if outline.is_chat:
+        return max(map(match, outline.questions or outline.other_lines), default=0.0)
+    # In a text that is to be continued, most questions are a character's, and breaking the text up has a price.
+    matches = [share for share in map(match, outline.questions) if share >= STRONG_MATCH]
+    for first, last in outline.questions[:1]:
+        if len(ids) - last <= QUERY_TOKENS:  # One at the very end is the user's, and its answer may have been begun.
+            matches += [match((first, len(ids))), match_of(ids[last:].tolist(), found, ids[start:first].tolist())]
+    return max(matches, default=0.0)
+
+
+def _apart(spans: list[Span], known: PromptFormat | None) -> list[Part]:
+    """With an empty line after each, unless the next goes on from it."""
+    starts = {start for start, _ in spans}
+    return [part for span in spans for part in ([span, known.gap] if known and span[1] not in starts else [span])]
+
+
+def _worded(passages: list[Span], outline: Outline, known: PromptFormat | None, room: int) -> list[Part]:
+    """With the best last, and in a chat as quotations. If there is no `room` for that, they stay bare."""
+    bare: list[Part] = [*reversed(passages)]
+    if known is None or not passages:
+        return bare
+    if outline.is_chat:
+        parts = [known.introduction, *(x for span in bare for x in (known.quote, span, known.quote, known.gap))]
+    else:
+        parts = [x for span in bare for x in (span, known.gap)]
+    return parts if length_of(parts) <= room else bare
 
 
 def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
@@ -97,23 +135,19 @@ def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptForma
         return []
     stride = min(max(budget // (BEFORE + 2 + AFTER), 1), STRIDE)
     far = ids.clone()
-    for span in (*outline.opening, *outline.recent):  # A question would find itself.
+    for span in (*outline.opening, *outline.questions, *outline.other_lines):  # A line would find itself.
         far[slice(*span)] = -1
     texts = terms_of(far[start:stop])
 
     def passage(window: int, after: int) -> Span:
         first = start + max(window - BEFORE, 0) * stride
-        return first, min(start + (window + 2 + after) * stride, first + budget, stop)
-
-    def in_sentences(span: Span) -> Span:
-        """Each end moves to a sentence's border, if one is within a stride."""
-        assert known is not None
-        first, last = (known.nearest_border(ids, at, max(at - stride, start), min(at + stride, stop)) for at in span)
-        return (first, last) if 0 < last - first <= budget else span
+        wanted = first, min(start + (window + 2 + after) * stride, first + budget, stop)
+        core = start + window * stride, min(start + (window + 2) * stride, stop)
+        return known.whole(ids, core, wanted, (start, stop), budget) if known else wanted
 
     def ranking(line: Span) -> Ranking:
         windows, strength = ranking_of(line_scores(texts, ids[slice(*line)], stride), line[1] - line[0])
-        return Ranking([in_sentences(passage(window, AFTER_AN_ANSWER)) for window in windows], strength)
+        return Ranking([passage(window, AFTER_AN_ANSWER) for window in windows], strength)
 
     rankings = list(map(ranking, outline.questions))
     if outline.ending is not None:

@@ -22,6 +22,9 @@ _LAST_LINES = 3
 # A line of more tokens is cut into its sentences.
 _LONGEST_LINE = 48
 
+# A cut moves by at most this many tokens, to leave a line or a sentence whole.
+_REACH = 64
+
 # When rankings are interleaved, that of a line without a question mark starts this many turns late.
 _HEAD_START = 1
 
@@ -109,10 +112,33 @@ class PromptFormat(NamedTuple):
         starts = [start, *later[later <= closings[-1]].unique().tolist()]
         return Turns(header, starts, int(closings[0]), int(closings[-1]))
 
-    def nearest_border(self, ids: Tensor, column: int, start: int, stop: int) -> int:
-        """The sentence or line border between `start` and `stop` that is nearest to `column`; or `column` itself."""
-        ends = torch.isin(ids[start:stop], torch.cat([self.sentence_ends, self.line_ends])).nonzero()[:, 0]
-        return min((ends + start + 1).tolist(), key=lambda border: abs(border - column), default=column)
+    def borders(self, ids: Tensor, start: int, stop: int) -> list[int]:
+        """The best kind of place to cut from `start` to `stop`: after a line with a full stop, a line, or a sentence.
+
+        Lines come before sentences, since one may be a record, such as an example with its label.
+        """
+        first = max(start - 2, 0)
+        ends_line = torch.isin(ids[first:stop], self.line_ends)
+        ends_sentence = torch.isin(ids[first:stop], self.sentence_ends)
+        ends_both = ends_line & torch.nn.functional.pad(ends_sentence | ends_line, (1, -1))
+        for ends in (ends_both, ends_line, ends_sentence):
+            if found := [at for at in (ends.nonzero()[:, 0] + first + 1).tolist() if at >= start]:
+                return found
+        return []
+
+    def border_before(self, ids: Tensor, column: int, least: int) -> int:
+        return max(self.borders(ids, max(column - _REACH, least), column), default=column)
+
+    def whole(self, ids: Tensor, core: Span, wanted: Span, limits: Span, budget: int) -> Span:
+        """Whole lines or sentences around `core`: nearly `wanted`, or as few as can be, to stay within the budget."""
+        starts = self.borders(ids, max(wanted[0] - _REACH, limits[0]), core[0])
+        stops = self.borders(ids, core[1], min(wanted[1] + _REACH, limits[1]))
+        for goals in (wanted, core):
+            start = min(starts, key=lambda at: abs(at - goals[0]), default=goals[0])
+            stop = min(stops, key=lambda at: abs(at - goals[1]), default=goals[1])
+            if stop - start <= budget:
+                return start, stop
+        return wanted
 
     def lines(self, ids: Tensor, start: int, stop: int) -> list[Line[Span]]:
         """The lines between `start` and `stop`, without the chat template's tokens."""

@@ -132,21 +132,20 @@ class RequestPrompts:
             return template.control.encode(text)
 
         messages = chat.messages
-        quotations = ""
+        pinned = 0
         sources = {}
         if self._budget and not fits(config, messages, (), lambda whole: len(tokens_of(whole))):
             # A part of a message may be its question, and so has a line of its own.
             parted = template.with_known_roles(chat._replace(messages=[_message(x, "\n\n") for x in given])).messages
             with self._memories.of(messages, scope, config, self._for_search, checkpoint) as memory:
-                messages, passages, quotations, note = memory.shorten(parted, ())
+                messages, passages, pinned, note = memory.shorten(parted, (), tokens_of)
             sources = {"passages": [vars(passage) for passage in passages], "source_note": note} if passages else {}
         if omitted := self._omitted(chat._replace(messages=messages)):
             raise Refusal(f"The field {field} has a {omitted[0]}, which this model's chat template leaves out.", field)
         tokens = self._checked(ids := tokens_of(messages), field)
-        length = system_prompt_length(tokens_of, messages, quotations)
-        size = config.attention_block_size
+        length = system_prompt_length(tokens_of, messages)
         try:
-            sinks = min(length, size) if quotations else sinks_to_pin(config, length, bool(self._budget))
+            sinks = max(pinned, sinks_to_pin(config, length, bool(self._budget)))
         except InputError as error:
             raise Refusal(str(error), field) from None
         return Prompt(tokens, sinks, len(ids), ids[-_ENDING:], sources)
