@@ -49,7 +49,7 @@ def log(sources: Sources, number: int) -> Case:
     for old in earlier:
         lines[rng.randrange(len(lines) // 2)] = f"WARNING {rng.choice(_SERVICES)} recovered after a test: {old}"
     lines[-rng.randint(2, min(30, len(lines)))] = f"ERROR {rng.choice(_SERVICES)} stopped because {fault}"
-    times = (datetime(2024, 3, 5) + timedelta(seconds=7 * at) for at in range(len(lines)))  # noqa: DTZ001
+    times = (datetime(2024, 3, 5) + timedelta(seconds=7 * at) for at in range(len(lines)))
     text = "\n".join(f"{time} {line}" for time, line in zip(times, lines, strict=True))
     return Case(f"{text}\n\nWhat went wrong?", f" {fault}", "The service stopped because")
 

@@ -141,6 +141,7 @@ class Finder:
             inner = [at for at in borders if found.start < at < found.stop]
             if self.size_of(found) <= (wanted if inner else largest):
                 break
+            largest = largest if inner else wanted  # If it cannot stay whole, it may as well leave room for others.
             inner = inner or [found.start + at for at in _near_the_ends(found.words)]
             parts = [found._replace(stop=inner[-1]), found._replace(start=inner[0])]
             parts = parts[::-1] if found.start and found.stop == len(found.text) else parts  # A text's own ends stay.

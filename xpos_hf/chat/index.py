@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -141,15 +141,19 @@ class Index:
             scored.append((round(score * weights.get(entry.source.text, 1), 9), rank, row % _CHUNKS_IN_A_TEXT, entry))
         scored.sort(key=lambda item: item[:3], reverse=True)
         reranker = self._reranker if reranks else None
-        by_words = self._distinct(query, scored, 0 if reranker else THRESHOLD)
-        by_meaning = self._distinct(query, self._by_meaning(query, weights), 0 if reranker else 0.5)
+        stems = {_stem(word) for word in terms_in(query) if word not in NOT_WORTH_A_SEARCH}
+        distinct, copies = self._distinct(query, stems, scored, 0 if reranker else THRESHOLD)
+        by_words = distinct + copies
+        # A match by meaning may be any line of its passage, and every word begins with the empty stem.
+        by_meaning = [*chain(*self._distinct(query, {""}, self._by_meaning(query, weights), 0 if reranker else 0.5))]
         found = list(dict.fromkeys(in_turns([Ranking(by_words), Ranking(by_meaning)])))[:CANDIDATES]
         if reranker and found:
             scores = reranker.scores(query, [" ".join(each.words.split()) for each in found])
             found = [found[at] for at in sorted(range(len(found)), key=lambda at: -scores[at])]
             # A reranker knows little of other languages or of code, so the best by words stays.
             found = list(dict.fromkeys([*found[:2], *by_words[:1], *found[2:]]))
-        strength = max(scored[0][0] if scored else 0, bool(by_meaning), 1e-9)
+        # Copies make the query's words common, and all scores nearly 0. The lines that are no copies still match.
+        strength = max(scored[0][0] if scored else 0, bool(by_meaning or copies), 1e-9)
         return Ranking(found, strength / max(len(terms_in(query)), 1))  # A longer line matches more by chance.
 
     def evenly_spaced(self, texts: Iterable[str], number: int) -> list[Found]:
@@ -172,10 +176,15 @@ class Index:
                 scored += [(score, rank, entry.searched[at], entry) for score, at in zip(best, chunks, strict=True)]
         return sorted(scored, key=lambda item: item[:3], reverse=True)
 
-    def _distinct(self, query: str, scored: list[tuple[float, int, int, _Entry]], threshold: float) -> list[Found]:
-        """Without a passage whose centre is in a better one, and with copies, such as a page's footer, last."""
-        asked = set(terms_in(query)) - NOT_WORTH_A_SEARCH
-        stems = {word[:5] for word in asked}
+    def _distinct(
+        self, query: str, stems: set[str], scored: list[tuple[float, int, int, _Entry]], threshold: float
+    ) -> tuple[list[Found], list[Found]]:
+        """The passages whose centres are in no better one; and apart from them two copies, as of a page's footer.
+
+        In a copy, each line that has one of the `stems` was seen before.
+        """
+        asked = set(terms_in(query))
+        starts = tuple(stems)
         found: list[Found] = []
         copies: list[Found] = []
         seen: set[str] = set()
@@ -188,11 +197,11 @@ class Index:
                 continue
             parts = re.split(r"\n|(?<=[.!?。])\s", passage.words)
             lines = ([x for x in terms_in(part) if x in asked or not x.isdigit()] for part in parts)
-            matching = {" ".join(line) for line in lines if any(word[:5] in stems for word in line)}
+            matching = {" ".join(line) for line in lines if any(word.startswith(starts) for word in line)}
             (copies if matching and matching <= seen else found).append(passage)
             seen |= matching
             bar = 0 if copies else threshold * scored[0][0]
-        return (found + copies[:2])[:CANDIDATES]
+        return found, copies[:2]
 
     def _passage(self, entry: _Entry, chunk: int) -> Found:
         """It grows around the chunk, at each end in turn."""
@@ -223,6 +232,11 @@ class Index:
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
             self.checkpoint()
             words.write(batch, delete)
+
+
+def _stem(word: str) -> str:
+    """The start that its other forms share too, as "cat" for "cats" and "cit" for "city"."""
+    return re.sub(r"(?<=\w{3})(ies|ied|ing|e[ds]?|[sy])$", "", word)[:5]
 
 
 def _go_on() -> None:

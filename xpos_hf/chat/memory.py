@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..model.rereading_layout import Search, lay_out, match_of
 from ..model.rereading_outline import end_tokens
+from ..model.rereading_questions import Span
 from ..text.prompt_format import INTRODUCTION
 from ..text.tokenizing import encode
 from .documents import Document
@@ -21,6 +22,9 @@ from .recent import CHARACTERS_IN_A_TOKEN, Keeper, Kept, Place
 from .word_search import terms_in
 
 _SPEAKERS = {"user": "I wrote earlier: ", "assistant": "You wrote earlier: "}
+
+# A message of more characters was pasted.
+_LONGEST_TYPED = 4000
 
 TokensOf = Callable[[list[Message]], list[int]]
 
@@ -99,8 +103,11 @@ class Memory:
     def _search(
         self, messages: list[Message], documents: Sequence[Document], kept: Kept, asked: int, room: int
     ) -> Search[_Reread]:
-        sources, speakers = self._hold(messages, documents, kept)
         files = {document.text for document in documents}
+        gaps = {messages[at]["content"]: gap for at, gap in kept.gaps.items() if messages[at]["content"] not in files}
+        sources, speakers = _far_messages(messages, kept, self._size)
+        sources |= {document.text: document for document in documents}
+        self.index.hold(sources.values(), gaps)
         wholes = [document.text for document in documents] or [text for text in speakers if not speakers[text]]
 
         def label(found: Found) -> str:
@@ -118,6 +125,7 @@ class Memory:
             return _NOTHING
         finder = Finder(self.index, {text: sources[text] for text in sources if text in files}, budget, size_of)
         found, is_overview = finder.passages(subject, list(dict.fromkeys(wholes)))
+        found = [each for each in (_within(x, gaps.get(x.text)) for x in found) if each.words.strip()]
         used = {each.text for each in found}
         # A document is not recent text, and a match by meaning cannot be judged by its words.
         is_sure = bool(files & used) or (self.index.knows_meaning and not is_overview)
@@ -130,22 +138,6 @@ class Memory:
         counted = files | used if files & used else used
         note = source_note(passages, [sources[text] for text in sources if text in counted], is_overview)
         return Search(_Reread(passages, quotations, note), self._length(quotations), match)
-
-    def _hold(
-        self, messages: list[Message], documents: Sequence[Document], kept: Kept
-    ) -> tuple[dict[str, Document], dict[str, str]]:
-        """Index the documents and what is not kept. Returns them by their text, and the label of each message's."""
-        sources = {}
-        speakers = {}
-        for at in sorted({*range(len(messages))} - {*kept.indices} | kept.gaps.keys()):
-            text = messages[at]["content"]
-            role = messages[at]["role"]
-            sources[text] = Document(text, f"message {at + 1} ({role})", at)
-            speakers[text] = "" if len(text) > 4 * min(self._size, 1024) else _SPEAKERS.get(role, "")
-        files = {document.text: document for document in documents}
-        unread = {messages[at]["content"]: gap for at, gap in kept.gaps.items() if messages[at]["content"] not in files}
-        self.index.hold((sources | files).values(), unread)
-        return sources | files, speakers
 
     def _length(self, text: str) -> int:
         return len(encode(self._tokenizer, [text])[0])
@@ -173,6 +165,23 @@ def _overhead(tokens_of: TokensOf) -> int:
     """The tokens that the template adds to a message."""
     chat: list[Message] = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
     return max((len(tokens_of(chat)) - len(tokens_of(chat[:1]))) // 2 - 1, 0)
+
+
+def _far_messages(messages: list[Message], kept: Kept, size: int) -> tuple[dict[str, Document], dict[str, str]]:
+    """Those that are not kept whole, by their text; and the label for a passage of each. A pasted text has none."""
+    sources = {}
+    speakers = {}
+    for at in sorted({*range(len(messages))} - {*kept.indices} | kept.gaps.keys()):
+        text = messages[at]["content"]
+        role = messages[at]["role"]
+        sources[text] = Document(text, f"message {at + 1} ({role})", at)
+        speakers[text] = "" if len(text) > min(4 * size, _LONGEST_TYPED) else _SPEAKERS.get(role, "")
+    return sources, speakers
+
+
+def _within(found: Found, gap: Span | None) -> Found:
+    """Without the part that the model reads anyway."""
+    return found._replace(start=max(found.start, gap[0]), stop=min(found.stop, gap[1])) if gap else found
 
 
 def _match(subject: Subject, found: list[Found], messages: list[Message], kept: Kept) -> float:

@@ -6,6 +6,7 @@ the retriever. docs/rereading.md has the measurements behind the constants.
 
 import math
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,10 @@ QUESTION_THRESHOLD = 0.5
 
 # The weight of a question's token pairs, relative to single tokens. Many pairs are rare only by chance.
 PAIR_WEIGHT = 0.5
+
+# So many windows become candidates. For a question more are looked at, since the best may all be copies.
+_MOST_PASSAGES = 64
+_MOST_COPIES = 1024
 
 _BM25_K1 = 1.2
 
@@ -147,6 +152,7 @@ def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptForma
 
     def ranking(line: Span) -> Ranking:
         windows, strength = ranking_of(line_scores(texts, ids[slice(*line)], stride), line[1] - line[0])
+        windows = copies_last(windows, far[start:stop], ids[slice(*line)], stride)[:_MOST_PASSAGES]
         return Ranking([passage(window, AFTER_AN_ANSWER) for window in windows], strength)
 
     rankings = list(map(ranking, outline.questions))
@@ -202,13 +208,27 @@ def bm25(term: Tensor, window: Tensor, weights: Tensor, count: int) -> Tensor:
 
 def ranking_of(scores: Tensor, line_tokens: int) -> Ranking:
     """A line's best windows. Its strength is discounted by its length, since a longer line matches more by chance."""
-    return Ranking(best_windows(scores, QUESTION_THRESHOLD), float(scores.max()) / math.sqrt(max(line_tokens, 1)))
+    return Ranking(
+        best_windows(scores, QUESTION_THRESHOLD, _MOST_COPIES), float(scores.max()) / math.sqrt(max(line_tokens, 1))
+    )
 
 
-def best_windows(scores: Tensor, threshold: float, limit: int = 64) -> list[int]:
+def best_windows(scores: Tensor, threshold: float, limit: int = _MOST_PASSAGES) -> list[int]:
     """The good windows, best first. In a tie the later comes first, since it may correct the earlier."""
     good = ((scores > 0) & (scores >= threshold * scores.max())).nonzero()[:, 0].flip(0)
     return good[scores[good].argsort(descending=True, stable=True)[:limit]].tolist()
+
+
+def copies_last(windows: list[int], text: Tensor, line: Tensor, stride: int) -> list[int]:
+    """A window is a copy, as of a page's footer, if better ones have the line's tokens with the same neighbours."""
+    asked = set(line.tolist())
+    seen: set[tuple[int, int]] = set()
+    is_copy = {}
+    for window in windows:
+        pairs = {pair for pair in pairwise(text[window * stride :][: 2 * stride].tolist()) if asked & set(pair)}
+        is_copy[window] = pairs <= seen
+        seen |= pairs
+    return sorted(windows, key=is_copy.__getitem__)
 
 
 def merged(candidates: Iterable[Span], size_of: Callable[[Span], int], budget: int) -> list[Span]:

@@ -120,7 +120,7 @@ class PromptFormat(NamedTuple):
         first = max(start - 2, 0)
         ends_line = torch.isin(ids[first:stop], self.line_ends)
         ends_sentence = torch.isin(ids[first:stop], self.sentence_ends)
-        ends_both = ends_line & torch.nn.functional.pad(ends_sentence | ends_line, (1, -1))
+        ends_both = ends_line & torch.nn.functional.pad(ends_sentence | ends_line, (1, 0))[:-1]
         for ends in (ends_both, ends_line, ends_sentence):
             if found := [at for at in (ends.nonzero()[:, 0] + first + 1).tolist() if at >= start]:
                 return found
