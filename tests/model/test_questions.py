@@ -1,7 +1,7 @@
 """A converted model finds a long prompt's question wherever it stands, with any template, and keeps the opening."""
 
 import json
-from unittest import mock
+import re
 
 import pytest
 import torch
@@ -99,9 +99,9 @@ def test_in_a_later_turn(words, message):
 
 
 def test_a_later_question_finds_the_book_and_keeps_the_recent_turns(words):
-    _, recent, passages, _ = shortened(words, BOOK, "Yes.", "A dog ran.", "No.", QUESTION)
+    pinned, recent, passages, _ = shortened(words, BOOK, "Yes.", "A dog ran.", "No.", QUESTION)
     assert FACT in passages[0]
-    assert recent.lstrip().startswith("A dog ran.")
+    assert re.search(f"A dog ran.*No.*{FACT}.*{QUESTION}", pinned + recent, re.DOTALL)
 
 
 @pytest.mark.parametrize("parts", [(BOOK, QUESTION, ORDER), (QUESTION, BOOK)], ids=["between", "first"])
@@ -114,12 +114,12 @@ def test_a_system_prompt_that_fills_most_of_a_block_is_kept_whole(words):
     system = "\n".join([*FILLER[:38], ORDER])
     assert 400 < len(words(system).input_ids) < 500
     pinned, recent, _, _ = shortened(words, PLACES["last"], system=system)
-    assert (system in pinned, FACT in pinned + recent) == (True, True)
+    assert (system in pinned, "\n".join(FILLER[370:]) in pinned + recent) == (True, True)
 
 
 def test_a_book_in_the_system_prompt_is_searched(words):
     pinned, recent, passages, _ = shortened(words, QUESTION, system=f"{SYSTEM}\n{BOOK}")
-    assert (SYSTEM in pinned, FACT in passages[0], recent.lstrip().startswith(QUESTION)) == (True, True, True)
+    assert (SYSTEM in pinned, FACT in passages[0], QUESTION in recent) == (True, True, True)
 
 
 @pytest.mark.parametrize("place", [place for place in PLACES if "options" not in place])  # Too many such tokens.
@@ -134,7 +134,7 @@ def test_without_a_template(tokenizer, place, spaced):
 
 
 @given(st.integers(0, 10**6), st.integers(1, 40), st.integers(1, 300), st.sampled_from([4, 8, 30]))
-def test_any_prompt_is_shortened_to_two_blocks_with_its_sinks_and_its_end(seed, block, extra, vocabulary):
+def test_any_prompt_is_shortened_to_two_blocks_with_its_sinks_and_its_last_block(seed, block, extra, vocabulary):
     known = {"line_ends": "0 1", "sentence_ends": "2", "question_marks": "2", "gap": "0 0", "after_user": "1 2"}
     known |= {"before_user": "1 3"} | ({"after_system": "3 3 3"} if seed % 2 else {})
     sinks, budget = seed % block, 1 + seed // 7 % block
@@ -145,6 +145,7 @@ def test_any_prompt_is_shortened_to_two_blocks_with_its_sinks_and_its_end(seed, 
     assert short.pinned < len(short.columns) <= 2 * block
     assert short.columns[:sinks].tolist() == list(range(sinks))
     assert short.columns[-1] == len(ids) - 1
+    assert set(short.columns.tolist()) >= set(range(len(ids) - block, len(ids)))
     assert sum(stop - start for start, stop in short.passages) <= budget
 
 
@@ -190,9 +191,8 @@ print(write.tokenizer.decode(read))"""
 
 def test_a_last_turn_within_a_block_is_kept_whole(words):
     message = "\n".join([*FILLER[:25], QUESTION])
-    with mock.patch.object(rereading_outline, "RECENT_TOKENS", 64):
-        _, recent, passages, _ = shortened(words, BOOK, "Yes.", message)
-    assert (message in recent, FACT in passages[0]) == (True, True)
+    pinned, recent, passages, _ = shortened(words, BOOK, "Yes.", message)
+    assert (message.removesuffix(QUESTION) in pinned + recent, FACT in passages[0]) == (True, True)
 
 
 def test_a_checkpoint_without_a_format_keeps_its_sinks_and_a_whole_block():

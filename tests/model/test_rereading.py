@@ -16,7 +16,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, pipeline
 
 from xpos_hf import XPosCache, XPosForCausalLM
 from xpos_hf.model import rereading_passages
-from xpos_hf.model.rereading_outline import QUERY_TOKENS, Outline
+from xpos_hf.model.rereading_outline import AFTER_A_QUOTATION, QUERY_TOKENS, Outline
 from xpos_hf.model.rereading_passages import find_passages, shorten
 
 VARIANTS = {
@@ -90,7 +90,7 @@ def test_the_finder_against_a_slow_twin(seed, vocabulary, length, budget):
     with mock.patch.object(rereading_passages, "best_windows", wraps=rereading_passages.best_windows) as ranking:
         stop = start + length
         ending = ids[stop:][-QUERY_TOKENS:]
-        passages = find_passages(ids, Outline([(0, start)], [(stop, len(ids))], stop, ending, [], []), budget)
+        passages = find_passages(ids, Outline([(0, start)], stop, stop, [], [], ending), budget)
     stride = min(
         max(budget // (rereading_passages.BEFORE + 2 + rereading_passages.AFTER), 1), rereading_passages.STRIDE
     )
@@ -107,7 +107,7 @@ def test_a_planted_sentence_is_found_in_any_script(text):
     assert text in "".join(map(chr, ids[slice(*short.passages[0])].tolist()))
 
 
-def test_the_short_prompt_is_the_sinks_the_passages_with_the_best_last_and_the_recent_text():
+def test_the_short_prompt_is_the_sinks_the_passages_with_the_best_last_and_the_last_block():
     ids = torch.arange(1000, 3000)
     ids[500:508], ids[1500:1507], ids[-8:] = torch.arange(8), torch.arange(1, 8), torch.arange(8)
     short = shorten(ids, rereader(training_length=512, num_sink_tokens=2).config, 250)
@@ -118,21 +118,25 @@ def test_the_short_prompt_is_the_sinks_the_passages_with_the_best_last_and_the_r
 
 
 @pytest.mark.parametrize(
-    ("starts", "count", "recent"),
-    [([500], 6, 64), ([500], 5, 256), ([500, 900], 6, 256), ([500, 1900], 6, 256), ([1900], 6, 256)],
+    ("starts", "count", "is_quoted"),
+    [([500], 6, True), ([1800], 6, True), ([500], 5, False), ([500, 900], 6, False), ([1950], 6, False)],
 )
-def test_less_recent_text_follows_a_passage_that_the_prompt_quotes(starts, count, recent):
+def test_a_passage_that_the_prompt_quotes_stands_near_its_end(starts, count, is_quoted):
     ids = torch.arange(1000, 3000)
     for start in starts:
         ids[start : start + count] = ids[-count:]
-    short = shorten(ids, rereader(training_length=512).config, 250)
-    assert short.columns[short.pinned :].tolist() == list(range(2000 - recent, 2000))
+    short = shorten(ids, rereader(training_length=512).config, 120)
+    passages = [at for span in reversed(short.passages) for at in range(*span)]
+    cut = 2000 - (min(AFTER_A_QUOTATION, 256) if is_quoted else 256)
+    assert short.columns.tolist() == [*range(2000 - 256, cut), *passages, *range(cut, 2000)]
+    assert short.pinned == (0 if is_quoted else len(passages))
+    assert (starts[0] in passages) == (starts != [1950])
 
 
-def test_rows_with_more_and_less_recent_text_are_each_as_alone():
+def test_rows_that_pin_more_and_less_are_each_as_alone():
     model, text = rereader(training_length=256, num_sink_tokens=1), random_ids(600)
     prompts = [text, torch.cat([text, text[100:106]])]
-    assert [len(short.columns) - short.pinned for short in (shorten(x, model.config, 8) for x in prompts)] == [128, 32]
+    assert [shorten(prompt, model.config, 8).pinned for prompt in prompts] == [8, 1]
     ids, mask = left_padded(prompts)
     logits = torch.stack(generate(model, ids, 300, attention_mask=mask).logits, dim=1)
     for row, prompt in zip(logits, prompts, strict=True):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ..model.rereading_layout import Search, lay_out, match_of
 from ..model.rereading_outline import end_tokens
 from ..model.rereading_questions import Span
-from ..text.prompt_format import INTRODUCTION
 from ..text.tokenizing import encode
 from .documents import Document
 from .finding import Finder, Subject, subject_of
@@ -117,15 +116,21 @@ class Memory:
             words = readable(found.words)
             return self._length(words if self._is_plain else label(found) + words)
 
+        def quotations_of(found: list[Found], in_order: bool) -> str:
+            quoted = [(label(x), Passage.of(sources[x.text], x.start, x.stop).text) for x in found]
+            return quote(quoted if in_order else quoted[::-1], self._is_plain)
+
         since = max((document.before for document in documents), default=0)
         subject = subject_of(messages[: asked + 1], min(since, asked), asked in kept.gaps)
-        # A tenth is left for the quotation marks and empty lines.
-        budget = min(self._budget, 9 * (room - self._length(INTRODUCTION) * (not self._is_plain)) // 10)
+        room -= self._length("\n\n") + 1  # For the empty line before the quotations, and for tokens that merge.
+        budget = min(self._budget, room - self._length(quote([("", "")], self._is_plain)))
         if budget <= 0:
             return _NOTHING
         finder = Finder(self.index, {text: sources[text] for text in sources if text in files}, budget, size_of)
         found, is_overview = finder.passages(subject, list(dict.fromkeys(wholes)))
         found = [each for each in (_within(x, gaps.get(x.text)) for x in found) if each.words.strip()]
+        while found and self._length(quotations_of(found, is_overview)) > room:  # The budget leaves out the wording.
+            found.pop()
         used = {each.text for each in found}
         # A document is not recent text, and a match by meaning cannot be judged by its words.
         is_sure = bool(files & used) or (self.index.knows_meaning and not is_overview)
@@ -133,8 +138,7 @@ class Memory:
         if not match and not is_overview and asked != kept.indices[count_system_messages(messages)]:
             return _NOTHING  # So far from the question they would not help, and every turn would be prefilled afresh.
         passages = [Passage.of(sources[text], start, stop) for text, start, stop, _ in found]
-        quoted = [(label(each), passage.text) for each, passage in zip(found, passages, strict=True)]
-        quotations = quote(quoted if is_overview else quoted[::-1], self._is_plain)
+        quotations = quotations_of(found, is_overview)
         counted = files | used if files & used else used
         note = source_note(passages, [sources[text] for text in sources if text in counted], is_overview)
         return Search(_Reread(passages, quotations, note), self._length(quotations), match)

@@ -52,10 +52,14 @@ class Keeper:
         first = self._last_up_to(start.message, lambda role: role == "user")
         call = self._last_up_to(start.message, lambda role: role != "tool")
         indices = sorted({*range(self._system), first, *range(call, len(texts))} - {len(texts)})
+        asked = self._last_up_to(len(texts), lambda role: role == "user")
         count = end_tokens(self._size)
         for at in (at for at in indices if self._system <= at <= start.message):
-            head = self._head(texts[at], count)
-            tail = start.character if at == start.message else self._tail(texts[at], count)
+            is_users = self._messages[at]["role"] == "user"
+            head = self._head(texts[at], count) if is_users or at < start.message else 0
+            tail = start.character
+            if at < start.message:  # If no later message is the user's, this one's end may hold the question.
+                tail = self._tail(texts[at], count) if at == asked else len(texts[at])
             if head < tail:
                 gaps[at] = head, tail
         return Kept(indices, gaps)

@@ -39,6 +39,7 @@ class Outline(NamedTuple):
     other_lines: list[Span]
     ending: Tensor | None = None  # Of a text that is to be continued.
     is_quoting: bool = False
+    last_turn: int = 0  # Passages that break up a chat's recent text go no earlier, so that they stay in a user's turn.
     repeated: Span | None = None  # A chat's question that stands before its text. It is read again at `asked`.
 
     @property
@@ -101,7 +102,11 @@ def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int) -> Ou
     head, lines = _ends_of(ids, known, (last, turns.closing), count)
     questions, others = likely_questions(lines)
     if last >= far_end:
-        return Outline(opening, far_end, lines[0].text[0] if lines else last, questions, others)
+        start = lines[0].text[0] if lines else last
+        late = [
+            at for at, _ in questions or others[:1] if turns.closing - last > 2 * count and at > len(ids) - 2 * count
+        ]
+        return Outline(opening, far_end, min(late, default=start), questions, others, last_turn=start)
 
     # A small model goes on with whatever it read last. So only the question, and what follows it, follow the passages.
     late = [start for start, _ in questions or others[:1] if start > (last + turns.closing) // 2]

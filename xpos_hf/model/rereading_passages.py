@@ -75,7 +75,7 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
     start = max(start, outline.opening[-1][1])
 
     def search(room: int) -> Search[list[Span]]:
-        passages = find_passages(ids, outline, min(budget, room), known)
+        passages = find_passages(ids, outline, min(budget, max(room - len(known.gap if known else ()), 0)), known)
         return Search(
             passages, length_of(_worded(passages, outline, known, room)), _match(ids, outline, passages, start)
         )
@@ -84,7 +84,7 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
     passages, end, pins_passages = lay_out(size, kept, len(ids) - start, len(ids) - outline.asked, search)
     cut = len(ids) - end
     if known and start < cut < outline.asked:
-        cut = known.border_before(ids, cut, start)
+        cut = max(known.border_before(ids, cut, start), outline.last_turn)
     quotations = _worded(passages, outline, known, 2 * size - kept - (len(ids) - start))
     asked = max(outline.asked, cut)
     through_passages = [*opening, (start, cut), *quotations]
@@ -129,7 +129,7 @@ def _worded(passages: list[Span], outline: Outline, known: PromptFormat | None, 
         parts = [known.introduction, *(x for span in bare for x in (known.quote, span, known.quote, known.gap))]
     else:
         parts = [x for span in bare for x in (span, known.gap)]
-    return parts if length_of(parts) <= room else bare
+    return parts if length_of(parts) <= room else [*bare, known.gap]
 
 
 def find_passages(ids: Tensor, outline: Outline, budget: int, known: PromptFormat | None = None) -> list[Span]:
