@@ -30,8 +30,8 @@ from xpos_hf.text.tokenizing import encode
 from ..measuring import first_token, peak_mib, seconds, step_seconds, take_turns
 from .study import DEFAULT_BLOCK_SIZE, Study, parser_for, run_parts
 
-# The recent text, and that after a quotation, each in the study's units; and the threshold.
-SETTINGS = [(1, 1 / 4, 0.8), (1 / 4, 1 / 4, 0.8), (2, 1, 0.8), (1, 1 / 4, 0.5)]
+# The tokens that follow a quoted passage, in the study's units; and the threshold.
+SETTINGS = [(1 / 32, 0.8), (1 / 128, 0.8), (1 / 4, 0.8), (1 / 32, 0.5)]
 
 
 def texts_of(study: Study, split: str, length: int, count: int) -> Tensor:
@@ -95,18 +95,17 @@ def tune(study: Study) -> str:
     length = max(12 * study.unit, SHORTEST)
     rows = []
     texts = texts_of(study, "validation", length, max(study.args.texts * 2 // 3, 2))
-    for recent, quoting, threshold in SETTINGS:
-        name = f"recent{recent}-{quoting}-threshold{threshold}"
-        constants: dict[str, Any] = {"RECENT_TOKENS": int(recent * study.unit), "SHARE_IF_QUOTING": quoting / recent}
+    for share, threshold in SETTINGS:
+        after = max(int(share * study.unit), 1)
+        name = f"after{after}-threshold{threshold}"
         with (
-            mock.patch.multiple(rereading_outline, **constants),
+            mock.patch.object(rereading_outline, "AFTER_A_QUOTATION", after),
             mock.patch.object(rereading_passages, "THRESHOLD", threshold),
         ):
             cells = retrieve(study, f"tune-{name}", study.rereading, texts, length)
             changes = [ours - alone for alone, ours in text_losses(study, name, "validation", texts[:4], 4)]
-        sizes = [f"{share * study.unit:.0f}" for share in (recent, quoting)]
-        rows.append([*sizes, str(threshold), *cells, with_error(changes, "+.3f")])
-    header = ["Recent tokens", "After a quotation", "Threshold", "Pass keys", "Loss on passages", "Added loss on text"]
+        rows.append([str(after), str(threshold), *cells, with_error(changes, "+.3f")])
+    header = ["After a quotation", "Threshold", "Pass keys", "Loss on passages", "Added loss on text"]
     return markdown_table(header, rows)
 
 
@@ -166,6 +165,7 @@ def speed(study: Study) -> str:
     def measure() -> dict[str, list[float]]:
         runs = {
             "The original": (study.original, ids()[:, -2 * study.args.block_size :]),
+            "One block": (study.rereading, ids()[:, -study.args.block_size :]),
             "Rereading": (study.rereading, ids()),
         }
         times = take_turns({name: partial(seconds, first_token(*run)) for name, run in runs.items()}, 3)

@@ -20,6 +20,7 @@ from xpos_hf.chat.embeddings import embedder_for
 from xpos_hf.chat.files import text_of_file
 from xpos_hf.chat.index import Index
 from xpos_hf.chat.memory import Memory
+from xpos_hf.chat.prompts import Prompts
 from xpos_hf.chat.reranking import reranker_for
 from xpos_hf.hub.cards import markdown_table
 from xpos_hf.support.loading import best_device, load_config
@@ -50,6 +51,7 @@ class Reader:
         self._memory = Memory(
             config, study.tokenizer, budget, Index(study.tokenizer, budget, embedder, reranker), False
         )
+        self._prompts = Prompts(study.tokenizer, {})
         self._documents = documents
         start = now()
         self.passages("Summarise this")
@@ -58,10 +60,8 @@ class Reader:
     def passages(self, *asked: str) -> list[str]:
         """Those for the last of some messages. Each earlier one got an empty reply."""
         messages = [{"role": role, "content": x * (role == "user")} for x in asked for role in ("user", "assistant")]
-        return [
-            passage.text
-            for passage in self._memory.shorten(messages[:-1], self._documents, self._prompts.afresh).passages
-        ]
+        short = self._memory.shorten(messages[:-1], self._documents, self._prompts.afresh)
+        return [passage.text for passage in short.passages]
 
     def finds(self, question: dict[str, Any], *asked: str) -> dict[str, Any]:
         start = now()

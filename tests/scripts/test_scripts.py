@@ -169,9 +169,9 @@ def test_rereading(llama, tmp_path):
         assert numbers_after(title, output)[1:3] == [8, pytest.approx(fmean(losses), abs=0.006)]
     means = [fmean(x for at in range(2) for x in results[f"text-train-{way}-{at}"]) for way in ("blocks", "rereading")]
     assert numbers_after("24 stretches", output)[:3] == pytest.approx([*means, means[1] - means[0]], abs=6e-4)
-    assert len({str(losses) for name, losses in results.items() if re.match("text-validation-re.*-0$", name)}) > 1
+    assert len({str(losses) for name, losses in results.items() if re.match("text-validation-after.*-0$", name)}) > 1
     assert len(set(results["long-reply-0"].values())) == 6
-    assert [figures[0] for figures in results["speed"].values()] == [128, 65_536, 65_536]
+    assert [figures[0] for figures in results["speed"].values()] == [128, 64, 65_536, 65_536]
 
 
 @pytest.fixture
@@ -205,6 +205,21 @@ def test_questions(zoo, tmp_path):
     assert numbers_after("Recommended", output)[::2] == [2, 2, 2, 1, 1, 1]
     for place in ("After the book", "Before the book", "Before an instruction"):
         assert numbers_after(place, output)[::2] == [2, 2, 2, 1, 1, 1]
+
+
+def test_truncation(llama, tmp_path):
+    write(tmp_path / "books", {"train.jsonl": json.dumps({"text": "\n".join(sentences(400, words=9))})})
+    options = ["--data", tmp_path / "books", "--model", llama, "--block-size", 64, "--cases", 2]
+    output = run("experiments.truncation", *options, "--output", tmp_path / "out", HF_HOME=str(tmp_path)).stdout
+    results = results_in(tmp_path / "out")
+    assert len(results) == 2 * (3 * 3 + 3 * 4)
+    for kind in ("prose", "code", "log", "table", "classification", "last_paragraph"):
+        last, ours = (
+            fmean(results[f"truncation-llama-{kind}-{at}-{x}"]["loss"] for at in (1, 3)) for x in ("last", "generate")
+        )
+        assert ours != last
+        row = numbers_after("| generate", output.split(f"## {kind}")[1])
+        assert row[:2] == pytest.approx([ours, ours - last], abs=6e-4)
 
 
 def test_ruler(llama, tmp_path):

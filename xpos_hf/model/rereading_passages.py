@@ -125,10 +125,9 @@ def _worded(passages: list[Span], outline: Outline, known: PromptFormat | None, 
     bare: list[Part] = [*reversed(passages)]
     if known is None or not passages:
         return bare
-    if outline.is_chat:
-        parts = [known.introduction, *(x for span in bare for x in (known.quote, span, known.quote, known.gap))]
-    else:
-        parts = [x for span in bare for x in (span, known.gap)]
+    parts: list[Part] = [known.introduction] * outline.is_chat
+    for span in bare:
+        parts += [known.quote, span, known.quote, known.gap] if outline.is_chat else [span, known.gap]
     return parts if length_of(parts) <= room else [*bare, known.gap]
 
 
