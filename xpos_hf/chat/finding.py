@@ -87,10 +87,9 @@ class Finder:
             if found and (strength > _NO_MATCH or subject.follow_ups or not is_large):
                 return self._chosen(found), False
         number = max(self.budget // (PASSAGE_TOKENS + 16), 3)
-        overview = [found._replace(centre=-1) for found in self.index.evenly_spaced(named or wholes, number)]
-        return self._chosen(
-            [self._cut(found, set(), self.budget // number, self.budget // number) for found in overview]
-        ), True
+        overview = [found._replace(chunk=(0, 0)) for found in self.index.evenly_spaced(named or wholes, number)]
+        share = self.budget // number
+        return self._chosen([self._cut(found, set(), share, share) for found in overview]), True
 
     def _of_origin(self, subject: Subject) -> Ranking:
         questions, others = subject.queries
@@ -108,9 +107,8 @@ class Finder:
         asked = subject.queries.questions[:1]
         is_other = (x.text != subject.origin or not any(y in x.words for y in asked) for x in found)
         words = set(terms_in(query)) - NOT_WORTH_A_SEARCH
-        return Ranking(
-            [self._cut(x, words, self.budget // 2, self.budget) for x in compress(found, is_other)], strength
-        )
+        passages = [self._cut(x, words, self.budget // 2, self.budget) for x in compress(found, is_other)]
+        return Ranking(passages, strength)
 
     def _without_names(self, query: str) -> tuple[list[str], str]:
         """The texts whose file names are in the query, and the rest of it."""
@@ -139,7 +137,10 @@ class Finder:
         found = found._replace(start=borders[0], stop=borders[-1])
         while found.stop - found.start > 1:
             inner = [at for at in borders if found.start < at < found.stop]
-            if self.size_of(found) <= (wanted if inner else largest):
+            # A match by meaning may be in any line of its chunk, and no word tells which.
+            is_only_chunk = all(found.chunk[0] < at < found.chunk[1] for at in inner)
+            is_whole = not inner or (is_only_chunk and words.isdisjoint(terms_in(found.words)))
+            if self.size_of(found) <= (largest if is_whole else wanted):
                 break
             largest = largest if inner else wanted  # If it cannot stay whole, it may as well leave room for others.
             inner = inner or [found.start + at for at in _near_the_ends(found.words)]
@@ -149,12 +150,12 @@ class Finder:
         return found
 
 
-def _merits(found: Found, words: set[str]) -> tuple[int, bool, int]:
-    """How many of the words it has, whether it has its centre, and how many of the words stand away from its ends."""
+def _merits(found: Found, words: set[str]) -> tuple[int, int, int]:
+    """How many of the words it has, how much of its chunk, and how many of the words stand away from its ends."""
     quarter = (found.stop - found.start) // 4
     inner = found.text[found.start + quarter : found.stop - quarter]
     counts = [len(words & set(terms_in(part))) for part in (found.words, inner)]
-    return counts[0], found.start <= found.centre < found.stop, counts[1]
+    return counts[0], max(min(found.stop, found.chunk[1]) - max(found.start, found.chunk[0]), 0), counts[1]
 
 
 def _near_the_ends(text: str) -> list[int]:

@@ -45,7 +45,7 @@ class Found(NamedTuple):
     text: str
     start: int
     stop: int
-    centre: int = -1  # The middle of the chunk that it grew around.
+    chunk: Span = (0, 0)  # The one that it grew around.
 
     @property
     def words(self) -> str:
@@ -193,7 +193,8 @@ class Index:
             if score <= bar or len(found) == CANDIDATES:
                 break
             passage = self._passage(entry, chunk)
-            if any(x.text is passage.text and x.start <= passage.centre < x.stop for x in (*found, *copies[-9:])):
+            centre = sum(passage.chunk) // 2
+            if any(x.text is passage.text and x.start <= centre < x.stop for x in (*found, *copies[-9:])):
                 continue
             parts = re.split(r"\n|(?<=[.!?。])\s", passage.words)
             lines = ([x for x in terms_in(part) if x in asked or not x.isdigit()] for part in parts)
@@ -213,7 +214,7 @@ class Index:
                 room -= entry.chunks[at].size
                 first = min(first, at)
                 last = max(last, at)
-        centre = (entry.chunks[chunk].start + entry.chunks[chunk].stop) // 2
+        centre = entry.chunks[chunk].start, entry.chunks[chunk].stop
         return Found(entry.source.text, entry.chunks[first].start, entry.chunks[last].stop, centre)
 
     def _rows(self, entry: _Entry) -> Iterator[tuple[int, Row]]:
