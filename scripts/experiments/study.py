@@ -41,15 +41,15 @@ class Study:
 
     @cached_property
     def original(self) -> Any:
-        return load_for_inference(self.args.model, dtype=self.args.dtype)
+        return load_for_inference(self.args.model)
 
     @cached_property
     def blocks(self) -> Any:
-        return load_for_inference(self.folder, dtype=self.args.dtype, reread_tokens=0)
+        return load_for_inference(self.folder, reread_tokens=0)
 
     @cached_property
     def rereading(self) -> Any:
-        return load_for_inference(self.folder, dtype=self.args.dtype)
+        return load_for_inference(self.folder)
 
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
         return measured_once(self.args.output / f"{name}.json", measure)
@@ -60,7 +60,6 @@ def parser_for(description: str | None, model: str, block_size: int = 1024) -> a
     parser.add_argument("--output", required=True, type=Path, help="each result is kept here, so that a run resumes")
     parser.add_argument("--model", default=model)
     parser.add_argument("--block-size", type=int, default=block_size)
-    parser.add_argument("--dtype", help="such as bf16; by default that of the commands")
     return parser
 
 
