@@ -3,8 +3,7 @@
     python -m scripts.experiments.rereading --data SOURCE --output DIR [PART ...]
 
 `tune` compares constants on the validation split. All other parts use the training split, which is large enough for
-texts of a million tokens. Run `speed` on an idle machine, and `long_replies` with `--block-size 1024`, which its
-replies outgrow.
+texts of a million tokens. Run `speed` on an idle machine.
 """
 
 from collections.abc import Iterator, Sequence
@@ -128,10 +127,10 @@ def text(study: Study) -> str:
 
 
 def long_replies(study: Study) -> str:
-    """The model is made to write a long reply: a copy of a far passage, or other text and only then that passage."""
+    """The model is made to copy a long far passage: in one `generate()` call, or in several that each search again."""
     size = study.unit
     model = study.rereading
-    texts = texts_of(study, "train", 35 * size, max(study.args.texts // 3, 2))
+    texts = texts_of(study, "train", 32 * size, max(study.args.texts // 3, 2))
     given = 16
     step = max(size // 16, 1)
 
@@ -140,18 +139,9 @@ def long_replies(study: Study) -> str:
         passage = texts[index - 1, 8 * size :][: given + 5 * step]
         prompt = torch.cat([own[: 16 * size], passage, own[16 * size : 32 * size], passage[:given]])
         rest = passage[given:]
-        pieces = passage[given:].split(step)
+        pieces = rest.split(step)
         again = [forced_losses(model, torch.cat([prompt, *pieces[:at]]), piece) for at, piece in enumerate(pieces)]
         losses = {"Copying, found once": forced_losses(model, prompt, rest), "Copying, found again": torch.cat(again)}
-
-        short = rereading_passages.shorten(prompt, model.config, size // 2)
-        reply = own[32 * size :][: 5 * size // 2]
-        ids = torch.cat([short.ids, reply, passage[: given + step // 2]])[None].to(model.device)
-        for name, sinks in (("pinned", short.pinned), ("not pinned", model.config.num_sink_tokens)):
-            logits = model(ids[:, :-1], num_sink_tokens=sinks, use_cache=False, logits_to_keep=size // 2).logits
-            last = cross_entropy(logits, ids[:, -(size // 2) :])[0]
-            losses[f"Late text, {name}"] = last[: size // 4]
-            losses[f"Late passage, {name}"] = last[-(step // 2) :]
         return {name: float(values.mean()) for name, values in losses.items()}
 
     results = [study.once(f"long-reply-{index}", partial(measure, index)) for index in range(len(texts))]

@@ -169,8 +169,8 @@ def test_rereading(llama, tmp_path):
         assert numbers_after(title, output)[1:3] == [8, pytest.approx(fmean(losses), abs=0.006)]
     means = [fmean(x for at in range(2) for x in results[f"text-train-{way}-{at}"]) for way in ("blocks", "rereading")]
     assert numbers_after("24 stretches", output)[:3] == pytest.approx([*means, means[1] - means[0]], abs=6e-4)
-    assert len({str(losses) for name, losses in results.items() if re.match("text-validation-after.*-0$", name)}) > 1
-    assert len(set(results["long-reply-0"].values())) == 6
+    assert len({str(x["passage_loss"]) for name, x in results.items() if re.match("tune-.*text0$", name)}) > 1
+    assert len(set(results["long-reply-0"].values())) == 2
     assert [figures[0] for figures in results["speed"].values()] == [128, 64, 65_536, 65_536]
 
 
