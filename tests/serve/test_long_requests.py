@@ -58,6 +58,18 @@ def test_no_index_is_shared_between_users(pair, monkeypatch):
     assert len(indexed) == 2
 
 
+def test_most_turns_of_a_long_chat_reuse_the_cache_of_the_last_block(tokenizer):
+    messages, cached = [{"role": "user", "content": BOOK}, {"role": "assistant", "content": "A cat."}], []
+    with serving(*chat_pair(tokenizer, attention_block_size=1024)) as client:
+        for line in FILLER[-9:]:
+            messages.append({"role": "user", "content": line})
+            usage = ask(client, None, messages=messages, max_tokens=1).usage
+            messages.append({"role": "assistant", "content": "A cat."})
+            assert 1024 < usage.prompt_tokens <= 2048
+            cached.append(usage.prompt_tokens_details.cached_tokens)
+    assert sorted(cached)[4] > 1024
+
+
 def test_without_rereading_a_system_prompt_that_cannot_be_pinned_is_refused(pair):
     pair[0].config.reread_tokens = 0
     with serving(*pair) as client:
