@@ -115,6 +115,14 @@ def test_a_bar_follows_a_long_prefill_and_ends_before_the_reply(tokenizer, field
     assert (sum(steps), len(steps) > 3, shown[0]) == (9000, True, "end of the bar") if is_long else not steps
 
 
+def test_a_bar_follows_the_short_prompt_of_a_model_that_rereads(tokenizer, monkeypatch):
+    model, steps = tiny_model(vocab_size=len(tokenizer), attention_block_size=4096, reread_tokens=512), []
+    monkeypatch.setattr(type(terminal.console), "is_terminal", True)
+    monkeypatch.setattr(Progress, "advance", lambda _, task, count: steps.append(count))
+    completion.stream_completion(model, tokenizer, "7" * 9000, max_new_tokens=1)
+    assert 4096 <= sum(steps) <= 4096 + 512
+
+
 def test_chat_rereads_with_no_option_and_smaller_blocks_can_be_asked_for(tokenizer, chat, command):
     model, tokenizer = chat_pair(tokenizer, training_length=512, reread_tokens=200)
     model.save_pretrained("model")

@@ -52,8 +52,9 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
         raise InputError("generation_config.json asks for token_healing, which needs a tokenizer with BOS and padding.")
     streams = (settings.num_beams or 1) == 1 and not settings.token_healing
     batch = ids[None].to(model.device)
-    shows_progress = config.model_type == "xpos" and not rereads
-    with prefill_progress(config, len(ids) * shows_progress) as progress:
+    shows_progress = config.model_type == "xpos"
+    prefilled = config.attention_block_size + config.reread_tokens if rereads else len(ids)  # Roughly, if it rereads.
+    with prefill_progress(config, prefilled * shows_progress) as progress:
 
         def show(text: str) -> None:
             progress.close()
