@@ -116,7 +116,7 @@ def test_a_bar_follows_a_long_prefill_and_ends_before_the_reply(tokenizer, field
 
 
 def test_a_bar_follows_the_short_prompt_of_a_model_that_rereads(tokenizer, monkeypatch):
-    model, steps = tiny_model(vocab_size=len(tokenizer), attention_block_size=4096, reread_tokens=512), []
+    model, steps = tiny_model(vocab_size=len(tokenizer), training_length=8192, reread_tokens=512), []
     monkeypatch.setattr(type(terminal.console), "is_terminal", True)
     monkeypatch.setattr(Progress, "advance", lambda _, task, count: steps.append(count))
     completion.stream_completion(model, tokenizer, "7" * 9000, max_new_tokens=1)
