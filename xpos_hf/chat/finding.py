@@ -122,7 +122,8 @@ class Finder:
         texts = list(dict.fromkeys(found.text for found in candidates))
 
         def located(span: Span) -> Found:
-            return Found(texts[span[0] // _CHARACTERS_IN_A_TEXT], *(at % _CHARACTERS_IN_A_TEXT for at in span))
+            start, stop = (at % _CHARACTERS_IN_A_TEXT for at in span)
+            return Found(texts[span[0] // _CHARACTERS_IN_A_TEXT], start, stop)
 
         def on_one_line(found: Found) -> Span:
             offset = texts.index(found.text) * _CHARACTERS_IN_A_TEXT

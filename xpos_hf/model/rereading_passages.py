@@ -117,7 +117,12 @@ def _match(ids: Tensor, outline: Outline, passages: list[Span], start: int) -> f
 def _apart(spans: list[Span], known: PromptFormat | None) -> list[Part]:
     """With an empty line after each, unless the next goes on from it."""
     starts = {start for start, _ in spans}
-    return [part for span in spans for part in ([span, known.gap] if known and span[1] not in starts else [span])]
+    parts: list[Part] = []
+    for span in spans:
+        parts.append(span)
+        if known and span[1] not in starts:
+            parts.append(known.gap)
+    return parts
 
 
 def _worded(passages: list[Span], outline: Outline, known: PromptFormat | None, room: int) -> list[Part]:
