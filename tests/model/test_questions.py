@@ -189,10 +189,12 @@ print(write.tokenizer.decode(read))"""
     assert len(read) < len(BOOK) / 4
 
 
-def test_a_last_turn_within_a_block_is_kept_whole(words):
+def test_a_last_turn_within_a_block_is_all_read_around_its_passages(words):
     message = "\n".join([*FILLER[:25], QUESTION])
     pinned, recent, passages, _ = shortened(words, BOOK, "Yes.", message)
-    assert (message.removesuffix(QUESTION) in pinned + recent, FACT in passages[0]) == (True, True)
+    turn = (pinned + recent).partition("Yes.")[2]
+    without_quotations = re.sub('Here are some quotations.*"\n\n', "", turn, flags=re.DOTALL)
+    assert (message in without_quotations, FACT in passages[0], FACT in turn) == (True, True, True)
 
 
 def test_a_checkpoint_without_a_format_keeps_its_sinks_and_a_whole_block():

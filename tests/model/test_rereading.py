@@ -130,13 +130,13 @@ def test_a_passage_that_the_prompt_quotes_stands_near_its_end(starts, count, is_
     cut = 2000 - (min(AFTER_A_QUOTATION, 256) if is_quoted else 256)
     assert short.columns.tolist() == [*range(2000 - 256, cut), *passages, *range(cut, 2000)]
     assert short.pinned == (0 if is_quoted else len(passages))
-    assert (starts[0] in passages) == (starts != [1950])
+    assert (starts[-1] in passages) == (starts != [1950])  # Only one fits, and in a tie that is the later.
 
 
 def test_rows_that_pin_more_and_less_are_each_as_alone():
     model, text = rereader(training_length=256, num_sink_tokens=1), random_ids(600)
     prompts = [text, torch.cat([text, text[100:106]])]
-    assert [shorten(prompt, model.config, 8).pinned for prompt in prompts] == [8, 1]
+    assert [shorten(prompt, model.config, 8).pinned for prompt in prompts] == [1 + 8, 1]
     ids, mask = left_padded(prompts)
     logits = torch.stack(generate(model, ids, 300, attention_mask=mask).logits, dim=1)
     for row, prompt in zip(logits, prompts, strict=True):
