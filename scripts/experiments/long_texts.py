@@ -61,7 +61,7 @@ def table(sources: Sources, number: int) -> Case:
     rows = [(str(order), *map(rng.choice, (_NAMES, _THINGS, _TOWNS))) for order in orders]
     order, *_, town = rng.choice(rows if number % 4 < 2 else rows[-30:])
     text = "\n".join(["order,customer,item,town", *map(",".join, rows)])
-    return Case(f"{text}\n\nTo which town did order {order} go?", f" {town}", f"Order {order} went to")
+    return Case(f"{text}\n\nTo which town did order {order} go?", f" {town}", f"Order {order} went to the town of")
 
 
 def classification(sources: Sources, number: int) -> Case:
