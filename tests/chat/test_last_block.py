@@ -217,3 +217,12 @@ def test_a_text_to_be_continued_is_broken_up_only_for_a_question_at_its_end(word
         short = shorten(ids, model.config, 256)
         assert short.ids[-BLOCK:].equal(ids[-BLOCK:]) != is_near
         assert (FACT in tokenizer.decode(short.ids[-BLOCK // 2 :])) == is_near
+
+
+@pytest.mark.parametrize(("before", "is_broken_up"), [("", True), (f"{' '.join(FILLER[550:558])} ", False)])
+def test_a_weak_match_breaks_a_story_up_only_for_a_question_that_begins_its_line(words, before, is_broken_up):
+    model, tokenizer = pair_of(words)
+    ids = torch.tensor(tokenizer(f"{BOOK}\n{before}Was that last yellow quince mine, or your zebra's?").input_ids)
+    short = shorten(ids, model.config, 256)
+    assert FACT in tokenizer.decode(short.ids)
+    assert short.ids[-BLOCK:].equal(ids[-BLOCK:]) != is_broken_up

@@ -76,9 +76,8 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
 
     def search(room: int) -> Search[list[Span]]:
         passages = find_passages(ids, outline, min(budget, max(room - len(known.gap if known else ()), 0)), known)
-        return Search(
-            passages, length_of(_worded(passages, outline, known, room)), _match(ids, outline, passages, start)
-        )
+        length = length_of(_worded(passages, outline, known, room))
+        return Search(passages, length, _match(ids, outline, known, passages, start))
 
     kept = length_of(opening + repeated)
     passages, end, pins_passages = lay_out(size, kept, len(ids) - start, len(ids) - outline.asked, search)
@@ -94,7 +93,7 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
     return ShortPrompt(short, columns, min(length_of(through_passages if pins_passages else opening), size), passages)
 
 
-def _match(ids: Tensor, outline: Outline, passages: list[Span], start: int) -> float:
+def _match(ids: Tensor, outline: Outline, known: PromptFormat | None, passages: list[Span], start: int) -> float:
     """How well the passages match the question, beside the recent text from `start` on."""
     if outline.is_quoting:
         return 1.0
@@ -106,12 +105,16 @@ def _match(ids: Tensor, outline: Outline, passages: list[Span], start: int) -> f
 
     if outline.is_chat:
         return max(map(match, outline.questions or outline.other_lines), default=0.0)
-    # In a text that is to be continued, most questions are a character's, and breaking the text up has a price.
-    matches = [share for share in map(match, outline.questions) if share >= STRONG_MATCH]
+    matches = list(map(match, outline.questions))
+    is_users = False
     for first, last in outline.questions[:1]:
-        if len(ids) - last <= QUERY_TOKENS:  # One at the very end is the user's, and its answer may have been begun.
+        if len(ids) - last <= QUERY_TOKENS:  # The answer to one at the very end may have been begun.
             matches += [match((first, len(ids))), match_of(ids[last:].tolist(), found, ids[start:first].tolist())]
-    return max(matches, default=0.0)
+            is_users = known is not None and ids[first - 1] in known.line_ends
+    # In a text that is to be continued, most questions are a character's, and breaking the text up has a price. So a
+    # weak match counts only for a question that is at the very end and begins its line.
+    best = max(matches, default=0.0)
+    return best if is_users or best >= STRONG_MATCH else 0.0
 
 
 def _apart(spans: list[Span], known: PromptFormat | None) -> list[Part]:
