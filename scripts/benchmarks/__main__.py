@@ -21,7 +21,7 @@ SECTIONS = {
     for section in (
         *(defaults.real_decoding, defaults.real_first_token),
         *(real.real_prompts, real.real_long_prompt, real.wide_blocks),
-        *(small.million, small.prompts, small.decoding, small.steady, small.global_layers),
+        *(small.million, small.prompts, small.first_tokens, small.decoding, small.steady, small.global_layers),
         *(chat.conversation, chat.remembering, chat.users, serving.serving),
         *(small.training, training.head, training.optimizers, small.length, small.retention),
         *(data.preparing, data.resuming),

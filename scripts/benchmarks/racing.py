@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 from xpos_hf import XPosConfig
 
 from ..measuring import each_in_turn, peak_mib, seconds
+from .flash import flash_attention_for
 from .limits import Limits, training_flops
 
 # A title, our figure, the peer's, and their ratio.
@@ -80,19 +81,19 @@ class Bench:
         return self.ids(rows, length // self.shrink)
 
     def training_step(
-        self, name: str, rows: int, length: int, packed: bool = False, **options: Any
+        self, name: str, rows: int, length: int, packed: bool = False, compiled: bool = True, **options: Any
     ) -> Callable[[], None]:
-        """Forward, with `options`, backward and AdamW. On a GPU, compiled and in bf16."""
-        model = self.model(name).train()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-        forward = torch.compile(model) if self.on_gpu else model
+        """Forward, with `options`, backward and AdamW. On a GPU it is in bf16, and may be `compiled`."""
         ids = self.ids(rows, length)
         inputs = {"input_ids": ids, "labels": ids, "use_cache": False, **options}
         if packed:  # Documents of about a third of the training length.
             opens = torch.rand(rows, length, generator=torch.Generator().manual_seed(0)) < 3 / self.length
-            inputs["position_ids"] = (torch.arange(length) - (torch.arange(length) * opens).cummax(1)[0]).to(
-                self.device
-            )
+            positions = torch.arange(length) - (torch.arange(length) * opens).cummax(1)[0]
+            inputs["position_ids"] = positions.to(self.device)
+        attention = flash_attention_for(inputs.get("position_ids")) if self.on_gpu and name == "llama" else None
+        model = self.model(name, attention).train()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+        forward = torch.compile(model, dynamic=False) if self.on_gpu and compiled else model
 
         def step() -> None:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
-import openai
-
 from xpos_hf.data import train_tokenizer
 from xpos_hf.text.templates import PLAIN_TEMPLATE
 
@@ -56,6 +54,8 @@ def serving(bench: Bench) -> Rows:
 
 @contextmanager
 def _served(bench: Bench) -> Iterator[Any]:
+    import openai  # The other sections run without it.
+
     """Its tokenizer makes a token of each character."""
     tokenizer = train_tokenizer(["a"], vocab_size=257)
     tokenizer.chat_template = PLAIN_TEMPLATE

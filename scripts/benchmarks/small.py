@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import mean, median, stdev
 from typing import Any
@@ -34,11 +34,21 @@ def training(bench: Bench) -> Rows:
     """A training step, against Llama"""
     rows = 16 if bench.on_gpu else 4
     cases = [(rows, bench.length, False, 9), (rows, bench.length, True, 9), (1, 16 * bench.length, False, 7)]
-    for rows, width, packed, rounds in cases:
-        ours, theirs = (bench.training_step(name, rows, width, packed) for name in ("xpos", "llama"))
+    for compiled, (rows, width, packed, rounds) in product((True, False) if bench.on_gpu else (False,), cases):
+        torch.compiler.reset()  # The compiler keeps only a few graphs of one function.
+        step = partial(bench.training_step, rows=rows, length=width, packed=packed, compiled=compiled)
         flops = [] if packed else [bench.training_flops(name, rows, width) for name in ("xpos", "llama", "xpos")]
-        chunked = {"loss in chunks": bench.training_step("xpos", rows, width, packed, chunked_loss=True)}
-        yield from bench.race(f"{rows} × {width:,} tokens{', packed' * packed}", ours, theirs, rounds, flops, chunked)
+        chunked = {"loss in chunks": step("xpos", chunked_loss=True)}
+        title = f"{rows} × {width:,} tokens{', packed' * packed}{', compiled' * compiled}"
+        yield from bench.race(title, step("xpos"), step("llama"), rounds, flops, chunked)
+
+
+def first_tokens(bench: Bench) -> Rows:
+    """The first token, against Llama with full attention"""
+    ours, llama = (bench.for_inference(name) for name in ("xpos", "llama"))
+    for lengths in (1, 4, 32, 128) if bench.on_gpu else (1, 4, 32):
+        ids = bench.ids(1, lengths * bench.length)
+        yield from bench.race(f"{ids.shape[1]:,} tokens", first_token(ours, ids), first_token(llama, ids), 5)
 
 
 def million(bench: Bench) -> Rows:

@@ -9,7 +9,7 @@ from xpos_hf.model import loss
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_TOKENS", 5)
+    monkeypatch.setattr(loss, "chunk_tokens", lambda _: 5)
 
 
 def loss_and_gradients(model, ids, autocast=None, scale=1.0, **options):

@@ -73,13 +73,11 @@ def test_generating_gives_the_defaults_tokens(kernel, fields):
 
 @pytest.mark.slow
 def test_packed_training_compiles_as_one_graph(monkeypatch):
-    """Its gradients too."""
+    """Its gradients too. Inductor itself runs, since it fails on some operations with sizes that depend on data."""
     monkeypatch.setattr(layout_choice, "require_varlen", lambda *_: None)
     model, ids, graphs = varlen_model(num_sink_tokens=1), random_ids(2, 19), []
     torch.compiler.reset()
-    compiled = torch.compile(
-        model, backend=lambda *x: graphs.append(x) or torch._dynamo.lookup_backend("aot_eager")(*x)
-    )
+    compiled = torch.compile(model, backend=lambda *x: graphs.append(x) or torch._dynamo.lookup_backend("inductor")(*x))
     for length in (5, 11):
         inputs = {"position_ids": torch.arange(19)[None] % length, "attention_mask": ids > 4, "use_cache": False}
         with flash_on_cpu():

@@ -99,7 +99,19 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling
         output = nn.functional.scaled_dot_product_attention(
             query, key, value, mask, dropout_p=dropout, is_causal=mask is None, scale=scaling, enable_gqa=is_grouped
         )
+    if output.requires_grad and is_nvidia(output):
+        output = _with_gradient_by_token(output)
     return cast(output if query.is_cpu else output.reshape(*shape[:3], -1), dtype)
+
+
+def _with_gradient_by_token(output: Tensor) -> Tensor:
+    """The same `[batch, heads, seq, head_dim]`, whose gradient is always laid out as `[batch, seq, heads, head_dim]`.
+
+    In torch 2.11, cuDNN's backward pass gives wrong results for a gradient that is laid out otherwise than the first
+    one of that shape in the process. A compiled and an eager pass can differ in just that.
+    """
+    by_token = output.transpose(1, 2)
+    return by_token.flatten(1).view(by_token.shape).transpose(1, 2)
 
 
 def _for_a_fused_kernel(

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from .attention_kernels import autocast_dtype
 from .compat import is_plain_linear
 
-# With smaller chunks, most of the time would go into reading the head's weights again.
-CHUNK_TOKENS = 512
-
 _IGNORED = -100
+
+
+def chunk_tokens(device: torch.device) -> int:
+    """With smaller chunks, much of the time would go into reading the head's weights and their gradient again."""
+    return 2048 if device.type == "cuda" else 512
 
 
 def loss_in_chunks(
@@ -38,7 +40,8 @@ def loss_in_chunks(
 
 def token_losses(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
     """Each token's loss, in the shape of `targets` and in at least fp32."""
-    chunks = zip(states.flatten(0, -2).split(CHUNK_TOKENS), targets.flatten().split(CHUNK_TOKENS), strict=True)
+    size = chunk_tokens(states.device)
+    chunks = zip(states.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
     losses = []
     for chunk, wanted in chunks:
         logits = _upcast(head(chunk))
@@ -64,7 +67,8 @@ class _LossWithGradients(torch.autograd.Function):
         total = _upcast(states.new_zeros(()))
         state_gradients = []
         weight_gradient = torch.zeros_like(weight, dtype=total.dtype) if context.needs_input_grad[1] else None
-        for chunk, wanted in zip(states.to(dtype).split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True):
+        size = chunk_tokens(states.device)
+        for chunk, wanted in zip(states.to(dtype).split(size), targets.split(size), strict=True):
             scores = (chunk @ matrix.T).log_softmax(dim=1, dtype=total.dtype)
             total = total + nn.functional.nll_loss(scores, wanted, reduction="sum")
             counts = (wanted != _IGNORED)[:, None]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .attention_kernels import is_nvidia
 from .compat import slice_logits_to_keep
 from .configuration_xpos import XPosConfig
 from .history import History, Write
@@ -25,6 +26,10 @@ CHUNK_TOKENS = {"retention": 1024, "look-back": 2048, "cpu": 2048, "accelerator"
 WIDEST_MASKED_BLOCK = 1024
 # From 768 queries on, a CPU's attention kernel works in larger, faster tiles.
 WIDE_CHUNK_TOKENS = {"look-back": 256, "cpu": 768, "accelerator": 4096}
+
+# A layer with fewer tokens than the one below needs a layout of its own, which takes about 150 small operations. An
+# NVIDIA card spends longer on those than on a whole layer, up to this number of tokens × hidden_size².
+_WORK_OF_A_LAYOUT = 2**32
 
 
 class Chunk(NamedTuple):
@@ -227,7 +232,13 @@ def _skip_far_blocks(whole: Chunk, wanted: int, rule: BlockRule, config: XPosCon
 
     inputs = torch.cat([inputs[torch.arange(len(index), device=device)[:, None], index], inputs[:, early.seq_len :]], 1)
     needed = [Selection(rule.sinks, seq_len + wanted - 1) for seq_len in lengths] + [Selection(0, wanted)]
-    return Chunk(inputs, picked.concat(tokens.slice(early.seq_len, None)), True, False, needed)
+    tokens = picked.concat(tokens.slice(early.seq_len, None))
+    return Chunk(inputs, tokens, True, False, needed if _repays_layouts(tokens, config) else None)
+
+
+def _repays_layouts(tokens: Positions, config: XPosConfig) -> bool:
+    """Whether it is faster to give each layer only the tokens that it needs than to give all layers the same."""
+    return not is_nvidia(tokens.column) or tokens.column.numel() * config.hidden_size**2 > _WORK_OF_A_LAYOUT
 
 
 def _skip_above_global(whole: Chunk, wanted: int, rule: BlockRule, config: XPosConfig, sync: Sync) -> Chunk:
@@ -265,6 +276,7 @@ def _split(whole: Chunk, wanted: int, chunk_size: int | None, history: History, 
     pays = wanted and seq_len - wanted >= max(min(size, WIDEST_MASKED_BLOCK) // 4, 2) and (is_wide(size) or not is_cut)
     is_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
     needed = whole.needed
+    pays = pays and _repays_layouts(whole.tokens, config)
     if is_inference and pays and needed is None and _may_leave_out(config, history):
         needed = [Selection(0, seq_len)] * config.num_hidden_layers + [Selection(0, wanted)]
     if not is_cut:

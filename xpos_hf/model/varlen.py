@@ -28,14 +28,14 @@ class Varlen(Layout):
         count, query_count, key_count = plan.sync.to_host(is_last.sum(), is_real.sum(), key_counts.sum())
 
         last = true_indices(is_last, count)
-        ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))
-        self._query_bounds, self._key_bounds = (nn.functional.pad(each, (1, 0)).int() for each in ends)
+        query_ends, key_ends = (each.flatten().cumsum(0)[last] for each in (is_real, key_counts))
+        self._query_bounds, self._key_bounds = (nn.functional.pad(x, (1, 0)).int() for x in (query_ends, key_ends))
         index = torch.arange(len(is_real), device=last.device)[:, None] * queries.seq_len + query_order
         self._query_index: Tensor | None = index.flatten()[true_indices(is_real, query_count)]
 
         # For each key of each sequence: its sequence's last query, and its own place among the sorted keys.
         numbers = torch.arange(key_count, device=last.device)
-        sequence = torch.searchsorted(self._key_bounds[1:].long(), numbers, right=True)
+        sequence = torch.searchsorted(key_ends, numbers, right=True)
         last = last[sequence]
         rank = numbers - self._key_bounds[sequence]
         sinks, first_sink, first_key, origin = (each.flatten()[last] for each in (sinks, first_sink, first_key, origin))

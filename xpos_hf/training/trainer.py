@@ -5,7 +5,7 @@ Trainer has no public hook around a save or before an epoch, so some of its priv
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +141,9 @@ class RecipeTrainer(Trainer):
     def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Each row's summed loss and its targets. Trainer would weigh batches alike, and smooth the labels."""
         inputs = self._prepare_inputs(inputs)
-        with torch.no_grad(), self.compute_loss_context_manager():
+        # Validation is too short to repay graphs of its own.
+        eager = torch.compiler.set_stance("force_eager") if self.args.torch_compile else nullcontext()
+        with eager, torch.no_grad(), self.compute_loss_context_manager():
             losses = model(**inputs, **_ONLY_THE_LOSS, reduction="none").loss
         rows = torch.stack([losses.sum(1), (inputs["labels"][:, 1:] >= 0).sum(1).to(losses)], dim=1)
         return None, rows, rows

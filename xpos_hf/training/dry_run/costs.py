@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from ...model.loss import CHUNK_TOKENS
+from ...model.loss import chunk_tokens
 from ...support.devices import device_name
 from ..distributed.backends import shards_of
 
@@ -57,7 +57,7 @@ def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_mu
     if args.label_smoothing_factor:  # Trainer smooths the whole logits.
         loss = 4 * 4 * tokens * config.vocab_size
     else:
-        loss = 4 * min(tokens, CHUNK_TOKENS) * config.vocab_size + 2 * 4 * head * (trained >= head)
+        loss = 4 * min(tokens, chunk_tokens(args.device)) * config.vocab_size + 2 * 4 * head * (trained >= head)
     overlap = args.gradient_accumulation_steps > 1 or checkpointed  # Otherwise gradients come as activations go.
     together = gradients + activations if overlap else max(gradients, activations)
     return weights + optimizer + together + loss

@@ -1,6 +1,8 @@
 """`TrainingArguments` from a recipe, with defaults that suit the device."""
 
+import functools
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ _TAKEN_OVER = {"push_to_hub": False, "save_total_limit": None, "enable_jit_check
 # Validation needs every row's figures at once.
 _TAKEN_OVER |= {"batch_eval_metrics": False, "eval_do_concat_batches": True, "eval_use_gather_object": False}
 
+_STEPS_THAT_REPAY_COMPILING = 1000
+
 
 def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
     given = recipe.training
@@ -45,6 +49,8 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
     if device == "cuda" and not {"bf16", "fp16"} & given.keys():
         settings["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
     settings |= given | _TAKEN_OVER
+    if device == "cuda" and "torch_compile" not in given and _repays_compiling(recipe):
+        settings["torch_compile"] = _can_compile()
     if settings.get("include_num_input_tokens_seen") != "non_padding":
         settings["include_num_input_tokens_seen"] = "all"
     if settings["optim"] == "muon":  # Trainer does not know it by name. This is for the weights that it leaves out.
@@ -75,6 +81,23 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
         raise
     except SETUP_ERRORS as error:
         raise InputError(f"The recipe's training section cannot work: {first_line(error)}") from error
+
+
+def _repays_compiling(recipe: Recipe) -> bool:
+    """Compiling takes about a minute, and halves a step's time. It has only been tried in one process, from scratch."""
+    is_long = recipe.training.get("max_steps", -1) >= _STEPS_THAT_REPAY_COMPILING
+    return is_long and recipe.start_from is None and "LOCAL_RANK" not in os.environ
+
+
+@functools.cache
+def _can_compile() -> bool:
+    """That needs Triton, a C compiler and a card that Triton supports."""
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(1, device="cuda"))
+    except RuntimeError as error:
+        logger.warning("Training is about half as fast without torch.compile, which fails here: %s", first_line(error))
+        return False
+    return True
 
 
 def _check_global_batch(settings: dict[str, Any], tokens: int) -> None:
