@@ -82,9 +82,9 @@ def forward(config, weights, ids, positions=None, record=None, looks_back=None, 
     def linear(x, name):
         return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
 
-    def in_heads(x):
-        x = x.view(len(ids), -1, config.head_dim)
-        return x.repeat_interleave(heads // x.shape[1], dim=1)
+    def in_heads(x, size):
+        x = x.view(len(ids), -1, size)
+        return x.repeat_interleave(heads * config.head_dim // size // x.shape[1], dim=1)
 
     def offset_table(rule):
         offsets = [[rule(m, n) if ours == theirs else None for n, theirs in tokens] for m, ours in tokens]
@@ -102,8 +102,10 @@ def forward(config, weights, ids, positions=None, record=None, looks_back=None, 
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
         normed = rms_norm(x, eps) * weights[f"{layer}.input_layernorm.weight"]
-        q, k, v = (in_heads(linear(normed, f"{layer}.self_attn.{name}_proj")) for name in "qkv")
-        if config.qk_norm:
+        is_global = index in (config.global_layers or [])
+        size = config.global_head_dim if is_global else config.head_dim
+        q, k, v = (in_heads(linear(normed, f"{layer}.self_attn.{name}_proj"), size) for name in "qkv")
+        if config.qk_norm or (is_global and config.global_key_shift):
             q = rms_norm(q, eps) * weights[f"{layer}.self_attn.q_norm.weight"]
             k = rms_norm(k, eps) * weights[f"{layer}.self_attn.k_norm.weight"]
 
@@ -114,10 +116,12 @@ def forward(config, weights, ids, positions=None, record=None, looks_back=None, 
             gate = torch.nn.functional.silu(linear(normed, f"{layer}.self_attn.g_proj"))
             mixed = gate * rms_norm(mixed, eps).flatten(1)
         else:
-            if index in (config.global_layers or []):
+            if is_global:
+                if config.global_key_shift:
+                    k = torch.stack([k[n - 1] * (n > 0 and tokens[n - 1][1] == tokens[n][1]) for n in range(len(ids))])
                 _, visible, _ = offset_table(lambda m, n: m - n if n <= m else None)
                 factor = torch.tensor([0.2 * math.log(m + 2) for m in positions], dtype=torch.float64)[:, None]
-                score = torch.einsum("mhd,nhd->hmn", q, k) * factor / math.sqrt(config.head_dim)
+                score = torch.einsum("mhd,nhd->hmn", q, k) * factor / math.sqrt(size)
                 score = score.masked_fill(~visible, -math.inf)
             else:
                 score = attention_scores(q, k, attention_offset)

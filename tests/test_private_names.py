@@ -23,8 +23,9 @@ PRIVATE_NAMES = {
     "model/pretrained.py": {
         MODELS: "_attn_implementation _auto_class _can_compile_fullgraph _check_and_adjust_attn_implementation "
         "_from_config _init_weights _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected "
-        "_no_split_modules _skip_keys_device_placement _supports_sdpa"
+        "_no_split_modules _skip_keys_device_placement _supports_sdpa _adjust_missing_and_unexpected_keys"
     },
+    "model/global_weights.py": {MODELS: "_is_hf_initialized"},
     "model/layout_choice.py": {MODELS: "_attn_implementation"},
     "model/configuration_xpos.py": {"transformers.modeling_rope_utils": "_validate_yarn_rope_parameters"},
     "model/saving.py": dict.fromkeys([MODELS, "transformers.configuration_utils"], "_get_files_timestamps"),

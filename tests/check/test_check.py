@@ -33,7 +33,7 @@ def wrong_in(text):
         {"position_embedding_type": "alibi", "blockwise": False},
         {"lookback_keys": 2},
         {"retention_layers": [1]},
-        {"global_layers": [1]},
+        {"global_layers": [1], "num_key_value_heads": 4},
         {"retention_layers": [0, 1], "attention_bias": True},
         {"retention_layers": [0, 1], "head_dim": 64, "training_length": 320},
         {"hidden_size": 896, "num_attention_heads": 14},

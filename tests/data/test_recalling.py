@@ -3,12 +3,16 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 from helpers import QUICK, as_options, quick, stop_at, weights_in
 
 from xpos_hf import XPosConfig, XPosForCausalLM
 from xpos_hf.data import collate_rows, pack_documents
+from xpos_hf.data.mixture import recalling
+from xpos_hf.data.mixture.exercises import exercises_for
+from xpos_hf.data.mixture.facts import invent_facts
 from xpos_hf.data.mixture.long_rows import LongRows
 from xpos_hf.data.mixture.order import Mixture, SourceRows
 from xpos_hf.data.mixture.recalling import RecallExercises
@@ -44,7 +48,44 @@ def test_rows_of_any_length_keep_their_first_token_and_drills_are_short(tokenize
     result = RecallExercises(1, 1, 64, [], 0, tokenizer).put_into(batch, step)
     assert torch.equal(result["input_ids"][:, 0], batch["input_ids"][:, 0])
     assert result["position_ids"][0].tolist() == [at if step else at % 128 for at in range(length)]
-    assert torch.equal(result["labels"], result["input_ids"].masked_fill(result["position_ids"] == 0, -100))
+    is_target = result["labels"] != -100
+    assert torch.equal(result["labels"][is_target], result["input_ids"][is_target])
+    assert not is_target[result["position_ids"] == 0].any()
+    assert step or is_target[result["position_ids"] > 0].all()
+
+
+def test_no_target_begins_a_copy_or_is_a_facts_first_value(tokenizer):
+    """Here a token is in its own place, or is pasted. Each pasted target has come before, after the same tokens."""
+    batch = rows_of(10, 1024)
+    result = RecallExercises(1, 0, 64, [], 0, tokenizer).put_into(batch, 0)
+    columns = batch["input_ids"], result["input_ids"], result["labels"]
+    counts = {"passage": 0, "fact": 0}
+    for before, row, labels in zip(*map(torch.Tensor.tolist, columns), strict=True):
+        seen = set()
+        for at in range(4, len(row)):
+            gram = tuple(row[at - 4 : at + 1])
+            if labels[at] != -100 and row[at] != before[at]:
+                assert gram in seen
+                counts["fact" if row[at] < 1000 else "passage"] += 1
+            seen.add(gram)
+    assert counts["passage"] > 1000
+    assert counts["fact"] > 100
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_of_a_loop_only_the_way_out_is_learnt(seed):
+    text = np.array([1, 2, 3, 4, 2, 5, 6, 7, 8])
+    given, targets = recalling._loop(text, np.random.default_rng(seed))
+    assert given in [[2] + [3, 4, 2] * times for times in range(2, 7)]
+    assert targets == [5, 6, 7]
+
+
+def test_facts_vary_in_their_wording_and_in_the_form_of_their_numbers(tokenizer):
+    facts = invent_facts(np.arange(1000, 9000), 400, tokenizer, np.random.default_rng(0))
+    assert len({tuple(fact.wording) for fact in facts}) > 390
+    values = [tokenizer.decode(fact.value) for fact in facts]
+    forms = {re.sub(r"\d", "0", value) for value in values if re.fullmatch(r" \S?\d[\d,.\-/: ]+;?", value)}
+    assert len(forms) > 60
 
 
 @pytest.mark.parametrize("separate", [True, False])
@@ -56,6 +97,28 @@ def test_a_long_row_is_the_one_that_packing_would_give(tokenizer, separate):
     length = 2 * len(rows) - 1
     long = LongRows(mixture, length, 1, 0, tokenizer.eos_token_id if separate else None, 0).micro_batch(0, 0, 1)
     assert all(long[name][0].tolist() == whole[name][:length] for name in whole)
+
+
+@pytest.mark.parametrize("has_medleys", [False, True])
+def test_with_recall_exercises_half_of_the_long_rows_are_joined_from_anywhere(has_medleys):
+    rows = [{"input_ids": [2 * at, 2 * at + 1], "position_ids": [0, 1]} for at in range(500)]
+    mixture = Mixture([SourceRows("text", rows, None, len(rows))], None, 2)
+    batch = LongRows(mixture, 16, 200, 0, None, 0, has_medleys).micro_batch(0, 0, 1)
+    is_medley = (batch["input_ids"].diff() != 1).any(1)
+    assert is_medley.float().mean() == pytest.approx(0.5 * has_medleys, abs=0.1 * has_medleys)
+    assert (batch["position_ids"] == torch.arange(16)).all()
+
+
+@pytest.mark.parametrize(("settings", "drills"), [({}, 0), ({"model.global_key_shift": False}, 200)])
+def test_only_unshifted_keys_get_drills_by_default(tokenizer, settings, drills):
+    recipe = load_recipe("mini-long", settings)
+    assert exercises_for(recipe.data, False, XPosConfig(**recipe.model), tokenizer, 0).drill_steps == drills
+
+
+def test_a_trained_model_without_global_layers_gets_one_that_its_weights_fit(trained, corpus, tmp_path):
+    train(quick(start_from=trained, model__global_layers=[1], training__max_steps=1), corpus, tmp_path)
+    config = XPosConfig.from_pretrained(tmp_path)
+    assert (config.global_layers, config.global_key_shift, config.global_head_dim) == ([1], False, config.head_dim)
 
 
 def test_drills_have_blocks_of_two_and_the_last_steps_long_rows(corpus, tmp_path):

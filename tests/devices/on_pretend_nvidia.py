@@ -14,7 +14,7 @@ from torch.nn.attention.bias import CausalBias
 from xpos_hf import blockwise_attention
 from xpos_hf.check import accuracy
 from xpos_hf.check.probe import probe_config
-from xpos_hf.model import layouts, varlen_kernel
+from xpos_hf.model import layouts, planning, varlen_kernel
 from xpos_hf.serve.cache_rows import CacheRows
 
 pytest_plugins = ["pretend_models"]
@@ -129,17 +129,18 @@ def test_without_varlen_the_chunks_of_a_long_prompt_are_lower_right_causal(card,
 
 
 @pytest.mark.parametrize("generation", [0, 9])
+@pytest.mark.parametrize("shifts", [False, True])
 @torch.no_grad()
-def test_a_global_layers_step_copies_no_keys(card, calls, generation):
+def test_a_global_layers_step_copies_no_keys(card, calls, generation, shifts):
     card(generation)
-    (on_cpu, model), ids = pair(1, global_layers=[0, 1], head_dim=128), random_ids(1, 300)
+    (on_cpu, model), ids = pair(1, global_layers=[0, 1], head_dim=128, global_key_shift=shifts), random_ids(1, 300)
     cache = model.half()(ids[:, :-2].to(GPU)).cache
     model(ids[:, -2:-1].to(GPU), cache=cache)  # The cache makes room.
     calls.clear()
     with KernelLog() as log:
         logits = model(ids[:, -1:].to(GPU), cache=cache).logits
     assert_near(logits, on_cpu(ids).logits[:, -1:], torch.float16)
-    assert [call["key"].shape[1] for call in calls] == ([] if generation else [2, 2])
+    assert [call["key"].shape[1] for call in calls] == ([] if generation or shifts else [2, 2])
     assert not generation or log.largest_new < 0.1 * (2 * 300 * 128)
 
 
@@ -159,6 +160,19 @@ def test_the_servers_step_has_as_many_launches_for_16_users_as_for_2(card):
         step()
         counts[users] = launches_of(step)
     assert counts[2] == counts[16] < 1.1 * counts[1]
+
+
+@torch.no_grad()
+def test_a_small_models_layers_share_one_layout_for_a_long_prompt_and_a_large_ones_do_not(card, monkeypatch):
+    card(9)
+    (on_cpu, model), ids, widths = pair(1, num_hidden_layers=3, num_sink_tokens=1), random_ids(1, 60), []
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    for limit in (planning._WORK_OF_A_LAYOUT, 0):
+        monkeypatch.setattr(planning, "_WORK_OF_A_LAYOUT", limit)
+        cache = model(ids[:, :-1].to(GPU), logits_to_keep=1).cache
+        assert_near(model(ids[:, -1:].to(GPU), cache=cache).logits, on_cpu(ids).logits[:, -1:], torch.float16)
+    assert widths == [16, 16, 16, 1, 1, 1, 12, 8, 1, 1, 1, 1]
 
 
 def subclasses(cls):

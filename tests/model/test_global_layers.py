@@ -6,11 +6,12 @@ from unittest import mock
 import pytest
 import reference
 import torch
-from helpers import KernelLog, assert_close, error, left_padded, random_ids, stored_bytes, tiny_model
+from helpers import KernelLog, assert_close, enlarge, error, left_padded, random_ids, stored_bytes, tiny_model
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers.trainer_utils import load_sharded_checkpoint
 
-from xpos_hf import XPosCache, XPosForCausalLM
+from xpos_hf import XPosCache, XPosConfig, XPosForCausalLM
 
 
 def global_model(layers=(1,), **fields):
@@ -47,6 +48,9 @@ def kernel_calls():
         {"layers": [0, 2], "position_embedding_type": "alibi"},
         {"retention_layers": [2]},
         {"attn_implementation": "eager"},
+        {"global_head_dim": 4},
+        {"global_key_shift": False},
+        {"global_key_shift": False, "global_head_dim": 8, "qk_norm": True},
     ],
     ids=str,
 )
@@ -54,12 +58,64 @@ def test_logits_and_gradients_are_the_references(fields, positions):
     reference.assert_matches(global_model(**fields), random_ids(23), positions and torch.tensor(positions))
 
 
-def test_it_has_llamas_weights_and_sees_what_blocks_cannot():
+def test_it_has_llamas_projections_and_sees_what_blocks_cannot():
     model, blocks, ids = global_model(), global_model([]), random_ids(1, 60)
     changed = ids.index_fill(1, torch.tensor(9), 0)
-    assert model.state_dict().keys() == blocks.state_dict().keys()
+    shapes, llamas = ({name: x.shape for name, x in each.state_dict().items()} for each in (model, blocks))
+    added = {"q_norm.weight": (16,), "k_norm.weight": (16,), "key_shift": ()}
+    assert shapes == llamas | {f"model.layers.1.self_attn.{name}": shape for name, shape in added.items()}
     assert torch.equal(blocks(ids).logits[:, -1], blocks(changed).logits[:, -1])
     assert error(model(ids).logits[:, -1], model(changed).logits[:, -1]) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "head_dim", "joined"),
+    [(4, 32, 128), (12, 64, 128), (2, 8, 16), (1, 32, 32), (3, 64, 192), (7, 64, 64), (8, 128, 128), (2, 512, 512)],
+)
+def test_heads_are_joined_until_they_reach_128(key_heads, head_dim, joined):
+    config = XPosConfig(num_attention_heads=2 * key_heads, num_key_value_heads=key_heads, head_dim=head_dim)
+    assert (config.global_head_dim, config.global_key_shift) == (joined, True)
+
+
+def test_each_query_head_starts_as_its_key_head_but_loaded_weights_stay(tmp_path):
+    model = XPosForCausalLM(global_model(global_head_dim=8).config)
+    first, shifted = (layer.self_attn for layer in model.model.layers[:2])
+    assert torch.equal(shifted.q_proj.weight.view(4, 8, 32), shifted.k_proj.weight.view(2, 8, 32)[[0, 0, 1, 1]])
+    assert not torch.equal(first.q_proj.weight[:8], first.k_proj.weight[:8])
+    enlarge(model).save_pretrained(tmp_path)
+    torch.testing.assert_close(XPosForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("step", [1, 3, 20])
+@torch.no_grad()
+def test_no_key_crosses_a_documents_start(implementation, step):
+    model, ids = global_model([0, 2], attn_implementation=implementation), random_ids(1, 20)
+    positions, mask = torch.tensor([[*range(9), 8, 8, *range(9)]]), torch.tensor([[1] * 9 + [0] * 2 + [1] * 9])
+    cache, parts = XPosCache(model.config), [slice(at, at + step) for at in range(0, 20, step)]
+    logits = torch.cat([model(ids[:, x], mask[:, x], positions[:, x], cache).logits for x in parts], dim=1)
+    assert_close(logits[:, 11:], model(ids[:, 11:]).logits)
+
+
+@torch.no_grad()
+def test_a_cache_cropped_to_a_documents_end_goes_on_with_that_document():
+    model, ids = global_model(), random_ids(1, 9)
+    cache = model(ids[:, :7], position_ids=torch.tensor([[0, 1, 2, 3, 4, 0, 1]])).cache
+    cache.crop(5)
+    assert_close(model(ids[:, 5:], cache=cache).logits[0], reference.logits(model, ids[0])[5:])
+
+
+def test_weights_with_shifted_keys_are_refused_by_a_layer_without_them(tmp_path):
+    model = global_model(global_head_dim=8, qk_norm=True)
+    model.save_pretrained(tmp_path, max_shard_size=5000)
+    for fields in ({"global_key_shift": False}, {"global_layers": []}):
+        with pytest.raises(ValueError, match="were trained with shifted keys"):
+            XPosForCausalLM.from_pretrained(tmp_path, **fields)
+        with pytest.raises(ValueError, match="were trained with shifted keys"):
+            global_model(global_head_dim=8, qk_norm=True, **fields).load_state_dict(model.state_dict(), strict=False)
+    other = global_model(seed=1, global_head_dim=8, qk_norm=True)
+    load_sharded_checkpoint(other, tmp_path)
+    torch.testing.assert_close(other.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.05), (torch.float16, 0.007)])
@@ -132,7 +188,9 @@ def test_the_cache_grows_by_one_layer_and_a_step_copies_none_of_it():
     cache = model(ids, logits_to_keep=1).cache
     assert stored_bytes(cache) < 0.3 * stored_bytes(global_model([], blockwise=False)(ids).cache)
     address = cache.layers[1].keys.data_ptr()
-    model(ids[:, :1], cache=cache)
+    with KernelLog() as log:
+        model(ids[:, :1], cache=cache)
+    assert log.largest_new < 0.2 * cache.layers[1].keys.numel()
     assert (cache.layers[1].keys.shape[2], cache.layers[1].keys.data_ptr()) == (8001, address)
 
 
@@ -173,6 +231,8 @@ def test_a_cache_is_continued_cropped_copied_and_saved(tmp_path):
     for layers in ([], [2]):
         with pytest.raises(ValueError, match="other global_layers"):
             XPosCache.load(tmp_path / "cache", global_model(layers).config)
+    with pytest.raises(ValueError, match="other global_key_shift"):
+        XPosCache.load(tmp_path / "cache", global_model(global_key_shift=False).config)
 
 
 @torch.no_grad()
@@ -222,6 +282,9 @@ def test_rereading_is_off_unless_it_is_asked_for(tmp_path):
         ({"layers": [4]}, "global_layers must be a list of layer indices from 0 to 3"),
         ({"global_layers": 2}, "global_layers must be a list"),
         ({"retention_layers": [1]}, "global_layers must be none of retention_layers"),
+        ({"global_head_dim": 32}, r"global_head_dim must be a divisor of num_key_value_heads × head_dim \(16\)"),
+        ({"global_head_dim": 0}, "global_head_dim must be an integer of at least 1"),
+        ({"global_key_shift": "no"}, "global_key_shift must be True or False"),
         ({"lookback_keys": 2}, "lookback_keys must be 0 with global_layers"),
         ({"prompt_blocks": 2}, "prompt_blocks must be None with look-back, global layers"),
     ],

@@ -11,6 +11,8 @@ import reference
 import torch
 from helpers import as_if_wide, left_padded, random_ids, tiny_model, varlen_stand_in
 
+from xpos_hf.model.attention_kernels import sdpa
+
 DEVICE = os.environ.get("XPOS_TEST_DEVICE", "cuda")
 pytestmark = [
     pytest.mark.gpu,
@@ -56,8 +58,9 @@ def test_a_hidden_token_changes_nothing(build):
 
 @pytest.mark.parametrize("width", [8, 45])
 @pytest.mark.parametrize("period", [5, 19, 99])
-def test_packed_and_padded_rows_and_their_gradients(build, dtype, width, period):
-    (model, twin), (ids, mask) = build(), left_padded([random_ids(width), random_ids(width - 3, seed=1)])
+@pytest.mark.parametrize("fields", [{}, {"global_layers": [1]}], ids=str)
+def test_packed_and_padded_rows_and_their_gradients(build, dtype, width, period, fields):
+    (model, twin), (ids, mask) = build(**fields), left_padded([random_ids(width), random_ids(width - 3, seed=1)])
     positions, real = (mask.cumsum(1) - 1) % period, mask.bool()
     weights = reference.weights_of(twin)
     rows = zip(ids, positions, real, strict=True)
@@ -97,6 +100,38 @@ def test_wide_blocks(build, dtype, fields):
             ids[None].to(DEVICE), max_new_tokens=3, return_dict_in_generate=True, output_logits=True
         )
     assert_near(torch.cat(output.logits), reference.logits(twin, output.sequences[0, :-1].cpu())[-3:], dtype)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="test_varlen.py compiles on a CPU")
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"global_layers": [1]}, {"retention_layers": [1]}, {"position_embedding_type": "alibi"}, {"blockwise": False}],
+    ids=str,
+)
+def test_compiled_training_has_the_gradients_of_eager_training(fields):
+    """A second length makes the compiler treat lengths as variables, as the last phase of a run on long rows does."""
+    model = tiny_model(head_dim=64, **fields).to(DEVICE).train()
+    torch.compiler.reset()
+    compiled = torch.compile(model)
+    for length, period in ((24, 24), (24, 7), (40, 29)):
+        ids, positions = random_ids(2, length).to(DEVICE), torch.arange(length, device=DEVICE).repeat(2, 1) % period
+        gradients = []
+        for each in (compiled, model):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = each(ids, position_ids=positions, labels=ids, use_cache=False, chunked_loss=True).loss
+            gradients.append(torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))]))
+        assert_near(gradients[0], gradients[1].cpu().double(), torch.bfloat16)
+
+
+def test_the_layout_of_an_earlier_gradient_does_not_matter():
+    """Without our workaround, cuDNN reads the second gradient as if it were laid out as the first."""
+    *states, direction = torch.randn(4, 2, 4, 72, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    states, direction = [x.to(DEVICE).requires_grad_() for x in states], direction.to(DEVICE)
+    first, second = (
+        torch.cat(torch.autograd.grad(sdpa(*states, None, 0.125, 0.0), states, gradient))
+        for gradient in (direction, direction.transpose(1, 2).contiguous().transpose(1, 2))
+    )
+    assert_near(second, first.cpu().double(), torch.bfloat16)
 
 
 def test_the_chunked_loss_under_autocast(build, dtype):

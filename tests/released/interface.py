@@ -16,6 +16,7 @@ METHODS = {
     "XPosCache": "__init__ activate_past_recording deactivate_past_recording crop reset save load",
     "Conversation": "__init__ read send stream regenerate undo save load",
     "Corpus": "open",
+    "RecallCollator": "__init__",
 }
 
 
@@ -32,6 +33,8 @@ def describe_arguments(name, function):
 
 def describe_object(name, value):
     yield name
+    if isinstance(value, str):
+        return
     if not inspect.isclass(value):
         yield from describe_arguments(name, value)
     elif dataclasses.is_dataclass(value) and value.__name__ != "Corpus":

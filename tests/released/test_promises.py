@@ -25,6 +25,8 @@ from interface import describe_interface
 from model_paths import MODELS, results_of
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer
+from write_global_fixtures import GLOBAL_MODELS, new_global_model
+from write_global_fixtures import IDS as GLOBAL_IDS
 from write_trainer_fixtures import IDS, new_model, trainer_for
 
 from xpos_hf import XPosCache, XPosForCausalLM
@@ -129,7 +131,9 @@ def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch
 
 RUNS = [(1, "small"), (2, "mixture"), (3, "stream"), (3, "mixture"), ("3-data", "guessed")]
 RUNS += [("3-blocks", "short-rows"), ("3-blocks", "longer"), (4, "short-rows"), (5, "short-rows")]
+RUNS += [("5-global", "without-exercises")]
 READ_DIFFERENTLY = [(1, "stream"), (2, "stream"), *product(["3-data"], ["held-out", "long-chats", "padded"])]
+READ_DIFFERENTLY += [("5-global", "with-exercises")]
 
 
 def unpack_run(number, name):
@@ -162,7 +166,7 @@ def test_a_run_whose_data_is_now_read_differently_keeps_its_state_and_says_so(
     with mock.patch.object(Trainer, "training_step", training_step):
         train(recipe, source, name)
     assert sorted(set(steps)) == [4, 5, 6, 7, 8]
-    assert "reads its data by today's rules" in caplog.text
+    assert ("today's recall exercises" if name == "with-exercises" else "its data by today's rules") in caplog.text
     stop_at(5, recipe, source, "stopped again")
     train(recipe, source, "stopped again")
     assert_close(weights_in(Path("stopped again")), weights_in(Path(name)))
@@ -254,3 +258,37 @@ def test_what_a_trainer_script_stored_loads_and_resumes_as_it_did(tmp_path, numb
     for model in (new_model(), AutoModelForCausalLM.from_pretrained(folder / "run/checkpoint-2")):
         trainer_for(model, tmp_path / "resumed").train(str(folder / "run/checkpoint-2"))
         assert_close(model.eval()(IDS).logits, expected["run"], 1e-5)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("name", GLOBAL_MODELS)
+@torch.no_grad()
+def test_a_stored_global_layer_and_its_cache_compute_what_they_did(tmp_path, number, name):
+    shutil.unpack_archive(HERE / f"global-format-{number}.tar.xz", tmp_path, filter="data")
+    expected = load_file(tmp_path / name / "logits")["logits"]
+    XPosForCausalLM.from_pretrained(tmp_path / name).save_pretrained(tmp_path / "again")
+    for folder in (name, "again"):
+        model, report = XPosForCausalLM.from_pretrained(tmp_path / folder, output_loading_info=True)
+        assert not any(report.values())
+        assert_close(model(GLOBAL_IDS).logits, expected, 1e-5)
+        cache = XPosCache.load(tmp_path / name / "cache", model.config)
+        assert_close(model(GLOBAL_IDS[:, 30:31], cache=cache).logits, expected[:, 30:31], 1e-5)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("name", GLOBAL_MODELS)
+def test_a_new_model_refuses_an_earlier_global_layers_weights_and_the_remedy_works(tmp_path, number, name):
+    shutil.unpack_archive(HERE / f"global-format-{number}.tar.xz", tmp_path, filter="data")
+    weights, model = load_file(tmp_path / name / "model.safetensors"), new_global_model(name)
+    for load in (
+        lambda: model.load_state_dict(weights),
+        lambda: model.load_state_dict(weights, strict=False),
+        lambda: XPosForCausalLM.from_pretrained(tmp_path / name, config=model.config),
+        lambda: XPosForCausalLM.from_pretrained(tmp_path / name, global_key_shift=True),
+        lambda: XPosForCausalLM.from_pretrained(None, config=model.config, state_dict=weights),
+    ):
+        with pytest.raises(ValueError, match="set global_key_shift=False and global_head_dim=4 "):
+            load()
+    model = new_global_model(name, global_key_shift=False, global_head_dim=4)
+    model.load_state_dict(weights)
+    assert_close(model(GLOBAL_IDS).logits, load_file(tmp_path / name / "logits")["logits"], 1e-5)

@@ -52,6 +52,12 @@ RUNS = {
     "4": {"short-rows": ("mini", "texts", {"data.row_length": 16, "data.copying_drill_steps": 0})},
     "5": {"short-rows": ("mini", "texts", {"data.row_length": 16, "data.copying_drill_steps": 0})},
 }
+GLOBAL = {"model.global_layers": [0], "data.row_length": 48, "data.long_row_length": 96}
+RUNS["5-global"] = {
+    "without-exercises": ("mini-long", "texts", GLOBAL | {"data.copying": 0}),
+    "with-exercises": ("mini-long", "texts", GLOBAL),
+}
+RUNS["6"] = {"global": ("mini-long", "texts", GLOBAL | {"data.copying": 1.0})}
 
 
 def write_run(name, recipe, source, settings):

@@ -117,7 +117,8 @@ def test_all_logprobs_are_the_references(tmp_path, fields):
 
 
 def test_a_global_layer_keeps_its_pages_beside_those_that_ours_give_up(tmp_path):
-    model = saved(tmp_path, num_hidden_layers=3, global_layers=[1], num_sink_tokens=3, qk_norm=True)
+    unshifted = {"global_layers": [1], "global_key_shift": False, "global_head_dim": 32}
+    model = saved(tmp_path, num_hidden_layers=3, num_sink_tokens=3, qk_norm=True, **unshifted)
     [long] = prompts_of(150)
     with running(tmp_path) as llm:
         assert compare(llm, model, [long[:130], *prompts_of(5)], new=2, logits=own_logits)[0] < 1e-4
@@ -190,6 +191,8 @@ def test_a_converted_model(tmp_path):
         ({"lookback_keys": 2}, {}, "with look-back.*--hf-overrides"),
         ({"reread_tokens": 8}, {"max_model_len": 65}, "Past 64 tokens this model rereads"),
         ({"retention_layers": [0]}, {}, "with retention"),
+        ({"global_layers": [0]}, {}, r"with shifted keys \(global_key_shift\)"),
+        ({"global_layers": [0], "global_key_shift": False}, {}, r"with wide heads \(global_head_dim\)"),
         ({"position_embedding_type": "alibi"}, {}, "with ALiBi"),
         ({}, {"hf_overrides": {"blockwise": False}}, "with full attention"),
         ({"training_length": 48}, {}, r"attention_block_size \(24\) must be a multiple"),

@@ -1,6 +1,7 @@
 """The small models that are checked, and what is measured on them. Their size is one that a CPU can follow."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ def probe_config(given: Any = None) -> XPosConfig:
     resize_blocks(config, min(config.attention_block_size, _LARGEST_BLOCK))
 
     groups = min(config.num_attention_heads // config.num_key_value_heads, 4)
-    config.num_key_value_heads = min(config.num_key_value_heads, 2)
+    config.global_head_dim = config.global_head_dim if config.global_layers else config.head_dim  # It stays too.
+    fewest = math.lcm(config.global_head_dim, config.head_dim) // config.head_dim
+    config.num_key_value_heads = min(config.num_key_value_heads, max(fewest, 2))
     config.num_attention_heads = config.num_key_value_heads * groups
     if config.retention_layers:
         config.rms_norm_eps = 0.25  # A head's norm would blow up the rounding of an output that is nearly 0.

@@ -48,7 +48,7 @@ _LONGEST_BASE = 2048
 _RECORDED_FIELDS = (
     *("training_length", "blockwise", "attention_block_size", "position_embedding_type", "head_dim", "xpos_gamma"),
     *("xpos_scale_base", "num_sink_tokens", "retention_layers", "rope_parameters", "lookback_keys", "reread_tokens"),
-    "global_layers",
+    *("global_layers", "global_head_dim", "global_key_shift"),
 )
 
 

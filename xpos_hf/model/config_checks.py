@@ -63,8 +63,7 @@ def _check_sizes(config: PreTrainedConfig) -> None:
     for name in ("xpos_gamma", "xpos_scale_base", "rms_norm_eps", "initializer_range"):
         _check_positive(name, getattr(config, name))
     for name in ("blockwise", "qk_norm", "chunked_loss", "attention_bias", "mlp_bias", "tie_word_embeddings"):
-        if not isinstance(getattr(config, name), bool):
-            raise refusal(name, getattr(config, name), "True or False")
+        _check_boolean(name, getattr(config, name))
     heads = config.num_attention_heads
     if config.stated("head_dim") is None and config.hidden_size % heads:
         raise refusal("hidden_size", config.hidden_size, "a multiple of num_attention_heads, or head_dim be given")
@@ -86,6 +85,12 @@ def _check_layers(config: PreTrainedConfig) -> None:
             raise refusal(name, layers, f"a list of layer indices from 0 to {valid[-1]}")
     if set(config.global_layers or ()) & set(config.retention_layers or ()):
         raise refusal("global_layers", config.global_layers, f"none of retention_layers ({config.retention_layers})")
+    _check_boolean("global_key_shift", config.global_key_shift)
+    _check_integers(config, 1, "global_head_dim")
+    key_width = config.num_key_value_heads * config.head_dim
+    if config.global_layers and key_width % config.global_head_dim:
+        allowed = f"a divisor of num_key_value_heads × head_dim ({key_width})"
+        raise refusal("global_head_dim", config.global_head_dim, allowed)
     if config.lookback_keys and config.global_layers:
         raise refusal("lookback_keys", config.lookback_keys, "0 with global_layers, which see all keys already")
     if config.lookback_keys and not config.blockwise:
@@ -129,6 +134,11 @@ def _check_integers(config: PreTrainedConfig, minimum: int, *names: str) -> None
     for name in names:
         if type(value := getattr(config, name)) is not int or value < minimum:
             raise refusal(name, value, f"an integer of at least {minimum}")
+
+
+def _check_boolean(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise refusal(name, value, "True or False")
 
 
 def _check_positive(name: str, value: object) -> None:

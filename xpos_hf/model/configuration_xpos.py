@@ -13,6 +13,10 @@ from .saving import AUTO_MAP, OUR_MODULE, PushesCode, save_code, users_code
 # docs/rereading.md has the measurements behind this number.
 _USUAL_REREAD_TOKENS = 512
 
+# A global layer's heads are joined until they have this size, but never beyond the largest that FlashAttention takes.
+_USUAL_GLOBAL_HEAD_DIM = 128
+_LARGEST_GLOBAL_HEAD_DIM = 256
+
 _ATTENTION_SETTINGS = (
     *("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "xpos_gamma", "xpos_scale_base"),
     *("position_embedding_type", "qk_norm", "blockwise", "num_sink_tokens"),
@@ -57,6 +61,13 @@ class _RopeParameters(_Follows):
         config.__dict__[self.name] = {"rope_type": given.get("type", "default")} | kept | given
 
 
+def _joined_head_dim(config: "XPosConfig") -> int:
+    heads = config.num_key_value_heads
+    sizes = [count * config.head_dim for count in range(1, heads + 1) if heads % count == 0]
+    sizes = [size for size in sizes if size <= _LARGEST_GLOBAL_HEAD_DIM] or [config.head_dim]
+    return next((size for size in sizes if size >= _USUAL_GLOBAL_HEAD_DIM), sizes[-1])
+
+
 class XPosConfig(PushesCode, PreTrainedConfig):
     """Configuration of a Llama-shaped decoder with xPos and blockwise causal attention.
 
@@ -74,7 +85,11 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         xpos_scale_base: Tokens over which each pair decays by its factor. By default half of `training_length`.
         num_sink_tokens: Leading tokens of a document that stay visible to all of it; at most one block.
         global_layers: Indices of the layers that see their whole document, without positions. They learn to recall
-            only if the model is trained with them, on sequences of several blocks.
+            only if the model is trained with them. `xpos_hf.data.RecallCollator` makes that recall much stronger.
+        global_head_dim: The size of a global layer's heads. By default, neighbouring heads are joined until it reaches
+            128, as far as `num_key_value_heads` allows. The projections keep their shapes.
+        global_key_shift: Whether a global layer finds each value by the key of the token before it. Such a layer
+            always normalises its queries and keys, as with `qk_norm`.
         retention_layers: Indices of the layers that use retention instead of attention.
         qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
         lookback_keys: How many keys from before its two blocks a query may fetch, per head. The cache then grows.
@@ -121,6 +136,8 @@ class XPosConfig(PushesCode, PreTrainedConfig):
     xpos_scale_base: float = _Follows(lambda config: config.training_length // 2)  # type: ignore[assignment]
     num_sink_tokens: int = 0
     global_layers: list[int] | None = None
+    global_head_dim: int = _Follows(_joined_head_dim)  # type: ignore[assignment]
+    global_key_shift: bool = _Follows(lambda config: True)  # type: ignore[assignment]
     retention_layers: list[int] | None = None
     qk_norm: bool = False
     lookback_keys: int = 0
@@ -168,6 +185,11 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         return [kinds.get(index, "attention") for index in range(self.num_hidden_layers)]
 
     @property
+    def shifted_layers(self) -> list[int]:
+        """The indices of the global layers that shift their keys."""
+        return list(self.global_layers or ()) if self.global_key_shift else []
+
+    @property
     def prefill_blocks(self) -> int:
         """How many of a long prompt's last blocks go through the model."""
         return min(self.prompt_blocks or self.num_hidden_layers + 1, self.num_hidden_layers + 1)
@@ -189,7 +211,8 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         split = [f"self_attn.{name}_proj" for name in ("qkvg" if self.retention_layers else "qkv")]
         plan = dict.fromkeys([*split, "mlp.gate_proj", "mlp.up_proj"], "colwise")
         plan |= dict.fromkeys(["self_attn.o_proj", "mlp.down_proj"], "rowwise")
-        plan |= {f"self_attn.{name}_norm": "replicated_with_grad_allreduce" for name in "qk" if self.qk_norm}
+        if self.qk_norm or self.shifted_layers:
+            plan |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], "replicated_with_grad_allreduce")
         return {f"layers.*.{name}": style for name, style in plan.items()}
 
     def attention_settings(self, block_size: int) -> dict[str, object]:
@@ -202,6 +225,8 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         settings["lookback_keys"] = bool(fields["lookback_keys"])  # A cache serves any number above 0.
         if fields["global_layers"]:  # A saved cache names them only if it has some.
             settings["global_layers"] = set(fields["global_layers"])
+            if self.global_key_shift or self.global_head_dim != self.head_dim:  # And these only if they matter.
+                settings |= {"global_key_shift": self.global_key_shift, "global_head_dim": self.global_head_dim}
         return settings
 
     def reread_budget(self, asked: int | None = None) -> int:

@@ -1,9 +1,14 @@
 """A global layer: a query at m sees its whole document so far, and nothing is rotated, decayed or biased.
 
-    score = q · k · 0.2 · ln(m + 2) / √d
+    score(m, n) = q_m · k_(n-1) · 0.2 · ln(m + 2) / √d        is the score of the value v_n
 
-The factor keeps the softmax sharp as the keys grow in number (Nakanishi, 2025, arXiv 2501.19399). Such layers among
-local ones are the design of RNoPE-SWA (arXiv 2501.18795) and SWAN-GPT (arXiv 2504.08719).
+The keys are shifted: each value is found by the key of the token before it, and a document's first by a key of zeros.
+So one layer can look up "what followed this before", which otherwise takes two layers that are slow to learn it. These
+are the smeared keys of Olsson et al. (2022), and the KV shifting of arXiv 2411.19574. The cache holds each token's own
+key, as in any layer, and the shift happens here.
+
+The logarithm keeps the softmax sharp as the keys grow in number (Nakanishi, 2025, arXiv 2501.19399). Layers without
+positions among local ones are the design of RNoPE-SWA (arXiv 2501.18795) and SWAN-GPT (arXiv 2504.08719).
 """
 
 from collections.abc import Iterator
@@ -11,7 +16,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from .attention_kernels import Attended, is_nvidia
+from .attention_kernels import Attended, beside, is_nvidia
 from .layouts import LayerTokens, Layout, Scoring, SingleQuery
 from .planning import Plan
 from .positions import BlockRule, Positions
@@ -29,9 +34,9 @@ def sharpening(position: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class GlobalLayout(Layout):
-    """Scales the queries, and hands them to another layout."""
+    """Scales the queries, shifts the keys, and hands both to another layout."""
 
-    def __init__(self, plan: Plan, layer: int, is_last: bool, scoring: Scoring, varlen: bool) -> None:
+    def __init__(self, plan: Plan, layer: int, is_last: bool, scoring: Scoring, varlen: bool, shifts: bool) -> None:
         chunk = plan.chunk
         queries = chunk.tokens.masked(chunk.looks_far) if is_last and chunk.looks_far is not None else chunk.tokens
         used = chunk.entering(layer + 1)
@@ -43,7 +48,13 @@ class GlobalLayout(Layout):
         super().__init__(LayerTokens(_WHOLE_DOCUMENT, chunk.tokens, used, queries.map(used.select), keys), scoring)
         precise = torch.promote_types(scoring.dtype, torch.float32)
         self._factor = sharpening(self.tokens.queries.position, precise)[:, None, :, None]
-        self._inner = _choose(self.tokens, scoring, plan, varlen)
+        self._shift: _Shift | None = None
+        self._inner: Layout | None
+        if shifts and plan.is_decoding_step and scoring.function is None:
+            self._inner = _ShiftedSingleQuery(self.tokens, scoring, _Shift(plan))
+        else:
+            self._inner = _choose(self.tokens, scoring, plan, varlen)
+            self._shift = _Shift(plan) if shifts and self._inner is not None else None
 
     def compute(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object
@@ -51,7 +62,47 @@ class GlobalLayout(Layout):
         if self._inner is None:
             return torch.zeros_like(query).transpose(1, 2), None
         query = (query * self._factor.to(query.device)).to(query.dtype)
+        key = key if self._shift is None else self._shift.keys(key)
         return self._inner.compute(module, query, key, value, dropout, **kwargs)
+
+
+class _Shift:
+    """For each cached and new token, `[batch, keys]`: the real token before it, and whether that is of its document."""
+
+    def __init__(self, plan: Plan) -> None:
+        row_position = plan.after.archive
+        assert row_position is not None
+        # Real tokens' row positions increase, and padding has -1. So a running maximum finds the latest real token.
+        latest, index = nn.functional.pad(row_position, (1, -1), value=-1).cummax(dim=1)
+        self._previous = (index - 1).clamp(min=0)
+        # Of the cached tokens, only those of the last document can still be seen.
+        new = plan.chunk.tokens.document_start
+        cached = plan.before.last.document_start.expand(-1, row_position.shape[1] - new.shape[1])
+        self._is_first = latest < torch.cat([cached, new], dim=1)
+
+    def keys(self, key: Tensor) -> Tensor:
+        """Shift `[batch, heads, keys, head_dim]`."""
+        rows = torch.arange(key.shape[0], device=key.device)[:, None]
+        shifted = key.transpose(1, 2)[rows, beside(key, self._previous)]
+        return shifted.masked_fill_(beside(key, self._is_first)[..., None, None], 0).transpose(1, 2)
+
+    def scores(self, scores: Tensor) -> Tensor:
+        """Shift `[batch, heads, keys]`, which is the same as scoring the shifted keys."""
+        shifted = scores.gather(2, beside(scores, self._previous)[:, None].expand_as(scores))
+        return shifted.masked_fill(beside(scores, self._is_first)[:, None], 0)
+
+
+class _ShiftedSingleQuery(SingleQuery):
+    """A decoding step shifts its scores, since shifting the keys would copy the whole cache."""
+
+    def __init__(self, tokens: LayerTokens, scoring: Scoring, shift: _Shift) -> None:
+        super().__init__(tokens, scoring, padded=True)
+        self._shift = shift
+
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        mask = beside(query, self._mask).squeeze(2)
+        scores = self.add_scores(mask.new_zeros(()), query, key)
+        return (self._shift.scores(scores.view(mask.shape)) + mask).view(scores.shape)
 
 
 def _choose(tokens: LayerTokens, scoring: Scoring, plan: Plan, varlen: bool) -> Layout | None:

@@ -67,7 +67,7 @@ def layouts_for(
     # Fused kernels hide the weights, and also the softmax's denominator, which look-back needs.
     if function is None and (name == "eager" or output_attentions or (looks_back and not plan.is_decoding_step)):
         function = eager_attention_forward
-    varlen = function is None and not plan.is_decoding_step and _uses_varlen(name, config, xpos)
+    may_use_varlen = function is None and not plan.is_decoding_step
     kernel = xpos.states_dtype, len(heads), function, output_attentions
     scoring = Scoring(xpos, None, xpos.scaling, *kernel)
     if config.position_embedding_type == "alibi":
@@ -82,17 +82,22 @@ def layouts_for(
         if kind == "retention" and kind not in shared:
             shared[kind] = RetentionLayout(chunk.tokens, plan.before.last, xpos, heads)
         elif kind == "global" and kind not in shared:
-            plain = Scoring(None, None, config.head_dim**-0.5, *kernel)
-            shared[kind] = GlobalLayout(plan, index, index == last_global_layer(kinds), plain, varlen)
+            size = config.global_head_dim
+            head_count = len(heads) * config.head_dim // size
+            plain = Scoring(None, None, size**-0.5, xpos.states_dtype, head_count, function, output_attentions)
+            varlen = may_use_varlen and _uses_varlen(name, config, xpos, size)
+            is_last = index == last_global_layer(kinds)
+            shared[kind] = GlobalLayout(plan, index, is_last, plain, varlen, config.global_key_shift)
         elif kind not in shared:
+            varlen = may_use_varlen and _uses_varlen(name, config, xpos, config.head_dim)
             shared[kind] = choose_layout(LayerTokens.of(plan, index), scoring, plan, varlen)
         layout = shared[kind]
         yield LookBackLayout(layout, search, caches[index]) if search and isinstance(layout, Layout) else layout
 
 
-def _uses_varlen(name: str, config: XPosConfig, xpos: XPosEmbedding) -> bool:
+def _uses_varlen(name: str, config: XPosConfig, xpos: XPosEmbedding, head_dim: int) -> bool:
     """The default uses that kernel where it passes a self-check, `xpos_varlen` insists on it, and `sdpa` avoids it."""
-    states = xpos.log_decay.device, xpos.states_dtype, config.head_dim
+    states = xpos.log_decay.device, xpos.states_dtype, head_dim
     if name == "xpos_varlen":
         require_varlen(*states)
         return True

@@ -142,12 +142,14 @@ class SingleQuery(Layout):
         """`[batch * kv_heads, heads per kv_head, keys]`: query heads that share keys become rows of one matrix."""
         batch, _, versions, slots = self._mask.shape
         groups = batch * key.shape[1]
-        mask = beside(query, self._mask).view(groups, -1, slots)
-        query = query.reshape(groups, -1, key.shape[3])
-        with without_autocast(query):
-            scores = precise_scores(query, key.flatten(0, 1), mask, self.scoring.scaling)
+        scores = self.add_scores(beside(query, self._mask).view(groups, -1, slots), query, key)
         # The mask leaves at most one of a key's two scores above -inf, and the maximum picks that one.
         return scores if versions == 1 else scores.view(groups, -1, versions, slots).amax(dim=2)
+
+    def add_scores(self, mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        key = key.flatten(0, 1)
+        with without_autocast(query):
+            return precise_scores(query.reshape(key.shape[0], -1, key.shape[2]), key, mask, self.scoring.scaling)
 
     def compute(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object

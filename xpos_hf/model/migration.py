@@ -1,10 +1,10 @@
-"""Reading checkpoints of format 1, which have no `xpos_format` in their config."""
+"""Reading checkpoints of earlier formats. A config names its format in `xpos_format`, except for format 1."""
 
 from typing import Any
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 
-# Their files of code hold no checksum of their own. These are the checksums of all that were released.
+# In format 1, the files of code hold no checksum of their own. These are the checksums of all that were released.
 FORMAT_1_CODE = """
     5dbaa560 21930d1a 287d1b62 b4483816 974335b3 1e16c5a8 9bdb957d 9254bbef d04897fa e4cf1314 17d0862f fa2780fd
     bd9fb0ed 8bb16336 b81999f1 cdf67729 4f8237f3 fe3556c7 2f6bdb20 6c0ff11b c887d5c4 d23d85b5 09b668f4 9853ee03
@@ -19,9 +19,19 @@ def migrate(stored: dict[str, Any], others: dict[str, Any]) -> None:
     """Bring a state dict, or a config's fields, to today's format. A config's `others` are its unknown keys."""
     if "trained_span" in stored:  # Only Trainer's checkpoints held the trained length, and under this name.
         stored["model.trained_length.tokens"] = stored.pop("trained_span")
-    if not stored.get("transformers_version") or stored.get("xpos_format"):
+    if not stored.get("transformers_version"):  # A state dict, or a config that was never saved.
         return
+    if not stored.get("xpos_format"):
+        _from_format_1(stored, others)
+    if (stored.get("xpos_format") or 1) <= 2:
+        # A global layer had the other layers' heads, and did not shift its keys.
+        head_dim = stored["head_dim"] or stored["hidden_size"] // stored["num_attention_heads"]
+        for name, value in {"global_head_dim": head_dim, "global_key_shift": False}.items():
+            if stored[name] is None:
+                stored[name] = value
 
+
+def _from_format_1(stored: dict[str, Any], others: dict[str, Any]) -> None:
     # Every field was saved as a number, with a record of those that nobody chose. One that no longer follows from the
     # other fields has been edited, and so counts as stated.
     unchosen = others.pop("derived_settings", {"reread_tokens": 0})

@@ -15,7 +15,7 @@ A decoding step takes these steps in `XPosModel.forward`. You need only the name
 Then the layers run, and the cache adopts the new `history`. The rest of `planning` skips what a long prompt's outputs
 cannot depend on. Training and prefill use the layouts of `tiles`, `sequences` and `varlen`.
 
-Options: `global_attention`, `retention`, `alibi`, `lookback`, and `rereading*` (retrieval within a long prompt).
+Options: `global_*`, `retention`, `alibi`, `lookback`, and `rereading*` (retrieval within a long prompt).
 Helpers: `trained_length` (it sets the default block size), `loss`, `cache_file`, `fingerprint`, `syncing` and
 `varlen_kernel`.
 Transformers: `pretrained`, `generation`, `saving`, `migration`, `config_checks` and `compat`.
@@ -89,17 +89,20 @@ class Projections(nn.Module):
         super().__init__()
         self.config = config
         self.layer_idx = layer_idx
-        self.head_dim = config.head_dim
+        shifts_keys = layer_idx in config.shifted_layers
+        self.head_dim = config.global_head_dim if layer_idx in (config.global_layers or ()) else config.head_dim
         self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
-        self.qk_norm = config.qk_norm
+        self.qk_norm = config.qk_norm or shifts_keys
         width = config.num_attention_heads * config.head_dim
         kv_width = config.num_key_value_heads * config.head_dim
         self.q_proj = nn.Linear(config.hidden_size, width, bias=config.attention_bias)
         self.k_proj = nn.Linear(config.hidden_size, kv_width, bias=config.attention_bias)
         self.v_proj = nn.Linear(config.hidden_size, kv_width, bias=config.attention_bias)
         self.o_proj = nn.Linear(width, config.hidden_size, bias=config.attention_bias)
-        if config.qk_norm:
-            self.q_norm, self.k_norm = (XPosRMSNorm(config.head_dim, config.rms_norm_eps) for _ in range(2))
+        if self.qk_norm:
+            self.q_norm, self.k_norm = (XPosRMSNorm(self.head_dim, config.rms_norm_eps) for _ in range(2))
+        if shifts_keys:  # Only a marker: see `global_weights.py`. The layout does the shifting.
+            self.register_buffer("key_shift", torch.ones((), dtype=torch.long))
 
     def project(self, hidden_states: Tensor, used: Selection = ALL_TOKENS) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each `[batch, heads, seq, head_dim]`. Only the `used` tokens need a query."""
@@ -342,6 +345,9 @@ class XPosModel(XPosPreTrainedModel):
         if mesh is None or "tp" not in (mesh.mesh_dim_names or ()):
             return range(count)
         share = count // mesh["tp"].size()
+        key_width = self.config.num_key_value_heads * self.config.head_dim // mesh["tp"].size()
+        if self.config.global_layers and key_width % self.config.global_head_dim:
+            raise ValueError("tp_size must divide the number of a global layer's key heads. See global_head_dim.")
         return range(share * mesh.get_local_rank("tp"), share * (mesh.get_local_rank("tp") + 1))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .compat import AttentionInterface, PreTrainedModel, get_class_from_dynamic_module, version_advice
 from .configuration_xpos import XPosConfig
+from .global_weights import check_state_dict, refuse_other_weights, start_queries_as_keys
 from .layout_choice import BUILT_IN, attention_implementation
 from .migration import migrate
 from .saving import (
@@ -51,7 +52,9 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
         config.check_values()
         config = copy.deepcopy(config)  # Training changes it, and another model may have been built from it too.
         # The weights depend on these, so they no longer follow the other fields.
-        config.update({name: getattr(config, name) for name in ("head_dim", "num_key_value_heads", "xpos_scale_base")})
+        fixed = ["head_dim", "num_key_value_heads", "xpos_scale_base"]
+        fixed += ["global_head_dim", "global_key_shift"] if config.global_layers else []
+        config.update({name: getattr(config, name) for name in fixed})
         super().__init__(config)
         self.register_load_state_dict_pre_hook(_complete_state_dict)
 
@@ -63,6 +66,15 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, TrainedLength) and module.tokens is not None:
             nn.init.zeros_(module.tokens)
+        attention: Any = module
+        if hasattr(attention, "key_shift"):
+            nn.init.ones_(attention.key_shift)
+            start_queries_as_keys(attention.q_proj, attention.k_proj, attention.head_dim)
+
+    def _adjust_missing_and_unexpected_keys(self, loading_info: Any) -> None:
+        """`from_pretrained` calls this before it reports on the weights. It would only warn of a missing marker."""
+        super()._adjust_missing_and_unexpected_keys(loading_info)
+        refuse_other_weights(self.config, loading_info.missing_keys, loading_info.unexpected_keys)
 
     @classmethod
     def _from_config(cls, config: XPosConfig, **kwargs: Any) -> "XPosPreTrainedModel":
@@ -133,6 +145,7 @@ def _complete_state_dict(model: XPosPreTrainedModel, state_dict: dict[str, Tenso
     """Before `load_state_dict`: weights load whether or not they, and the model, have a trained length."""
     migrate(state_dict, {})
     if model is model.base_model:
+        check_state_dict(model.config, state_dict.keys(), prefix)
         has_weights = f"{prefix}norm.weight" in state_dict
         model.trained_length.complete(state_dict, f"{prefix}trained_length.tokens", has_weights)
 

@@ -7,6 +7,7 @@ Its data is read by today's rules. What is here only recognises the run, and giv
 | 1 | The shipped recipes used AdamW, and one process used all GPUs |
 | 3 | The shipped recipes had the paper's scale base, blocks did not follow rows, and a source had other files |
 | 4 | The weights held no trained length |
+| 5 | Global layers had narrow heads and unshifted keys, and their shipped recipes began with drills |
 """
 
 import copy
@@ -39,11 +40,24 @@ FORMAT_1_SETTINGS = ADAMW_SETTINGS | {
     for name, micro_batches in {"small": 32, "medium": 64}.items()
 }
 
+FORMAT_5_SETTINGS: dict[str, dict[str, Any]] = {
+    "mini-long": {"data.copying_drill_steps": 250, "data.long_rows": 0.15, "training.max_steps": 2400}
+    | {"model.training_length": 128, "model.xpos_scale_base": 256},
+    "small-long": {"data.copying_drill_steps": 100},
+}
+
 
 def recipe_as_begun(recipe: Recipe, identity: dict[str, Any], run_format: int) -> Recipe:
     """`identity` is that of the run's record."""
     recipe = _with_its_decay(recipe, identity) if run_format <= 3 else recipe
-    return _with_adamw(recipe, identity) if run_format == 1 else recipe
+    recipe = _with_earlier_settings(recipe, identity, FORMAT_5_SETTINGS) if run_format <= 5 else recipe
+    return _with_earlier_settings(recipe, identity, FORMAT_1_SETTINGS) if run_format == 1 else recipe
+
+
+def with_unshifted_keys(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    config.update({"global_head_dim": config.head_dim, "global_key_shift": False})
+    return config
 
 
 def config_as_begun(recipe: Recipe, output: Path, run_format: int, checkpoint: Path | None) -> tuple[Any, int]:
@@ -94,11 +108,11 @@ def todays_sources(sources: list[dict[str, Any]], data: DataSettings) -> list[Op
         return open_sources(sources, replace(data, split=data.split or ALL), refuses_held_out=False)
 
 
-def _with_adamw(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
+def _with_earlier_settings(recipe: Recipe, identity: dict[str, Any], shipped: dict[str, dict[str, Any]]) -> Recipe:
     """Put a shipped recipe's earlier settings back, where `recipe` has today's and the run had those."""
     ours = identity_of(recipe)
-    changed = set().union(*FORMAT_1_SETTINGS.values())
-    for name, earlier in FORMAT_1_SETTINGS.items():
+    changed = set().union(*shipped.values())
+    for name, earlier in shipped.items():
         begun = copy.deepcopy(recipe)
         today = identity_of(load_recipe(name))
         for key, value in earlier.items():

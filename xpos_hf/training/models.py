@@ -55,6 +55,8 @@ def model_config(recipe: Recipe, output: Path) -> Any:
             logger.warning("Left out model.qk_norm: the weights of %s decide it.", recipe.start_from)
         # A recipe's vocab_size is only what it asks of a new tokenizer.
         fields = {name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")}
+        if not config.shifted_layers and fields.get("global_layers"):  # Weights that a layer already has must fit it.
+            fields = {"global_key_shift": False, "global_head_dim": config.head_dim} | fields
         config._attn_implementation = fields.pop("attn_implementation", None)  # It has no public setter.
         config.update({name: fields[name] for name in fields.keys() & {"training_length"}})
         override(_as_after_training(config, recipe), fields)

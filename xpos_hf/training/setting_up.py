@@ -25,7 +25,7 @@ from ..text.prompt_format import prompt_format_of
 from . import legacy
 from .callbacks.samples import sample_prompt
 from .checkpoints.keeping import step_of
-from .checkpoints.run_folder import RUN_FORMAT, RunFolder
+from .checkpoints.run_folder import RunFolder
 from .distributed.backends import fit_deepspeed, whole_weights
 from .dry_run import costs
 from .dry_run.plan import RunPlan
@@ -99,9 +99,14 @@ def read_texts(folder: RunFolder, sources: RunSources, vocab_size: int) -> Texts
 
 def config_and_row_length(folder: RunFolder, config: Any) -> tuple[Any, int]:
     """`config` is that of a new run of the recipe."""
-    if folder.format < RUN_FORMAT:
-        return legacy.config_as_begun(folder.recipe, folder.path, folder.format, folder.checkpoint)
-    return config, row_length_of(folder.recipe, config)
+    row_length = row_length_of(folder.recipe, config)
+    if folder.format <= 4:
+        config, row_length = legacy.config_as_begun(folder.recipe, folder.path, folder.format, folder.checkpoint)
+    if folder.format <= 5 and config.global_layers:
+        config = legacy.with_unshifted_keys(config)
+        if folder.recipe.data.copying:
+            logger.warning("An earlier release began this run. It keeps its model, but gets today's recall exercises.")
+    return config, row_length
 
 
 def pack_rows(folder: RunFolder, texts: Texts, args: TrainingArguments, row_length: int, span: int) -> Mixture:
@@ -154,7 +159,8 @@ def _plan(recipe: Recipe, model: Any, data: Data, args: TrainingArguments) -> Ru
     seed = data_seed(args)
     exercises = exercises_for(recipe.data, recipe.start_from is not None, model.config, tokenizer, seed)
     plan = RunPlan.of(model, args, data.mixture, data.batch, recipe.uses_muon, exercises)
-    long_rows = LongRows.of(recipe.data, data.mixture, data.batch, plan.steps, tokenizer, seed)
+    has_medleys = exercises is not None and bool(model.config.global_layers)
+    long_rows = LongRows.of(recipe.data, data.mixture, data.batch, plan.steps, tokenizer, seed, has_medleys)
     return plan.ending_with(long_rows, model, recipe.uses_muon) if long_rows else plan
 
 

@@ -26,6 +26,8 @@ class XPosModelConfig(VerifyAndUpdateConfig):
             "look-back": (config.lookback_keys, '{"lookback_keys": 0}'),
             "full attention": (not config.blockwise, '{"blockwise": true}'),
             "retention": (config.retention_layers, None),
+            "shifted keys (global_key_shift)": (config.shifted_layers, None),
+            "wide heads (global_head_dim)": (config.global_layers and config.global_head_dim != config.head_dim, None),
             "ALiBi": (config.position_embedding_type == "alibi", None),
         }
         for name, (is_on, override) in features.items():

@@ -50,11 +50,12 @@ class Exercises:
             if len(words):  # Padding has none.
                 ids[row, 1:] = np.resize(words, ids.shape[1] - 1)  # The first token may be one that the model needs.
                 positions[row] = range(ids.shape[1])
+                is_target = np.ones(ids.shape[1], dtype=bool)
                 if step < self.drill_steps:
                     self._make_drill(ids[row], positions[row], chance)
                 else:
-                    self._make_exercise(ids[row], stretches, chance)
-                labels[row, 1:] = np.where(positions[row, 1:] == 0, IGNORED, ids[row, 1:])
+                    self._make_exercise(ids[row], is_target, stretches, chance)
+                labels[row, 1:] = np.where(is_target & (positions[row] > 0), ids[row], IGNORED)[1:]
         return {x: torch.from_numpy(y).to(batch[x]) for x, y in zip(_COLUMNS, (ids, positions, labels), strict=True)}
 
     def _choose(self, length: int, chance: np.random.Generator) -> list[range]:
@@ -64,7 +65,9 @@ class Exercises:
     def _make_drill(self, row: np.ndarray, positions: np.ndarray, chance: np.random.Generator) -> None:
         drill(row, _DRILL_SPAN, chance)
 
-    def _make_exercise(self, row: np.ndarray, stretches: list[range], chance: np.random.Generator) -> None:
+    def _make_exercise(
+        self, row: np.ndarray, is_target: np.ndarray, stretches: list[range], chance: np.random.Generator
+    ) -> None:
         _repeat_passages(row, self.block_size, chance)
 
 

@@ -12,10 +12,14 @@ from ..prepared.shard_format import filled
 from ..settings import DataSettings
 from .order import Batch, Mixture
 
+# With recall exercises, this share of the long rows is joined from rows of anywhere in the data. A model then learns to
+# find a passage among unrelated texts too.
+_SHARE_OF_MEDLEYS = 0.5
+
 
 @dataclass(frozen=True)
 class LongRows:
-    """From `first_step` on, a step has `count` rows of `length`. Each is joined from rows that follow one another."""
+    """From `first_step` on, a step has `count` rows of `length`. Each is joined from rows of the usual length."""
 
     mixture: Mixture
     length: int
@@ -23,10 +27,11 @@ class LongRows:
     first_step: int
     end_of_document: int | None  # `None` if documents are not kept apart.
     seed: int
+    has_medleys: bool = False
 
     @classmethod
     def of(
-        cls, data: DataSettings, mixture: Mixture, batch: Batch, steps: int, tokenizer: Any, seed: int
+        cls, data: DataSettings, mixture: Mixture, batch: Batch, steps: int, tokenizer: Any, seed: int, medleys: bool
     ) -> "LongRows | None":
         if not data.long_rows:
             return None
@@ -44,7 +49,7 @@ class LongRows:
                 raise InputError(f"{source.name} has too few tokens for a long row of {length:,}. {remedy}.")
         count = max(round(batch.rows * mixture.row_length / length), 1)
         end = tokenizer.eos_token_id if data.separate_documents else None
-        return cls(mixture, length, count, steps - round(data.long_rows * steps), end, seed)
+        return cls(mixture, length, count, steps - round(data.long_rows * steps), end, seed, medleys)
 
     def batch_size(self, micro_batches: int) -> int:
         """If all devices together take so many in a step."""
@@ -66,7 +71,10 @@ class LongRows:
         source = self.mixture.sources[chance.choice(len(self.mixture.sources), p=self.mixture.shares)]
         needed = -(-self.length // self.mixture.row_length)
         first = int(chance.integers(source.size - needed + 1))
-        rows = [source.training[index] for index in range(first, first + needed)]
+        indices = list(range(first, first + needed))
+        if self.has_medleys and chance.random() < _SHARE_OF_MEDLEYS:
+            indices = chance.choice(source.size, needed, replace=False).tolist()
+        rows = [source.training[index] for index in indices]
         ids, positions = (np.concatenate([row[name] for row in rows]) for name in ("input_ids", "position_ids"))
         # Every row counts from 0, so only the token before it tells whether it opens a document.
         borders = np.arange(self.mixture.row_length, len(ids), self.mixture.row_length)

@@ -1,39 +1,54 @@
-"""The exercises of a model with global layers: passages and facts that come again, from anywhere in the row."""
+"""The exercises of a model with global layers: passages and facts that come again, from anywhere in the row.
 
+They should teach a model to go on with a copy once it has begun, and never to begin one. A model that learns to begin
+copies repeats itself when it writes. So the first tokens of each pasted piece are not targets.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...text.tokenizing import encode
+from ..settings import DataSettings
 from .copying import Exercises, drill
+from .facts import Fact, invent_facts, random_span
 
-# Each is a range of tokens, or of times, without its upper end.
-_DRILL_SPAN = (5, 17)
-_PASSAGE = (8, 33)
-_WORDING = (4, 13)
-_SUBJECT = (1, 3)
-_AFTER_SUBJECT = (0, 4)
-_FACTS_ALIKE = (2, 6)
-_DIGITS = (3, 8)
-_RARE_TOKENS = (2, 6)
-_BETWEEN_PASTES = (0, 15)
+# A row is cut into stretches of this many tokens, and each is an exercise or not. So every step has plain text too.
+_STRETCH = 512
 
-_SHARE_OF_FACTS = 0.4
-_SHARE_OF_NUMBERS = 0.6
-_TOKENS_FOR_A_FACT = 180  # So that each is said about three times.
+# Each stretch takes one of these as the most tokens of its own text that are left between two pasted pieces.
+_LONGEST_GAPS = (8, 16, 64)
 
-# Under wider blocks, the other layers learn to copy, and a global one never does. In a longer drill none learns it.
+# The lengths of passages, without the upper end, and how many of their first tokens are no targets.
+_PASSAGE = (10, 41)
+_CUE_TOKENS = 7
+
+# If all pieces were facts, there would be one fact to so many tokens. Each is then stated two or three times.
+_TOKENS_FOR_A_FACT = 72
+
+_SHARE_OF_LOOPS = 0.15
+_LONGEST_PERIOD = 32
+_TOKENS_AFTER_A_LOOP = 3
+
+# Only a global layer without shifted keys needs drills. Under wider blocks the other layers would learn to copy in its
+# place, and in a longer drill no layer would.
 _DRILL_BLOCKS = {"attention_block_size": 2, "blockwise": True, "num_sink_tokens": 0, "reread_tokens": 0}
 _DRILL_TOKENS = 128
+_DRILL_SPAN = (5, 17)
 
-# A longer row has both text and exercises, so that every step has both.
-_STRETCH = 512
+
+class _Piece(NamedTuple):
+    """What is pasted: tokens that are only read, and then tokens that are targets."""
+
+    given: list[int]
+    targets: list[int]
 
 
 @dataclass(frozen=True)
 class RecallExercises(Exercises):
     tokenizer: Any
+    share_of_facts: float = DataSettings.copying_facts
 
     def model_settings(self, step: int) -> dict[str, Any]:
         return _DRILL_BLOCKS if step < self.drill_steps else {}
@@ -47,41 +62,52 @@ class RecallExercises(Exercises):
         for start in range(0, len(row) - 1, _DRILL_TOKENS):
             drill(row[start : start + _DRILL_TOKENS], _DRILL_SPAN, chance)
 
-    def _make_exercise(self, row: np.ndarray, stretches: list[range], chance: np.random.Generator) -> None:
-        paste_from_anywhere(row, stretches, self.tokenizer, chance)
+    def _make_exercise(
+        self, row: np.ndarray, is_target: np.ndarray, stretches: list[range], chance: np.random.Generator
+    ) -> None:
+        # The facts are worded with text that is about to be pasted over, so that it seldom goes on in two ways.
+        text = np.concatenate([row[max(stretch.start, 1) : stretch.stop] for stretch in stretches])
+        facts = invent_facts(
+            text, math.ceil(len(text) * self.share_of_facts / _TOKENS_FOR_A_FACT), self.tokenizer, chance
+        )
+        stated: set[int] = set()
+        for stretch in stretches:
+            longest_gap = chance.choice(_LONGEST_GAPS)
+            at = stretch.start + 2 + int(chance.integers(_PASSAGE[1]))
+            while at < stretch.stop:
+                if chance.random() < _SHARE_OF_LOOPS:
+                    piece = _loop(row[at - 1 : stretch.stop], chance)
+                elif chance.random() < self.share_of_facts:
+                    piece = _statement(facts, stated, chance)
+                else:
+                    passage = random_span(row[1:at], _PASSAGE, chance)
+                    piece = _Piece(passage[:_CUE_TOKENS], passage[_CUE_TOKENS:])
+                tokens = (piece.given + piece.targets)[: stretch.stop - at]
+                row[at : at + len(tokens)] = tokens
+                is_target[at : min(at + len(piece.given), stretch.stop)] = False
+                at += len(tokens) + int(chance.integers(longest_gap))
 
 
-def paste_from_anywhere(row: np.ndarray, stretches: list[range], tokenizer: Any, chance: np.random.Generator) -> None:
-    """Over most of these stretches of the row."""
-    facts: list[list[int]] = []
-    while len(facts) * _TOKENS_FOR_A_FACT < sum(map(len, stretches)):
-        facts += _facts_alike(row, tokenizer, chance)
-    for stretch in stretches:
-        at = stretch.start + 2 + int(chance.integers(_PASSAGE[1]))
-        while at < stretch.stop:
-            is_fact = chance.random() < _SHARE_OF_FACTS
-            tokens = facts[chance.integers(len(facts))] if is_fact else _span(row[1:at], _PASSAGE, chance)
-            row[at : min(at + len(tokens), stretch.stop)] = tokens[: stretch.stop - at]
-            at += len(tokens) + int(chance.integers(*_BETWEEN_PASTES))
+def _statement(facts: list[Fact], stated: set[int], chance: np.random.Generator) -> _Piece:
+    """A fact's value is a target from its second statement on, since nothing foretells the first."""
+    index = int(chance.integers(len(facts)))
+    wording, value = facts[index]
+    piece = _Piece(wording, value) if index in stated else _Piece(wording + value, [])
+    stated.add(index)
+    return piece
 
 
-def _facts_alike(row: np.ndarray, tokenizer: Any, chance: np.random.Generator) -> list[list[int]]:
-    """Some words of the row, with another subject among them each time, and then a value that prose would not teach."""
-    wording = _span(row[1:], _WORDING, chance)
-    place = max(len(wording) - int(chance.integers(*_AFTER_SUBJECT)), 0)
-    are_numbers = chance.random() < _SHARE_OF_NUMBERS
-    facts = []
-    for _ in range(chance.integers(*_FACTS_ALIKE)):
-        if are_numbers:
-            [value] = encode(tokenizer, [" " + "".join(map(str, chance.integers(10, size=chance.integers(*_DIGITS))))])
-        else:
-            drawn = chance.integers(len(tokenizer), size=chance.integers(*_RARE_TOKENS)).tolist()
-            value = [token for token in drawn if token not in tokenizer.added_tokens_decoder]
-        facts.append(wording[:place] + _span(row[1:], _SUBJECT, chance) + wording[place:] + value)
-    return facts
+def _loop(text: np.ndarray, chance: np.random.Generator) -> _Piece:
+    """The text after `text[0]`, caught in a loop, from which only the way out is learnt.
 
-
-def _span(tokens: np.ndarray, lengths: tuple[int, int], chance: np.random.Generator) -> list[int]:
-    length = min(int(chance.integers(*lengths)), len(tokens))
-    start = chance.integers(len(tokens) - length + 1)
-    return tokens[start : start + length].tolist()
+    A model's own loops begin where a token comes again, and so do these: "a dog and | a cat and | a cat and | then".
+    """
+    ahead = text[: 2 * _LONGEST_PERIOD]
+    firsts, seconds = np.triu(np.tril(ahead[:, None] == ahead, _LONGEST_PERIOD), 1).nonzero()
+    if not len(firsts):
+        return _Piece([], [])
+    pair = chance.integers(min(len(firsts), 4))  # One of the nearest, which wastes little room.
+    start, stop = int(firsts[pair]) + 1, int(seconds[pair]) + 1
+    repeats = int(chance.integers(1, 2 + 12 // (stop - start)))
+    given = text[1:stop].tolist() + text[start:stop].tolist() * repeats
+    return _Piece(given, text[stop : stop + _TOKENS_AFTER_A_LOOP].tolist())

@@ -28,7 +28,7 @@ from .changes import Change, Continuation, with_change
 
 logger = logging.getLogger(__name__)
 
-RUN_FORMAT = 5
+RUN_FORMAT = 6
 
 _BASE = "the weights to start from"
 

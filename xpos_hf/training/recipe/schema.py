@@ -143,6 +143,8 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
         raise InputError(f"data.copying is a share of the rows, from 0 to 1, such as 0.05; got {result.data.copying}.")
     if not 0 <= result.data.long_rows <= 1:
         raise InputError(f"data.long_rows is a share of the steps, from 0 to 1; got {result.data.long_rows}.")
+    if not 0 <= result.data.copying_facts <= 1:
+        raise InputError(f"data.copying_facts is a share, from 0 to 1; got {result.data.copying_facts}.")
     if (result.data.copying_drill_steps or 0) < 0:
         raise InputError(f"data.copying_drill_steps must be at least 0; got {result.data.copying_drill_steps}.")
     return result
@@ -168,9 +170,11 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def set_or_remove(recipe: Recipe, key: str, value: Any) -> None:
-    """A key of the model or of training. `None` removes it."""
+    """`None` removes a key of the model or of training."""
     section, name = key.split(".")
-    if value is None:
+    if section == "data":
+        setattr(recipe.data, name, value)
+    elif value is None:
         getattr(recipe, section).pop(name, None)
     else:
         getattr(recipe, section)[name] = value

@@ -1,4 +1,4 @@
-# A model of a million parameters whose global layer recalls from far past its rows: under an hour on one core.
+# A model of a million parameters whose global layer recalls from far past its rows: a quarter of an hour on one core.
 model:
   vocab_size: 2048
   hidden_size: 128
@@ -7,20 +7,19 @@ model:
   num_attention_heads: 4
   global_layers: [2]
   tie_word_embeddings: true
-  training_length: 128
-  xpos_scale_base: 256  # Twice the training length, which recalls more than the paper's half.
+  training_length: 64
+  xpos_scale_base: 128  # Twice the training length, which recalls more than the paper's half.
   qk_norm: true
   attention_bias: true  # A head can then attend by position alone, and copying sets in sooner.
 data:
   tokenizer_characters: 10_000_000
   validation_tokens: 65_536
-  row_length: 512  # Eight blocks, or the global layer has nothing to learn.
+  row_length: 512
   copying: 0.3
-  copying_drill_steps: 250
-  long_rows: 0.15
+  long_rows: 0.25
   long_row_length: 8192
 training:
-  max_steps: 2400
+  max_steps: 1600
   per_device_train_batch_size: 4
   optim: muon
   optim_args: momentum=0.8

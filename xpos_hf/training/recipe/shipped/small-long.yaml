@@ -13,7 +13,6 @@ model:
 data:
   row_length: 4096
   copying: 0.02
-  copying_drill_steps: 100
   long_rows: 0.05
   long_row_length: 16_384
 training:

@@ -1,0 +1,65 @@
+"""Invented facts for the recall exercises. They have no template: each is worded with some of the training text."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...text.tokenizing import encode
+
+# Each is a range of tokens, digits or facts, without its upper end.
+_WORDING = (4, 13)
+_SUBJECT = (1, 3)
+_AFTER_SUBJECT = (0, 6)
+_FACTS_ALIKE = (2, 5)
+_DIGITS = (2, 9)
+_RARE_TOKENS = (2, 6)
+
+_SHARE_ALIKE = 0.25
+_SHARE_OF_NUMBERS = 0.6
+
+
+class Fact(NamedTuple):
+    """Some words, and then a value that prose would never lead a model to expect."""
+
+    wording: list[int]
+    value: list[int]
+
+
+def invent_facts(text: np.ndarray, count: int, tokenizer: Any, chance: np.random.Generator) -> list[Fact]:
+    """At least `count`. Some come in groups whose wordings differ only in a subject, and must be told apart by it."""
+    facts: list[Fact] = []
+    while len(facts) < count:
+        wording = random_span(text, _WORDING, chance)
+        wordings = [wording]
+        if chance.random() < _SHARE_ALIKE:
+            place = max(len(wording) - int(chance.integers(*_AFTER_SUBJECT)), 0)
+            subjects = [random_span(text, _SUBJECT, chance) for _ in range(chance.integers(*_FACTS_ALIKE))]
+            wordings = [wording[:place] + subject + wording[place:] for subject in subjects]
+        if chance.random() < _SHARE_OF_NUMBERS:
+            values = encode(tokenizer, [_number(chance) for _ in wordings])
+        else:
+            values = [_rare_tokens(tokenizer, chance) for _ in wordings]
+        facts += map(Fact, wordings, values)
+    return facts
+
+
+def random_span(tokens: np.ndarray, lengths: tuple[int, int], chance: np.random.Generator) -> list[int]:
+    length = min(int(chance.integers(*lengths)), len(tokens))
+    start = chance.integers(len(tokens) - length + 1)
+    return tokens[start : start + length].tolist()
+
+
+def _number(chance: np.random.Generator) -> str:
+    """Digits as people write them: alone, in groups, or after a sign or a letter, and mostly with punctuation after."""
+    digits = [str(digit) for digit in chance.integers(10, size=chance.integers(*_DIGITS))]
+    if chance.random() < 0.25:
+        digits.insert(int(chance.integers(1, len(digits))), chance.choice([*",.-/: "]))
+    before = chance.choice([*"$#(ABKX"]) if chance.random() < 0.1 else ""
+    return f" {before}{''.join(digits)}{chance.choice(['', '.', '.', ',', ';'])}"
+
+
+def _rare_tokens(tokenizer: Any, chance: np.random.Generator) -> list[int]:
+    """Drawn evenly from the vocabulary, most of which is rare in text."""
+    drawn = chance.integers(tokenizer.vocab_size, size=chance.integers(*_RARE_TOKENS)).tolist()
+    added = tokenizer.added_tokens_decoder
+    return [token for token in drawn if token not in added]
