@@ -60,7 +60,7 @@ USES = [(x, module, name) for x, by in PRIVATE_NAMES.items() for module, names i
 
 # A named tuple's, and those that our own classes share with their subclasses.
 NOT_OF_A_LIBRARY = {"_asdict", "_fields", "_replace", "_merge", "_whole", "_room", "_likely_length"}
-NOT_OF_A_LIBRARY |= {"_source", "_back_by", "_measure_from_own_blocks"}
+NOT_OF_A_LIBRARY |= {"_source", "_back_by", "_measure_from_own_blocks", "_mask"}
 NOT_OF_A_LIBRARY |= {"_choose", "_make_drill", "_make_exercise", "_visible"}
 
 

@@ -13,12 +13,14 @@ from helpers import CHAT_TEMPLATE, assert_close, error, random_ids, sentences
 from transformers import AttentionInterface, AutoTokenizer
 
 from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf.data import collate_rows
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 # What makes an example take seconds. All else runs as it is printed.
-SMALLER = {"max_steps=1000": "max_steps=3, use_cpu=True", "4096": "1100", "1024": "200"}
+SMALLER = dict.fromkeys(["max_steps=1000", "max_steps=1500"], "max_steps=3, use_cpu=True")
+SMALLER |= {"4096": "1100", "1024": "200"}
 
 
 def examples(page):
@@ -100,7 +102,11 @@ def quantizes_and_exports(logits, **_):
     assert 1e-4 < error(saved("my-model-4bit")(ids).logits, logits) < 0.2
 
 
-def learns_and_saves(trainer, **_):
+def learns_and_saves(trainer, recall_trainer, held_out, **_):
+    rows, collator = list(recall_trainer.train_dataset), recall_trainer.data_collator
+    assert recall_trainer.state.global_step == 3
+    assert not torch.equal(collator(rows)["input_ids"], collate_rows(rows)["input_ids"])
+    assert torch.equal(collator([held_out[0]])["input_ids"], collate_rows([held_out[0]])["input_ids"])
     assert saved("my-first-model").config.attention_block_size == 64
     assert trainer.evaluate()["eval_loss"] < 5.6
     assert torch.equal(saved().lm_head.weight, trainer.model.lm_head.weight)

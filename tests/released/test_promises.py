@@ -131,7 +131,7 @@ def test_a_half_finished_run_resumes_to_the_released_weights(stored, monkeypatch
 
 RUNS = [(1, "small"), (2, "mixture"), (3, "stream"), (3, "mixture"), ("3-data", "guessed")]
 RUNS += [("3-blocks", "short-rows"), ("3-blocks", "longer"), (4, "short-rows"), (5, "short-rows")]
-RUNS += [("5-global", "without-exercises")]
+RUNS += [("5-global", "without-exercises"), (6, "global")]
 READ_DIFFERENTLY = [(1, "stream"), (2, "stream"), *product(["3-data"], ["held-out", "long-chats", "padded"])]
 READ_DIFFERENTLY += [("5-global", "with-exercises")]
 

@@ -278,14 +278,23 @@ def test_exercises(books, tmp_path, monkeypatch):
     assert repeats_a_pair(torch.tensor([[1, 2, 3, 1, 2, 1, 3, 1]])).int().tolist() == [[0, 0, 0, 1, 0, 0, 1]]
 
 
+def test_plain_trainer(books, tmp_path):
+    options = ["--kinds", "collator", "no-norms", "--steps", 2, "--lengths", 64, 1024, 1100]
+    output = run("experiments.plain_trainer", "--data", books, "--output", tmp_path / "out", *options).stdout
+    results = results_in(tmp_path / "out")
+    assert results.keys() == {"collator-1", "collator-2", "no-norms-1", "no-norms-2"}
+    assert len({figures["Perplexity, 64"] for figures in results.values()}) == 4
+    assert numbers_after("│ Perplexity, 64", output)[0] == pytest.approx(results["collator-1"]["Perplexity, 64"], 1e-3)
+
+
 def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
     write_documents(books / "validation.jsonl", sentences(3, words=3300, seed=1))
     settings = {name: value for name, value in QUICK.items() if "layers" not in name}
-    settings |= {"data.row_length": 64, "data.long_row_length": 128, "data.copying_drill_steps": 1}
-    options = ["--lengths", 256, 1536, 1600, "--variants", "second", *as_options(settings | {"training.max_steps": 4})]
+    settings |= {"data.row_length": 64, "data.long_row_length": 128, "training.max_steps": 4}
+    options = ["--runs", "global-1", "rope-2", "blocks-1", "--lengths", 256, 1536, 1600, *as_options(settings)]
     output = run("experiments.global_layers", "--data", books, "--output", tmp_path / "out", *options).stdout
     results = results_in(tmp_path / "out")
-    assert results.keys() == {"global-1", "global-2", "blocks-1", "blocks-2", "look-back", "second"}
+    assert results.keys() == {"global-1", "rope-2", "blocks-1", "look-back"}
     assert results["blocks-1"]["Recall, 1,536"] == 0 != results["global-1"]["Recall, 1,536"]
     assert numbers_after("Perplexity, 256", output)[0] == pytest.approx(results["global-1"]["Perplexity, 256"], 1e-3)
 

@@ -22,10 +22,11 @@ _LENGTH = 512
 _SETTINGS = {
     "model.vocab_size": 1024,
     "model.intermediate_size": 256,
+    "model.training_length": 128,  # A block of 64 tokens has room for a passage that is reread.
+    "model.xpos_scale_base": 256,
     "data.row_length": _LENGTH,
     "data.validation_tokens": 16_384,
     "data.copying": 0.5,
-    "data.copying_drill_steps": 200,
     "data.long_rows": 0.08,
     "data.long_row_length": 4096,
     "training.max_steps": 600,
@@ -89,7 +90,7 @@ def _show_recall(model: Any, tokenizer: Any, code: str) -> None:
         rows.append([f"{ids.shape[1]:,}", way, tokenizer.decode(reply).split('"')[0].split("\n")[0]])
     title = f"A prompt starts with {fact}, and asks at its end. A block has {model.config.attention_block_size} tokens"
     print_table(title, ["Tokens", "With", "Reply"], rows)
-    print("\nThis is a quarter of the steps of the recipe mini-long, which recalls from much further.")
+    print("\nThis is a short run of the recipe mini-long, which recalls from much further.")
 
 
 def _standard_library() -> list[str]:

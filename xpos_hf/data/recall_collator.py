@@ -48,7 +48,7 @@ class RecallCollator:
         self,
         tokenizer: PreTrainedTokenizerBase,
         *,
-        share: float = 0.3,
+        share: float = 0.5,
         eval_dataset: Iterable[Example] = (),
         seed: int = 0,
     ) -> None:

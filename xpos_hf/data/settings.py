@@ -28,7 +28,6 @@ class DataSettings:
     max_left_out: float = MAX_LEFT_OUT
     sources: list[Any] = field(default_factory=list)
     copying: float = 0.0
-    copying_facts: float = 0.4
     copying_drill_steps: int | None = None
     long_rows: float = 0.0
     long_row_length: int = 8192

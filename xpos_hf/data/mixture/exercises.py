@@ -15,4 +15,4 @@ def exercises_for(data: DataSettings, is_pretrained: bool, config: Any, tokenize
     if (drills := data.copying_drill_steps) is None:
         drills = 0 if is_pretrained or config.shifted_layers else _DRILL_STEPS
     fields = data.copying, drills, config.attention_block_size, tokenizer.all_special_ids, seed
-    return RecallExercises(*fields, tokenizer, data.copying_facts) if config.global_layers else Exercises(*fields)
+    return RecallExercises(*fields, tokenizer) if config.global_layers else Exercises(*fields)

@@ -9,12 +9,13 @@ from ...text.tokenizing import encode
 # Each is a range of tokens, digits or facts, without its upper end.
 _WORDING = (4, 13)
 _SUBJECT = (1, 3)
-_AFTER_SUBJECT = (0, 6)
+_AFTER_SUBJECT = (0, 5)
 _FACTS_ALIKE = (2, 5)
 _DIGITS = (2, 9)
 _RARE_TOKENS = (2, 6)
 
-_SHARE_ALIKE = 0.25
+# With a quarter, a small model often mixed up facts that differ in one word.
+_SHARE_ALIKE = 0.75
 _SHARE_OF_NUMBERS = 0.6
 
 
@@ -26,19 +27,19 @@ class Fact(NamedTuple):
 
 
 def invent_facts(text: np.ndarray, count: int, tokenizer: Any, chance: np.random.Generator) -> list[Fact]:
-    """At least `count`. Some come in groups whose wordings differ only in a subject, and must be told apart by it."""
+    """At least `count`. Most come in groups whose wordings differ only in a subject, and must be told apart by it."""
     facts: list[Fact] = []
     while len(facts) < count:
         wording = random_span(text, _WORDING, chance)
         wordings = [wording]
         if chance.random() < _SHARE_ALIKE:
             place = max(len(wording) - int(chance.integers(*_AFTER_SUBJECT)), 0)
-            subjects = [random_span(text, _SUBJECT, chance) for _ in range(chance.integers(*_FACTS_ALIKE))]
+            subjects = [_subject(text, tokenizer, chance) for _ in range(chance.integers(*_FACTS_ALIKE))]
             wordings = [wording[:place] + subject + wording[place:] for subject in subjects]
         if chance.random() < _SHARE_OF_NUMBERS:
             values = encode(tokenizer, [_number(chance) for _ in wordings])
         else:
-            values = [_rare_tokens(tokenizer, chance) for _ in wordings]
+            values = [_rare_tokens(tokenizer, _RARE_TOKENS, chance) for _ in wordings]
         facts += map(Fact, wordings, values)
     return facts
 
@@ -47,6 +48,11 @@ def random_span(tokens: np.ndarray, lengths: tuple[int, int], chance: np.random.
     length = min(int(chance.integers(*lengths)), len(tokens))
     start = chance.integers(len(tokens) - length + 1)
     return tokens[start : start + length].tolist()
+
+
+def _subject(text: np.ndarray, tokenizer: Any, chance: np.random.Generator) -> list[int]:
+    is_common = chance.random() < 0.5
+    return random_span(text, _SUBJECT, chance) if is_common else _rare_tokens(tokenizer, _SUBJECT, chance)
 
 
 def _number(chance: np.random.Generator) -> str:
@@ -58,8 +64,8 @@ def _number(chance: np.random.Generator) -> str:
     return f" {before}{''.join(digits)}{chance.choice(['', '.', '.', ',', ';'])}"
 
 
-def _rare_tokens(tokenizer: Any, chance: np.random.Generator) -> list[int]:
+def _rare_tokens(tokenizer: Any, counts: tuple[int, int], chance: np.random.Generator) -> list[int]:
     """Drawn evenly from the vocabulary, most of which is rare in text."""
-    drawn = chance.integers(tokenizer.vocab_size, size=chance.integers(*_RARE_TOKENS)).tolist()
+    drawn = chance.integers(tokenizer.vocab_size, size=chance.integers(*counts)).tolist()
     added = tokenizer.added_tokens_decoder
     return [token for token in drawn if token not in added]

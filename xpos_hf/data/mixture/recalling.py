@@ -4,13 +4,11 @@ They should teach a model to go on with a copy once it has begun, and never to b
 copies repeats itself when it writes. So the first tokens of each pasted piece are not targets.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..settings import DataSettings
 from .copying import Exercises, drill
 from .facts import Fact, invent_facts, random_span
 
@@ -24,8 +22,8 @@ _LONGEST_GAPS = (8, 16, 64)
 _PASSAGE = (10, 41)
 _CUE_TOKENS = 7
 
-# If all pieces were facts, there would be one fact to so many tokens. Each is then stated two or three times.
-_TOKENS_FOR_A_FACT = 72
+_SHARE_OF_FACTS = 0.4
+_TOKENS_FOR_A_FACT = 180  # So that each is stated two or three times.
 
 _SHARE_OF_LOOPS = 0.15
 _LONGEST_PERIOD = 32
@@ -48,7 +46,6 @@ class _Piece(NamedTuple):
 @dataclass(frozen=True)
 class RecallExercises(Exercises):
     tokenizer: Any
-    share_of_facts: float = DataSettings.copying_facts
 
     def model_settings(self, step: int) -> dict[str, Any]:
         return _DRILL_BLOCKS if step < self.drill_steps else {}
@@ -67,9 +64,7 @@ class RecallExercises(Exercises):
     ) -> None:
         # The facts are worded with text that is about to be pasted over, so that it seldom goes on in two ways.
         text = np.concatenate([row[max(stretch.start, 1) : stretch.stop] for stretch in stretches])
-        facts = invent_facts(
-            text, math.ceil(len(text) * self.share_of_facts / _TOKENS_FOR_A_FACT), self.tokenizer, chance
-        )
+        facts = invent_facts(text, -(-len(text) // _TOKENS_FOR_A_FACT), self.tokenizer, chance)
         stated: set[int] = set()
         for stretch in stretches:
             longest_gap = chance.choice(_LONGEST_GAPS)
@@ -77,7 +72,7 @@ class RecallExercises(Exercises):
             while at < stretch.stop:
                 if chance.random() < _SHARE_OF_LOOPS:
                     piece = _loop(row[at - 1 : stretch.stop], chance)
-                elif chance.random() < self.share_of_facts:
+                elif chance.random() < _SHARE_OF_FACTS:
                     piece = _statement(facts, stated, chance)
                 else:
                     passage = random_span(row[1:at], _PASSAGE, chance)

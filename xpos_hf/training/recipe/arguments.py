@@ -84,7 +84,7 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
 
 
 def _repays_compiling(recipe: Recipe) -> bool:
-    """Compiling takes about a minute, and halves a step's time. It has only been tried in one process, from scratch."""
+    """Compiling takes about a minute, and saves a third of each step. It has only been tried in one process."""
     is_long = recipe.training.get("max_steps", -1) >= _STEPS_THAT_REPAY_COMPILING
     return is_long and recipe.start_from is None and "LOCAL_RANK" not in os.environ
 
@@ -95,7 +95,7 @@ def _can_compile() -> bool:
     try:
         torch.compile(lambda x: x + 1)(torch.ones(1, device="cuda"))
     except RuntimeError as error:
-        logger.warning("Training is about half as fast without torch.compile, which fails here: %s", first_line(error))
+        logger.warning("Training is slower without torch.compile, which fails here: %s", first_line(error))
         return False
     return True
 

@@ -104,7 +104,10 @@ _TYPES: dict[str, Any] = {"start_from": str | None} | {
 # These take more than their annotations say.
 _TYPES |= {"training.fsdp": bool | str | list[str] | None, "training.debug": str | list[str]}
 _TYPES |= {"training.tokens_per_step": int | None, "model.attn_implementation": str | None}
-for _derived in ("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "rope_parameters"):
+for _derived in (
+    *("num_key_value_heads", "head_dim", "attention_block_size", "xpos_scale_base", "rope_parameters"),
+    *("global_head_dim", "global_key_shift"),
+):
     _TYPES[f"model.{_derived}"] |= None
 for _written_by_the_model in ("trained_length", "attention_function", "custom_classes", "xpos_format"):
     del _TYPES[f"model.{_written_by_the_model}"]
@@ -143,8 +146,6 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
         raise InputError(f"data.copying is a share of the rows, from 0 to 1, such as 0.05; got {result.data.copying}.")
     if not 0 <= result.data.long_rows <= 1:
         raise InputError(f"data.long_rows is a share of the steps, from 0 to 1; got {result.data.long_rows}.")
-    if not 0 <= result.data.copying_facts <= 1:
-        raise InputError(f"data.copying_facts is a share, from 0 to 1; got {result.data.copying_facts}.")
     if (result.data.copying_drill_steps or 0) < 0:
         raise InputError(f"data.copying_drill_steps must be at least 0; got {result.data.copying_drill_steps}.")
     return result
