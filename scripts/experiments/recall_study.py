@@ -23,7 +23,7 @@ from . import far_recall
 Figures = dict[str, float]
 
 _TEXTS = 8
-_SAMPLES = 128
+_SAMPLES_A_BOOK = 16
 
 
 class RecallStudy:
@@ -93,7 +93,7 @@ class RecallStudy:
         return figures
 
     def repetition(self) -> Figures:
-        sampled, written = far_recall.repetition(self.model, self.books, _SAMPLES)
+        sampled, written = far_recall.repetition(self.model, self.books, _SAMPLES_A_BOOK * len(self.books))
         return _with_error("Repeated 4-grams in samples", sampled) | {"Repeated 4-grams in the books": fmean(written)}
 
     @torch.inference_mode()

@@ -143,7 +143,9 @@ torch.distributed.destroy_process_group()
 def test_two_tensor_parallel_processes_equal_one(tmp_path):
     ids = random_ids(2, 21)
     models = {
-        "xpos": tiny_model(num_sink_tokens=2, qk_norm=True, tie_word_embeddings=True, global_layers=[0]),
+        "xpos": tiny_model(
+            num_sink_tokens=2, qk_norm=True, tie_word_embeddings=True, global_layers=[0], global_head_dim=8
+        ),
         "mixed": tiny_model(
             position_embedding_type="alibi", retention_layers=[1], attention_bias=True, lookback_keys=2
         ),

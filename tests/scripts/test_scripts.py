@@ -284,7 +284,8 @@ def test_plain_trainer(books, tmp_path):
     results = results_in(tmp_path / "out")
     assert results.keys() == {"collator-1", "collator-2", "no-norms-1", "no-norms-2"}
     assert len({figures["Perplexity, 64"] for figures in results.values()}) == 4
-    assert numbers_after("│ Perplexity, 64", output)[0] == pytest.approx(results["collator-1"]["Perplexity, 64"], 1e-3)
+    table = output.split("A stock Trainer")[1]
+    assert numbers_after("Perplexity, 64", table)[0] == pytest.approx(results["collator-1"]["Perplexity, 64"], 1e-3)
 
 
 def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
