@@ -31,7 +31,6 @@ KINDS: dict[str, dict[str, Any]] = {
     "narrow-heads": {"global_head_dim": 32},
     "own-queries": {},
     "no-norms": {},
-    "blocks": {"global_layers": None},
 }
 
 
