@@ -15,6 +15,7 @@ from ..data.mixture.exercises import exercises_for
 from ..data.mixture.long_rows import LongRows
 from ..data.mixture.opening import OpenSource, checksum_of_sources, open_sources
 from ..data.mixture.order import Batch, Mixture
+from ..data.mixture.recalling import RecallExercises
 from ..data.mixture.source_rows import Texts
 from ..data.provenance import trained_on
 from ..data.settings import DataSettings
@@ -159,7 +160,7 @@ def _plan(recipe: Recipe, model: Any, data: Data, args: TrainingArguments) -> Ru
     seed = data_seed(args)
     exercises = exercises_for(recipe.data, recipe.start_from is not None, model.config, tokenizer, seed)
     plan = RunPlan.of(model, args, data.mixture, data.batch, recipe.uses_muon, exercises)
-    has_medleys = exercises is not None and bool(model.config.global_layers)
+    has_medleys = isinstance(exercises, RecallExercises)
     long_rows = LongRows.of(recipe.data, data.mixture, data.batch, plan.steps, tokenizer, seed, has_medleys)
     return plan.ending_with(long_rows, model, recipe.uses_muon) if long_rows else plan
 
