@@ -1,5 +1,7 @@
 """xPos language models for Transformers. Importing the package registers them with the auto classes, and with PEFT."""
 
+from pathlib import Path
+
 import transformers
 
 from . import cpu as cpu
@@ -21,6 +23,7 @@ from .support.changed_code import load_with_changed_code
 from .support.peft_defaults import register_peft_defaults
 
 __all__ = [
+    "DEMO_MODEL",
     "XPosAttention",
     "XPosCache",
     "XPosConfig",
@@ -34,6 +37,9 @@ __all__ = [
     "blockwise_attention",
     "xpos_scale",
 ]
+
+# The folder of a small trained checkpoint, for `from_pretrained`. model_cards/demo.md describes it.
+DEMO_MODEL = str(Path(__file__).with_name("demo_model"))
 
 transformers.AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=True)
 for _auto_class, _model in AUTO_CLASSES.items():

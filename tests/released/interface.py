@@ -33,6 +33,8 @@ def describe_arguments(name, function):
 
 def describe_object(name, value):
     yield name
+    if isinstance(value, str):
+        return
     if not inspect.isclass(value):
         yield from describe_arguments(name, value)
     elif dataclasses.is_dataclass(value) and value.__name__ != "Corpus":

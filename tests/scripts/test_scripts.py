@@ -22,8 +22,10 @@ from helpers import (
     write,
     write_documents,
 )
-from transformers import LlamaConfig, LlamaForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from xpos_hf import DEMO_MODEL, XPosForCausalLM
 from xpos_hf.data import Corpus
 from xpos_hf.evaluation import leading_tokens
 from xpos_hf.training import load_recipe
@@ -286,6 +288,21 @@ def test_plain_trainer(books, tmp_path):
     assert len({figures["Perplexity, 64"] for figures in results.values()}) == 4
     table = output.split("A stock Trainer")[1]
     assert numbers_after("Perplexity, 64", table)[0] == pytest.approx(results["collator-1"]["Perplexity, 64"], 1e-3)
+
+
+def test_demo_model(books, tmp_path):
+    """The demo model stands in for a run, so that a measure which recalled nothing would fail."""
+    XPosForCausalLM.from_pretrained(DEMO_MODEL).save_pretrained(tmp_path / "run")
+    AutoTokenizer.from_pretrained(DEMO_MODEL).save_pretrained(tmp_path / "run")
+    options = ["--data", books, "--output", tmp_path / "out", "--lengths", 1024, 2048, 9000]
+    run("experiments.demo_model", tmp_path / "run", *options)
+    stored, shipped = (load_file(Path(x, "model.safetensors")) for x in (tmp_path / "out/model", DEMO_MODEL))
+    torch.testing.assert_close(stored, shipped, atol=0, rtol=0)
+    figures = results_in(tmp_path / "out")["figures"]
+    # These books have eleven words, so in a long text most of a passage's phrases also occur by chance.
+    assert figures["Recall, 1,024"] > 0.5 > figures["Recall, 9,000"] > 0.1
+    assert figures["Numbers right, of 96 in 9,000"] > 80
+    assert 0 < figures["Repeated 4-grams in samples"] < 1
 
 
 def test_global_layers(books, tokenizer, tmp_path, monkeypatch):

@@ -28,7 +28,10 @@ Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.",
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
 _SOURCE = "A file, a folder, a glob or a Hub dataset."
 _SOURCES = f"{_SOURCE} Repeat it to mix several, each with its own options: --data 'A,text_column=body,weight=3'."
-_RECIPES = "tiny, tiny-mixed, mini, mini-long, small, small-long, medium, tune, tune-lora, tune-decay, or a YAML file."
+_RECIPES = (
+    "tiny, tiny-mixed, mini, mini-long, demo-model, small, small-long, medium, tune, tune-lora, tune-decay, or a YAML "
+    "file."
+)
 Recipe = Annotated[str, Argument(help=_RECIPES)]
 Sources = Annotated[list[str] | None, Option("--data", help=_SOURCES)]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")]

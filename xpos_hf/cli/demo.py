@@ -90,7 +90,7 @@ def _show_recall(model: Any, tokenizer: Any, code: str) -> None:
         rows.append([f"{ids.shape[1]:,}", way, tokenizer.decode(reply).split('"')[0].split("\n")[0]])
     title = f"A prompt starts with {fact}, and asks at its end. A block has {model.config.attention_block_size} tokens"
     print_table(title, ["Tokens", "With", "Reply"], rows)
-    print("\nThis is a short run of the recipe mini-long, which recalls from much further.")
+    print("\nThis is a short run of the recipe mini-long. xpos_hf.DEMO_MODEL recalls from a million tokens.")
 
 
 def _standard_library() -> list[str]:

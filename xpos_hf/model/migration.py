@@ -24,11 +24,15 @@ def migrate(stored: dict[str, Any], others: dict[str, Any]) -> None:
     if not stored.get("xpos_format"):
         _from_format_1(stored, others)
     if (stored.get("xpos_format") or 1) <= 2:
-        # A global layer had the other layers' heads, and did not shift its keys.
         head_dim = stored["head_dim"] or stored["hidden_size"] // stored["num_attention_heads"]
-        for name, value in {"global_head_dim": head_dim, "global_key_shift": False}.items():
+        for name, value in unshifted_settings(head_dim).items():
             if stored[name] is None:
                 stored[name] = value
+
+
+def unshifted_settings(head_dim: int) -> dict[str, Any]:
+    """Up to format 2, a global layer had the other layers' heads, and did not shift its keys."""
+    return {"global_head_dim": head_dim, "global_key_shift": False}
 
 
 def _from_format_1(stored: dict[str, Any], others: dict[str, Any]) -> None:

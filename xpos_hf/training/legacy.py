@@ -26,6 +26,7 @@ from ..data.readers.formats import FORMATS
 from ..data.readers.splits import ALL, USUAL_NAME, split_of, without_repeats
 from ..data.settings import DataSettings
 from ..errors import InputError
+from ..model.migration import unshifted_settings
 from ..support.loading import load_config
 from ..text.extraction import EXTRACTORS
 from .models import model_config, row_length_of
@@ -56,7 +57,7 @@ def recipe_as_begun(recipe: Recipe, identity: dict[str, Any], run_format: int) -
 
 def with_unshifted_keys(config: Any) -> Any:
     config = copy.deepcopy(config)
-    config.update({"global_head_dim": config.head_dim, "global_key_shift": False})
+    config.update(unshifted_settings(config.head_dim))
     return config
 
 

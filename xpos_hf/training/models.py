@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 from ..data.caching import checksum_of
 from ..errors import InputError
 from ..model.configuration_xpos import XPosConfig
+from ..model.migration import unshifted_settings
 from ..model.modeling_xpos import XPosForCausalLM
 from ..model.trained_length import shortest_length
 from ..support.loading import load_config, load_model, override
@@ -56,7 +57,7 @@ def model_config(recipe: Recipe, output: Path) -> Any:
         # A recipe's vocab_size is only what it asks of a new tokenizer.
         fields = {name: value for name, value in recipe.model.items() if name not in ("vocab_size", "qk_norm")}
         if not config.shifted_layers and fields.get("global_layers"):  # Weights that a layer already has must fit it.
-            fields = {"global_key_shift": False, "global_head_dim": config.head_dim} | fields
+            fields = unshifted_settings(config.head_dim) | fields
         config._attn_implementation = fields.pop("attn_implementation", None)  # It has no public setter.
         config.update({name: fields[name] for name in fields.keys() & {"training_length"}})
         override(_as_after_training(config, recipe), fields)

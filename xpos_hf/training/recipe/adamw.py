@@ -5,7 +5,7 @@ from typing import Any
 # `None` leaves a setting out.
 _SHARED = {"model.qk_norm": None, "training.optim": None, "training.optim_args": None}
 _RATES = {"tiny": 3e-3, "tiny-mixed": 3e-3, "mini": 3e-3, "small": 6e-4, "medium": 3e-4}
-_RATES |= {"mini-long": _RATES["mini"], "small-long": _RATES["small"]}
+_RATES |= {"mini-long": _RATES["mini"], "demo-model": 2e-3, "small-long": _RATES["small"]}
 
 ADAMW_SETTINGS: dict[str, dict[str, Any]] = {
     name: {**_SHARED, "training.lr_scheduler_type": "cosine", "training.learning_rate": rate}
