@@ -17,7 +17,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from xpos_hf.cpu.linear import cpu_name
+from xpos_hf.cpu.processor import cpu_name
 from xpos_hf.support.folders import write_atomically
 from xpos_hf.support.terminal import show_messages
 

@@ -24,6 +24,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Results must not depend on the processor, and no command may leave a compiler running. tests/cpu turns both on.
+os.environ |= {"XPOS_CPU_BF16": "0", "XPOS_COMPILE": "0"}
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do the processes that it starts.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

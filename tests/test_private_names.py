@@ -45,6 +45,13 @@ PRIVATE_NAMES = {
     },
     "check/accuracy.py": {"torch.utils.flop_counter": "_python_dispatch"},
     "cpu/linear.py": {"torch._inductor.fx_passes.mkldnn_fusion": "_linear_pointwise"},
+    "cpu/processor.py": {"torch._inductor.fx_passes.mkldnn_fusion": "_linear_pointwise"},
+    "cpu/step/compiled_forward.py": {MODELS: "_attn_implementation"},
+    "cpu/step/compiler.py": {"torch": "_inductor"},
+    "cpu/step/library.py": {"torch.export.pt2_archive._package": "_aoti"},
+    "cpu/step/unchanged.py": {
+        "torch.nn.modules.module": "_forward_hooks _forward_pre_hooks _global_forward_hooks _global_forward_pre_hooks"
+    },
     "data/caching.py": {"datasets.arrow_dataset": "_fingerprint"},
     "hub/pushing.py": {"huggingface_hub.hf_api": "_validate_yaml"},
     "training/recipe/arguments.py": {"transformers.training_args": "_n_gpu"},
@@ -82,13 +89,14 @@ def test_it_has_not_moved(file, module, name):
     if module.startswith("vllm."):
         pytest.skip("Only one minor version of vLLM is allowed, and `.ci/vllm` tests with it.")
     assert name in names_in_code(inspect.getsource(importlib.import_module(module)))
-    assert not name.endswith("_hooks") or hasattr(torch.nn.modules.module, f"_global{name}")
+    assert not name.endswith("_hooks") or hasattr(torch.nn.modules.module, f"_global{name.removeprefix('_global')}")
 
 
 def test_each_of_those_libraries_has_an_upper_bound():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     required = [*project["dependencies"], *project["optional-dependencies"]["vllm"]]
-    needed = {module.split(".")[0] for _, module, _ in USES} - {"datasets"}  # Without its name, a cache is only missed.
+    # Without datasets' name, a cache is only missed. A bound on torch would make pip replace a user's own build.
+    needed = {module.split(".")[0] for _, module, _ in USES} - {"datasets", "torch"}
     assert needed == {x.partition(">")[0] for x in required if ",<" in x}
 
 

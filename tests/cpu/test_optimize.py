@@ -57,16 +57,6 @@ def test_other_processors_keep_the_default_for_one_token(monkeypatch, tokens):
     assert ("aten.bmm.default" in log.names) == (tokens > 1)
 
 
-@pytest.mark.parametrize("size", [0, 1e-4, 1, 1e4])
-@torch.no_grad()
-def test_the_norm_is_the_models_at_any_size(size):
-    states = size * torch.randn(2, 5, 32)
-    with KernelLog() as log:
-        output = optimize(tiny_model()).model.norm(states)
-    torch.testing.assert_close(output, tiny_model().model.norm(states))
-    assert "aten.linalg_vector_norm.default" in log.names
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -137,6 +127,13 @@ def test_a_forward_derivative_is_that_of_finite_differences(prepare, cached, alo
     assert_close(tangent, (above - below) / 2e-6)
 
 
+CHANGES = [
+    *("a strided bias", "a transposed weight", "a weight as a buffer", "a function as the activation"),
+    *("forward on the class", "forward on the instance", "a pre-hook", "a compiled layer", "an adapter"),
+    *("", "self_attn", "self_attn.k_proj", "input_layernorm", "mlp", "mlp.gate_proj", "mlp.act_fn"),
+]
+
+
 def doubled(output):
     return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
 
@@ -173,14 +170,7 @@ def change(model, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("order", ["plain", "changed first", "optimized first"])
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *("a strided bias", "a transposed weight", "a weight as a buffer", "a function as the activation"),
-        *("forward on the class", "forward on the instance", "a pre-hook", "a compiled layer", "an adapter"),
-        *("", "self_attn", "self_attn.k_proj", "input_layernorm", "mlp", "mlp.gate_proj", "mlp.act_fn"),
-    ],
-)
+@pytest.mark.parametrize("kind", CHANGES)
 def test_a_change_to_the_modules_does_what_it_does_in_llama(kind, order, monkeypatch):
     torch.compiler.reset()
     model, ids = tiny_model(position_embedding_type="rope", training_length=32), random_ids(1, 24)

@@ -272,12 +272,12 @@ def generate(
 ) -> None:
     """Continue a prompt of any length, on standard output."""
     from xpos_hf.cli.completion import choose_prompt, stream_completion
-    from xpos_hf.support.loading import load_for_inference, load_tokenizer
+    from xpos_hf.support.loading import load_for_generation, load_tokenizer
 
     text = choose_prompt(prompt, prompt_file, encoding)
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
     overrides = _recall(block_size, lookback, reread) | _given(prompt_blocks=prompt_blocks)
-    loaded = load_for_inference(model, device=device, dtype=dtype, **overrides)
+    loaded = load_for_generation(model, device=device, dtype=dtype, **overrides)
     stream_completion(loaded, load_tokenizer(model), text, seed, **options)
 
 
@@ -310,11 +310,11 @@ def chat(
 
     from xpos_hf.chat.files import require_existing
     from xpos_hf.cli.chatting import ChatLoop
-    from xpos_hf.support.loading import load_for_inference, load_tokenizer
+    from xpos_hf.support.loading import load_for_generation, load_tokenizer
 
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
     require_existing(files := [*(files or ()), *(more_files or ())])
-    loaded = load_for_inference(model, device=device, dtype=dtype, **_recall(block_size, lookback, reread))
+    loaded = load_for_generation(model, device=device, dtype=dtype, **_recall(block_size, lookback, reread))
     options |= _given(embeddings=embeddings, reranker=reranker, reread_tokens=reread)
     if seed is not None:
         set_seed(seed)

@@ -1,13 +1,13 @@
 """A linear layer that picks the fastest of torch's matmuls for fp32 inference on a CPU."""
 
 import math
-from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from ..model.compat import STOCK_LINEAR_FORWARD
+from .processor import is_amd, prefers_onednn
 
 # Below this many weights, starting the other cores costs more than it saves.
 MIN_WEIGHTS = 2**16
@@ -74,20 +74,3 @@ def _suits_onednn(states: Tensor, weight: Tensor) -> bool:
     if not prefers_onednn() or not torch.backends.mkldnn.enabled:
         return False
     return all(unpack_dual(tensor).tangent is None for tensor in (states, weight))
-
-
-@cache
-def prefers_onednn() -> bool:
-    """On AMD's processors, MKL leaves AVX-512 unused."""
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_amd() and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-@cache
-def is_amd() -> bool:
-    return "AMD" in cpu_name()
-
-
-def cpu_name() -> str:
-    """Empty where torch does not know it."""
-    return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""

@@ -1,4 +1,4 @@
-"""Matrices in 16 bits, and all else in fp32. A token then reads half the bytes, and a prompt is computed as in fp32."""
+"""Matrices in 16 bits, and all else in fp32. A token then reads half the bytes."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,9 +8,13 @@ from torch import Tensor, nn
 
 from . import linear
 from .linear import fp32_linear, is_plain_inference
+from .processor import has_fp16_kernel
 
 # Torch's fp16 kernel takes one token at a time, so past this many it is faster to widen the weights.
 FEW_TOKENS = 3
+
+# From so many tokens on, a product in bf16 is faster than one in fp32, on a processor with instructions for it.
+BF16_TOKENS = 64
 
 # So many weights are widened at a time, which saves memory. For a long prompt, larger products save more time.
 WIDENED_AT_ONCE = 2**20
@@ -21,13 +25,10 @@ _MORE_FOR_A_LONG_PROMPT = 4
 _SMALLEST_OUTPUT = 2**-11
 
 
-def has_fp16_kernel() -> bool:
-    """Torch's matrix-vector product in fp16, which sums in fp32, is known to be fast on these."""
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-
-
 class MixedLinear(nn.Linear):
     """From fp32 to fp32."""
+
+    takes_bf16_prompts = False
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
@@ -37,6 +38,8 @@ class MixedLinear(nn.Linear):
         is_step = input.numel() <= FEW_TOKENS * self.in_features
         if is_step and weight.dtype is torch.float16 and is_plain_inference(input):
             output = _in_fp16(input, weight)
+        elif self.takes_bf16_prompts and input.numel() >= BF16_TOKENS * self.in_features and is_plain_inference(input):
+            output = nn.functional.linear(input.bfloat16(), weight.bfloat16()).float()
         if output is None:
             output = _widened(input, weight)
         return output if (bias := self.bias) is None else output + bias

@@ -1,19 +1,22 @@
 """Swapping a model's modules for faster ones."""
 
+import logging
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from ..model.attention_kernels import HALF_DTYPES
-from ..model.modeling_xpos import XPosRMSNorm
 from .linear import CpuLinear
 from .mixed import MixedEmbedding, MixedLinear, is_mixed, mix_precision
-from .norm import CpuRMSNorm
+from .processor import prefers_bf16
+from .step.compiled_forward import CompiledForward
+
+logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FASTER: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: CpuLinear, XPosRMSNorm: CpuRMSNorm}
+_FASTER: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: CpuLinear}
 _MIXED: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: MixedLinear,
     CpuLinear: MixedLinear,
@@ -21,7 +24,9 @@ _MIXED: dict[type[nn.Module], type[nn.Module]] = {
 }
 
 
-def optimize(model: Model, *, mixed_precision: bool = False) -> Model:
+def optimize(
+    model: Model, *, mixed_precision: bool = False, bf16_prompts: bool = False, compile: bool = False
+) -> Model:
     """Opt in to faster inference on a CPU. The model is changed in place, and returned.
 
     Its hooks, state dict and saved files stay as they are, and its results agree to rounding. Training, other dtypes
@@ -30,6 +35,10 @@ def optimize(model: Model, *, mixed_precision: bool = False) -> Model:
     Args:
         mixed_precision: For inference with an xPos model in 16 bits: keep its matrices in 16 bits, and compute all else
             in fp32. A model in fp32 stays as it is.
+        bf16_prompts: With `mixed_precision` and a checkpoint in bf16: compute a prompt's matrix products in bf16, if
+            the processor has AMX or AVX-512 BF16. That is faster, and about as accurate as a stock model in bf16.
+        compile: Compile the decoding step of an `XPosForCausalLM`, which makes it about three times as fast. It needs
+            a C++ compiler, and the first call for a shape of model takes a minute or two.
     """
     narrow = mix_precision(model) if mixed_precision and _can_be_mixed(model) else []
     for name, module in reversed(list(model.named_modules(remove_duplicate=False))):
@@ -39,8 +48,24 @@ def optimize(model: Model, *, mixed_precision: bool = False) -> Model:
             faster = kind.__new__(kind)
             faster.__dict__ = vars(module)  # Shared, so that references to the old module stay good.
             model.set_submodule(name, faster)
+    if bf16_prompts and is_mixed(model) and model.dtype is torch.bfloat16 and prefers_bf16():
+        for module in model.modules():
+            if isinstance(module, MixedLinear):
+                module.takes_bf16_prompts = True
     _keep_freed_memory()
+    if compile:
+        _compile_steps(model)
     return model
+
+
+def _compile_steps(model: Any) -> None:
+    if getattr(getattr(model, "config", None), "model_type", None) != "xpos" or not hasattr(model, "lm_head"):
+        raise ValueError("compile needs an XPosForCausalLM. `xpos-hf convert` makes one from a Llama.")
+    if not isinstance(vars(model).get("forward"), CompiledForward | None):
+        logger.info("Decoding is not compiled for this model, since its forward has been replaced.")
+        return
+    model.forward = CompiledForward(model, in_a_command=False)
+    model.forward.prepare()
 
 
 def _keep_freed_memory() -> None:

@@ -25,12 +25,20 @@ from .tiles import QUERIES_IN_A_STRIP, TileLayout, Tiles
 from .varlen import Varlen
 
 # The other layers' layouts serve here too, with each document as one block.
-_WHOLE_DOCUMENT = BlockRule(size=2**48, sinks=0, blockwise=False)
+WHOLE_DOCUMENT = BlockRule(size=2**48, sinks=0, blockwise=False)
 
 
 def sharpening(position: Tensor, dtype: torch.dtype) -> Tensor:
     """What multiplies the query at each position."""
     return 0.2 * (position + 2).to(dtype).log()
+
+
+def archived_keys(plan: Plan) -> Positions:
+    """The cached and new keys. Only their order matters, so they count as one document."""
+    position = plan.after.archive
+    assert position is not None
+    column = torch.arange(position.shape[1], device=position.device).where(position >= 0, -1)
+    return Positions(position, position.new_zeros(()).expand_as(position), column)
 
 
 class GlobalLayout(Layout):
@@ -40,21 +48,17 @@ class GlobalLayout(Layout):
         chunk = plan.chunk
         queries = chunk.tokens.masked(chunk.looks_far) if is_last and chunk.looks_far is not None else chunk.tokens
         used = chunk.entering(layer + 1)
-        # Only the order of the keys matters, so they count as one document.
-        position = plan.after.archive
-        assert position is not None
-        column = torch.arange(position.shape[1], device=position.device).where(position >= 0, -1)
-        keys = Positions(position, position.new_zeros(()).expand_as(position), column)
-        super().__init__(LayerTokens(_WHOLE_DOCUMENT, chunk.tokens, used, queries.map(used.select), keys), scoring)
+        keys = archived_keys(plan)
+        super().__init__(LayerTokens(WHOLE_DOCUMENT, chunk.tokens, used, queries.map(used.select), keys), scoring)
         precise = torch.promote_types(scoring.dtype, torch.float32)
         self._factor = sharpening(self.tokens.queries.position, precise)[:, None, :, None]
-        self._shift: _Shift | None = None
+        self._shift: Shift | None = None
         self._inner: Layout | None
         if shifts and plan.is_decoding_step and scoring.function is None:
-            self._inner = _ShiftedSingleQuery(self.tokens, scoring, _Shift(plan))
+            self._inner = _ShiftedSingleQuery(self.tokens, scoring, Shift(plan))
         else:
             self._inner = _choose(self.tokens, scoring, plan, varlen)
-            self._shift = _Shift(plan) if shifts and self._inner is not None else None
+            self._shift = Shift(plan) if shifts and self._inner is not None else None
 
     def compute(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object
@@ -66,7 +70,7 @@ class GlobalLayout(Layout):
         return self._inner.compute(module, query, key, value, dropout, **kwargs)
 
 
-class _Shift:
+class Shift:
     """For each cached and new token, `[batch, keys]`: the real token before it, and whether that is of its document."""
 
     def __init__(self, plan: Plan) -> None:
@@ -74,28 +78,28 @@ class _Shift:
         assert row_position is not None
         # Real tokens' row positions increase, and padding has -1. So a running maximum finds the latest real token.
         latest, index = nn.functional.pad(row_position, (1, -1), value=-1).cummax(dim=1)
-        self._previous = (index - 1).clamp(min=0)
+        self.previous = (index - 1).clamp(min=0)
         # Of the cached tokens, only those of the last document can still be seen.
         new = plan.chunk.tokens.document_start
         cached = plan.before.last.document_start.expand(-1, row_position.shape[1] - new.shape[1])
-        self._is_first = latest < torch.cat([cached, new], dim=1)
+        self.is_first = latest < torch.cat([cached, new], dim=1)
 
     def keys(self, key: Tensor) -> Tensor:
         """Shift `[batch, heads, keys, head_dim]`."""
         rows = torch.arange(key.shape[0], device=key.device)[:, None]
-        shifted = key.transpose(1, 2)[rows, beside(key, self._previous)]
-        return shifted.masked_fill_(beside(key, self._is_first)[..., None, None], 0).transpose(1, 2)
+        shifted = key.transpose(1, 2)[rows, beside(key, self.previous)]
+        return shifted.masked_fill_(beside(key, self.is_first)[..., None, None], 0).transpose(1, 2)
 
     def scores(self, scores: Tensor) -> Tensor:
         """Shift `[batch, heads, keys]`, which is the same as scoring the shifted keys."""
-        shifted = scores.gather(2, beside(scores, self._previous)[:, None].expand_as(scores))
-        return shifted.masked_fill(beside(scores, self._is_first)[:, None], 0)
+        shifted = scores.gather(2, beside(scores, self.previous)[:, None].expand_as(scores))
+        return shifted.masked_fill(beside(scores, self.is_first)[:, None], 0)
 
 
 class _ShiftedSingleQuery(SingleQuery):
     """A decoding step shifts its scores, since shifting the keys would copy the whole cache."""
 
-    def __init__(self, tokens: LayerTokens, scoring: Scoring, shift: _Shift) -> None:
+    def __init__(self, tokens: LayerTokens, scoring: Scoring, shift: Shift) -> None:
         super().__init__(tokens, scoring, padded=True)
         self._shift = shift
 

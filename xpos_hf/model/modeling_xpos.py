@@ -301,7 +301,7 @@ class XPosModel(XPosPreTrainedModel):
     ) -> tuple[dict[int, Tensor], list[Tensor | None]]:
         """One chunk's pass. Returns the `selected` hidden states and the last by index, and the attention weights."""
         caches = [None] * len(self.layers) if cache is None else cache.stage(plan)
-        xpos = self._xpos_for(plan.before.rule.size, hidden_states)
+        xpos = self.xpos_for(plan.before.rule.size, hidden_states)
         layouts = layouts_for(plan, self.config, xpos, self._own_heads(), caches, output_attentions)
         states = {}
         weights = []
@@ -321,7 +321,7 @@ class XPosModel(XPosPreTrainedModel):
             self._settings = settings
             self._xpos = {}
 
-    def _xpos_for(self, block_size: int, hidden_states: Tensor) -> XPosEmbedding:
+    def xpos_for(self, block_size: int, hidden_states: Tensor) -> XPosEmbedding:
         device = torch.device("cpu") if hidden_states.is_meta else hidden_states.device
         dtype = hidden_states.dtype
         dtype = dtype if dtype == torch.float64 else autocast_dtype(hidden_states) or dtype

@@ -48,6 +48,8 @@ class _Contents(NamedTuple):
 class CacheRows:
     """Stands in for an `XPosCache` in decoding steps. Each sequence is one document without padding."""
 
+    is_initialized = True
+
     def __init__(self) -> None:
         self._rows: list[XPosCache | None] = []  # `None` for one that has left since the last `hold`.
         self._lengths: list[int] = []

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cpu.step.drafting import drafts_of
 from ..errors import first_line
 from ..model.cache import XPosCache
 from .cache_rows import CacheRows, can_batch
@@ -103,6 +104,7 @@ class Engine:
                 yield
             else:
                 job.cache = cache
+                drafts_of(cache).read(text)
                 self._choose(job, logits)
 
     def _chunks(self, job: Job, text: Tensor, cache: XPosCache) -> Iterator[Tensor | None]:

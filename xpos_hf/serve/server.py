@@ -11,9 +11,10 @@ from typing import Any
 from ..chat.embeddings import embedder_for
 from ..chat.prompts import reread_budget
 from ..chat.reranking import reranker_for
+from ..cpu.step.compiled_forward import CompiledForward
 from ..cpu.threads import release_cpu_threads
 from ..errors import InputError, first_line
-from ..support.loading import load_config, load_for_inference, load_tokenizer, override, parse_device
+from ..support.loading import load_config, load_for_generation, load_tokenizer, override, parse_device
 from ..support.signals import handling, stop
 from .cache_rows import can_batch
 from .engine import Engine
@@ -68,7 +69,7 @@ def serve(
     cache_mib: int = 1024,
     **loading: Any,
 ) -> None:
-    """Run until Ctrl-C. `loading` is for `load_for_inference`."""
+    """Run until Ctrl-C. `loading` is for `load_for_generation`."""
     config = _checked_config(name, loading)
     device = parse_device(loading.get("device"))
     if device.type == "mps":  # Only one thread may call it, and the search models run in the requests' threads.
@@ -84,7 +85,9 @@ def serve(
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. See --host and --port.") from None
 
     with listener, handling(signal.SIGTERM, stop):
-        model = load_for_inference(name, **loading)
+        model = load_for_generation(name, **loading)
+        if isinstance(model.forward, CompiledForward):  # The compiler gives way to requests, so it starts before them.
+            model.forward.prepare()
         tokenizer = load_tokenizer(name)
         release_cpu_threads()
         # The model's thread gives the interpreter up at every operation, and would wait 5 ms to get it back.

@@ -4,7 +4,7 @@ import platform
 
 import torch
 
-from ..cpu.linear import cpu_name
+from ..cpu.processor import cpu_name
 
 
 def device_name(device: torch.device) -> str:

@@ -16,7 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.utils import find_adapter_config_file
 
 from ..cpu import optimize
-from ..cpu.mixed import has_fp16_kernel
+from ..cpu.processor import has_fp16_kernel
+from ..cpu.step.compiled_forward import CompiledForward
 from ..errors import InputError, first_line
 from ..model.attention_kernels import HALF_DTYPES
 
@@ -112,6 +113,16 @@ def load_for_inference(
         model = load_model(name, config=config, **overrides)
         return optimize(model if model.dtype in HALF_DTYPES else model.float(), mixed_precision=True)
     return optimize(load_model(name, config=config, dtype=dtype or torch.float32, **overrides))
+
+
+def load_for_generation(name: StrPath, **loading: Any) -> PreTrainedModel:
+    """As `load_for_inference`, and on a CPU with bf16 prompts and compiled steps. `XPOS_COMPILE=0` leaves those out."""
+    model = load_for_inference(name, **loading)
+    if model.device.type == "cpu" and model.config.model_type == "xpos":
+        optimize(model, bf16_prompts=True)
+        if os.environ.get("XPOS_COMPILE") != "0":
+            model.forward = CompiledForward(model, in_a_command=True)
+    return model
 
 
 def _has_adapter(name: StrPath) -> bool:

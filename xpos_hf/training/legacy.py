@@ -8,6 +8,7 @@ Its data is read by today's rules. What is here only recognises the run, and giv
 | 3 | The shipped recipes had the paper's scale base, blocks did not follow rows, and a source had other files |
 | 4 | The weights held no trained length |
 | 5 | Global layers had narrow heads and unshifted keys, and their shipped recipes began with drills |
+| 5 | A CPU trained in fp32 by default |
 """
 
 import copy
@@ -40,6 +41,8 @@ FORMAT_1_SETTINGS = ADAMW_SETTINGS | {
     | {"training.tokens_per_step": None, "training.gradient_accumulation_steps": micro_batches}
     for name, micro_batches in {"small": 32, "medium": 64}.items()
 }
+
+LAST_FORMAT_IN_FP32_ON_A_CPU = 5
 
 FORMAT_5_SETTINGS: dict[str, dict[str, Any]] = {
     "mini-long": {"data.copying_drill_steps": 250, "data.long_rows": 0.15, "training.max_steps": 2400}

@@ -17,6 +17,7 @@ from ..support.loading import StrPath
 from ..support.processes import on_each, on_main, pause_at_exit, rank
 from ..support.signals import StopRequest, stop
 from ..support.terminal import console, printable
+from . import legacy
 from .callbacks.guard import Guard
 from .callbacks.progress import Report, duration
 from .checkpoints.changes import Continuation
@@ -96,7 +97,8 @@ def train(
     with ExitStack() as exits:
         writing = None if dry_run else exits
         folder = on_main(lambda: _open_folder(output, recipe, opened, args, asked, overwrite, writing))
-        args = args if folder.recipe == recipe else training_arguments(folder.recipe, output)
+        if folder.recipe != recipe or folder.format <= legacy.LAST_FORMAT_IN_FP32_ON_A_CPU:
+            args = training_arguments(folder.recipe, output, folder.format > legacy.LAST_FORMAT_IN_FP32_ON_A_CPU)
         uploads = None if dry_run else on_each(lambda: _start_uploads(folder.recipe, args, exits))
         run, nodes = _set_up(folder, opened, config, args, writing)
         if args.process_index == 0:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from ...cpu.processor import prefers_bf16
 from ...data.mixture.order import Batch
 from ...errors import InputError, first_line
 from ...model.varlen_kernel import require_varlen
@@ -31,7 +32,7 @@ _TAKEN_OVER |= {"batch_eval_metrics": False, "eval_do_concat_batches": True, "ev
 _STEPS_THAT_REPAY_COMPILING = 1000
 
 
-def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
+def training_arguments(recipe: Recipe, output: Path, may_use_cpu_bf16: bool = True) -> TrainingArguments:
     given = recipe.training
     device = "cpu" if given.get("use_cpu") else best_device().type
     adamw = "adamw_torch_fused" if device in ("cpu", "cuda", "xpu") else "adamw_torch"
@@ -46,7 +47,10 @@ def training_arguments(recipe: Recipe, output: Path) -> TrainingArguments:
         "logging_nan_inf_filter": False,
         "prediction_loss_only": True,
     }
-    if device == "cuda" and not {"bf16", "fp16"} & given.keys():
+    chooses_precision = not {"bf16", "fp16"} & given.keys()
+    if device == "cpu" and chooses_precision and may_use_cpu_bf16 and prefers_bf16():
+        settings["bf16"] = True
+    if device == "cuda" and chooses_precision:
         settings["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
     settings |= given | _TAKEN_OVER
     if device == "cuda" and "torch_compile" not in given and _repays_compiling(recipe):

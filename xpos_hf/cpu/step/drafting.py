@@ -1,0 +1,91 @@
+"""Drafting from the text so far, also known as prompt lookup. A reply about a document often repeats a part of it.
+
+A compiled step of a few tokens costs little more than a step of one, since both read the weights once. So when the
+text's last tokens have occurred before, the step also computes the tokens that followed them then: the drafts. It
+returns only the logits that it was asked for, and keeps the others. If the next call brings the first draft, its
+answer is ready. Whoever chooses the tokens sees none of this, so it changes neither greedy decoding nor sampling.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from ...model.planning import Plan
+from ...model.positions import Positions
+
+_REMEMBERED_TOKENS = 32_768
+
+# How many of the last tokens must have occurred before, and how many drafts such a match is worth.
+_MATCHES_AND_DRAFTS = (8, 7), (2, 3)
+
+# Each step whose drafts were all wrong asks for one more matching token, up to so many more.
+_MOST_CAUTION = 8
+
+
+class Computed(NamedTuple):
+    """The outputs of a step, in which the tokens of all rows are laid end to end."""
+
+    logits: Tensor  # [1, tokens, vocabulary]
+    new: Sequence[Sequence[Tensor]]  # Each layer's keys and values, [1, heads, tokens, head_dim].
+
+
+class Drafts:
+    """Those of one cache. Its text is only a hint, and so need not follow the cache when that is cropped or copied."""
+
+    def __init__(self) -> None:
+        self._text = ""  # A character for each token, since `str.rfind` is fast.
+        self._caution = 1
+        self._computed: Computed | None = None
+        self._tokens: list[int] = []  # Those that were computed.
+        self._used = 0
+        self._slots: Positions | None = None  # What the cache holds if it has taken the used tokens, and no other.
+
+    def read(self, ids: Tensor) -> None:
+        """Add tokens to the text."""
+        new = "".join(chr(token % sys.maxunicode) for token in ids[-_REMEMBERED_TOKENS:].tolist())
+        self._text = (self._text + new)[-_REMEMBERED_TOKENS:]
+
+    def guess(self) -> list[int]:
+        """The drafts for the text's end."""
+        for match, count in _MATCHES_AND_DRAFTS:
+            end = self._text[-(match + self._caution) :]
+            if (at := self._text.rfind(end, 0, -1)) >= 0:
+                # If they run past the text's end, the text is in a loop, and would go round again.
+                return [ord(x) for x in (self._text[at + len(end) :][:count] * count)[:count]]
+        return []
+
+    def keep(self, tokens: list[int], computed: Computed, plan: Plan) -> None:
+        """`plan` is that of the first token alone."""
+        self._tokens = tokens
+        self._computed = computed
+        self._used = 1
+        self._slots = plan.after.slots
+
+    def take(self, token: int, plan: Plan) -> tuple[Computed, int] | None:
+        """If this token was the next draft: the step that computed it, and its place there."""
+        computed = self._computed
+        if computed is None:
+            return None
+        if self._slots is plan.before.slots and self._tokens[self._used :][:1] == [token]:
+            self._slots = plan.after.slots
+            self._used += 1
+            return computed, self._used - 1
+        if self._used == 1:
+            self._caution = min(self._caution + 1, _MOST_CAUTION)
+        elif self._used == len(self._tokens):
+            self._caution //= 2
+        self._computed = None
+        return None
+
+
+# Each cache has its own, so that one user's text cannot show in how fast the server answers another.
+_drafts: WeakKeyDictionary[object, Drafts] = WeakKeyDictionary()
+
+
+def drafts_of(cache: object) -> Drafts:
+    if cache not in _drafts:
+        _drafts[cache] = Drafts()
+    return _drafts[cache]
