@@ -2,7 +2,7 @@
 
     python -m scripts.benchmarks [SECTION ...] [--gpu | --tiny] [--plot FILE] [--llama-bench PROGRAM]
 
-Weights are random, as speed does not depend on them. Run it on an idle machine.
+Weights are random, except in the sections `route_*`. Run it on an idle machine.
 """
 
 import argparse
@@ -13,12 +13,13 @@ import torch
 from xpos_hf.support.terminal import console, print_table
 
 from ..measuring import describe_machine
-from . import chat, data, defaults, real, serving, small, training
+from . import chat, data, defaults, real, routes, serving, small, training
 from .racing import Bench
 
 SECTIONS = {
     section.__name__: section
     for section in (
+        *(routes.route_decoding, routes.route_replies, routes.route_prefill, routes.route_users),
         *(defaults.real_decoding, defaults.real_first_token),
         *(real.real_prompts, real.real_long_prompt, real.wide_blocks),
         *(small.million, small.prompts, small.first_tokens, small.decoding, small.steady, small.global_layers),
@@ -35,7 +36,10 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="the shape of the `small` recipe, in bf16, on CUDA")
     parser.add_argument("--tiny", action="store_true", help="only check that the script runs; the figures mean nothing")
     parser.add_argument("--plot", type=Path, help="draw the time to the first token, in the section `prompts`")
-    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, for `real_decoding`; needs gguf")
+    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, for `route_*`; needs gguf")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for `route_*`: a Llama, or demo for DEMO_MODEL"
+    )
     parser.add_argument("--attention", help="our attn_implementation, such as sdpa with --gpu")
     parser.add_argument("--data", help="text for `preparing` and `resuming`; by default Python's own source")
     args = parser.parse_args()
@@ -53,6 +57,7 @@ def main() -> None:
     bench.llama_bench = args.llama_bench
     bench.attention = args.attention
     bench.data = args.data
+    bench.checkpoint = "demo" if args.tiny else args.model
     print(describe_machine(bench.device))
     for name in args.sections or SECTIONS:
         rows = []

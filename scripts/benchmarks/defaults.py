@@ -1,10 +1,8 @@
 """The benchmark's sections on what the commands do with a conversion of SmolLM2, given no options."""
 
 import copy
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -15,7 +13,6 @@ from transformers import DynamicCache, StaticCache
 from xpos_hf.cpu import optimize
 
 from ..measuring import each_in_turn, first_token, seconds, step_seconds
-from . import llama_cpp
 from .limits import step_bytes
 from .racing import Bench, Rows, Step, speed
 from .real import SHAPE, as_the_commands_run, conversion, fastest_on_prompts, llama_in_each_dtype, real_sized
@@ -50,7 +47,7 @@ def real_first_token(bench: Bench) -> Rows:
 
 
 def real_decoding(bench: Bench) -> Rows:
-    """Decoding after 256 tokens, against Llama's best dtype, kernel and cache, and against llama.cpp's best"""
+    """Decoding after 256 tokens without compiled steps, against Llama's best dtype, kernel and cache"""
     for title, sized, ours, llamas in _contenders(bench):
         ids = sized.ids(1, max(_PROMPT // bench.shrink, 2))
         steps = {f"{title}, {name}": _our_step(model, ids) for name, model in ours.items()}
@@ -61,10 +58,7 @@ def real_decoding(bench: Bench) -> Rows:
             for name, model in llamas.items()
             for kernel, is_static in (("sdpa", False), ("sdpa", True), ("eager", False))
         }
-        with tempfile.TemporaryDirectory() as folder:
-            groups = (["F32", "F16", "BF16"], ["F32"], ["Q8_0"]) if bench.llama_bench else ()
-            rivals = [_llama_cpp_steps(bench, llamas["fp32"], Path(folder), kinds) for kinds in groups]
-            yield from sized.decoding_race(steps, [stock, *rivals], 1, rounds=9)
+        yield from sized.decoding_race(steps, [stock], 1, rounds=9)
 
 
 def _our_step(model: Any, ids: Tensor) -> Step:
@@ -89,15 +83,3 @@ def _stock_seconds(llama: Any, ids: Tensor, kernel: str, is_static: bool) -> flo
         cache.update(keys, keys, layer)
     llama.set_attn_implementation(kernel)
     return step_seconds(llama, ids, _STEPS, cache=cache)
-
-
-def _llama_cpp_steps(bench: Bench, llama: Any, folder: Path, kinds: list[str]) -> dict[str, Step]:
-    assert bench.llama_bench is not None
-    steps = {}
-    for kind in kinds:
-        if not (file := folder / f"{kind}.gguf").exists():
-            llama_cpp.write_gguf(llama, file, kind)
-        for flash in (False, True):
-            timer = partial(llama_cpp.step_seconds, bench.llama_bench, file, flash, _PROMPT, _STEPS)
-            steps[f"llama.cpp, {kind}{', flash attention' * flash}"] = Step(timer, file.stat().st_size)
-    return steps

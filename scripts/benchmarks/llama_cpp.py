@@ -2,14 +2,31 @@
 
 import json
 import subprocess
+from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
 
-def step_seconds(program: Path, file: Path, flash: bool, depth: int, steps: int) -> float:
-    options = {"--model": file, "--n-prompt": 0, "--n-gen": steps, "--n-depth": depth, "--repetitions": 1}
+def best_in_16_bits(program: Path, llama: Any, folder: Path, **work: int) -> tuple[str, Callable[[], float]]:
+    """The fastest configuration in a trial, and what times it. `work` is for `seconds_a_token`."""
+    timers = {}
+    for kind, flash in product(("F16", "BF16"), (False, True)):
+        if not (file := folder / f"{kind}.gguf").exists():
+            write_gguf(llama, file, kind)
+        timers[f"llama.cpp, {kind}{', flash attention' * flash}"] = partial(
+            seconds_a_token, program, file, flash, **work
+        )
+    name = min(timers, key=lambda name: timers[name]())
+    return name, timers[name]
+
+
+def seconds_a_token(program: Path, file: Path, flash: bool, prompt: int = 0, depth: int = 0, steps: int = 0) -> float:
+    """In prefilling a `prompt`; or in decoding so many `steps`, after a prompt of `depth` tokens."""
+    options = {"--model": file, "--n-prompt": prompt, "--n-gen": steps, "--n-depth": depth, "--repetitions": 1}
     options |= {"--threads": torch.get_num_threads(), "--flash-attn": int(flash), "--output": "json"}
     command = [str(word) for pair in options.items() for word in pair]
     [result] = json.loads(subprocess.run([program, *command], capture_output=True, check=True).stdout)

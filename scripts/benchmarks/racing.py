@@ -42,6 +42,7 @@ class Bench:
     llama_bench: Path | None = None
     attention: str | None = None
     data: str | None = None
+    checkpoint: str = "demo"  # For the sections that need real weights.
 
     @property
     def limits(self) -> Limits:

@@ -37,7 +37,8 @@ def conversion(bench: Bench, **fields: Any) -> Any:
 
 
 def as_the_commands_run(model: Any) -> Any:
-    return optimize(model, mixed_precision=True) if model.device.type == "cpu" else model
+    """Without compiled steps, whose drafts would gain too much from the loops that random weights write."""
+    return optimize(model, mixed_precision=True, bf16_prompts=True) if model.device.type == "cpu" else model
 
 
 def llama_in_each_dtype(bench: Bench) -> dict[str, Any]:

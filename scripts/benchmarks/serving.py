@@ -1,19 +1,20 @@
 """The benchmark's section on `xpos-hf serve`, through the `openai` client."""
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 from xpos_hf.data import train_tokenizer
 from xpos_hf.text.templates import PLAIN_TEMPLATE
 
-from ..measuring import now, seconds
+from ..measuring import now
 from .racing import Bench, Rows
 from .real import conversion, real_sized
 
@@ -44,30 +45,28 @@ def serving(bench: Bench) -> Rows:
         title = f"First token of a second turn, against a first of {first:,} tokens"
         yield title, f"{late * 1000:,.0f} ms", f"{early * 1000:,.0f} ms", f"{early / late:.2f}× speed"
 
-        with ThreadPoolExecutor(8) as users:
-            questions = [[{"role": "user", "content": letter * second}] for letter in "fghijklm"]
-            together = seconds(lambda: list(users.map(ask, questions)))
-            queued = seconds(lambda: list(map(ask, questions)))
-        rates = [f"{8 * count / time:,.1f} tokens/s" for time in (together, queued)]
-        yield "Eight users at once, against one after another", rates[0], rates[1], f"{queued / together:.2f}× speed"
+
+@contextmanager
+def served(folder: Path | str, *options: str, **environment: str) -> Iterator[Any]:
+    """A client of `xpos-hf serve`."""
+    import openai  # The other sections run without it.
+
+    command = [sys.executable, "-m", "xpos_hf", "serve", str(folder), "--port", "0", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as server:
+        try:
+            address = next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+", line)))
+            yield openai.OpenAI(base_url=address, api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False))
+        finally:
+            server.terminate()
 
 
 @contextmanager
 def _served(bench: Bench) -> Iterator[Any]:
-    import openai  # The other sections run without it.
-
-    """Its tokenizer makes a token of each character."""
+    """Its tokenizer makes a token of each character. No compiler runs beside it."""
     tokenizer = train_tokenizer(["a"], vocab_size=257)
     tokenizer.chat_template = PLAIN_TEMPLATE
     with tempfile.TemporaryDirectory() as folder:
         conversion(bench, vocab_size=max(bench.shape["vocab_size"], 257)).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        command = [sys.executable, "-m", "xpos_hf", "serve", folder, "--port", "0"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                address = next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+", line)))
-                yield openai.OpenAI(
-                    base_url=address, api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False)
-                )
-            finally:
-                server.terminate()
+        with served(folder, XPOS_COMPILE="0") as client:
+            yield client

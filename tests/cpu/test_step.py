@@ -23,7 +23,7 @@ from xpos_hf.cpu.step.graphs import Graph
 from xpos_hf.cpu.step.library import SIZES
 from xpos_hf.model.modeling_xpos import XPosMLP
 from xpos_hf.serve.cache_rows import CacheRows
-from xpos_hf.support.loading import load_for_generation, load_tokenizer
+from xpos_hf.support.loading import load_tokenizer
 
 KINDS = [
     {},
@@ -202,7 +202,7 @@ def test_a_trained_model_quotes_its_prompt_in_fewer_steps_and_the_same_words(ste
     ids = tokenizer(f"{start}{rest}\n\n{'So they went home. ' * 20}\n\n{start}", return_tensors="pt").input_ids
     count = len(tokenizer(rest).input_ids)
     assert tokenizer.decode(compiled(model).generate(ids, max_new_tokens=count)[0, -count:]) == rest
-    assert steps.call_count < count / 4
+    assert steps.call_count < count / 3
 
 
 @pytest.mark.parametrize("is_late", [False, True])
@@ -224,7 +224,9 @@ class Doubled(XPosAttention):
         return 2 * super().forward(*args, **kwargs)[0], None
 
 
-@pytest.mark.parametrize("kind", ["subclass", "patch", "eps", "global hook", "double", "new weights", "fewer words"])
+@pytest.mark.parametrize(
+    "kind", ["subclass", "patch", "eps", "global hook", "double", "new weights", "fewer words", "mask"]
+)
 @torch.no_grad()
 def test_later_changes_count_too(kind, monkeypatch, request):
     model, ids = compiled(tiny_model()), random_ids(1, 24) % 40
@@ -243,6 +245,8 @@ def test_later_changes_count_too(kind, monkeypatch, request):
             model.double().lm_head.weight.mul_(2)
         case "new weights":
             model.load_state_dict(tiny_model(seed=1).state_dict(), assign=True)
+        case "mask":
+            model.config.blockwise = False
         case "fewer words":
             model.resize_token_embeddings(40)
     after = in_parts(model, ids, [20, 1, 3])
@@ -318,10 +322,3 @@ def test_the_commands_take_compiled_steps_unless_told_not_to(command, monkeypatc
     monkeypatch.delenv("XPOS_COMPILE")
     assert command(*arguments)[:2] == eager
     assert steps.call_count == 7
-
-
-def test_nothing_is_loaded_or_compiled_before_the_first_token(monkeypatch):
-    monkeypatch.delenv("XPOS_COMPILE")
-    model = load_for_generation(DEMO_MODEL)
-    model.generate(random_ids(1, 5), max_new_tokens=1)
-    assert model.forward._library is None

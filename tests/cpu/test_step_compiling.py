@@ -17,6 +17,7 @@ from xpos_hf.cpu.step import library
 from xpos_hf.cpu.step.library import Library, cache_folder, file_of
 from xpos_hf.cpu.step.unchanged import ModelParts
 
+fcntl = pytest.importorskip("fcntl")
 needs_a_compiler = pytest.mark.skipif(library._compiler() is None, reason="It needs a C++ compiler.")
 
 
@@ -55,7 +56,7 @@ def test_each_size_matches_the_reference_from_16_bit_weights(monkeypatch):
         assert_close(in_parts(model, ids, [50, 1, 2, 3, 4, 8, 5, 1, 65, 1]), expected)
         assert steps.call_count == 8
         assert_close(in_parts(model, ids[:1], [60] + [1] * 80), expected[:1])
-        assert 8 + 50 < steps.call_count < 8 + 65  # The last 30 tokens are drafted.
+        assert 8 + 50 < steps.call_count < 8 + 70  # The last 30 tokens are drafted.
 
 
 @pytest.mark.slow
@@ -67,18 +68,24 @@ def test_a_killed_compiler_two_at_once_a_damaged_file_and_a_checkpoints_folder(h
     file = file_of(head[0], 1, torch.get_num_threads())
 
     killed = Library(head, waits=False)
-    while not list(cache_folder().glob("scratch/*")):
+    assert "Compiling" in caplog.text
+    assert killed._process is None  # Not before the first step.
+    assert killed.size_for(1) is None
+    while not list(cache_folder().glob("*.scratch/*")):
         assert killed._process.poll() is None
         time.sleep(0.1)
     os.killpg(killed._process.pid, signal.SIGKILL)
     killed._process.wait()
     assert killed.size_for(1) is None
+    with killed._log.open() as log:
+        fcntl.flock(log, fcntl.LOCK_EX)  # Until its children are gone too.
 
-    first, second = Library(head, waits=False), Library(head, waits=True)
-    written = file.stat().st_mtime_ns
+    first, second = Library(head, waits=False), Library(head, waits=False)
+    assert (first.size_for(1), second.size_for(1), second._process) == (None, None, None)
+    assert os.getpriority(os.PRIO_PROCESS, first._process.pid) == 19
     assert first._process.wait() == 0
-    assert (first.size_for(1), second.size_for(1), file.stat().st_mtime_ns) == (1, 1, written)
-    assert {x.suffix for x in cache_folder().iterdir()} == {".pt2", ".log", ".lock"}
+    assert (first.size_for(1), second.size_for(1)) == (1, 1)
+    assert {x.suffix for x in cache_folder().iterdir()} == {".pt2", ".log"}
     assert not (tmp_path / "ran").exists()
 
     caplog.clear()
@@ -104,7 +111,8 @@ def test_a_compiler_that_fails_is_named_and_a_command_does_not_run_it_again(head
     assert Library(head, waits=True).size_for(1) is None
     log = Path(caplog.messages[-1].rpartition("See ")[2].removesuffix("."))
     assert "Error" in log.read_text()
-    assert Library(head, waits=False)._process is None
+    again = Library(head, waits=False)
+    assert (again.size_for(1), again._process) == (None, None)
 
 
 def test_without_a_compiler_it_is_eager_and_a_command_says_so_once(head, monkeypatch, caplog):

@@ -37,7 +37,7 @@ def optimize(
             in fp32. A model in fp32 stays as it is.
         bf16_prompts: With `mixed_precision` and a checkpoint in bf16: compute a prompt's matrix products in bf16, if
             the processor has AMX or AVX-512 BF16. That is faster, and about as accurate as a stock model in bf16.
-        compile: Compile the decoding step of an `XPosForCausalLM`, which makes it about three times as fast. It needs
+        compile: Compile the decoding step of an `XPosForCausalLM`, which makes it about twice as fast. It needs
             a C++ compiler, and the first call for a shape of model takes a minute or two.
     """
     narrow = mix_precision(model) if mixed_precision and _can_be_mixed(model) else []
@@ -54,17 +54,17 @@ def optimize(
                 module.takes_bf16_prompts = True
     _keep_freed_memory()
     if compile:
-        _compile_steps(model)
+        compile_steps(model, in_a_command=False)
     return model
 
 
-def _compile_steps(model: Any) -> None:
+def compile_steps(model: Any, in_a_command: bool) -> None:
     if getattr(getattr(model, "config", None), "model_type", None) != "xpos" or not hasattr(model, "lm_head"):
         raise ValueError("compile needs an XPosForCausalLM. `xpos-hf convert` makes one from a Llama.")
     if not isinstance(vars(model).get("forward"), CompiledForward | None):
         logger.info("Decoding is not compiled for this model, since its forward has been replaced.")
         return
-    model.forward = CompiledForward(model, in_a_command=False)
+    model.forward = CompiledForward(model, in_a_command)
     model.forward.prepare()
 
 

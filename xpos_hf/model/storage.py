@@ -105,8 +105,8 @@ class AppendStorage(KeyStorage):
             if self.earlier:
                 self.earlier.move_to(self.buffers)
         for buffer, part in zip(self.buffers, new, strict=True):
-            buffer[:, :, start:stop] = part
-        self.tensors = [buffer[:, :, :stop] for buffer in self.buffers]
+            buffer.narrow(2, start, stop - start).copy_(part)
+        self.tensors = [buffer.narrow(2, 0, stop) for buffer in self.buffers]
         return self.tensors
 
     def _room(self, length: int) -> int:

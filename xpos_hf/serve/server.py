@@ -87,7 +87,7 @@ def serve(
     with listener, handling(signal.SIGTERM, stop):
         model = load_for_generation(name, **loading)
         if isinstance(model.forward, CompiledForward):  # The compiler gives way to requests, so it starts before them.
-            model.forward.prepare()
+            model.forward.start_compiling()
         tokenizer = load_tokenizer(name)
         release_cpu_threads()
         # The model's thread gives the interpreter up at every operation, and would wait 5 ms to get it back.

@@ -15,9 +15,8 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
-from ..cpu import optimize
+from ..cpu.optimizing import compile_steps, optimize
 from ..cpu.processor import has_fp16_kernel
-from ..cpu.step.compiled_forward import CompiledForward
 from ..errors import InputError, first_line
 from ..model.attention_kernels import HALF_DTYPES
 
@@ -121,7 +120,7 @@ def load_for_generation(name: StrPath, **loading: Any) -> PreTrainedModel:
     if model.device.type == "cpu" and model.config.model_type == "xpos":
         optimize(model, bf16_prompts=True)
         if os.environ.get("XPOS_COMPILE") != "0":
-            model.forward = CompiledForward(model, in_a_command=True)
+            compile_steps(model, in_a_command=True)
     return model
 
 

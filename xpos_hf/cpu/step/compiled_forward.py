@@ -64,7 +64,7 @@ class CompiledForward:
         return type(self._model).forward(self._model, *args, **kwargs)
 
     def prepare(self) -> bool:
-        """Load the graphs, or begin to compile them. Returns whether the model can have any."""
+        """Have any missing graphs compiled. Returns whether the model can have any."""
         if self._parts is None or not (self._in_a_command or self._parts.are_current()):
             known = self._parts and self._parts.obstacle
             self._parts = ModelParts(self._model)
@@ -76,6 +76,11 @@ class CompiledForward:
             self._library = Library(self._parts.shapes, waits=not self._in_a_command)
         return True
 
+    def start_compiling(self) -> None:
+        """Now, and not at the first step."""
+        if self._library is not None:
+            self._library.start()
+
     def _is_a_step(self, ids: Tensor, cache: Any, given: dict[str, Any]) -> bool:
         """A few tokens after a cache, of which only the logits are wanted."""
         model = self._model
@@ -84,15 +89,12 @@ class CompiledForward:
             return False
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.get_default_device().type != "cpu":
             return False
-        if any(
-            value is not None and value is not _OFF.get(name)
-            for name, value in given.items()
-            if name not in _UNDERSTOOD
-        ):
+        others = given.keys() - _UNDERSTOOD
+        if any(given[name] is not None and given[name] is not _OFF.get(name) for name in others):
             return False
         if type(given.get("logits_to_keep", 0)) is not int or not given.get("return_dict", config.return_dict):
             return False
-        if config.output_attentions or config.output_hidden_states or config.lookback_keys:
+        if config.output_attentions or config.output_hidden_states:
             return False
         if config.num_hidden_layers != len(model.model.layers):  # An early exit.
             return False
@@ -101,7 +103,6 @@ class CompiledForward:
         return config._attn_implementation in _BUILT_IN_ATTENTION
 
     def _size_for(self, tokens: int) -> int | None:
-        """That of the smallest graphs that are ready and have room."""
         assert self._library is not None
         return self._library.size_for(tokens)
 
@@ -123,7 +124,9 @@ class CompiledForward:
             stop = start + ids.numel()
             for storage, new in zip(storages, computed.new, strict=True):
                 if new[0].shape[2] > 1:
-                    new = [x[0, :, start:stop].unflatten(1, (batch_size, seq_len)).transpose(0, 1) for x in new]
+                    new = [x.narrow(2, start, stop - start) for x in new]
+                if batch_size > 1:
+                    new = [x[0].unflatten(1, (batch_size, seq_len)).transpose(0, 1) for x in new]
                 storage.update(*new)
         logits = computed.logits[0, start:stop].view(batch_size, seq_len, -1)
         return modeling_outputs.CausalLMOutputWithPast(logits=logits[:, -given.get("logits_to_keep", 0) :], cache=cache)
@@ -157,9 +160,8 @@ class CompiledForward:
         shapes: dict[str, tuple[int, ...]] = {}
         new = []
         width = config.num_key_value_heads * config.head_dim
-        for kind, layer, weights, storage in zip(
-            config.layer_kinds, layers, self._parts.weights, storages, strict=False
-        ):
+        *weights, head_weights = self._parts.weights
+        for kind, layer, own, storage in zip(config.layer_kinds, layers, weights, storages, strict=True):
             if kind not in inputs:
                 if kind == "global":
                     inputs[kind] = global_inputs(plan, config, size)
@@ -167,9 +169,9 @@ class CompiledForward:
                     inputs[kind] = blockwise_inputs(plan, decoder.xpos_for(plan.before.rule.size, states), size)
                 head_dim = inputs[kind].key_factors.shape[-1]
                 shapes[kind] = len(plan.chunk.inputs), width // head_dim, int(inputs[kind].slots), head_dim
-            states, *keys_and_values = layer([states, *weights, *inputs[kind], *_cached(storage, shapes[kind])])
+            states, *keys_and_values = layer([states, *own, *inputs[kind], *_cached(storage, shapes[kind])])
             new.append(keys_and_values)
-        [logits] = head([states, *self._parts.weights[-1]])
+        [logits] = head([states, *head_weights])
         return Computed(logits, new)
 
 

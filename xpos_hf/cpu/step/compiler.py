@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from .graphs import SLOTS_IN_A_RUN, Graph, Shape, StepInputs
-from .library import cache_folder, load_graph
+from .library import load_graph
 
 
 def compile_graph(shape: Shape, size: int, file: Path) -> None:
@@ -73,23 +72,23 @@ def _random_inputs(shape: Shape, size: int, rows: int, slots: int) -> list[Tenso
 
 
 @torch.no_grad()
-def main(jobs: list[Any], threads: int, failure: str) -> None:
+def main(jobs: list[Any], threads: int, log: str) -> None:
+    """The lock on the `log` is held, so no other compiler has the same scratch folder."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    scratch = cache_folder() / "scratch"
-    with FileLock(cache_folder() / "compiler.lock"):  # A second process then finds the first one's files.
-        shutil.rmtree(scratch, ignore_errors=True)  # That of a compiler that was killed.
-        scratch.mkdir()
-        tempfile.tempdir = os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch)
-        try:
-            for (is_head, settings, dtypes), size, file in jobs:
-                if not Path(file).exists():
-                    compile_graph(Shape(is_head, tuple(map(tuple, settings)), tuple(dtypes)), size, Path(file))
-        except Exception:
-            Path(failure).touch()
-            raise
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    scratch = Path(log).with_suffix(".scratch")
+    shutil.rmtree(scratch, ignore_errors=True)  # That of a compiler that was killed.
+    scratch.mkdir()
+    tempfile.tempdir = os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch)
+    try:
+        for (is_head, settings, dtypes), size, file in jobs:
+            if not Path(file).exists():
+                compile_graph(Shape(is_head, tuple(map(tuple, settings)), tuple(dtypes)), size, Path(file))
+    except Exception:
+        Path(log).with_suffix(".failed").touch()
+        raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Drafting from the text so far, also known as prompt lookup. A reply about a document often repeats a part of it.
 
-A compiled step of a few tokens costs little more than a step of one, since both read the weights once. So when the
+A compiled step of a few tokens costs far less than a step for each, since it reads the weights once. So when the
 text's last tokens have occurred before, the step also computes the tokens that followed them then: the drafts. It
 returns only the logits that it was asked for, and keeps the others. If the next call brings the first draft, its
 answer is ready. Whoever chooses the tokens sees none of this, so it changes neither greedy decoding nor sampling.
@@ -18,11 +18,12 @@ from ...model.positions import Positions
 
 _REMEMBERED_TOKENS = 32_768
 
-# How many of the last tokens must have occurred before, and how many drafts such a match is worth.
-_MATCHES_AND_DRAFTS = (8, 7), (2, 3)
+# A step of four tokens takes about 1.5 times as long as one of one. One of eight takes twice as long again.
+_DRAFTS = 3
 
-# Each step whose drafts were all wrong asks for one more matching token, up to so many more.
-_MOST_CAUTION = 8
+# So many of the last tokens must have occurred before. A step whose drafts were all wrong raises the number.
+_SHORTEST_MATCH = 2
+_LONGEST_MATCH = 10
 
 
 class Computed(NamedTuple):
@@ -37,7 +38,7 @@ class Drafts:
 
     def __init__(self) -> None:
         self._text = ""  # A character for each token, since `str.rfind` is fast.
-        self._caution = 1
+        self._match = _SHORTEST_MATCH + 1
         self._computed: Computed | None = None
         self._tokens: list[int] = []  # Those that were computed.
         self._used = 0
@@ -50,11 +51,11 @@ class Drafts:
 
     def guess(self) -> list[int]:
         """The drafts for the text's end."""
-        for match, count in _MATCHES_AND_DRAFTS:
-            end = self._text[-(match + self._caution) :]
+        for match in (_LONGEST_MATCH, self._match):
+            end = self._text[-match:]
             if (at := self._text.rfind(end, 0, -1)) >= 0:
                 # If they run past the text's end, the text is in a loop, and would go round again.
-                return [ord(x) for x in (self._text[at + len(end) :][:count] * count)[:count]]
+                return [ord(x) for x in (self._text[at + len(end) :][:_DRAFTS] * _DRAFTS)[:_DRAFTS]]
         return []
 
     def keep(self, tokens: list[int], computed: Computed, plan: Plan) -> None:
@@ -74,9 +75,9 @@ class Drafts:
             self._used += 1
             return computed, self._used - 1
         if self._used == 1:
-            self._caution = min(self._caution + 1, _MOST_CAUTION)
+            self._match = min(self._match + 1, _LONGEST_MATCH)
         elif self._used == len(self._tokens):
-            self._caution //= 2
+            self._match = max(self._match // 2, _SHORTEST_MATCH)
         self._computed = None
         return None
 

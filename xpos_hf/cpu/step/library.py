@@ -7,6 +7,7 @@ reader needs no lock, and a compiler that is killed leaves nothing that counts.
 import hashlib
 import json
 import logging
+import math
 import os
 import shutil
 import subprocess
@@ -14,8 +15,8 @@ import sys
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -44,7 +45,7 @@ _SECONDS_UNTIL_A_RETRY = 24 * 3600
 def cache_folder() -> Path:
     """A relative path does not count, as the XDG specification says. It could lie in a checkpoint's folder."""
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path.home() / ".cache") / "xpos-hf" / "compiled"
+    return (base if base.is_absolute() else Path("/", os.path.expanduser("~/.cache"))) / "xpos-hf" / "compiled"
 
 
 def file_of(shape: Shape, size: int, threads: int) -> Path:
@@ -68,91 +69,127 @@ def _compiler() -> str | None:
 
 
 class Library:
-    """The graphs for some shapes, which are a model's layers and then its head. It has the missing ones compiled."""
+    """The graphs for some shapes, which are a model's layers and then its head. It has the missing ones compiled.
+
+    So that no prompt has to wait, each size is loaded when a step first needs it, and unless the library `waits` for
+    the compiler, that starts at the first step too.
+    """
 
     def __init__(self, shapes: Sequence[Shape], waits: bool) -> None:
         self._shapes = shapes
+        self._waits = waits
         self._threads = torch.get_num_threads()
         self._files = {size: {x: file_of(x, size, self._threads) for x in dict.fromkeys(shapes)} for size in SIZES}
         self._log = file_of(shapes[0], 0, self._threads).with_suffix(".log")
         self._graphs: dict[int, list[Compiled]] = {}
+        self._next_look = dict.fromkeys(SIZES, 0.0)
         self._process: subprocess.Popen[bytes] | None = None
-        self._load()
-        if self._files:
-            self._start_compiling(waits)
-        if self._process and waits:
-            self._process.wait()
-            self._look()
+        self._jobs: list[tuple[Shape, int, str]] = []
+        self._order_missing()
+        if waits:
+            self.start()
 
     def serves(self, shapes: Sequence[Shape]) -> bool:
         return self._threads == torch.get_num_threads() and (self._shapes is shapes or self._shapes == shapes)
 
     def size_for(self, tokens: int) -> int | None:
-        if self._process and time.monotonic() > self._next_look:
-            self._look()
+        """That of the smallest graphs with room for so many, if they are ready."""
+        self.start()
         size = next(size for size in SIZES if size >= tokens)
+        if size not in self._graphs and time.monotonic() >= self._next_look[size]:
+            self._next_look[size] = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            self._report_failure()
+            self._load(size)
         return size if size in self._graphs else None
 
     def graphs(self, size: int) -> list[Compiled]:
         """One for each shape."""
         return self._graphs[size]
 
-    def _look(self) -> None:
-        assert self._process is not None
-        if (code := self._process.poll()) is not None:
-            self._process = None
-        self._load()
-        if code is not None and self._files:
-            logger.warning("Compiling has failed, so decoding stays slower than it could be. See %s.", self._log)
-
-    def _load(self) -> None:
-        for size, files in list(self._files.items()):
-            if all([_is_whole(file) for file in files.values()]):  # noqa: C419 (each damaged file must be found)
-                del self._files[size]
-                try:
-                    loaded = {shape: load_graph(file) for shape, file in files.items()}
-                except Exception as error:  # Such as a temporary folder from which no code may run.
-                    logger.warning("Decoding is not compiled, since its code cannot be loaded: %s", first_line(error))
-                    self._files.clear()
-                    break
-                self._graphs[size] = [loaded[shape] for shape in self._shapes]
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-
-    def _start_compiling(self, waits: bool) -> None:
-        folder = cache_folder()
-        failure = self._log.with_suffix(".failed")
+    def _load(self, size: int) -> None:
+        files = self._files[size]
+        if not all(map(os.path.isfile, files.values())):
+            return
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if damaged := [file for file in files.values() if not _is_whole(file)]:
+                for file in damaged:  # Running damaged machine code could do anything.
+                    file.unlink(missing_ok=True)
+                self._order_missing()
+                return
+            loaded = {shape: load_graph(file) for shape, file in files.items()}
+        except Exception as error:  # Such as a temporary folder from which no code may run.
+            logger.warning("Decoding is not compiled, since its code cannot be loaded: %s", first_line(error))
+            self._next_look = dict.fromkeys(SIZES, math.inf)
+        else:
+            self._graphs[size] = [loaded[shape] for shape in self._shapes]
+
+    def _order_missing(self) -> None:
+        """Note which files are to be compiled, and tell the user."""
+        wanted = ((shape, size, str(file)) for size, files in self._files.items() for shape, file in files.items())
+        if not (jobs := [job for job in wanted if not os.path.isfile(job[2])]):
+            return
+        failure = self._log.with_suffix(".failed")
+        told = self._log.with_name("no-compiler")
+        with _explaining_a_bad_folder():
+            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            has_failed = failure.exists() and time.time() - failure.stat().st_mtime < _SECONDS_UNTIL_A_RETRY
             if _compiler() is None:
-                if not (told := folder / "no-compiler").exists() or waits:
+                if self._waits or not told.exists():
                     logger.warning("With a C++ compiler such as g++ installed, decoding would be about twice as fast.")
                     told.touch()
-                return
-            if not waits and failure.exists() and time.time() - failure.stat().st_mtime < _SECONDS_UNTIL_A_RETRY:
-                return
-            jobs = [[shape, size, str(file)] for size, files in self._files.items() for shape, file in files.items()]
-            orders = {"jobs": jobs, "threads": self._threads, "failure": str(failure)}
-            # -P keeps the current folder, which may be a checkpoint's, out of Python's path.
-            command = [sys.executable, "-P", "-m", f"{__package__}.compiler", json.dumps(orders)]
-            paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)]))
-            with self._log.open("ab") as log:
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    cwd=folder,
-                    env=os.environ | {"PYTHONPATH": paths},
-                    process_group=None if waits else 0,  # It must outlive a short command, or it would never finish.
+            elif self._waits or not has_failed:
+                self._log.touch()
+                self._jobs = jobs
+                how = "takes" if self._waits else "goes on in the background, also after this command, for"
+                logger.info(
+                    "Compiling the model's decoder layer, once, to decode faster. This %s a minute or two.", how
                 )
-            if not waits:
-                os.setpriority(os.PRIO_PROCESS, self._process.pid, _LOWEST_PRIORITY)
-        except OSError as error:
-            remedy = "Set XDG_CACHE_HOME to a folder that you can write to."
-            logger.warning("Decoding is not compiled, since %s cannot be used: %s. %s", folder, error.strerror, remedy)
-            return
-        how = "This takes a minute or two" if waits else "This goes on in the background for a minute or two"
-        logger.info("Compiling the decoder layer, for faster decoding. %s, once for each shape of model.", how)
+
+    def start(self) -> None:
+        """Start the compiler, if there is work for it."""
+        if jobs := self._jobs:
+            self._jobs = []
+            with _explaining_a_bad_folder():
+                self._start_process(jobs)
+
+    def _start_process(self, jobs: list[tuple[Shape, int, str]]) -> None:
+        import fcntl  # Windows has none, and never gets here.
+
+        orders = {"jobs": jobs, "threads": self._threads, "log": str(self._log)}
+        paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)]))
+        with self._log.open("ab") as log:
+            try:  # The compiler inherits this lock with its log, and holds it until it ends in whatever way.
+                fcntl.flock(log, fcntl.LOCK_EX | (0 if self._waits else fcntl.LOCK_NB))
+            except BlockingIOError:
+                return
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.compiler", json.dumps(orders)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._log.parent,  # Python imports from the current folder, which may be a checkpoint's.
+                env=os.environ | {"PYTHONPATH": paths},
+                process_group=None if self._waits else 0,  # Stopped with each short command, it would never finish.
+            )
+        if self._waits:
+            self._process.wait()
+            self._report_failure()
+        else:
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, _LOWEST_PRIORITY)
+
+    def _report_failure(self) -> None:
+        if self._process is not None and self._process.poll():
+            self._process = None
+            logger.warning("Compiling has failed, so decoding stays slower than it could be. See %s.", self._log)
+
+
+@contextmanager
+def _explaining_a_bad_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"{cache_folder()} cannot be used: {error.strerror}"
+        logger.warning("Decoding is not compiled, since %s. Set XDG_CACHE_HOME to a folder of your own.", problem)
 
 
 def load_graph(file: Path) -> Compiled:
@@ -161,13 +198,9 @@ def load_graph(file: Path) -> Compiled:
 
 
 def _is_whole(file: Path) -> bool:
-    """Running damaged machine code could do anything. Such a file is deleted, and so compiled again."""
-    if not os.path.isfile(file):
+    """It is a zip archive, which has a checksum of each member."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return False
-    damage = OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error
-    with suppress(*damage), zipfile.ZipFile(file) as archive:
-        if archive.testzip() is None:
-            return True
-    with suppress(OSError):
-        file.unlink()
-    return False

@@ -42,6 +42,7 @@ class ModelParts:
     """A model's layers and then its head, each with its `Shape` and its weights. `obstacle` says why there are none."""
 
     def __init__(self, model: Any) -> None:
+        self._model = model
         self._modules = list(model.modules())[1:]
         self._weights = list(model.parameters())
         self._norms = [module for module in self._modules if isinstance(module, XPosRMSNorm)]
@@ -60,6 +61,7 @@ class ModelParts:
         return [
             [getattr(kind, name) for kind, name in _METHODS],
             nn.Linear.forward,
+            _obstacle_in_settings(self._model),
             list(map(len, (*_GLOBAL_HOOKS, *self._tables))),
             list(map(type, self._modules)),
             list(map(id, chain.from_iterable(map(dict.values, self._members)))),
