@@ -316,7 +316,7 @@ def test_it_can_be_copied_and_saves_the_same_files(tmp_path, steps):
 
 
 def test_the_commands_take_compiled_steps_unless_told_not_to(command, monkeypatch, steps):
-    arguments = "generate", DEMO_MODEL, "--prompt", "It was late in the", "--max-new-tokens", 8
+    arguments = "generate", DEMO_MODEL, "--prompt", "It was late in the", "--max-new-tokens", 8, "--device", "cpu"
     eager = command(*arguments)[:2]
     assert not steps.called
     monkeypatch.delenv("XPOS_COMPILE")
