@@ -71,7 +71,8 @@ Embeddings = Annotated[
 ]
 RerankerName = Annotated[str | None, Option(metavar="MODEL", help="A cross-encoder, which orders what is found.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
-Model = Annotated[str, Argument(help="A folder or a Hub name.")]
+_DEMO = "The name 'demo' means the small model that comes with xpos-hf, unless a file or folder has that name."
+Model = Annotated[str, Argument(help=f"The model's folder, or its name on the Hub. {_DEMO}")]
 Temperature = Annotated[float | None, Option(min=0, help="0 is greedy. By default as the model says.")]
 TopK = Annotated[int | None, Option(min=0, help="Sample from this many tokens; 0 is all.")]
 TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from this much probability.")]
@@ -197,7 +198,7 @@ def train(
 
 @_command("eval")
 def evaluate(
-    models: Annotated[list[str], Argument(help="Folders or Hub names of causal language models.")],
+    models: Annotated[list[str], Argument(help=f"Folders or Hub names of causal language models. {_DEMO}")],
     data: Annotated[list[str], Option("--data", help=_SOURCE, show_default=False)],
     output: Output,
     lengths: Annotated[
@@ -223,11 +224,15 @@ def evaluate(
     """Measure perplexity by length, attention resolution, recall by distance, and retrieval."""
     from xpos_hf import evaluation
     from xpos_hf.cli.options import numbers, only_source, reading_options, words
+    from xpos_hf.errors import InputError
     from xpos_hf.evaluation.report import tables
     from xpos_hf.support.terminal import console, print_table, printable
 
+    resolved = [_resolve_model(name) for name in models]
+    if update_card and resolved != models:
+        raise InputError("--update-card cannot change the demo model, which is part of the installed package.")
     results = evaluation.evaluate(
-        models,
+        resolved,
         only_source(data),
         output,
         lengths=numbers("--lengths", lengths),
@@ -274,6 +279,7 @@ def generate(
     from xpos_hf.cli.completion import choose_prompt, stream_completion
     from xpos_hf.support.loading import load_for_generation, load_tokenizer
 
+    model = _resolve_model(model)
     text = choose_prompt(prompt, prompt_file, encoding)
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
     overrides = _recall(block_size, lookback, reread) | _given(prompt_blocks=prompt_blocks)
@@ -314,6 +320,7 @@ def chat(
 
     options = _sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
     require_existing(files := [*(files or ()), *(more_files or ())])
+    model = _resolve_model(model)
     loaded = load_for_generation(model, device=device, dtype=dtype, **_recall(block_size, lookback, reread))
     options |= _given(embeddings=embeddings, reranker=reranker, reread_tokens=reread)
     if seed is not None:
@@ -345,7 +352,8 @@ def serve(
     from xpos_hf.serve.server import serve
 
     loading = _recall(block_size, lookback, reread) | {"device": device, "dtype": dtype}
-    serve(model, host, port, max_tokens, users, embeddings, reranker, api_key, cache_mib, **loading)
+    source = _resolve_model(model)
+    serve(source, host, port, max_tokens, users, embeddings, reranker, api_key, cache_mib, served_name=model, **loading)
 
 
 @_command("convert")
@@ -379,13 +387,15 @@ def convert(
 
 @_command("check")
 def check(
-    model: Annotated[str | None, Argument(help="A folder or a Hub name, whose kind of attention is checked.")] = None,
+    model: Annotated[
+        str | None, Argument(help=f"A folder or a Hub name, whose kind of attention is checked. {_DEMO}")
+    ] = None,
     device: Device = None,
 ) -> None:
     """Compare this machine's kernels with float64, time them beside Llama, and print a report."""
     from xpos_hf.check.checking import check
 
-    if not check(model, device, print):
+    if not check(model and _resolve_model(model), device, print):
         raise typer.Exit(1)
 
 
@@ -415,6 +425,13 @@ def main() -> None:
         from xpos_hf.cli.reporting import exit_with
 
         exit_with(error)
+
+
+def _resolve_model(name: str) -> str:
+    """Return the bundled model's folder for the name `demo`, unless a local file or folder has that name."""
+    from xpos_hf import DEMO_MODEL
+
+    return DEMO_MODEL if name == "demo" and not os.path.lexists(name) else name
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -67,9 +67,14 @@ def serve(
     reranker: str | None = None,
     api_key: str | None = None,
     cache_mib: int = 1024,
+    served_name: str | None = None,
     **loading: Any,
 ) -> None:
-    """Run until Ctrl-C. `loading` is for `load_for_generation`."""
+    """Load the model `name` and serve it until Ctrl-C.
+
+    Clients ask for the model by `served_name`, which defaults to `name`. `loading` goes to `load_for_generation`.
+    """
+    served_name = served_name or name
     config = _checked_config(name, loading)
     device = parse_device(loading.get("device"))
     if device.type == "mps":  # Only one thread may call it, and the search models run in the requests' threads.
@@ -100,9 +105,10 @@ def serve(
             logger.warning("Left out the model's num_beams: the server does not search.")
         prompts = RequestPrompts(model.config, tokenizer, max_tokens, users, *search)
         with Engine(model, users, cache_mib << 20) as engine:
-            server = Server(Service(name, model, tokenizer, prompts, engine, max_tokens), max_tokens, api_key, host)
+            service = Service(served_name, model, tokenizer, prompts, engine, max_tokens)
+            server = Server(service, max_tokens, api_key, host)
             address = f"[{host}]" if ":" in host else host
-            logger.info("Serving the model %r at http://%s:%d/v1", name, address, listener.getsockname()[1])
+            logger.info("Serving the model %r at http://%s:%d/v1", served_name, address, listener.getsockname()[1])
             server.run(sockets=[listener])
 
 
