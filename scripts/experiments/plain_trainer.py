@@ -4,6 +4,8 @@ python -m scripts.experiments.plain_trainer --data BOOKS --output runs/plain-tra
 """
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from .recall_study import Figures, RecallStudy, print_figures
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "num_attention_heads": 4}
 SHAPE |= {"global_layers": [2], "training_length": 64, "tie_word_embeddings": True}  # type: ignore[dict-item]
 _VOCABULARY = 2048
-_ROW_LENGTH = 512
+ROW_LENGTH = 512
 
 # Each run's own settings. `new_model` makes the changes that have none.
 KINDS: dict[str, dict[str, Any]] = {
@@ -44,22 +46,27 @@ def new_model(kind: str, tokenizer: Any) -> Any:
     return model
 
 
+def train(build: Callable[[Any], Any], has_exercises: bool, seed: int, folder: Path, args: argparse.Namespace) -> None:
+    """`build` makes the model, given the tokenizer."""
+    tokenizer = load_tokenizer(args.output / "tokenizer")
+    set_seed(seed)
+    settings = {"max_steps": args.steps, "learning_rate": 3e-3, "per_device_train_batch_size": 4}
+    trainer = Trainer(
+        build(tokenizer),
+        TrainingArguments(folder, **settings, warmup_steps=60, seed=seed, save_strategy="no", use_cache=True),
+        train_dataset=_rows(args.data, tokenizer),
+        data_collator=RecallCollator(tokenizer) if has_exercises else collate_rows,
+        processing_class=tokenizer,
+    )
+    trainer.train()
+    trainer.save_model()
+
+
 def run(kind: str, seed: int, args: argparse.Namespace) -> Figures:
     folder = args.output / f"{kind}-{seed}"
 
     def train_and_measure() -> Figures:
-        tokenizer = load_tokenizer(args.output / "tokenizer")
-        set_seed(seed)
-        settings = {"max_steps": args.steps, "learning_rate": 3e-3, "per_device_train_batch_size": 4}
-        trainer = Trainer(
-            new_model(kind, tokenizer),
-            TrainingArguments(folder, **settings, warmup_steps=60, seed=seed, save_strategy="no", use_cache=True),
-            train_dataset=_rows(args.data, tokenizer),
-            data_collator=RecallCollator(tokenizer) if kind == "collator" else collate_rows,
-            processing_class=tokenizer,
-        )
-        trainer.train()
-        trainer.save_model()
+        train(partial(new_model, kind), kind == "collator", seed, folder, args)
         study = RecallStudy(folder, args.data)
         study.model.model.layers[2].self_attn.qk_norm &= kind != "no-norms"  # A checkpoint does not hold that.
         figures = study.perplexity(args.lengths[:2]) | study.recall(args.lengths[1:2])
@@ -71,22 +78,32 @@ def run(kind: str, seed: int, args: argparse.Namespace) -> Figures:
 
 
 def _rows(data: str, tokenizer: Any) -> Any:
-    return pack_documents(load_documents(data, split="train"), tokenizer, _ROW_LENGTH)
+    return pack_documents(load_documents(data, split="train"), tokenizer, ROW_LENGTH)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, help="books, with a validation split")
     parser.add_argument("--output", required=True, type=Path)
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--lengths", type=int, nargs=3, default=[512, 8192, 131_072])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
-    args = parser.parse_args()
+    return parser
+
+
+def prepare(args: argparse.Namespace) -> None:
+    """Train the tokenizer, and pack the rows, which the runs then find in the cache."""
     if not (args.output / "tokenizer").exists():
         tokenizer = train_tokenizer(load_documents(args.data, split="train"), _VOCABULARY, max_characters=10_000_000)
         tokenizer.save_pretrained(args.output / "tokenizer")
-    _rows(args.data, load_tokenizer(args.output / "tokenizer"))  # The runs then find them in the cache.
+    _rows(args.data, load_tokenizer(args.output / "tokenizer"))
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--lengths", type=int, nargs=3, default=[512, 8192, 131_072])
+    args = parser.parse_args()
+    prepare(args)
     with workers(args.jobs) as pool:
         jobs = {f"{kind}-{seed}": pool.submit(run, kind, seed, args) for kind in args.kinds for seed in (1, 2)}
         print_figures("A stock Trainer", {name: job.result() for name, job in jobs.items()})

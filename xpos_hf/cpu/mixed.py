@@ -10,13 +10,13 @@ from . import linear
 from .linear import fp32_linear, is_plain_inference
 from .processor import has_fp16_kernel
 
-# Torch's fp16 kernel takes one token at a time, so past this many it is faster to widen the weights.
+# Torch's fp16 kernel takes one token at a time, so for more tokens than this it is faster to upcast the weights.
 FEW_TOKENS = 3
 
-# From so many tokens on, a product in bf16 is faster than one in fp32, on a processor with instructions for it.
+# From this number of tokens on, a product in bf16 is faster than one in fp32, on a processor with instructions for it.
 BF16_TOKENS = 64
 
-# So many weights are widened at a time, which saves memory. For a long prompt, larger products save more time.
+# Number of weights upcast to fp32 at a time, which bounds memory. For a long prompt, larger products save more time.
 WIDENED_AT_ONCE = 2**20
 _LONG_PROMPT = 128
 _MORE_FOR_A_LONG_PROMPT = 4

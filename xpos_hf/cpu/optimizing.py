@@ -27,18 +27,33 @@ _MIXED: dict[type[nn.Module], type[nn.Module]] = {
 def optimize(
     model: Model, *, mixed_precision: bool = False, bf16_prompts: bool = False, compile: bool = False
 ) -> Model:
-    """Opt in to faster inference on a CPU. The model is changed in place, and returned.
+    """Make a model's inference faster on a CPU.
 
-    Its hooks, state dict and saved files stay as they are, and its results agree to rounding. Training, other dtypes
-    than fp32 and other devices run as before. Quantize first, since quantizers look for `nn.Linear` itself.
+    The model's linear layers are replaced, in place, by ones that choose the fastest of torch's matrix products for
+    the processor. Its hooks, state dict and saved files stay as they are, and its results agree to rounding. Training,
+    and inference on other devices, run as before. Quantize first, since quantizers look for `nn.Linear` itself.
 
     Args:
-        mixed_precision: For inference with an xPos model in 16 bits: keep its matrices in 16 bits, and compute all else
+        model: Any module. The other arguments need an xPos model.
+        mixed_precision: For a model in bf16 or fp16: keep its weight matrices in 16 bits, and compute everything else
             in fp32. A model in fp32 stays as it is.
-        bf16_prompts: With `mixed_precision` and a checkpoint in bf16: compute a prompt's matrix products in bf16, if
-            the processor has AMX or AVX-512 BF16. That is faster, and about as accurate as a stock model in bf16.
-        compile: Compile the decoding step of an `XPosForCausalLM`, which makes it about twice as fast. It needs
-            a C++ compiler, and the first call for a shape of model takes a minute or two.
+        bf16_prompts: With `mixed_precision` and a model in bf16: compute a prompt's matrix products in bf16, if the
+            processor has AMX or AVX-512 BF16. That is faster, and about as accurate as a stock model in bf16.
+        compile: Compile the decoding step of an `XPosForCausalLM` to machine code, which makes decoding up to about
+            twice as fast. It needs a C++ compiler. The first call for each shape of model takes a minute or two, and
+            later ones find the result in `~/.cache/xpos-hf`.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> import torch
+        >>> from xpos_hf import DEMO_MODEL, XPosForCausalLM
+        >>> from xpos_hf.cpu import optimize
+        >>> model = optimize(XPosForCausalLM.from_pretrained(DEMO_MODEL))
+        >>> model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4).shape
+        torch.Size([1, 7])
+        >>> model = optimize(model, compile=True)  # doctest: +SKIP
     """
     narrow = mix_precision(model) if mixed_precision and _can_be_mixed(model) else []
     for name, module in reversed(list(model.named_modules(remove_duplicate=False))):

@@ -21,7 +21,7 @@ _REMEMBERED_TOKENS = 32_768
 # A step of four tokens takes about 1.5 times as long as one of one. One of eight takes twice as long again.
 _DRAFTS = 3
 
-# So many of the last tokens must have occurred before. A step whose drafts were all wrong raises the number.
+# How many of the text's last tokens must have occurred before. A step whose drafts were all wrong raises the number.
 _SHORTEST_MATCH = 2
 _LONGEST_MATCH = 10
 
@@ -34,7 +34,7 @@ class Computed(NamedTuple):
 
 
 class Drafts:
-    """Those of one cache. Its text is only a hint, and so need not follow the cache when that is cropped or copied."""
+    """The drafts of one cache. Their text is only a hint, so it need not follow a cropped or copied cache."""
 
     def __init__(self) -> None:
         self._text = ""  # A character for each token, since `str.rfind` is fast.

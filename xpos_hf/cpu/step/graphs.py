@@ -15,10 +15,10 @@ from ...model.configuration_xpos import XPosConfig
 from ...model.modeling_xpos import XPosDecoderLayer, XPosRMSNorm
 from ...model.positions import ALL_TOKENS
 
-# The cached values are summed in runs of so many slots, which the cores share out among them.
+# The cached values are summed in runs of this many slots, which the cores share out among them.
 SLOTS_IN_A_RUN = 64
 
-# So many features fill a vector register. Summing several such parts in one loop keeps the processor busy.
+# Number of features that fill a vector register. Summing several such parts in one loop keeps the processor busy.
 _FEATURES_IN_A_PART = 16
 
 # All that a layer reads of the config.

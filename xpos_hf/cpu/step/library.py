@@ -38,7 +38,7 @@ _PACKAGE = Path(__file__).parents[2]
 _SECONDS_BETWEEN_LOOKS = 1
 _LOWEST_PRIORITY = 19
 
-# A compiler that has failed is left alone for so long. The cause, such as a full disk, may then have gone.
+# A compiler that has failed is not run again for this long. The cause, such as a full disk, may then have gone.
 _SECONDS_UNTIL_A_RETRY = 24 * 3600
 
 
@@ -93,7 +93,7 @@ class Library:
         return self._threads == torch.get_num_threads() and (self._shapes is shapes or self._shapes == shapes)
 
     def size_for(self, tokens: int) -> int | None:
-        """That of the smallest graphs with room for so many, if they are ready."""
+        """The size of the smallest graphs with room for this many tokens, if they are ready."""
         self.start()
         size = next(size for size in SIZES if size >= tokens)
         if size not in self._graphs and time.monotonic() >= self._next_look[size]:
@@ -135,7 +135,7 @@ class Library:
             has_failed = failure.exists() and time.time() - failure.stat().st_mtime < _SECONDS_UNTIL_A_RETRY
             if _compiler() is None:
                 if self._waits or not told.exists():
-                    logger.warning("With a C++ compiler such as g++ installed, decoding would be about twice as fast.")
+                    logger.warning("With a C++ compiler such as g++ installed, decoding would be up to twice as fast.")
                     told.touch()
             elif self._waits or not has_failed:
                 self._log.touch()
