@@ -1,4 +1,7 @@
-"""Starts `xpos_hf/cli/commands.py` by itself, since importing the package takes seconds, and `--help` should not."""
+"""The entry point of `xpos-hf`.
+
+It runs `xpos_hf/cli/commands.py` without importing the package, which takes seconds, so that `--help` answers at once.
+"""
 
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Conversations that hold their own cache."""
+"""Multi-turn chats of any length with an xPos model, optionally about documents."""
 
 from .conversation import Conversation
 from .passages import Passage

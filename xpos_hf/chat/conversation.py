@@ -1,4 +1,4 @@
-"""A chat that holds its own cache."""
+"""`Conversation`: a chat that keeps its key-value cache between turns."""
 
 import json
 import logging
@@ -47,18 +47,49 @@ _FIXED |= {"return_dict_in_generate": False, "cache_implementation": None, "toke
 
 
 class Conversation:
-    """A chat of any length, in which the system prompt stays visible and only new tokens are prefilled.
+    """A multi-turn chat with an xPos model, with no limit on its length.
+
+    The conversation keeps the model's key-value cache between turns, so that only new tokens are prefilled. With
+    blockwise attention a token sees only its own block and the previous one, so two things keep earlier text available:
+
+    - The system prompt is *pinned*: its tokens become attention sinks, which every later token attends to.
+    - Once the chat and its documents are longer than two blocks, the conversation *rereads*: it retrieves the earlier
+      passages that match each message, and puts them into the prompt. This is on by default, except for a model that
+      keeps every key anyway (one with global layers, look-back or full attention).
 
     Args:
         model: An `XPosForCausalLM`.
-        tokenizer: If it has no chat template, the system prompt, the messages and the replies are joined as they are.
-        system: The system prompt. By default the template's own, if it has one.
-        template_options: For `apply_chat_template`, such as `enable_thinking`.
-        embeddings: A sentence-transformers model's folder or Hub name, with which rereading also finds by meaning.
-        reranker: A cross-encoder's folder or Hub name. It orders the passages that were found.
-        **options: For `generate()`, such as `temperature`. Each reply may override them, except `reread_tokens`: how
-            many tokens of the far passages that match its message a reply is given. A model that would forget them
-            rereads by default, and 0 turns that off.
+        tokenizer: The model's tokenizer. If it has no chat template, the system prompt, the messages and the replies
+            are concatenated as plain text.
+        system: The system prompt. By default the chat template's own, if it has one.
+        template_options: Keyword arguments for `apply_chat_template`, such as `enable_thinking`.
+        embeddings: The folder or Hub name of a sentence-transformers model. Rereading then finds passages by meaning
+            as well as by their words.
+        reranker: The folder or Hub name of a cross-encoder, which reranks the passages that rereading finds.
+        **options: Keyword arguments for `generate()`, such as `temperature` or `max_new_tokens`, which each reply may
+            override. Beam search and `generation_config` are not supported. Two more options apply to the whole
+            conversation: `reread_tokens` is the maximum number of retrieved tokens for a reply (0 turns rereading
+            off), and `num_sink_tokens` is the number of tokens to pin (by default enough for the system prompt).
+
+    Example:
+        The demo model has no chat template, so it continues each message instead of answering it.
+
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.chat import Conversation
+        >>> model = AutoModelForCausalLM.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> chat = Conversation(model, tokenizer, max_new_tokens=8)
+        >>> chat.read("The code of the garden gate is 70413.", name="note")
+        >>> reply = chat.send("The code of the garden gate is")
+        >>> [message["role"] for message in chat.messages]
+        ['user', 'assistant']
+        >>> chat.save("chat.safetensors")
+        >>> chat = Conversation.load("chat.safetensors", model, tokenizer, max_new_tokens=8)
+        >>> chat.documents
+        ['note']
+        >>> chat.undo()
+        'The code of the garden gate is'
     """
 
     def __init__(
@@ -104,51 +135,70 @@ class Conversation:
 
     @property
     def messages(self) -> list[Message]:
-        """A copy of the transcript, each message with its `role` and `content`.
+        """A copy of the transcript: a list of dictionaries, each with a `role` and a `content`.
 
-        Without rereading, a document is part of the message after it.
+        If the conversation does not reread, each document's text is included at the start of the message after it.
         """
         return [dict(x) for x in with_documents(self._messages, () if self._memory else self._documents)]
 
     @property
     def last_message(self) -> str:
-        """The user's last, without any document."""
+        """The text of the user's last message, without any document. Raises `InputError` if there is none yet."""
         return self._messages[_last_turn(self._messages)]["content"]
 
     @property
     def documents(self) -> list[str]:
-        """The names of those that were read."""
+        """The names of the documents that were added with `read` or `read_file`."""
         return [document.name for document in self._documents]
 
     @property
     def passages(self) -> list[Passage]:
-        """What the last reply reread, best first. It is empty if nothing is far back yet."""
+        """The passages that were retrieved for the last reply, best match first.
+
+        While the whole chat fits in two attention blocks, nothing needs to be retrieved, and each document counts as
+        one passage. The list is empty if the conversation does not reread.
+        """
         return list(self._passages)
 
     @property
     def source_note(self) -> str:
-        """What the last reply rests on, such as "From 4 passages, 0.4% of book.pdf"; or empty."""
+        """A one-line summary of `passages`, such as "From 4 passages, 0.4% of book.pdf", or "" if there are none."""
         return self._source_note
 
     @property
     def reread_tokens(self) -> int:
-        """How many tokens of far passages a reply may be given; 0 if the conversation does not reread."""
+        """The maximum number of retrieved tokens for a reply, or 0 if the conversation does not reread."""
         return self._budget
 
     @property
     def num_sink_tokens(self) -> int:
-        """How many tokens are pinned, passages aside. Without rereading, `generate()` given this replies alike."""
+        """The number of tokens at the start of the chat that are pinned as attention sinks, not counting passages.
+
+        If the conversation does not reread, `generate()` on the whole history with this `num_sink_tokens` gives the
+        same replies.
+        """
         return self._sinks
 
     def read(self, text: str, name: str | None = None) -> None:
-        """Add a document, and ask for no reply. It stays when turns are taken back."""
+        """Add a document that later messages can ask about. No reply is generated, and `undo` does not remove it.
+
+        Args:
+            text: The document's text, of up to 10 million characters.
+            name: The name by which `passages` and `source_note` refer to it. By default "document 1", and so on.
+        """
         name = f"document {len(self._documents) + 1}" if name is None else str(name)
         self._add([(name, FileText(text))])
 
     def read_file(self, path: StrPath, *more_paths: StrPath, encoding: str = "utf-8") -> None:
-        """As `read`, for a file or each file of a folder: text, PDF, Word, EPUB or HTML.
+        """Add files as documents, as `read` does for a string. They may be text, PDF, Word, EPUB or HTML.
 
-        If a path is refused, nothing is added. Of a folder, a file that cannot be read is left out, with a warning.
+        If one of the paths cannot be read, `InputError` is raised and nothing is added. An unreadable file inside a
+        folder is only skipped, with a warning.
+
+        Args:
+            path: A file, or a folder whose files are all added.
+            *more_paths: Further files or folders.
+            encoding: The encoding of text and HTML files.
         """
         self._add(read_files([path, *more_paths], encoding, MAX_MESSAGE_CHARACTERS))
 
@@ -175,9 +225,18 @@ class Conversation:
             self._warn_if_forgotten(document)
 
     def send(self, message: str, *, replace: bool = False, **options: Any) -> str:
-        """The reply to a message, which takes the place of the last turn if `replace` is set.
+        """Send a user message, and return the model's reply.
 
-        If it is interrupted, the reply so far is kept. A turn with no reply yet is left out.
+        If generation is interrupted, the partial reply stays in the transcript. If no text had been generated yet, the
+        transcript is left unchanged.
+
+        Args:
+            message: The user's message.
+            replace: Replace the last message and its reply, instead of adding a new turn.
+            **options: Keyword arguments for `generate()`, which override the conversation's for this reply.
+
+        Returns:
+            The text of the reply.
         """
         self._close_stream()
         with self._turn(message, replace, options) as (generate, pieces):
@@ -185,19 +244,41 @@ class Conversation:
         return "".join(pieces)
 
     def stream(self, message: str, *, replace: bool = False, **options: Any) -> Generator[str, None, None]:
-        """As `send`, in pieces as they come. Leaving the loop ends the reply there."""
+        """Send a user message, and stream the model's reply as it is generated.
+
+        If you stop iterating, generation ends, and the text that you have received is kept as the reply.
+
+        Args:
+            message: The user's message.
+            replace: Replace the last message and its reply, instead of adding a new turn.
+            **options: Keyword arguments for `generate()`, which override the conversation's for this reply.
+
+        Returns:
+            A generator of strings, which together make up the reply.
+        """
         self._close_stream()
         stream = self._stream(message, replace, options)
         self._open_stream = weakref.ref(stream)  # A loop that is left must close it at once.
         return stream
 
     def regenerate(self, **options: Any) -> str:
-        """A new reply to the last message, in place of the old one."""
+        """Generate a new reply to the last message, which replaces the previous reply.
+
+        Args:
+            **options: Keyword arguments for `generate()`, which override the conversation's for this reply.
+
+        Returns:
+            The text of the new reply.
+        """
         self._close_stream()
         return self.send(self.last_message, replace=True, **options)
 
     def undo(self) -> str:
-        """Take back the last message and its reply. Returns that message."""
+        """Remove the last user message and its reply. Documents are kept.
+
+        Returns:
+            The text of the message that was removed.
+        """
         self._close_stream()
         start = _last_turn(self._messages)
         message = self._messages[start]
@@ -209,7 +290,11 @@ class Conversation:
         return message["content"]
 
     def save(self, path: StrPath) -> None:
-        """Write the transcript, the documents and the cache to one file. It replaces only an earlier such file."""
+        """Save the transcript, the documents, the rereading settings and the cache in one file, for `load`.
+
+        Args:
+            path: The file to write. An existing file is replaced only if it is a saved conversation or cache.
+        """
         self._close_stream()
         self._forget_what_was_taken_back()
         cache = self._prefix.cache
@@ -234,9 +319,18 @@ class Conversation:
 
     @classmethod
     def load(cls, path: StrPath, model: Any, tokenizer: Any, **options: Any) -> "Conversation":
-        """A saved conversation, which rereads as it did unless `options` say otherwise.
+        """Load a conversation that `save` wrote.
 
-        Another model cannot use its cache, and prefills the transcript afresh.
+        Args:
+            path: The saved file.
+            model: An `XPosForCausalLM`. If it is not the model that the conversation was saved with, the saved cache
+                cannot be used: a warning is logged, and the transcript is prefilled again.
+            tokenizer: The model's tokenizer.
+            **options: Keyword arguments for `Conversation`, other than `system` and `template_options`. Options for
+                `generate()` are not saved, so give them again. The rereading settings default to the saved ones.
+
+        Returns:
+            The conversation, ready for its next message.
         """
         tensors, fields = read_file(path)
         if "transcript" not in tensors:
@@ -274,7 +368,10 @@ class Conversation:
         return conversation
 
     def _stream(self, message: str, replace: bool, options: dict[str, Any]) -> Generator[str, None, None]:
-        """`generate()` pushes its tokens, so it runs in a thread. Prefill does not, so Ctrl-C stops it at once."""
+        """Yield a reply's text. `generate()` reports tokens through a callback, so it runs in a second thread.
+
+        Prefill stays in the caller's thread, so that Ctrl-C stops it at once.
+        """
         waiting: SimpleQueue[str | None] = SimpleQueue()
         is_wanted = True
         generating = threading.Lock()
@@ -310,7 +407,10 @@ class Conversation:
     def _turn(
         self, message: str, replace: bool, options: dict[str, Any]
     ) -> Iterator[tuple[Callable[[Callable[[str], None]], None], list[str]]]:
-        """Prefill the prompt. The block runs the function that generates, and lists the pieces of the reply."""
+        """Prefill a turn's prompt, and record the turn on exit.
+
+        Yields a function that generates the reply, and a list to which the caller appends the reply's pieces.
+        """
         options = self._settings(options)
         messages = [*self._messages[: _last_turn(self._messages) if replace else None], _message("user", message)]
         documents = no_later_than(self._documents, len(messages) - 1)
@@ -337,7 +437,7 @@ class Conversation:
                 self._cache_is_ahead = False
 
     def _prefill(self, messages: list[Message], documents: list[Document]) -> tuple[torch.Tensor, ShortChat]:
-        """Bring the cache to the prompt for a reply. Returns that prompt, and the chat that it spells."""
+        """Prefill the cache for the next reply. Returns the prompt's tokens, and the chat they were rendered from."""
         prompts = self._prompts
         model = self._prefix.model
         is_whole = self._is_whole(messages, documents)
@@ -393,7 +493,8 @@ class Conversation:
         for name in (*_FIXED, "generation_config", "max_length", "streamer", "cache", "past_key_values"):
             if options.get(name) not in (None, _FIXED.get(name)):
                 raise InputError(
-                    f"A conversation streams one reply, with its own cache and length. It takes no {name}."
+                    f"A conversation takes no {name}: it generates one reply at a time, and manages the cache and the "
+                    "length itself. Leave that option out."
                 )
         length = self._prefix.model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
         return {"max_new_tokens": length, "tokenizer": self._tokenizer} | options | _FIXED

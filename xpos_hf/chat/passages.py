@@ -1,4 +1,4 @@
-"""What a reply was given, as the model is told it and as the user is."""
+"""Retrieved passages: how they are quoted in the model's prompt, and how they are reported to the user."""
 
 import unicodedata
 from bisect import bisect_right
@@ -17,9 +17,22 @@ _SOURCES_NAMED = 3
 
 @dataclass(frozen=True)
 class Passage:
-    """What a reply reread. `source` names a document or a message, in which `text` begins at character `start`.
+    """A piece of a document, or of an earlier message, that was retrieved and shown to the model for a reply.
 
-    That is on the `page` of a PDF, or else on the `line` of the text. Both count from 1.
+    `Conversation.passages` lists the passages of the last reply, so that you can cite or check its sources.
+
+    Args:
+        text: The text of the passage.
+        source: The name of the document or message that it comes from.
+        start: The index of its first character in the source's text.
+        line: The line on which it starts, counted from 1. It is `None` for a PDF.
+        page: The page on which it starts, counted from 1, if the source is a PDF, and otherwise `None`.
+
+    Example:
+        >>> from xpos_hf.chat import Passage
+        >>> passage = Passage("The gate is locked at dusk.", source="rules.pdf", start=5120, page=3)
+        >>> print(f"{passage.source}, {passage.location}: {passage.text}")
+        rules.pdf, page 3: The gate is locked at dusk.
     """
 
     text: str
@@ -30,7 +43,18 @@ class Passage:
 
     @classmethod
     def of(cls, source: Document, start: int, stop: int) -> "Passage":
-        """It keeps its line breaks, and its first line's indentation if it has later lines."""
+        """Cut a passage out of a document.
+
+        Whitespace around it is removed, except that a passage of several lines keeps its first line's indentation.
+
+        Args:
+            source: The document.
+            start: The index of the first character.
+            stop: The index after the last character.
+
+        Returns:
+            The passage, with its page or line.
+        """
         text = source.text[start:stop].rstrip()
         space = text[: len(text) - len(text.lstrip())]
         start += space.rfind("\n") + 1 if "\n" in text.lstrip() and len(space) > 1 else len(space)
@@ -41,13 +65,14 @@ class Passage:
 
     @property
     def location(self) -> str:
+        """Where the passage starts, for display: "page 3", "line 120" or "from character 5,120"."""
         if self.page or self.line:
             return f"page {self.page:,}" if self.page else f"line {self.line:,}"
         return f"from character {self.start:,}"
 
 
 def label_of(source: Document, start: int) -> str:
-    """A passage's file, and the heading above it."""
+    """Return the label that tells the model a passage's file name and the heading above it."""
     above = bisect_right(source.headings, start, key=lambda heading: heading[0] + len(heading[1]))
     heading = source.headings[above - 1][1][:_LONGEST_HEADING] if above else ""
     is_at_the_next = above < len(source.headings) and not source.text[start : source.headings[above][0]].strip(" \n#")
@@ -56,12 +81,12 @@ def label_of(source: Document, start: int) -> str:
 
 
 def readable(text: str) -> str:
-    """Decomposed letters and soft hyphens would take a model several tokens each."""
+    """Compose letters (NFC) and remove soft hyphens, which would otherwise take several tokens each."""
     return unicodedata.normalize("NFC", text).replace("\u00ad", "").strip()
 
 
 def quote(passages: list[tuple[str, str]], is_plain: bool = False) -> str:
-    """Each passage comes with the label that names its file or its speaker, if it has one."""
+    """Format `(label, text)` pairs for the prompt. A label names the passage's file or speaker, and may be empty."""
     if is_plain or not passages:
         return "".join(f"{readable(text)}\n\n" for _, text in passages)
     quotations = "".join(QUOTATION.format(label=label, text=readable(text)) for label, text in passages)

@@ -1,4 +1,4 @@
-"""The `chat` command's loop: a message a line, from a terminal or a pipe."""
+"""The input loop of `xpos-hf chat`, which reads one message per line from a terminal or a pipe."""
 
 import importlib
 import os
@@ -18,14 +18,14 @@ from ..support.terminal import console, print_text, printable
 from .citing import print_passages
 
 HELP = """\
-/retry       Reply again
-/undo        Take back the last message and its reply
-/reset       Start again, with the same system prompt and --file
-/read FILE   Add files or folders, to ask about them
-/sources     Show the passages that the last reply reread
+/retry       Generate a new reply to your last message
+/undo        Remove your last message and its reply
+/reset       Start a new chat, with the same system prompt and --file documents
+/read FILE   Add files or folders to ask about
+/sources     Show the passages that were retrieved for the last reply
 /save FILE   Save the conversation
-/load FILE   Go on with a saved one
-/quit        Leave, as Ctrl-D does
+/load FILE   Continue a saved conversation
+/quit        Leave the chat (or press Ctrl-D)
 Ctrl-C stops a reply. To start a message with a slash, type two."""
 
 
@@ -39,7 +39,7 @@ class ChatLoop:
         files: Sequence[Path] = (),
         encoding: str = "utf-8",
     ) -> None:
-        """`files` are the first documents."""
+        """`files` are added as documents at the start, and again after `/reset`."""
         self._model = model
         self._tokenizer = tokenizer
         self._options = options
@@ -52,7 +52,11 @@ class ChatLoop:
 
     @torch.inference_mode()
     def run(self) -> None:
-        """At a terminal, an error or Ctrl-C ends only that turn. From a pipe, later lines may depend on it."""
+        """Answer each line of input until it ends.
+
+        At a terminal, an error or Ctrl-C ends only the current turn. With piped input it ends the chat, since later
+        lines may depend on the turn that failed.
+        """
         if self._separator:
             console.print("This model has no chat template, so it continues your text.", style="yellow")
         if self._is_terminal:

@@ -1,4 +1,4 @@
-"""Showing what a reply has reread."""
+"""Printing the passages that were retrieved (reread) for a reply."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from ..support.terminal import console, printable
 
 
 def print_passages(passages: Sequence[Passage], if_none: str) -> None:
-    """On standard error, best first."""
+    """Print the passages to standard error, best match first, or the message `if_none` if there are none."""
     for rank, passage in enumerate(passages, 1):
         console.print(printable(f"[{rank}] {passage.source}, {passage.location}:"), style="bold")
         console.print(printable(passage.text.strip("\n")), style="dim")

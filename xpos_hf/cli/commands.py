@@ -1,9 +1,10 @@
-"""The `xpos-hf` command's arguments.
+"""The commands, options and help texts of `xpos-hf`.
 
-Each command imports its workflow only when it runs, and by its full name. So this file also runs without the package
-imported, and help and a mistyped option are answered at once.
+Each command imports its implementation only when it runs, and by its absolute name. That lets `xpos_hf_cli.py` run this
+file without importing the package or torch, so that `--help` and a mistyped option are answered at once.
 """
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -14,72 +15,207 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+# Typer keeps the line breaks of every paragraph but the first, so those paragraphs are wrapped for 80 columns.
+_OVERVIEW = """Train, convert, evaluate and run language models with xPos position embeddings and blockwise causal
+attention.
+
+Blockwise attention splits a text into blocks of a fixed number of tokens.
+Each token attends to its own block and the previous one, so the model can
+run on texts much longer than those it was trained on.
+
+To try the small model that comes with the package:
+
+  xpos-hf generate demo --prompt "It was late in the evening when"
+"""
+
 app = typer.Typer(
-    help="Language models with xPos position embeddings and blockwise causal attention.",
+    help=_OVERVIEW,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode="rich",
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 
+# Written out here, since importing the recipes would import torch. A test compares this list with the shipped files.
+_RECIPES = """Recipes that train a new model:
+  tiny        0.9M parameters; takes minutes on a CPU
+  tiny-mixed  tiny, with retention instead of attention in two layers
+  mini        tiny, trained until it can copy from its context
+  mini-long   1.1M parameters, with a global layer for long-range recall
+  demo-model  3.8M parameters; the recipe of the bundled demo model
+  small       124M parameters, for one GPU
+  small-long  small, with one global layer in four and longer sequences
+  medium      about 360M parameters; the shape used in the xPos paper
+
+Recipes that fine-tune the checkpoint given with --from:
+  tune        a short fine-tuning of all weights
+  tune-lora   a short fine-tuning with LoRA (needs PEFT)
+  tune-decay  restores the recall that convert --decay costs (needs PEFT)
+
+A global layer attends to the whole text, not only to two blocks. Retention
+is a recurrent form of attention without the softmax.
+"""
+
 _READING = "Reading the data"
-_CONTINUING = "Changing a run on its way"
-Output = Annotated[Path, Option("--output", "-o", help="A new or empty folder.", show_default=False)]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run, or another recipe's.")]
-_SOURCE = "A file, a folder, a glob or a Hub dataset."
-_SOURCES = f"{_SOURCE} Repeat it to mix several, each with its own options: --data 'A,text_column=body,weight=3'."
-_RECIPES = (
-    "tiny, tiny-mixed, mini, mini-long, demo-model, small, small-long, medium, tune, tune-lora, tune-decay, or a YAML "
-    "file."
-)
-Recipe = Annotated[str, Argument(help=_RECIPES)]
-Sources = Annotated[list[str] | None, Option("--data", help=_SOURCES)]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override the recipe.")]
-Tokenizer = Annotated[str | None, Option(help="A folder or Hub name. By default one is trained.")]
+_CONTINUING = "Continuing a run with changes"
+_SAMPLING = "Sampling"
+_LONG_TEXTS = "Long texts"
+
+_SOURCE = "a file, a folder, a glob in quotes, or the name of a Hub dataset."
+_DEMO = "The name 'demo' means the small model that comes with xpos-hf, unless a file or folder has that name."
+
+
+def _option(text: str, *flags: str, panel: str | None = None, **settings: Any) -> Any:
+    """Return a Typer option with the help `text`, which is listed under the heading `panel`."""
+    return Option(*flags, help=text, rich_help_panel=panel, **settings)
+
+
+Output = Annotated[
+    Path, _option("The folder to write to. It must be new or empty.", "--output", "-o", show_default=False)
+]
+Overwrite = Annotated[
+    bool, _option("Replace a finished run, or a run with other settings, in the output folder.", "--overwrite")
+]
+Recipe = Annotated[str, Argument(help="The name of a recipe from the list above, or the path of a YAML recipe.")]
+Sources = Annotated[
+    list[str] | None,
+    _option(
+        f"The training text or chats: {_SOURCE} Repeat the option to mix several sources. A source's own options "
+        "follow its path, as in --data 'A,text_column=body,weight=3'.",
+        "--data",
+    ),
+]
+Settings = Annotated[
+    list[str] | None,
+    _option(
+        "Override a key of the recipe, as in --set training.max_steps=500. May be repeated.",
+        "--set",
+        metavar="KEY=VALUE",
+    ),
+]
+Tokenizer = Annotated[
+    str | None,
+    _option("The folder or Hub name of a tokenizer. By default a new model gets one that is trained on your data."),
+]
 KeepSpecialTokens = Annotated[
     bool,
-    Option(
-        "--keep-special-tokens", help="Read text that spells a special token as that token.", rich_help_panel=_READING
+    _option(
+        "Tokenize text that spells a special token, such as <|endoftext|>, as that token. By default it stays text.",
+        "--keep-special-tokens",
+        panel=_READING,
     ),
 ]
 MaxLeftOut = Annotated[
     float | None,
-    Option(min=0, max=1, help="The share of the text that may be left out. By default 0.01.", rich_help_panel=_READING),
+    _option(
+        "Stop if more than this fraction of a source cannot be used, such as files of unsupported types. "
+        "By default 0.01.",
+        min=0,
+        max=1,
+        panel=_READING,
+    ),
 ]
-TextColumn = Annotated[list[str] | None, Option(help="The column that holds the text.", rich_help_panel=_READING)]
-Split = Annotated[list[str] | None, Option(help="The split to read, or all.", rich_help_panel=_READING)]
-Config = Annotated[list[str] | None, Option(help="The configuration of a Hub dataset.", rich_help_panel=_READING)]
-Encoding = Annotated[list[str] | None, Option(help="The files' encoding, if not UTF-8.", rich_help_panel=_READING)]
+TextColumn = Annotated[
+    list[str] | None,
+    _option("The column of a table or dataset that holds the text. By default the one named 'text'.", panel=_READING),
+]
+Split = Annotated[
+    list[str] | None, _option("The dataset split to read, such as 'train'; 'all' reads every file.", panel=_READING)
+]
+Config = Annotated[list[str] | None, _option("The configuration (subset) of a Hub dataset.", panel=_READING)]
+Encoding = Annotated[list[str] | None, _option("The text encoding of the files. By default UTF-8.", panel=_READING)]
 Separator = Annotated[
     list[str] | None,
-    Option(help=r"Text between the documents in a text file; \n is a line break.", rich_help_panel=_READING),
+    _option(
+        r"The string that separates documents in a text file; \n is a line break. By default a file is one document.",
+        panel=_READING,
+    ),
 ]
 Lookback = Annotated[
     int | None,
-    Option(min=0, metavar="K", help="Recall text beyond two blocks, with a cache that grows. Try 4; 0 is off."),
+    _option(
+        "Look-back, an alternative to --reread: each attention head also attends to the K best-matching keys from "
+        "before its two blocks. The cache then grows with the text. Try 4; 0 turns it off.",
+        min=0,
+        metavar="K",
+        panel=_LONG_TEXTS,
+    ),
 ]
 Reread = Annotated[
     int | None,
-    Option(min=0, metavar="N", help="Read N tokens of the far passages that match. Usually 512; 0 is off."),
+    _option(
+        "Rereading (retrieval): search the text before the last two attention blocks, and show the model up to N "
+        "tokens of the passages that match the question. N may be at most one block, and is usually 512. "
+        "0 turns it off.",
+        min=0,
+        metavar="N",
+        panel=_LONG_TEXTS,
+    ),
 ]
 BlockSize = Annotated[
     int | None,
-    Option(min=1, metavar="N", help="Two blocks are read in full. Smaller ones than the model's own are faster."),
+    _option(
+        "The size of an attention block, in tokens. Each token attends to its own block and the previous one, so "
+        "smaller blocks are faster but see less. By default the model's own.",
+        min=1,
+        metavar="N",
+        panel=_LONG_TEXTS,
+    ),
 ]
 Embeddings = Annotated[
-    str | None, Option(metavar="MODEL", help="A sentence-transformers model, so that rereading also finds by meaning.")
+    str | None,
+    _option(
+        "The folder or Hub name of a sentence-transformers model. Rereading then finds passages by meaning as well as "
+        "by their words.",
+        metavar="MODEL",
+        panel=_LONG_TEXTS,
+    ),
 ]
-RerankerName = Annotated[str | None, Option(metavar="MODEL", help="A cross-encoder, which orders what is found.")]
-Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
-_DEMO = "The name 'demo' means the small model that comes with xpos-hf, unless a file or folder has that name."
+RerankerName = Annotated[
+    str | None,
+    _option(
+        "The folder or Hub name of a cross-encoder, which reranks the passages that rereading finds.",
+        metavar="MODEL",
+        panel=_LONG_TEXTS,
+    ),
+]
+Device = Annotated[
+    str | None, _option("The device to run on, such as cpu or cuda:1. By default a GPU, if there is one.")
+]
 Model = Annotated[str, Argument(help=f"The model's folder, or its name on the Hub. {_DEMO}")]
-Temperature = Annotated[float | None, Option(min=0, help="0 is greedy. By default as the model says.")]
-TopK = Annotated[int | None, Option(min=0, help="Sample from this many tokens; 0 is all.")]
-TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from this much probability.")]
-Penalty = Annotated[float | None, Option(min=0.01, help="Above 1 discourages repeats.")]
-Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")]
-Dtype = Annotated[
-    str | None, Option(help="float32, bfloat16 or float16. By default a CPU computes in float32, from 16-bit weights.")
+Temperature = Annotated[
+    float | None,
+    _option(
+        "The sampling temperature; 0 is greedy decoding. By default the model's generation config decides.",
+        min=0,
+        panel=_SAMPLING,
+    ),
+]
+TopK = Annotated[
+    int | None, _option("Sample only from this many of the likeliest tokens; 0 sets no limit.", min=0, panel=_SAMPLING)
+]
+TopP = Annotated[
+    float | None,
+    _option("Sample only from the likeliest tokens whose probabilities add up to this.", min=0, max=1, panel=_SAMPLING),
+]
+Penalty = Annotated[
+    float | None,
+    _option("Values above 1 make tokens that have already appeared less likely.", min=0.01, panel=_SAMPLING),
+]
+Seed = Annotated[
+    int | None, _option("The random seed, which makes sampling repeatable.", min=0, max=2**32 - 1, panel=_SAMPLING)
+]
+_DTYPE = (
+    "The dtype to run in: float32, bfloat16 or float16. By default a GPU uses the checkpoint's dtype, and a CPU "
+    "computes in float32, also from 16-bit weights."
+)
+Dtype = Annotated[str | None, _option(_DTYPE)]
+GenerationDtype = Annotated[
+    str | None,
+    _option(
+        f"{_DTYPE} A CPU with AMX or AVX-512 BF16 prefills a bfloat16 checkpoint in bfloat16, unless you give float32."
+    ),
 ]
 
 
@@ -94,13 +230,15 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
     pass
 
 
-def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _command(name: str, more_help: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Register a function as the command `name`. Its help is the function's docstring, followed by `more_help`."""
+
     def register(function: Callable[..., None]) -> Callable[..., None]:
         @wraps(function)
         def run(**options: Any) -> None:
@@ -109,39 +247,66 @@ def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
             start_messages()
             function(**options)
 
-        return app.command(name)(run)
+        return app.command(name, help=f"{inspect.getdoc(function) or ''}\n\n{more_help}".strip())(run)
 
     return register
 
 
 @_command("demo")
 def demo(output: Output = Path("xpos-demo"), overwrite: Overwrite = False) -> None:
-    """Train a tiny model on Python's own source, run it at 16 times its training length, and ask it to recall."""
+    """Train and test a tiny model from scratch, with no download and no GPU.
+
+    The model is trained on the source code of Python's standard library. The
+    command then measures its perplexity at several lengths, continues a long
+    prompt, and asks it to recall a password from the start of a prompt.
+
+    To try a model that is already trained, run instead:
+
+      xpos-hf generate demo --prompt "It was late in the evening when"
+    """
     from xpos_hf.cli.demo import run_demo
 
     run_demo(output, overwrite)
 
 
-@_command("prepare")
+@_command("prepare", _RECIPES)
 def prepare(
     recipe: Recipe,
-    output: Annotated[Path, Option("--output", "-o", help="A new or empty folder, or one to go on with.")],
+    output: Annotated[
+        Path,
+        _option("The folder to write to: a new or empty one, or one with an unfinished preparation.", "--output", "-o"),
+    ],
     data: Sources = None,
     settings: Settings = None,
-    start_from: Annotated[str | None, Option("--from", help="The checkpoint that the run will start from.")] = None,
+    start_from: Annotated[
+        str | None, _option("The checkpoint that the training run will start from.", "--from")
+    ] = None,
     tokenizer: Tokenizer = None,
-    jobs: Annotated[int | None, Option(min=1, max=1024, help="Processes. By default one for each core.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace other prepared data.")] = False,
+    jobs: Annotated[
+        int | None, _option("The number of worker processes. By default one for each CPU core.", min=1, max=1024)
+    ] = None,
+    overwrite: Annotated[
+        bool,
+        _option("Replace data in the output folder that was prepared from other files or settings.", "--overwrite"),
+    ] = False,
     text_column: TextColumn = None,
     split: Split = None,
     config: Config = None,
     separator: Separator = None,
     encoding: Encoding = None,
-    streaming: Annotated[bool, Option("--streaming", help="Keep no Hub files.", rich_help_panel=_READING)] = False,
+    streaming: Annotated[
+        bool, _option("Read a Hub dataset over the network, without storing its files.", "--streaming", panel=_READING)
+    ] = False,
     keep_special_tokens: KeepSpecialTokens = False,
     max_left_out: MaxLeftOut = None,
 ) -> None:
-    """Tokenize and pack ahead of a run. The same command goes on after a kill, or helps from another machine."""
+    """Tokenize a large dataset and pack it into training sequences ahead of time.
+
+    This step is optional. Give it the recipe and data that you would give to
+    train, and then give its output folder to train as --data. Run the same
+    command again to resume after an interruption, or on several machines with
+    a shared folder to divide the work.
+    """
     from xpos_hf import training
     from xpos_hf.cli.options import reading_options, recipe_with
 
@@ -152,24 +317,43 @@ def prepare(
     training.prepare(chosen, data, output, jobs=jobs, overwrite=overwrite)
 
 
-@_command("train")
+@_command("train", _RECIPES)
 def train(
     recipe: Recipe,
-    output: Annotated[Path, Option("--output", "-o", help="A new or empty folder, or that of a run to resume.")],
+    output: Annotated[
+        Path, _option("The folder to write to: a new or empty one, or the folder of a run to resume.", "--output", "-o")
+    ],
     data: Sources = None,
     settings: Settings = None,
-    start_from: Annotated[str | None, Option("--from", help="An xPos checkpoint to start from.")] = None,
+    start_from: Annotated[
+        str | None, _option("The folder or Hub name of an xPos checkpoint to fine-tune.", "--from")
+    ] = None,
     tokenizer: Tokenizer = None,
     overwrite: Overwrite = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, a packed row and the time, and stop.")] = False,
+    dry_run: Annotated[
+        bool, _option("Show the training plan, an example sequence and the estimated time, and then stop.", "--dry-run")
+    ] = False,
     continue_run: Annotated[
-        bool, Option("--continue", help="Go on, with another learning rate or length.", rich_help_panel=_CONTINUING)
+        bool,
+        _option(
+            "Continue a run from a checkpoint with changed settings, such as the learning rate or the number of steps. "
+            "Resuming an unchanged run does not need this.",
+            "--continue",
+            panel=_CONTINUING,
+        ),
     ] = False,
     checkpoint: Annotated[
-        str | None, Option(help="A step, or any run's checkpoint. By default the last.", rich_help_panel=_CONTINUING)
+        str | None,
+        _option(
+            "The checkpoint to continue from: a step number, or the path of any run's checkpoint. By default the last.",
+            panel=_CONTINUING,
+        ),
     ] = None,
     skip_batches: Annotated[
-        int, Option(min=0, metavar="N", help="Leave out the data of N steps.", rich_help_panel=_CONTINUING)
+        int,
+        _option(
+            "Skip the data of the next N steps, for example after a loss spike.", min=0, metavar="N", panel=_CONTINUING
+        ),
     ] = 0,
     text_column: TextColumn = None,
     split: Split = None,
@@ -177,14 +361,28 @@ def train(
     separator: Separator = None,
     encoding: Encoding = None,
     streaming: Annotated[
-        bool, Option("--streaming", help="Write no tokens to disk.", rich_help_panel=_READING)
+        bool, _option("Tokenize during training, instead of caching the tokens on disk.", "--streaming", panel=_READING)
     ] = False,
     keep_special_tokens: KeepSpecialTokens = False,
     max_left_out: MaxLeftOut = None,
-    device: Annotated[str | None, Option(help="cpu, or the kind of GPU. By default a GPU, if there is one.")] = None,
-    dtype: Annotated[str | None, Option(help="The arithmetic's: float32, bfloat16 or float16.")] = None,
+    device: Annotated[
+        str | None, _option("The type of device to train on, such as cpu or cuda. By default a GPU, if there is one.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        _option(
+            "The precision to compute in: float32, or bfloat16 or float16 for mixed precision. By default mixed "
+            "precision on a GPU and on a CPU with AMX or AVX-512 BF16, and float32 on other CPUs."
+        ),
+    ] = None,
 ) -> None:
-    """Train a model from a recipe. The same command resumes a run that was stopped."""
+    """Train a new model, or fine-tune one, on your text or chats.
+
+    A recipe is a YAML file of model, data and training settings. If a run is
+    interrupted, run the same command again to resume it. For example:
+
+      xpos-hf train tiny --data my-texts --output my-model
+    """
     from xpos_hf import training
     from xpos_hf.cli.options import reading_options, recipe_with, training_overrides
 
@@ -199,19 +397,65 @@ def train(
 @_command("eval")
 def evaluate(
     models: Annotated[list[str], Argument(help=f"Folders or Hub names of causal language models. {_DEMO}")],
-    data: Annotated[list[str], Option("--data", help=_SOURCE, show_default=False)],
+    data: Annotated[
+        list[str],
+        _option(
+            f"The text to evaluate on: {_SOURCE} Its validation or test split is used, if it has one.",
+            "--data",
+            show_default=False,
+        ),
+    ],
     output: Output,
     lengths: Annotated[
-        str | None, Option(help="Such as 256,512. By default ¼ to 4 training lengths, up to 8,192.")
+        str | None,
+        _option(
+            "The sequence lengths to measure at, in tokens, such as 256,512. By default from a quarter of the first "
+            "model's training length to four times it, and at most 8,192."
+        ),
     ] = None,
-    distances: Annotated[str | None, Option(help="For recall. By default powers of two.")] = None,
-    masks: Annotated[str | None, Option("--mask", help="blockwise, full or a block size; or several.")] = None,
-    lookback: Annotated[str | None, Option(metavar="K", help="Look-back keys, such as 4; or several: 0,4.")] = None,
-    reread: Annotated[str | None, Option(metavar="N", help="For retrieval: tokens to reread, such as 0,512.")] = None,
-    measures: Annotated[str, Option(help="There are also retrieval and documents.")] = "perplexity,resolution,recall",
-    targets: Annotated[int | None, Option(min=1, help="Tokens scored per document; by default the top length.")] = None,
-    max_documents: Annotated[int, Option(min=1, help="How many documents to score.")] = 32,
-    update_card: Annotated[bool, Option("--update-card", help="Add the results to each model's card.")] = False,
+    distances: Annotated[
+        str | None,
+        _option("The distances to measure recall at, in tokens, such as 64,1024. By default powers of two."),
+    ] = None,
+    masks: Annotated[
+        str | None,
+        _option(
+            "The attention masks to evaluate an xPos model with: 'blockwise', 'full' or a block size in tokens. "
+            "Give several to compare them, as in blockwise,full,64. By default the model's own.",
+            "--mask",
+        ),
+    ] = None,
+    lookback: Annotated[
+        str | None,
+        _option(
+            "Evaluate with look-back: each attention head also attends to the K best-matching keys from before its "
+            "two blocks. Give several values to compare them, as in 0,4.",
+            metavar="K",
+        ),
+    ] = None,
+    reread: Annotated[
+        str | None,
+        _option(
+            "Evaluate with rereading: the model is shown up to N tokens of the earlier passages that match each "
+            "question. This affects only the retrieval measure. Give several values to compare them, as in 0,512.",
+            metavar="N",
+        ),
+    ] = None,
+    measures: Annotated[
+        str, _option("The measures to compute, from the list above, separated by commas.")
+    ] = "perplexity,resolution,recall",
+    targets: Annotated[
+        int | None,
+        _option(
+            "The number of tokens to score at the start of each document. Shorter documents are skipped. By default "
+            "the longest of the lengths.",
+            min=1,
+        ),
+    ] = None,
+    max_documents: Annotated[int, _option("The maximum number of documents to score.", min=1)] = 32,
+    update_card: Annotated[
+        bool, _option("Also add the results to the model card (README.md) in each model's folder.", "--update-card")
+    ] = False,
     text_column: TextColumn = None,
     split: Split = None,
     config: Config = None,
@@ -221,7 +465,17 @@ def evaluate(
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
-    """Measure perplexity by length, attention resolution, recall by distance, and retrieval."""
+    """Measure how well one or more models handle long texts.
+
+    The command prints tables, and writes results.json and plots to the output
+    folder. The measures are:
+
+      perplexity  perplexity of the same tokens at each sequence length
+      resolution  how steadily attention scores fall with distance
+      recall      how much a passage's loss falls if it was seen before
+      retrieval   finding pass keys and passages planted in a long text
+      documents   perplexity of whole documents
+    """
     from xpos_hf import evaluation
     from xpos_hf.cli.options import numbers, only_source, reading_options, words
     from xpos_hf.errors import InputError
@@ -257,25 +511,36 @@ def evaluate(
 @_command("generate")
 def generate(
     model: Model,
-    prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
-    prompt_file: Annotated[Path | None, Option(help="A file of up to 20 MB; - is standard input.")] = None,
-    max_new_tokens: Annotated[int, Option(min=1)] = 200,
+    prompt: Annotated[str | None, _option("The text to continue. Give either this or --prompt-file.")] = None,
+    prompt_file: Annotated[
+        Path | None,
+        _option(
+            "A file that holds the prompt: text of up to 20 MB, PDF, Word, EPUB or HTML. Give - for standard input."
+        ),
+    ] = None,
+    max_new_tokens: Annotated[int, _option("The maximum number of tokens to generate.", min=1)] = 200,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
     repetition_penalty: Penalty = None,
     seed: Seed = None,
-    encoding: Annotated[str, Option(help="That of the prompt file.")] = "utf-8",
+    encoding: Annotated[str, _option("The text encoding of the prompt file.")] = "utf-8",
     prompt_blocks: Annotated[
-        int | None, Option(min=2, metavar="N", help="Use only the prompt's last N blocks: faster, not exact. Try 8.")
+        int | None,
+        _option(
+            "Read only the last N attention blocks of the prompt. This is faster, but can change the output. Try 8.",
+            min=2,
+            metavar="N",
+            panel=_LONG_TEXTS,
+        ),
     ] = None,
     block_size: BlockSize = None,
     lookback: Lookback = None,
     reread: Reread = None,
     device: Device = None,
-    dtype: Dtype = None,
+    dtype: GenerationDtype = None,
 ) -> None:
-    """Continue a prompt of any length, on standard output."""
+    """Continue a prompt of any length, and stream the new text to standard output."""
     from xpos_hf.cli.completion import choose_prompt, stream_completion
     from xpos_hf.support.loading import load_for_generation, load_tokenizer
 
@@ -290,16 +555,20 @@ def generate(
 @_command("chat")
 def chat(
     model: Model,
-    more_files: Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="As --file.")] = None,
-    system: Annotated[str | None, Option(help="A system prompt, which stays visible however long you talk.")] = None,
+    more_files: Annotated[
+        list[Path] | None, Argument(metavar="[FILE]...", help="Files or folders to ask about, as with --file.")
+    ] = None,
+    system: Annotated[
+        str | None, _option("A system prompt. The model keeps attending to it however long the chat grows.")
+    ] = None,
     files: Annotated[
         list[Path] | None,
-        Option("--file", help="A text, PDF, Word, EPUB or HTML file to ask about, or a folder. It may be repeated."),
+        _option("A text, PDF, Word, EPUB or HTML file to ask about, or a folder of them. May be repeated.", "--file"),
     ] = None,
-    encoding: Annotated[str, Option(help="That of the files.")] = "utf-8",
+    encoding: Annotated[str, _option("The text encoding of the files.")] = "utf-8",
     embeddings: Embeddings = None,
     reranker: RerankerName = None,
-    max_new_tokens: Annotated[int, Option(min=1, help="In each reply.")] = 512,
+    max_new_tokens: Annotated[int, _option("The maximum number of tokens in each reply.", min=1)] = 512,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -309,9 +578,14 @@ def chat(
     lookback: Lookback = None,
     reread: Reread = None,
     device: Device = None,
-    dtype: Dtype = None,
+    dtype: GenerationDtype = None,
 ) -> None:
-    """Talk to a model for as long as you like: a message a line, from a terminal or a pipe."""
+    """Chat with a model, optionally about your files, with no limit on the chat's length.
+
+    Each line that you type, or pipe to standard input, is one message. Type
+    /help in the chat to list its commands. A model without a chat template,
+    such as the demo model, continues your text instead of answering it.
+    """
     from transformers import set_seed
 
     from xpos_hf.chat.files import require_existing
@@ -331,24 +605,50 @@ def chat(
 @_command("serve")
 def serve(
     model: Model,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[
+        str,
+        _option(
+            "The address to listen on. If other machines can reach it, clients need an API key, which is generated "
+            "and printed unless you give --api-key."
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[int, _option("The port to listen on; 0 picks a free one.", min=0, max=65535)] = 8000,
     max_tokens: Annotated[
         int | None,
-        Option(min=1, help="In a prompt, and in a reply. By default 1,048,576, or 131,072 if all keys are kept."),
+        _option(
+            "The maximum number of tokens in a prompt, and in a reply. By default 1,048,576, or 131,072 for a model "
+            "whose cache grows with the text (one with global layers, look-back or full attention).",
+            min=1,
+        ),
     ] = None,
-    users: Annotated[int, Option(min=1, help="How many requests are batched. Others wait their turn.")] = 16,
-    api_key: Annotated[str | None, Option(envvar="XPOS_API_KEY", help="The key that clients must send.")] = None,
-    cache_mib: Annotated[int, Option(min=0, help="Memory for the caches of earlier requests; 0 keeps none.")] = 1024,
+    users: Annotated[
+        int, _option("The maximum number of requests to process at once. Further requests wait.", min=1)
+    ] = 16,
+    api_key: Annotated[
+        str | None, _option("An API key that clients must send as a bearer token.", envvar="XPOS_API_KEY")
+    ] = None,
+    cache_mib: Annotated[
+        int,
+        _option(
+            "The memory, in MiB, for the key-value caches of earlier requests, which speed up requests that extend "
+            "them; 0 keeps none.",
+            min=0,
+        ),
+    ] = 1024,
     embeddings: Embeddings = None,
     reranker: RerankerName = None,
     block_size: BlockSize = None,
     lookback: Lookback = None,
     reread: Reread = None,
     device: Device = None,
-    dtype: Dtype = None,
+    dtype: GenerationDtype = None,
 ) -> None:
-    """Serve the model by OpenAI's protocol, with each request's system prompt pinned."""
+    """Serve a model over HTTP with an OpenAI-compatible API.
+
+    The server offers /v1/chat/completions, /v1/completions and /v1/responses.
+    Clients name the model as you do on this command line. The model keeps
+    attending to each request's system prompt however long the chat grows.
+    """
     from xpos_hf.serve.server import serve
 
     loading = _recall(block_size, lookback, reread) | {"device": device, "dtype": dtype}
@@ -358,18 +658,49 @@ def serve(
 
 @_command("convert")
 def convert(
-    model: Annotated[str, Argument(help="A Llama, Mistral, Qwen2, Qwen3 or Phi-3: a folder or a Hub name.")],
+    model: Annotated[str, Argument(help="The folder or Hub name of a Llama, Mistral, Qwen2, Qwen3 or Phi-3 model.")],
     output: Output,
-    block_size: Annotated[int | None, Option(help="By default half the model's context. Less is faster.")] = None,
-    sinks: Annotated[int | None, Option(help="Leading tokens that stay visible. By default 4.")] = None,
-    scale_base: Annotated[float | None, Option(help="Apply the decay at this scale; larger is slower.")] = None,
-    decay: Annotated[bool | None, Option(help="Apply xPos's decay, if you will tune the model.")] = None,
+    block_size: Annotated[
+        int | None,
+        _option(
+            "The size of an attention block, in tokens. Each token attends to its own block and the previous one, so "
+            "smaller blocks are faster but see less. By default half the model's context length."
+        ),
+    ] = None,
+    sinks: Annotated[
+        int | None,
+        _option(
+            "The number of attention sinks: tokens at the start of the text that every later token attends to. "
+            "Pretrained models fail on long texts without them. By default 4."
+        ),
+    ] = None,
+    scale_base: Annotated[
+        float | None,
+        _option(
+            "The scale of xPos's decay, in tokens; a larger value decays more slowly. Giving it turns on --decay. "
+            "By default the block size."
+        ),
+    ] = None,
+    decay: Annotated[
+        bool | None,
+        _option(
+            "Apply xPos's decay, which weakens attention with distance. This costs recall until you fine-tune the "
+            "model (see the recipe tune-decay), so it is off by default."
+        ),
+    ] = None,
     lookback: Lookback = None,
     reread: Reread = None,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. By default the source's.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier conversion.")] = False,
+    dtype: Annotated[
+        str | None, _option("The dtype of the saved weights: float32, bfloat16 or float16. By default the original's.")
+    ] = None,
+    overwrite: Annotated[bool, _option("Replace an earlier conversion in the output folder.", "--overwrite")] = False,
 ) -> None:
-    """Give a pretrained RoPE model blockwise attention, so that it runs at any length."""
+    """Convert a pretrained Llama-style model to blockwise attention, so that it runs at any length.
+
+    No training is needed. With the default options, the converted model gives
+    the original's output within the original's context length. For longer
+    prompts it uses rereading (see --reread).
+    """
     from huggingface_hub.utils import enable_progress_bars
 
     from xpos_hf.convert import convert
@@ -388,11 +719,21 @@ def convert(
 @_command("check")
 def check(
     model: Annotated[
-        str | None, Argument(help=f"A folder or a Hub name, whose kind of attention is checked. {_DEMO}")
+        str | None,
+        Argument(
+            help="The folder or Hub name of an xPos model whose attention settings should be checked. Only its "
+            f"config is read. {_DEMO}"
+        ),
     ] = None,
     device: Device = None,
 ) -> None:
-    """Compare this machine's kernels with float64, time them beside Llama, and print a report."""
+    """Check that attention gives correct results on this machine, and measure its speed.
+
+    The command runs small random models on the device, compares the results
+    with float64 on the CPU, and times them beside a Llama of the same shape.
+    It prints a Markdown report that you can paste into a bug report, and exits
+    with status 1 if a result is wrong.
+    """
     from xpos_hf.check.checking import check
 
     if not check(model and _resolve_model(model), device, print):
@@ -401,13 +742,18 @@ def check(
 
 @_command("push")
 def push(
-    folder: Annotated[Path, Argument(help="A saved model.")],
-    repo_id: Annotated[str, Argument(help="Such as your-name/your-model.")],
-    private: Annotated[bool, Option("--private", help="Refuse a repository that is public already.")] = False,
-    public: Annotated[bool, Option("--public", help="Make a new repository public. By default it is private.")] = False,
-    revision: Annotated[str | None, Option(help="A branch, which is made if it is missing.")] = None,
+    folder: Annotated[Path, Argument(help="The folder of a saved xPos model.")],
+    repo_id: Annotated[
+        str, Argument(help="The Hub repository, such as your-name/your-model. It is created if needed.")
+    ],
+    private: Annotated[bool, _option("Refuse to upload if the repository exists and is public.", "--private")] = False,
+    public: Annotated[bool, _option("Make a new repository public. By default it is private.", "--public")] = False,
+    revision: Annotated[str | None, _option("The branch to push to. It is created if needed.")] = None,
 ) -> None:
-    """Upload a model's weights, code, tokenizer and card to the Hub."""
+    """Upload a model's weights, code, tokenizer and model card to the Hugging Face Hub.
+
+    Log in first with `hf auth login`, or set HF_TOKEN.
+    """
     from xpos_hf.errors import InputError
     from xpos_hf.hub import push
 
@@ -417,9 +763,19 @@ def push(
 
 
 def main() -> None:
+    """Run the `xpos-hf` command with the arguments in `sys.argv`, and exit with its status.
+
+    Bad input is reported in one line on standard error, without a traceback.
+
+    Example:
+        >>> import sys
+        >>> from xpos_hf.cli import main
+        >>> sys.argv = ["xpos-hf", "generate", "demo", "--prompt", "It was late"]  # doctest: +SKIP
+        >>> main()  # doctest: +SKIP
+    """
     try:
         app(prog_name="xpos-hf")
-    except ImportError as error:  # Such as too old a Transformers, with which none of the package imports.
+    except ImportError as error:  # For example, Transformers is too old for the package to be imported.
         sys.exit(f"Error: {error}")
     except (ValueError, OSError) as error:
         from xpos_hf.cli.reporting import exit_with

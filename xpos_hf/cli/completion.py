@@ -1,4 +1,4 @@
-"""Continuing a prompt, with the text streamed to standard output."""
+"""`xpos-hf generate`: continues a prompt, and streams the new text to standard output."""
 
 import logging
 from pathlib import Path
@@ -34,8 +34,8 @@ def choose_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
 
 @torch.inference_mode()
 def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None = None, **options: Any) -> None:
-    """`options` go to `generate()`."""
-    # In parts, since a tokenizer takes a hundred times a text's size in memory.
+    """Print the continuation of `prompt` as it is generated. `options` are passed to `generate()`."""
+    # The prompt is tokenized in parts, since a tokenizer needs about a hundred times a text's size in memory.
     ids = torch.cat([torch.tensor(part, dtype=torch.long) for part, _ in tokenize([prompt], tokenizer, special=True)])
     if len(ids) + options["max_new_tokens"] > (longest := longest_input(model)):
         raise InputError(f"This model reads at most {longest:,} tokens, and the prompt alone has {len(ids):,}.")

@@ -1,4 +1,4 @@
-"""From nothing to a trained model that recalls from far past its blocks, with no network and no GPU."""
+"""`xpos-hf demo`: trains a tiny model and tests its long-range recall, with no network and no GPU."""
 
 import sysconfig
 import tempfile
@@ -94,7 +94,7 @@ def _show_recall(model: Any, tokenizer: Any, code: str) -> None:
 
 
 def _standard_library() -> list[str]:
-    """Without tests and generated tables."""
+    """Return the source files of Python's standard library, without its tests and generated tables."""
     root = Path(sysconfig.get_path("stdlib"))
     texts = []
     for path in sorted(root.rglob("*.py")):

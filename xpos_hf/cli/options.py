@@ -1,4 +1,4 @@
-"""From options as they are typed to the workflows' arguments."""
+"""Parsing command-line options into the arguments of the Python functions behind the commands."""
 
 import re
 from typing import Any
@@ -12,7 +12,7 @@ from ..training.recipe.sources import unescaped
 
 
 def recipe_with(name: str, settings: list[str] | None, reading: dict[str, Any], others: dict[str, Any]) -> Recipe:
-    """Options win over `--set`."""
+    """Load a recipe with the command's overrides. A dedicated option takes precedence over `--set`."""
     overrides = parse_settings(settings or []) | {f"data.{key}": value for key, value in reading.items()}
     return load_recipe(name, overrides | others)
 
@@ -21,7 +21,8 @@ def training_overrides(device: str | None, dtype: str | None) -> dict[str, bool]
     overrides = {}
     if device is not None and (chosen := parse_device(device)).index:
         raise InputError(
-            f"Training takes the first GPU that it can see. Set CUDA_VISIBLE_DEVICES={chosen.index} instead."
+            f"Training uses the first visible GPU, so --device takes no index. Set CUDA_VISIBLE_DEVICES={chosen.index} "
+            "instead."
         )
     if device is not None and chosen.type == "cpu":
         overrides["training.use_cpu"] = True
@@ -31,7 +32,7 @@ def training_overrides(device: str | None, dtype: str | None) -> dict[str, bool]
 
 
 def reading_options(sources: int, *given: list[str] | None) -> dict[str, Any]:
-    """They hold for all sources. Where there is one, the last value counts, as is usual."""
+    """Collect the options for reading data, which apply to all sources. With one source, the last value counts."""
     options = {}
     for name, values in zip(("text_column", "split", "config", "separator", "encoding"), given, strict=True):
         if values and sources != 1 and len(set(values)) > 1:

@@ -1,4 +1,4 @@
-"""What every command says, and how it fails."""
+"""Log output and error reporting that all commands share."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ def start_messages() -> None:
 
 
 def exit_with(error: Exception) -> NoReturn:
-    """One line for what the user can mend. Anything else is our fault, and keeps its traceback."""
+    """Print an error that the user can fix as one line, and exit. Any other error is a bug, and is raised again."""
     if not isinstance(error, InputError | OSError):
         raise error
     file = getattr(error, "filename", None)

@@ -1,4 +1,4 @@
-"""Giving a pretrained RoPE model blockwise attention."""
+"""Converting a pretrained Llama-style model to blockwise attention."""
 
 from .conversion import convert
 

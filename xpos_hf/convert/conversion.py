@@ -1,4 +1,4 @@
-"""A pretrained RoPE model's config, tokenizer and settings, carried over to blockwise attention."""
+"""Converting a pretrained RoPE model's config, tokenizer and generation settings into an xPos checkpoint."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ _SHARED_FIELDS = (
     *("num_key_value_heads", "head_dim", "hidden_act", "initializer_range", "rms_norm_eps", "attention_bias"),
     *("attention_dropout", "mlp_bias", "tie_word_embeddings", "dtype"),
 )
-_SMALL_BLOCK = 1024  # What the docs' figures of speed are for.
+_SMALL_BLOCK = 1024  # The block size at which the docs measure speed.
 _PAGE = 16  # vLLM needs blocks of whole pages.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TOKEN_FIELDS = ("pad_token_id", "bos_token_id", "eos_token_id")
@@ -51,19 +51,44 @@ def convert(
     dtype: str | torch.dtype | None = None,
     overwrite: bool = False,
 ) -> XPosConfig:
-    """Write a checkpoint with the source's weights, tokenizer and generation settings to `output`.
+    """Convert a pretrained Llama-style model to blockwise attention, so that it runs on texts of any length.
+
+    No training is needed. The result is an `XPosForCausalLM` checkpoint with the source's weights, tokenizer and
+    generation settings, and a model card. In it, each token attends to its own block of tokens, to the previous block
+    and to the attention sinks. Unless you apply the decay, its logits on the first two blocks are the source's.
 
     Args:
-        source: A folder or a Hub name.
-        block_size: By default half the source's context or window, so that it reads all that the source could.
-        num_sink_tokens: By default 4. Pretrained models park attention on their first tokens, and fail without them.
-        scale_base: That of xPos's decay. By default the block size.
-        decay: Apply xPos's decay, which costs recall until the model is tuned. By default only if `scale_base` is
-            given; without it, the logits within the first two blocks are the source's.
-        lookback_keys: As in `XPosConfig`.
-        reread_tokens: The same. By default the model rereads, unless it looks back; 0 turns that off.
-        dtype: That of the saved weights. By default the source's.
-        overwrite: Replace an earlier conversion in `output`. The user's own files there stay.
+        source: The folder or Hub name of an unquantized Llama, Mistral, Qwen2, Qwen3 or Phi-3 model in safetensors.
+        output: The folder to write to. It must be new or empty, unless `overwrite` is set.
+        block_size: The size of an attention block, in tokens. By default half the source's context length or sliding
+            window, so that the model sees all that the source could. Smaller blocks are faster, but see less.
+        num_sink_tokens: The number of attention sinks: tokens at the start of the text that every later token attends
+            to. By default 4. Pretrained models put much attention on their first tokens, and fail without them.
+        scale_base: The scale of xPos's decay, in tokens; a larger value decays more slowly. By default the block size.
+        decay: Whether to apply xPos's decay, which weakens attention with distance and costs recall until the model is
+            fine-tuned. By default it is applied only if `scale_base` is given.
+        lookback_keys: The number of best-matching keys from before its two blocks that each attention head also attends
+            to (look-back). The cache then grows with the text. 0 turns this off.
+        reread_tokens: The maximum number of tokens that `generate()` retrieves from the earlier part of a long prompt
+            and shows to the model again (rereading). By default half a block, up to 512, unless `lookback_keys` is
+            set. 0 turns this off.
+        dtype: The dtype of the saved weights. By default the source's.
+        overwrite: Replace an earlier conversion in `output`. Your own files in that folder are kept.
+
+    Returns:
+        The config of the converted model.
+
+    Raises:
+        InputError: If the source is not supported or cannot be read, or if `output` is in use.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM
+        >>> from xpos_hf.convert import convert
+        >>> config = convert("my-llama", "my-llama-xpos", block_size=16)
+        >>> config.attention_block_size, config.num_sink_tokens
+        (16, 4)
+        >>> type(AutoModelForCausalLM.from_pretrained("my-llama-xpos")).__name__
+        'XPosForCausalLM'
     """
     source = str(source)
     output = Path(output)
@@ -134,7 +159,10 @@ def default_block_size(span: int) -> int:
 
 
 def describe_trade(config: XPosConfig, span: int) -> str:
-    """What a converted model reads in full, what that costs, and how to change it. `span` is the source's."""
+    """Describe how much text a converted model attends to, what that costs, and which options change it.
+
+    `span` is the number of tokens that the source model attends over.
+    """
     size = config.attention_block_size
     is_exact = config.position_embedding_type == "rope"
     reads = "is the original on" if is_exact else "sees in full"

@@ -17,7 +17,10 @@ _WANTED = ("model*.safetensors", "*.json", "chat_template.jinja", *LEGAL_FILES)
 
 
 def download(name: str) -> Path:
-    """File by file, since `snapshot_download` silently returns whatever is cached when it cannot list the files."""
+    """Download a model's files, and return their folder.
+
+    They are fetched one by one, since `snapshot_download` silently returns whatever is cached if it cannot list them.
+    """
     logger.info("Downloading %s.", name)
     try:
         with writing_to(Path(constants.HF_HUB_CACHE), "Make room, or set HF_HOME to a folder on another disk."):

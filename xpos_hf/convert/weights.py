@@ -1,4 +1,4 @@
-"""Copying a checkpoint's weights under our names."""
+"""Copying a pretrained checkpoint's weights into the names and shapes of `XPosForCausalLM`."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pro
 def copy_weights(
     source: Path, folder: Path, model: XPosForCausalLM, zero_biases: bool, dtype: torch.dtype | None
 ) -> None:
-    """A file at a time, from a memory map, so that at most one copy of the weights is ever in memory."""
+    """Copy the weights one memory-mapped file at a time, so that at most one copy of them is ever in memory."""
     names = [name for name in weight_files(source) if not is_index(name)]
     if not names or not names[0].endswith(".safetensors"):
         raise InputError("The model has no safetensors weights. Load it and save_pretrained it first.")
@@ -60,7 +60,7 @@ def copy_weights(
 
 
 def _unfused(key: str, weight: Tensor, shapes: dict[str, tuple[int, ...]]) -> Iterable[tuple[str, Tensor]]:
-    """A weight that is not fused, or does not fit, stays as it is."""
+    """Split a fused projection into its parts. A weight that is not fused, or has the wrong shape, is not split."""
     names = [key.replace(fused, part) for fused, parts in _FUSED.items() if f".{fused}." in key for part in parts]
     rows = [shapes[name][0] for name in names if name in shapes]
     if not rows or sum(rows) != len(weight):

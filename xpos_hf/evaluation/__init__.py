@@ -1,4 +1,8 @@
-"""Perplexity by length, attention resolution, recall by distance and retrieval. See docs/evaluation.md."""
+"""Measures of how well a causal language model handles long texts. See docs/evaluation.md.
+
+`evaluate` runs several measures on saved models and writes a report. To run one measure on a model in memory, take a
+sample of documents with `leading_tokens`, and pass it to that measure's function.
+"""
 
 from .perplexity import document_perplexity, leading_tokens, perplexity_by_length
 from .recall import recall_by_distance

@@ -1,4 +1,4 @@
-"""Perplexity by length, on the same targets at every length, as in the paper."""
+"""Perplexity by sequence length. As in the xPos paper, the same target tokens are scored at every length."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,12 +20,12 @@ from .scoring import batches, token_losses
 
 @dataclass
 class Sample:
-    """The leading tokens of the documents that have enough.
+    """The first tokens of several documents, on which the measures are computed. `leading_tokens` makes one.
 
     Attributes:
-        tokens: `[documents, targets + 1]`.
-        target_bytes: The UTF-8 size of all targets' text.
-        documents_read: How many documents were looked at, long enough or not.
+        tokens: The token ids, `[documents, targets + 1]`. All but a document's first token are targets to predict.
+        target_bytes: The size of all the targets' text, in UTF-8 bytes.
+        documents_read: The number of documents that were read, including those that were too short.
     """
 
     tokens: Tensor
@@ -35,9 +35,18 @@ class Sample:
 
 @dataclass
 class Perplexity:
-    """`loss` is in nats per token. `loss_by_position` is its mean at each position of a piece.
+    """A model's loss on some documents. The errors are standard errors over documents, and `None` for one document.
 
-    The errors are the loss's standard error over the documents, in each unit, and `None` for one document.
+    Attributes:
+        loss: The mean loss, in nats per token.
+        perplexity: The exponential of `loss`.
+        bits_per_byte: The loss in bits per UTF-8 byte, which is comparable between tokenizers.
+        loss_by_position: The mean loss at each position of a sequence. It is empty for whole documents.
+        loss_error: The standard error of `loss`.
+        perplexity_error: The standard error of `perplexity`.
+        bits_per_byte_error: The standard error of `bits_per_byte`.
+        loss_by_document: Each document's mean loss, in nats per token.
+        targets_by_document: The number of tokens that were scored in each document.
     """
 
     loss: float
@@ -52,7 +61,30 @@ class Perplexity:
 
 
 def leading_tokens(documents: Documents, tokenizer: Any, targets: int, *, max_documents: int | None = None) -> Sample:
-    """The first `targets + 1` tokens of each document that is that long, up to `max_documents` of them."""
+    """Tokenize the start of each document, to make the sample that the other evaluation functions take.
+
+    Args:
+        documents: The documents, such as a list of strings or the result of `load_documents`.
+        tokenizer: The tokenizer of the model to evaluate.
+        targets: The number of tokens to predict in each document. The sample holds the first `targets + 1` tokens, and
+            documents with fewer are skipped.
+        max_documents: The maximum number of documents in the sample. By default all that are long enough.
+
+    Returns:
+        A `Sample`, whose `tokens` have the shape `[documents, targets + 1]`.
+
+    Raises:
+        InputError: If no document is long enough.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.data import load_documents
+        >>> from xpos_hf.evaluation import leading_tokens
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> leading_tokens(load_documents("my-texts"), tokenizer, 256).tokens.shape
+        torch.Size([3, 257])
+    """
     rows = []
     read = 0
     longest = 0
@@ -72,9 +104,33 @@ def leading_tokens(documents: Documents, tokenizer: Any, targets: int, *, max_do
 def perplexity_by_length(
     model: Any, sample: Sample, lengths: Sequence[int], *, progress: bool = False
 ) -> dict[int, Perplexity]:
-    """Cut the sample into pieces of each length. A piece reads tokens a .. a+ℓ-1 and predicts a+1 .. a+ℓ.
+    """Measure a model's perplexity on the same tokens at several sequence lengths.
 
-    Where a length does not divide the sample, the last piece is shorter.
+    Each document of the sample is cut into consecutive sequences of the given length, which the model reads
+    independently. Every length therefore scores the same targets, and only the amount of context differs. If a length
+    does not divide the number of targets, each document's last sequence is shorter.
+
+    Args:
+        model: Any causal language model.
+        sample: The result of `leading_tokens`.
+        lengths: The sequence lengths, in tokens. None may exceed the sample's number of targets.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A dictionary from each length to a `Perplexity`, which has the `loss` in nats per token, the `perplexity`, the
+        `bits_per_byte`, their standard errors over documents (`loss_error` and so on), and the `loss_by_position`.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.data import load_documents
+        >>> from xpos_hf.evaluation import leading_tokens, perplexity_by_length
+        >>> model = AutoModelForCausalLM.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> sample = leading_tokens(load_documents("my-texts"), tokenizer, 256)
+        >>> results = perplexity_by_length(model, sample, [64, 256])
+        >>> list(results), len(results[64].loss_by_position)
+        ([64, 256], 64)
     """
     results = {}
     targets = sample.tokens.shape[1] - 1
@@ -94,7 +150,32 @@ def perplexity_by_length(
 def document_perplexity(
     model: Any, tokenizer: Any, documents: Documents, *, max_documents: int | None = None, progress: bool = False
 ) -> Perplexity:
-    """Score each document whole. An xPos model reads it through its cache, with the result of one pass."""
+    """Measure a model's perplexity on whole documents, however long they are.
+
+    An xPos model reads each document in chunks through its cache, which gives the same result as one forward pass. Any
+    other model reads it in one forward pass.
+
+    Args:
+        model: Any causal language model.
+        tokenizer: The model's tokenizer.
+        documents: The documents, such as a list of strings or the result of `load_documents`.
+        max_documents: The maximum number of documents to read. By default all.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Perplexity`, which has the `loss` in nats per token, the `perplexity`, the `bits_per_byte`, their standard
+        errors over documents (`loss_error` and so on), and the `loss_by_document`.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.evaluation import document_perplexity
+        >>> model = AutoModelForCausalLM.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> result = document_perplexity(model, tokenizer, ["It was late in the evening.", "Nobody came to the house."])
+        >>> len(result.loss_by_document)
+        2
+    """
     totals = []
     counts = []
     size = 0
@@ -111,7 +192,7 @@ def document_perplexity(
 
 
 def cut_pieces(sample: Sample, length: int) -> Tensor:
-    """`[pieces, length + 1]`. Each piece's last token is the next one's first."""
+    """Cut the sample into sequences, `[sequences, length + 1]`. Each one's last token is the next one's first."""
     if not 1 <= length < sample.tokens.shape[1]:
         raise InputError(f"Lengths must be from 1 to the sample's {sample.tokens.shape[1] - 1} targets; got {length}.")
     return sample.tokens.unfold(1, length + 1, length).flatten(0, 1)

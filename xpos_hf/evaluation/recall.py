@@ -1,4 +1,4 @@
-"""Recall by distance: how much easier a passage is for having been seen before."""
+"""Recall by distance: how much a passage's loss falls because the model has seen the passage before."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,12 @@ _LEAD_TOKENS = 16
 
 @dataclass
 class Recall:
-    """The fall in loss, in nats per token of the passage, and its standard error over the trials."""
+    """A model's recall at one distance.
+
+    Attributes:
+        gain: How much the earlier copy lowers the passage's loss, in nats per token. 0 means no recall.
+        standard_error: The standard error of `gain` over the trials.
+    """
 
     gain: float
     standard_error: float
@@ -40,9 +45,35 @@ def recall_by_distance(
     trials: int = TRIALS,
     progress: bool = False,
 ) -> dict[int, Recall]:
-    """Score passages after a copy that ends `distance` tokens before them, and after another passage in its place.
+    """Measure how well a model recalls a passage that it saw a given number of tokens earlier.
 
-    The text around them is the document's own, and every distance scores the same passages.
+    Each trial scores a passage of a document twice: once with a copy of it planted earlier in the document, and once
+    with a different passage planted there. Recall is the difference between the two losses. The surrounding text is the
+    document's own, and every distance scores the same passages.
+
+    Args:
+        model: Any causal language model.
+        sample: The result of `leading_tokens`. Each document needs room for the longest distance, two passages, and 16
+            tokens before them (or the model's attention sinks, if it has more).
+        distances: The numbers of tokens between the end of the copy and the start of the passage.
+        passage_tokens: The length of a passage, in tokens.
+        trials: The number of passages to score at each distance; at least 2.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A dictionary from each distance to a `Recall`. Its `gain` is how much the copy lowers the passage's loss, in
+        nats per token, and its `standard_error` is over the trials.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.data import load_documents
+        >>> from xpos_hf.evaluation import leading_tokens, recall_by_distance
+        >>> model = AutoModelForCausalLM.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> sample = leading_tokens(load_documents("my-texts"), tokenizer, 512)
+        >>> recall_by_distance(model, sample, [64, 256], trials=4)[256].gain > 0
+        True
     """
     documents, seq_len = sample.tokens.shape
     window = tokens_needed(model.config, max(distances), passage_tokens)

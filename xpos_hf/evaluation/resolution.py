@@ -22,9 +22,26 @@ _WIDE_PIECE = 256
 
 
 def attention_resolution(scores: Tensor | Sequence[float]) -> float:
-    """R = Σ e^s[t] · (e^s[t] - e^s[t+1]) / (Σ e^s[t])², for mean scores s at the offsets t = 0, 1, ...
+    """Compute the attention resolution of a curve of attention scores, as defined in the xPos paper (Sun et al., 2022).
 
-    An offset at which no pair is visible has the score -inf.
+    Attention resolution is high when the scores fall steadily with distance, so that attention can tell positions
+    apart. With s[t] the mean score before the softmax for a key that is t tokens before its query, it is
+
+        R = Σ e^s[t] · (e^s[t] - e^s[t+1]) / (Σ e^s[t])²
+
+    Args:
+        scores: The mean scores at the distances 0, 1, 2 and so on, `[distances]`. Use -inf for a distance at which the
+            mask hides every key.
+
+    Returns:
+        The resolution R, which is at most 1.
+
+    Example:
+        >>> from xpos_hf.evaluation import attention_resolution
+        >>> attention_resolution([0.0, 0.0, 0.0])  # Equal scores say nothing about distance.
+        0.0
+        >>> round(attention_resolution([0.0, -1.0, -2.0]), 2)
+        0.32
     """
     curve = torch.as_tensor(scores, dtype=torch.float64, device="cpu").detach()
     if curve.ndim != 1 or not len(curve) or not curve.max().isfinite():
@@ -36,7 +53,28 @@ def attention_resolution(scores: Tensor | Sequence[float]) -> float:
 def design_curve(
     length: int, *, head_dim: int = 64, gamma: float = 0.4, scale_base: float | None = 512, theta: float = 10000.0
 ) -> Tensor:
-    """The paper's model-free score, Σ_i cos(t·θ_i)·ζ_i^(t/s), for t below `length`. No scale base gives RoPE's."""
+    """Compute the attention score by distance that the position embedding alone gives, without any model.
+
+    The xPos paper uses this curve to compare position embeddings. At a distance of t tokens it is
+    Σ_i cos(t·θ_i) · ζ_i^(t/s), where i runs over a head's pairs of dimensions, θ_i is a pair's rotation frequency, ζ_i
+    its decay, and s the scale base.
+
+    Args:
+        length: The number of distances. The curve covers 0 to `length - 1` tokens.
+        head_dim: The size of an attention head.
+        gamma: xPos's γ, which sets the decay of the fastest-rotating pair, as `XPosConfig.xpos_gamma` does.
+        scale_base: The scale of the decay, in tokens. `None` turns the decay off, which gives RoPE's curve.
+        theta: The base of the rotation frequencies, as RoPE's `rope_theta`.
+
+    Returns:
+        The scores, `[length]`, in float64. `attention_resolution` takes them.
+
+    Example:
+        >>> from xpos_hf.evaluation import attention_resolution, design_curve
+        >>> xpos, rope = design_curve(8193), design_curve(8193, scale_base=None)
+        >>> round(attention_resolution(xpos), 3), round(attention_resolution(rope), 3)
+        (0.421, 0.412)
+    """
     config = XPosConfig(
         head_dim=head_dim,
         attention_block_size=1,
@@ -52,7 +90,32 @@ def design_curve(
 def resolution_by_length(
     model: Any, sample: Sample, lengths: Sequence[int], *, progress: bool = False
 ) -> dict[int, dict[int, float]]:
-    """For each length, the R of each attention layer by its index. Retention layers have no softmax, and so no R."""
+    """Measure the attention resolution of each layer of an xPos model, at several sequence lengths.
+
+    A layer's scores before the softmax are averaged at each distance, over its heads and over the sample, and that
+    curve is given to `attention_resolution`. Retention layers (which have no softmax) and global layers (which have no
+    position embedding) are left out.
+
+    Args:
+        model: An xPos model.
+        sample: The result of `leading_tokens`.
+        lengths: The sequence lengths, in tokens. None may exceed the sample's number of targets.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A dictionary from each length to a dictionary from each layer's index to its resolution.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.data import load_documents
+        >>> from xpos_hf.evaluation import leading_tokens, resolution_by_length
+        >>> model = AutoModelForCausalLM.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> sample = leading_tokens(load_documents("my-texts"), tokenizer, 128)
+        >>> list(resolution_by_length(model, sample, [128])[128])  # Layer 2 of this model is global.
+        [0, 1, 3, 4]
+    """
     return {length: measure_resolution(model, sample, length, progress)[0] for length in lengths}
 
 

@@ -31,12 +31,12 @@ SHORTEST = 1536
 
 @dataclass
 class Retrieval:
-    """The results at one length. The first two are `[texts][depths]`, and losses are in nats per token.
+    """The results of `retrieval_by_length` at one length. Losses are in nats per token.
 
     Attributes:
-        pass_key_right: Whether greedy decoding gives all five digits.
-        passage_loss: The loss on a whole passage when it comes again, with its unforeseeable start. If it is asked for
-            on its own, its first 8 tokens are given.
+        pass_key_right: For each text and depth, whether greedy decoding gives all five digits of the pass key.
+        passage_loss: For each text and depth, the loss on the planted passage when it is repeated. This includes its
+            first tokens, which nothing predicts, unless it is asked for separately: its first 8 tokens are then given.
         text_loss: For each text, the loss on its own last 256 tokens, before the questions.
     """
 
@@ -45,7 +45,12 @@ class Retrieval:
     text_loss: list[float]
 
     def summary(self) -> dict[str, float]:
-        """Means and standard errors: over all planted items, or over the texts."""
+        """Average the results.
+
+        Returns:
+            A dictionary of the fraction of `pass_keys` that are right, the mean loss on the `passages`, and the mean
+            loss on the `text`, each with its standard error, as in `pass_keys_error`.
+        """
         figures: dict[str, float] = {}
         for name, rows in (("pass_keys", self.pass_key_right), ("passages", self.passage_loss)):
             figures[name], figures[f"{name}_error"] = mean_and_error([value for row in rows for value in row])
@@ -54,7 +59,7 @@ class Retrieval:
 
 
 class _Item(NamedTuple):
-    """What is planted and asked for. `answer` is where that stands among its tokens."""
+    """A pass key or a passage that is planted in a text. `answer` is the slice of its tokens that is scored."""
 
     tokens: list[int]
     answer: slice
@@ -74,11 +79,38 @@ def retrieval_by_length(
     separately: bool = False,
     progress: bool = False,
 ) -> dict[int, Retrieval]:
-    """Each text is cut to each length. Its passages come from the sample's next document.
+    """Measure whether a model can find facts that are planted in a long text (a "needle in a haystack" test).
+
+    Each document of the sample is cut to each length. At four depths, the test plants a five-digit pass key and a
+    passage of 64 tokens from the sample's next document. The end of the text then asks for each pass key, and repeats
+    each passage.
 
     Args:
-        texts: The indices of the documents to use as texts. By default all.
-        separately: Ask each question on its own, and not all in one pass. A model that rereads is always asked so.
+        model: Any causal language model.
+        tokenizer: The model's tokenizer.
+        sample: The result of `leading_tokens`, with at least two documents.
+        lengths: The lengths of the texts, in tokens: at least 1,536, and at most the sample's number of targets.
+        texts: The indices of the sample's documents to use as texts. By default all.
+        separately: Ask each question on its own, instead of all in one forward pass. A model that rereads (retrieves
+            passages from its prompt) is always asked in this way.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A dictionary from each length to a `Retrieval`. Its `pass_key_right` and `passage_loss` have a value for each
+        text and depth, `text_loss` is the loss on each text's own last 256 tokens, and `summary()` gives their means
+        and standard errors. Losses are in nats per token.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.data import load_documents
+        >>> from xpos_hf.evaluation import leading_tokens, retrieval_by_length
+        >>> model = AutoModelForCausalLM.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> sample = leading_tokens(load_documents("my-texts"), tokenizer, 2048)
+        >>> result = retrieval_by_length(model, tokenizer, sample, [2048], texts=[0])[2048]
+        >>> len(result.pass_key_right), len(result.pass_key_right[0])  # One text, and four depths.
+        (1, 4)
     """
     check_sample(sample, lengths)
     results = {length: Retrieval([], [], []) for length in lengths}
@@ -137,7 +169,7 @@ class _Trial:
 
 
 def _ask_together(model: Any, trial: _Trial, length: int) -> list[_Scored]:
-    """The end of the text, and then each item's answer. The model reads `length` tokens."""
+    """Score the end of the text and then each item's answer, in one forward pass over `length` tokens."""
     ending: list[int] = []
     parts = [slice(0, _TEXT_TOKENS)] * (1 + len(trial.items))
     for index in trial.order:
@@ -152,7 +184,7 @@ def _ask_together(model: Any, trial: _Trial, length: int) -> list[_Scored]:
 
 
 def _ask_separately(model: Any, trial: _Trial, length: int) -> list[_Scored]:
-    """The same. With the longest answer, the model reads `length` tokens."""
+    """Like `_ask_together`, but each question follows the text alone. The longest input has `length` tokens."""
     text = trial.text(length + 1 - max(item.answer.stop for item in trial.items))
     questions = []
     for index, (tokens, answer) in enumerate(trial.items):

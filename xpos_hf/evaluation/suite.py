@@ -1,4 +1,4 @@
-"""All measures, for several models and masks, saved in one folder."""
+"""`evaluate`: runs the chosen measures on several models and attention masks, and saves a report in one folder."""
 
 import json
 import logging
@@ -81,24 +81,51 @@ def evaluate(
     dtype: str | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Write `results.json` and plots to `output`, and return the results.
+    """Evaluate one or more saved models on long texts, and write `results.json` and plots to a folder.
+
+    This is the function behind `xpos-hf eval`. An xPos model is evaluated once for each mask and each value of
+    `lookback` or `reread` that you give, and every such variant gets its own entry in the results.
 
     Args:
-        models: Folders or Hub names of any causal language models.
-        source: As for `load_documents`. Of chats, the replies are scored, and nothing else is measured.
-        lengths: By default from a quarter of the first model's training length to four times it, and to 8,192 at most.
-        distances: For recall. By default the powers of two that fit the documents.
-        masks: For xPos models: "blockwise", "full" or a block size, each. By default the model's own.
-        lookback: For xPos models under a blockwise mask: one or several `lookback_keys`. By default the model's own.
-        reread: For xPos models: one or several `reread_tokens`, which only retrieval uses. By default the model's own.
-            If any model rereads, all are asked each question on its own.
-        measures: Any of "perplexity", "resolution", "recall", "retrieval" and "documents", which scores them whole.
-        targets: How many leading tokens of each document are scored. By default the longest length.
-        update_card: Also put the tables and plots in the card of each model, which must be a folder.
-        device: By default a GPU if there is one.
-        dtype: By default the model's own on a GPU, and float32 on a CPU.
-        reading: Options of `load_documents`. The split is "validation" or "test" where the source has one. Of a
-            source that a model's own run trained on, it is the part that the run held out.
+        models: The folder or Hub name of a causal language model, or a list of them. They need not be xPos models.
+        source: The text to evaluate on: a file, a folder, a glob or a Hub dataset, as for `load_documents`. If it holds
+            chats, only the perplexity of their replies is measured.
+        output: The folder to write to. It must be new or empty.
+        lengths: The sequence lengths to measure at, in tokens. By default from a quarter of the first model's training
+            length to four times it, and at most 8,192.
+        distances: The distances to measure recall at, in tokens. By default the powers of two that fit the sample.
+        masks: The attention masks to evaluate xPos models with. Each is "blockwise", "full" or a block size in tokens.
+            By default the model's own.
+        lookback: One or several values of `XPosConfig.lookback_keys`, for xPos models under a blockwise mask. By
+            default the model's own.
+        reread: One or several values of `XPosConfig.reread_tokens`, for xPos models. It affects only the retrieval
+            measure. By default the model's own. If any model rereads, every model is asked each question separately.
+        measures: Any of "perplexity" (`perplexity_by_length`), "resolution" (`resolution_by_length`), "recall"
+            (`recall_by_distance`), "retrieval" (`retrieval_by_length`) and "documents" (`document_perplexity`).
+        targets: The number of tokens to score at the start of each document. Shorter documents are skipped. By default
+            the longest length, or more if the distances need it.
+        max_documents: The maximum number of documents to score, or `None` for all.
+        update_card: Also add the tables and plots to each model's card. Every model must then be a local folder.
+        progress: Whether to show progress bars.
+        device: The device to run on. By default a GPU, if there is one.
+        dtype: The dtype to run in. By default the checkpoint's on a GPU, and float32 on a CPU.
+        **reading: Options of `load_documents`, such as `text_column` or `split`. By default the "validation" or "test"
+            split is read, if the source has one. If one of the models was trained on the source by `train`, only the
+            part that its run held out is read.
+
+    Returns:
+        The contents of `results.json`: a dictionary with the `settings`, the package `versions`, and under `models` an
+        entry for each model and variant. An entry maps each measure's name to its results, whose keys are the lengths
+        or distances as strings.
+
+    Example:
+        >>> import xpos_hf
+        >>> from xpos_hf.evaluation import evaluate
+        >>> results = evaluate(
+        ...     xpos_hf.DEMO_MODEL, "my-texts", "report", lengths=[64, 256], measures=["perplexity"], progress=False
+        ... )
+        >>> list(results["models"][0]["perplexity"])
+        ['64', '256']
     """
     names = [str(name) for name in ([models] if isinstance(models, str | os.PathLike) else models)]
     require_unused(Path(output))
@@ -167,7 +194,7 @@ def evaluate(
 
 
 def _text_to_score(models: list[str], splits: Splits, split: str | None) -> tuple[Documents, str | None]:
-    """With the name of its split. Training text is scored only if that split is asked for."""
+    """Return the documents to score and their split's name. Held-out text is preferred unless `split` is given."""
     if split is not None:
         return splits.open(split), split
     split = next((name for name in ("validation", "test") if name in splits.names), None)
@@ -202,7 +229,7 @@ def _for_chats(plan: _Measuring) -> _Measuring:
 
 
 def _enough_targets(plan: _Measuring, configs: list[Any], targets: int | None) -> int:
-    """By default the sample is as long as the measures need."""
+    """Return the number of tokens to score in each document: `targets`, or else as many as the measures need."""
     measures = set(plan.measures)
     distances = plan.distances
     by_length = {"perplexity", "resolution", "retrieval"} & measures or ("recall" in measures and not distances)
@@ -239,7 +266,7 @@ def _describe(model: Any, used: int, read: int) -> dict[str, Any]:
 
 
 def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Measuring) -> dict[str, Any]:
-    """Lengths become strings here, as they are in JSON."""
+    """Run the planned measures on one model. Lengths and distances become string keys, as they are in JSON."""
     limit = longest_input(model)
     measured = {}
     lengths = [length for length in plan.lengths if length <= limit]

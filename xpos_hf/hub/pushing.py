@@ -37,11 +37,30 @@ _WEIGHTS = re.compile(r"model\.safetensors(\.index\.json)?|(adapter_model|model-
 
 
 def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision: str | None = None) -> str:
-    """Upload the weights, code, tokenizer and card in one commit, and return the repository's address.
+    """Upload a saved xPos model to the Hugging Face Hub, in one commit.
+
+    The commit holds the weights, the model's code, the tokenizer and the model card, and also the recipe, the plots and
+    a base model's licence where the folder has them. Other files are not uploaded. The names of your local data files
+    are removed from the card and the recipe. An earlier model's weights, adapter and tokenizer are deleted from the
+    repository. Log in first with `hf auth login`, or set `HF_TOKEN`.
 
     Args:
-        private: A new repository is private unless this is `False`. `True` also refuses an existing public one.
-        revision: A branch, which is made if it is missing.
+        folder: The model's folder, as written by `train`, `convert` or `save_pretrained`.
+        repo_id: The repository, such as "your-name/your-model". It is created if it does not exist.
+        private: A new repository is private unless this is `False`. An existing repository keeps its visibility, and
+            `True` refuses to upload to one that is public.
+        revision: The branch to push to, which is created if it does not exist. By default the main branch.
+
+    Returns:
+        The URL of the repository.
+
+    Raises:
+        InputError: If the folder holds no xPos model, if there is no token, or if the Hub refuses the upload.
+
+    Example:
+        >>> from xpos_hf.hub import push
+        >>> push("my-model", "your-name/my-model")  # doctest: +SKIP
+        'https://huggingface.co/your-name/my-model'
     """
     folder = Path(folder)
     if not folder.is_dir():
@@ -62,7 +81,7 @@ def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision
 
 
 def files_to_publish(folder: Path, repo_id: str, checkpoint: Path | None = None) -> Upload:
-    """The one list behind every push: the model in `folder` or `checkpoint`, and what we wrote to describe it."""
+    """Return the files that any push uploads: the model in `folder` or `checkpoint`, and its card, recipe and plots."""
     model = checkpoint or folder
     recorded = read_manifest(folder)
     files: Upload = {name: model / name for name in model_files(model)}
@@ -119,7 +138,7 @@ class Repository:
         ask_hub(self.name, lambda: HfApi()._validate_yaml(text))  # noqa: SLF001
 
     def commit(self, files: Mapping[str, Path | bytes], message: str) -> None:
-        """Also removes an earlier model's files that would be loaded with ours, or in their place."""
+        """Upload `files`, and delete any files of an earlier model that would be loaded with them or instead."""
         api = HfApi()
 
         def is_outdated(name: str) -> bool:
