@@ -1,4 +1,8 @@
-"""xPos language models for Transformers. Importing the package registers them with the auto classes, and with PEFT."""
+"""Language models with xPos position embeddings and blockwise causal attention, for Hugging Face Transformers.
+
+Importing this package registers the models with Transformers' auto classes, such as `AutoModelForCausalLM`, and
+registers their default target modules with PEFT.
+"""
 
 from pathlib import Path
 
@@ -38,7 +42,8 @@ __all__ = [
     "xpos_scale",
 ]
 
-# The folder of a small trained checkpoint, for `from_pretrained`. model_cards/demo.md describes it.
+# The path of a small trained checkpoint that ships with the package. Pass it to `from_pretrained` to try xPos without
+# training or downloading a model. model_cards/demo.md describes it.
 DEMO_MODEL = str(Path(__file__).with_name("demo_model"))
 
 transformers.AutoConfig.register(XPosConfig.model_type, XPosConfig, exist_ok=True)

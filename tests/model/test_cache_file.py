@@ -48,7 +48,7 @@ def test_a_loaded_cache_gives_the_same_logits(tmp_path, fields, static, length, 
     "fields", [{"position_embedding_type": "rope"}, {"num_hidden_layers": 3}, {"lookback_keys": 1}, {"xpos_gamma": 0.5}]
 )
 def test_another_config_is_refused(saved, fields):
-    with pytest.raises(ValueError, match=rf"\AThis cache is of a model with other {next(iter(fields))}\..*\Z"):
+    with pytest.raises(ValueError, match=rf"\AThis cache was made for a model with other {next(iter(fields))}\..*\Z"):
         XPosCache.load(saved, tiny_model(**fields).config)
 
 

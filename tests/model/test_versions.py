@@ -8,7 +8,7 @@ from transformers import GenerationMixin
 from xpos_hf.model import compat, generation
 
 HOOK = "_prepare_cache_for_generation"
-ADVICE = rf"Transformers 5\.24 to 5\.27, and has met {transformers.__version__}\. Run `pip install"
+ADVICE = rf"Transformers 5\.24 to 5\.27, and {transformers.__version__} is installed\. Run `pip install"
 
 
 @pytest.mark.parametrize("use_cache", [True, False])

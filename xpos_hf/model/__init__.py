@@ -1,1 +1,1 @@
-"""The code that is saved with every checkpoint. Start at `modeling_xpos.py`."""
+"""The model's code. A copy of it is saved with every checkpoint. Start reading at `modeling_xpos.py`."""

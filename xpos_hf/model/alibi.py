@@ -1,4 +1,7 @@
-"""ALiBi (Press et al., 2021, arXiv 2108.12409), a baseline: nothing is rotated, and scores fall with distance."""
+"""ALiBi (Press et al., 2021, arXiv 2108.12409), a baseline position scheme that lowers scores linearly with distance.
+
+Queries and keys are not rotated.
+"""
 
 import torch
 from torch import Tensor

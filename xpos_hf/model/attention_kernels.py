@@ -1,9 +1,12 @@
-"""The functions that compute attention. They take `[batch, heads, seq, head_dim]` after xPos, and know of no blocks.
+"""The functions that compute attention: the scores, the softmax and the weighted sum.
+
+They take tensors of shape `[batch, heads, seq, head_dim]` to which xPos has been applied, and know nothing of blocks.
 
 To change the scores or the softmax in training, prefill and decoding alike, copy `eager_attention_forward` into a file
 of your own, and change it there. Then call `AttentionInterface.register("mine", your_function)`, and load the model
 with `attn_implementation="mine"`. If you edit it here instead, load with `attn_implementation="eager"`. Either choice
-is saved with the model. The default does not call it: that uses `sdpa`, and `precise_scores` in a decoding step.
+is saved with the model. The default implementation does not call `eager_attention_forward`. It calls `sdpa`, or
+`precise_scores` in a decoding step.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,10 +24,10 @@ Attended = tuple[Tensor, Tensor | None]
 # What a user registers with `AttentionInterface`. It is called as `eager_attention_forward` is.
 AttentionFunction = Callable[..., Attended]
 
-# On MPS, older versions let a causal query in 16 bits see up to three later keys (pytorch/pytorch#195910).
+# On MPS, older torch versions let a causal query in 16 bits see up to three later keys (pytorch/pytorch#195910).
 _CAUSAL_MAY_LEAK = torch.__version__ < "2.13"
 
-# FlashAttention and bf16 kernels came with the cards of this generation.
+# The CUDA compute capability from which NVIDIA GPUs have FlashAttention and bf16 kernels.
 AMPERE = 8
 LARGEST_FLASH_HEAD = 256
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -40,7 +43,10 @@ def eager_attention_forward(
     dropout: float = 0.0,
     **kwargs: object,
 ) -> Attended:
-    """As Llama's. The mask is additive, `[batch, 1 or heads, queries, keys]`. Keys may have fewer heads."""
+    """Compute attention in plain PyTorch, as Llama's function of this name does.
+
+    The mask is additive, `[batch, 1 or heads, queries, keys]`. Keys and values may have fewer heads than queries.
+    """
     scores = attention_scores(query, key, scaling)
     scores = scores + attention_mask  # Change the scores before this line, so that hidden keys stay at -inf.
     weights = scores.softmax(dim=-1)
@@ -66,13 +72,13 @@ def causal_mask(query: Tensor) -> Tensor:
 
 @torch.compiler.assume_constant_result
 def nvidia_generation(device: torch.device) -> int:
-    """The major compute capability, or 0 for any other make."""
+    """The major compute capability of an NVIDIA GPU, or 0 for any other device."""
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
 @torch.compiler.assume_constant_result
 def has_flash_attention() -> bool:
-    """Some builds of torch lack it, such as those for Windows."""
+    """Whether this build of torch includes FlashAttention. Some do not, such as those for Windows."""
     return torch.backends.cuda.is_flash_attention_available()
 
 
@@ -105,10 +111,10 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling
 
 
 def _with_gradient_by_token(output: Tensor) -> Tensor:
-    """The same `[batch, heads, seq, head_dim]`, whose gradient is always laid out as `[batch, seq, heads, head_dim]`.
+    """Return `output` unchanged, but make its gradient's memory layout always `[batch, seq, heads, head_dim]`.
 
-    In torch 2.11, cuDNN's backward pass gives wrong results for a gradient that is laid out otherwise than the first
-    one of that shape in the process. A compiled and an eager pass can differ in just that.
+    In torch 2.11, cuDNN's backward pass gives wrong results if a gradient's memory layout differs from that of the
+    first gradient of the same shape in the process. A compiled and an eager pass can differ in exactly that way.
     """
     by_token = output.transpose(1, 2)
     return by_token.flatten(1).view(by_token.shape).transpose(1, 2)
@@ -117,7 +123,7 @@ def _with_gradient_by_token(output: Tensor) -> Tensor:
 def _for_a_fused_kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The same attention, in a form that an accelerator has a fused kernel for, and without their known faults."""
+    """Rearrange the inputs so that an accelerator's fused kernels accept them, and avoid those kernels' known bugs."""
     generation = nvidia_generation(query.device)
     if mask is not None and mask.stride(-2) == 1:  # Only a CPU's kernel reads rows that overlap.
         mask = mask.contiguous()
@@ -153,7 +159,10 @@ def precise_scores(query: Tensor, key: Tensor, mask: Tensor, scaling: float) -> 
 def sdpa_in_strips(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, strips: Sequence[tuple[slice, slice]], *options: float
 ) -> Tensor:
-    """A CPU scores masked keys too. So each strip, a run of queries, gets only the leading keys that it may see."""
+    """Compute attention in strips: runs of consecutive queries, each given only the leading keys that it may see.
+
+    This saves time on a CPU, whose kernel also computes the scores of masked keys.
+    """
     outputs = [sdpa(query[:, :, i], key[:, :, j], value[:, :, j], mask[:, :, i, j], *options) for i, j in strips]
     return outputs[0] if len(outputs) == 1 else torch.cat([x.transpose(1, 2) for x in outputs], dim=1).transpose(1, 2)
 
@@ -171,7 +180,7 @@ def cast(states: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def beside(states: Tensor, planned: Tensor) -> Tensor:
-    """`planned.to(states.device)`, as a model's layers may be on several devices."""
+    """Move `planned` to the device of `states`, since a model's layers may be on several devices."""
     return planned if planned.device == states.device else planned.to(states.device)
 
 

@@ -1,7 +1,8 @@
-"""The cache: one `History` for all layers, and a `Storage` for each.
+"""`XPosCache`, the key-value cache of an xPos model.
 
-A forward call is a transaction: `history_for` gives the planner the past, `stage` makes the storage objects that the
-layers fill, and the cache adopts these only if the call succeeds.
+The cache consists of one `History`, which records which token is in which slot for all layers, and one `Storage` per
+layer, which holds the tensors. Each forward call is a transaction: `history_for` gives the planner the current history,
+`stage` makes the new storage objects that the layers fill, and the cache adopts them only if the call succeeds.
 """
 
 import json
@@ -30,14 +31,41 @@ _EMPTY_STORAGE = {"attention": AppendStorage, "global": Archive, "retention": Re
 
 
 class XPosCache(Cache):
-    """What an xPos model remembers between calls. The model makes one when it needs one.
+    """The key-value cache of an xPos model.
+
+    A token attends only to its own block and the one before, so the cache holds at most two blocks and the attention
+    sinks for each sequence and layer, however long the text is. It grows with the text only for global layers,
+    look-back or full attention, or while `activate_past_recording` is in effect.
+
+    The model makes a cache when it needs one, and returns it as `output.cache`. Pass it back as `cache=` to continue
+    the text. Each call updates the cache in place, so use `copy.deepcopy` to continue one text in several ways. A call
+    that fails leaves the cache as it was or, in rare cases, unusable until `reset`. A cache belongs to the model that
+    filled it: a model with other weights, adapters or attention settings refuses it.
 
     Args:
-        config: The model's config.
-        static: Keep every tensor's shape and address after the first call, for `torch.compile`. With blocks wider than
-            1,024, each `generate()` sizes them to its own length.
-        num_sink_tokens: How many leading tokens stay visible, such as a system prompt's. By default the config's.
-        block_size: For the model's own use, in a training step.
+        config: The model's `XPosConfig`.
+        static: Whether every tensor keeps its shape and memory address after the first call, for `torch.compile`. With
+            blocks of more than 1,024 tokens, each `generate()` call sizes the tensors to the length that it needs. A
+            model with global layers, look-back or full attention cannot use a static cache.
+        num_sink_tokens: The number of attention sinks: leading tokens, such as those of a system prompt, that stay
+            visible to the whole text. The default is `config.num_sink_tokens`.
+        block_size: For internal use: the model sets it to the block size of a training step. Leave it at 0, which means
+            `config.attention_block_size`.
+
+    Example:
+        >>> import torch
+        >>> from xpos_hf import DEMO_MODEL, XPosCache, XPosForCausalLM
+        >>> model = XPosForCausalLM.from_pretrained(DEMO_MODEL)
+        >>> cache = XPosCache(model.config)
+        >>> with torch.no_grad():
+        ...     output = model(torch.tensor([[5, 6, 7]]), cache=cache)
+        ...     output = model(torch.tensor([[8, 9]]), cache=cache)
+        >>> cache.get_seq_length()
+        5
+        >>> cache.crop(-1)
+        >>> cache.save("story.cache")
+        >>> XPosCache.load("story.cache", model.config).get_seq_length()
+        4
     """
 
     def __init__(
@@ -58,22 +86,29 @@ class XPosCache(Cache):
         self._weights: Tensor | None = None
         self._trusts_weights = False
         self._generating = False
-        self._slots_needed: int | None = None  # By the `generate()` call under way, if fewer than two wide blocks.
-        self._has_no_drafts = False  # Since it began to record, or was last cropped.
+        self._slots_needed: int | None = None  # With wide blocks: the slots that the running `generate()` call needs.
+        self._has_no_drafts = False  # True until the first call after recording began, or after the last crop.
         self._staged: Contents | None = None
         self.reset()
 
     def trust_weights(self) -> "XPosCache":
-        """Stop checking the weights at each call: for a model that never changes, or if you call `check_model`."""
+        """Stop checking at each call that the model's weights are the ones that filled the cache.
+
+        Use this if the model never changes, or if you call `check_model` yourself.
+
+        Returns:
+            The cache itself.
+        """
         self._trusts_weights = True
         return self
 
     def reset(self) -> None:
+        """Empty the cache, so that it can be used for a new text. This also ends `activate_past_recording`."""
         self._recording: Recording | None = None
         self.clear()
 
     def clear(self) -> None:
-        """Forget the text. Unlike `reset`, this leaves `activate_past_recording` in force."""
+        """Empty the cache. Unlike `reset`, this leaves `activate_past_recording` in effect."""
         self.history: History | None = None
         self.layers: list[Storage] = [_EMPTY_STORAGE[kind]() for kind in self._kinds]
         self._is_consistent = True
@@ -98,28 +133,57 @@ class XPosCache(Cache):
     is_croppable = property(lambda self: not self._static and "retention" not in self._kinds)
 
     def update(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ValueError("XPosCache serves only xPos models. Leave the cache out, and the model will make its own.")
+        raise ValueError("XPosCache works only with xPos models. Leave the cache out, and the model will make its own.")
 
     get_mask_sizes = update
 
     def activate_past_recording(self, **kwargs: object) -> None:
-        """From now on, keep all keys between one `crop` and the next, so that any of them can be taken back."""
+        """Start keeping every key, so that `crop` can remove any number of the tokens that are added from here on.
+
+        Normally the cache drops keys once they are out of the attention window, which limits how far `crop` can go
+        back. While it is recording, the cache grows with the text until the next `crop`, which shrinks it to two blocks
+        again. Recording lasts until `deactivate_past_recording` or `reset`.
+
+        Args:
+            **kwargs: Ignored. They are accepted for compatibility with Transformers' caches.
+
+        Raises:
+            ValueError: If the cache is static, or the model has retention layers.
+        """
         if "retention" in self._kinds:
             raise ValueError(
-                "Assisted and prompt-lookup decoding take tokens back, which the state of a retention layer cannot "
-                "do. Use greedy decoding, sampling or beam search."
+                "Assisted and prompt-lookup decoding remove rejected tokens from the cache, but tokens cannot be "
+                "removed from the state of a retention layer. Use greedy decoding, sampling or beam search."
             )
         if self._static:
-            raise ValueError("A static cache cannot take draft tokens back. Use the default cache for this decoding.")
+            raise ValueError(
+                "Assisted and prompt-lookup decoding remove rejected tokens from the cache, but tokens cannot be "
+                "removed from a static cache. Use the default cache."
+            )
         self._recording = self._recording or ("drafts" if self._generating else "all")
         self._has_no_drafts = True
 
     def deactivate_past_recording(self) -> None:
+        """End `activate_past_recording`, and drop the keys that are out of the attention window."""
         self._recording = None
         self.crop(0)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Take back the last `-tokens_to_remove` tokens, and shrink to two blocks. A positive number is a length."""
+        """Remove tokens from the end of the cached text, and shrink the cache to two blocks and the sinks.
+
+        The keys that global layers, look-back and full attention need are kept when the cache shrinks.
+
+        Tokens can be removed only if the keys that the next token would attend to are still stored, as they are within
+        the current block. To go further back, call `activate_past_recording` before the tokens are added.
+
+        Args:
+            tokens_to_remove: A negative number, -n, removes the last n tokens. A positive number is the number of
+                tokens to keep. 0 removes no token, and only shrinks the cache.
+
+        Raises:
+            ValueError: If the keys that are needed have been dropped, if the cache is static, or if the model has
+                retention layers.
+        """
         count = int(tokens_to_remove)
         history = self.history
         layers = self.layers
@@ -128,10 +192,15 @@ class XPosCache(Cache):
             return self.clear()
         if length < history.length:
             if not self.is_croppable:
-                raise ValueError("A static cache, or one with retention layers, cannot be cropped. Use copy.deepcopy.")
+                raise ValueError(
+                    "A static cache, or one with retention layers, cannot be cropped. To return to an earlier point, "
+                    "keep a copy.deepcopy of the cache at that point."
+                )
             history = history.replace(recording=self._recording).cropped(length)
             layers = [layer.truncated(length) for layer in layers]
-        must_keep = self._generating and self._recording == "all"  # The loop's crops are not the caller's.
+        must_keep = (
+            self._generating and self._recording == "all"
+        )  # Crops by `generate()` must keep what the caller records.
         if self._rule.blockwise and history.slots.seq_len > self._rule.max_keys and not must_keep:
             history, kept = history.evict()
             layers = [layer.evicted(kept) for layer in layers]
@@ -148,12 +217,31 @@ class XPosCache(Cache):
         self._map_rows(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file. It replaces an earlier saved cache, and no other file."""
+        """Save the cache as one safetensors file with a checksum, which `XPosCache.load` reads.
+
+        Args:
+            path: The file to write, in a folder that exists. An earlier saved cache at this path is replaced
+                atomically. Any other file is left alone, and a `ValueError` is raised.
+        """
         write_file(path, *self.file_contents())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], config: XPosConfig, device: torch.device | str = "cpu") -> "XPosCache":
-        """A saved cache, for the model of `config` on `device`. Other weights are refused at its first use."""
+        """Load a cache that `save` wrote.
+
+        The model's attention settings are checked here. Its weights are checked when the cache is first used.
+
+        Args:
+            path: The file to read.
+            config: The `XPosConfig` of the model that filled the cache.
+            device: The device to load the tensors on, usually `model.device`.
+
+        Returns:
+            The loaded `XPosCache`.
+
+        Raises:
+            ValueError: If the file is missing, damaged or not a saved cache, or was made with other settings.
+        """
         return cls.from_file_contents(read_file(path), config, device)
 
     def file_contents(self) -> FileContents:
@@ -183,7 +271,7 @@ class XPosCache(Cache):
         return cache
 
     def check_model(self, decoder: PreTrainedModel, afresh: bool = True) -> None:
-        """An empty cache notes which model fills it, and any other cache refuses all but that model."""
+        """Raise a `ValueError` unless `decoder` is the model that filled the cache. An empty cache records it."""
         self._check_config(decoder)
         theirs = fingerprint_of(decoder, afresh or self._is_from_file)
         is_same = True
@@ -192,24 +280,28 @@ class XPosCache(Cache):
         elif self.history is not None and self._weights is not None:
             is_same = (sample := first_sample_of(decoder)) is None or are_alike(self._weights, sample)
         if not is_same:
-            raise ValueError("This cache is of a model with other weights or adapters. Use XPosCache(model.config).")
+            raise ValueError(
+                "This cache was filled by a model with other weights or adapters. Start a new one with "
+                "XPosCache(model.config)."
+            )
         self._fingerprint = theirs
         self._weights = None
         self._is_from_file = False
 
     def history_for(self, decoder: PreTrainedModel, inputs: Tensor) -> History:
-        """The history that a call is planned from. It refuses a model or an input that the cache does not suit."""
+        """Return the history to plan a call from, after checking that the model and the batch size suit the cache."""
         is_checked = self._generating or self._trusts_weights
         if torch.compiler.is_compiling() or (is_checked and self.history is not None):
             self._check_config(decoder)
         else:
             self.check_model(decoder, afresh=False)
         if self.batch_size not in (-1, inputs.shape[0]):
-            raise ValueError(f"The cache holds {self.batch_size} rows, but the input has {len(inputs)}.")
+            raise ValueError(f"The cache holds {self.batch_size} sequences, but the input batch has {len(inputs)}.")
         history = self.history or History.empty(self._rule, inputs.shape[0], inputs.device)
         recording = self._recording
         if recording == "drafts":
-            # One token can always be taken back. So the loop that crops at every step, as on MPS, writes in place.
+            # One token can always be cropped without recording. So a decoding loop that crops at every step, as
+            # Transformers' does on MPS, can still write in place.
             recording = None if self._has_no_drafts and inputs.shape[1] == 1 else recording
             self._has_no_drafts = False
         slots = (self._slots_needed or self._rule.max_keys) if self._static else 0
@@ -224,7 +316,7 @@ class XPosCache(Cache):
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Commit what the block stages if it succeeds, and otherwise nothing. An inner block joins the outer one."""
+        """Commit what is staged inside the `with` block only if it succeeds. Nested transactions join the outer one."""
         if self._staged is not None:
             yield
             return
@@ -245,7 +337,7 @@ class XPosCache(Cache):
             self._staged = None
 
     def stage(self, plan: Plan) -> list[Storage]:
-        """The storage that each layer fills in one pass of a transaction."""
+        """Make the storage objects that the layers fill in one pass of a transaction."""
         assert self._staged is not None
         layers: list[Storage] = []
         for index, last in enumerate(self._staged[1] or self.layers):
@@ -340,7 +432,9 @@ def _as_json(settings: dict[str, object]) -> dict[str, object]:
 def _check_settings(of_cache: dict[str, object], of_model: dict[str, object]) -> None:
     if of_cache != of_model:
         names = ", ".join(name for name in of_model | of_cache if of_model.get(name) != of_cache.get(name))
-        raise ValueError(f"This cache is of a model with other {names}. Use XPosCache(model.config).")
+        raise ValueError(
+            f"This cache was made for a model with other {names}. Start a new one with XPosCache(model.config)."
+        )
 
 
 def _copy_into(old: Tensor | int | None, new: Tensor) -> Tensor:

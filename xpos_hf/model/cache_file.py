@@ -1,4 +1,4 @@
-"""A saved cache: one safetensors file, with a format number, JSON fields and a checksum in its metadata."""
+"""The file format of a saved cache: safetensors, with a format number, JSON fields and a checksum as metadata."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def tensors_of(history: History | None, layers: Sequence[Storage]) -> dict[str, 
     is_empty = ~history.slots.is_real[:, None, :, None]
     for index, layer in enumerate(layers):
         stored = layer.tensors
-        if layer.keys is not None and not isinstance(layer, Archive):  # An empty slot still has a cropped key.
+        if layer.keys is not None and not isinstance(layer, Archive):  # Empty slots may hold cropped keys.
             stored = [tensor.masked_fill(is_empty.to(tensor.device), 0) for tensor in stored]
         for kind, listed in (("layers", stored), ("archives", layer.archive.tensors if layer.archive else ())):
             tensors |= {f"{kind}.{index}.{at}": tensor for at, tensor in enumerate(listed)}

@@ -1,4 +1,4 @@
-"""What the model imports from Transformers, and its workarounds for Transformers and torch, each with the reason.
+"""Everything that the model takes from Transformers, and its workarounds for Transformers and torch.
 
 Published checkpoints hold this code, and one moved import would stop them all from loading. So small helpers are
 written out here. `pretrained.py` and `generation.py` override the private hooks that every custom model has to.
@@ -18,9 +18,9 @@ from torch.nn.attention.bias import CausalBias
 _VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 TRANSFORMERS_IS_NEWER = _VERSION > (5, 27)
 VERSION_ADVICE = (
-    f"This xPos code works with Transformers 5.24 to 5.27, and has met {transformers.__version__}. Run `pip install "
-    "'transformers>=5.24,<5.28'`. Or, for a newer Transformers, install the newest xpos-hf and import it before "
-    "loading: it then takes the place of the code in a checkpoint."
+    f"This xPos code works with Transformers 5.24 to 5.27, and {transformers.__version__} is installed. Run `pip "
+    "install 'transformers>=5.24,<5.28'`. Or, for a newer Transformers, install the newest xpos-hf and import it "
+    "before loading the model: the package's code then takes the place of the code in the checkpoint."
 )
 if _VERSION < (5, 24):
     raise ImportError(VERSION_ADVICE)
@@ -48,7 +48,7 @@ STOCK_LINEAR_FORWARD = nn.Linear.forward
 
 @contextmanager
 def version_advice() -> Iterator[None]:
-    """With an untested Transformers, these errors most likely mean that one of its parts has moved. Say so."""
+    """Add advice on versions to the errors that a newer, untested Transformers is likely to cause."""
     try:
         yield
     except (AttributeError, ImportError, TypeError) as error:
@@ -58,7 +58,7 @@ def version_advice() -> Iterator[None]:
 
 
 def model_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Accept `past_key_values` and `return_dict`, and leave the caller's cache as it was if `forward` fails."""
+    """Decorate a `forward` to accept `past_key_values` and `return_dict`, and to leave the cache unchanged on error."""
 
     @functools.wraps(forward)
     def wrapper(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +129,10 @@ def register_classes(model_type: str, classes: dict[str, type[PreTrainedModel]])
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Asked from outside the graph, since inside it torch 2.11 also says yes under `torch.compile`."""
+    """Whether `torch.export` is tracing.
+
+    This is evaluated outside the graph, since inside it torch 2.11 also returns `True` under `torch.compile`.
+    """
     return torch.compiler.is_exporting()
 
 
@@ -142,7 +145,7 @@ def symbolic_int(value: Tensor) -> int:
 
 def _traced_count(value: Tensor) -> torch.SymInt:
     context = torch.library.get_ctx()
-    shapes = getattr(context, "_shape_env", None)  # The public way, too, asks for `fullgraph=True`.
+    shapes = getattr(context, "_shape_env", None)  # The public `new_dynamic_size` also needs `fullgraph=True`.
     return context.new_dynamic_size() if shapes is None else shapes.create_unbacked_symint()
 
 

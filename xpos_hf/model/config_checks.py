@@ -1,4 +1,4 @@
-"""Refusing settings that cannot work, and warning of those that would have no effect."""
+"""Validation of `XPosConfig`: errors for settings that cannot work, and warnings for those that have no effect."""
 
 import difflib
 import math
@@ -21,13 +21,13 @@ ROPE_SCALINGS = {
 }
 _ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 
-# What Transformers and its tools add to any config.
+# Keys that Transformers and its tools may add to any config. They cause no warning.
 _GENERAL_KEYS = re.compile(
     r"_.*|.*_(token_id|config|version)|auto_map|model_type|is_causal|tokenizer_class|task_specific_params|pretraining_tp"
     r"|finetuning_task|(classifier|hidden)_dropout|token_classification_bias|tie_last_hidden_states|loss_type"
 )
 
-# Other models' names for our fields.
+# The names that other models use for our fields, so that a warning can suggest the right one.
 _OTHER_NAMES = {
     "training_length": "n_ctx n_positions seq_len seq_length sequence_len max_seq_len context_length context_size",
     "training_length, or attention_block_size for the width of a block": "block_size",
@@ -66,7 +66,7 @@ def _check_sizes(config: PreTrainedConfig) -> None:
         _check_boolean(name, getattr(config, name))
     heads = config.num_attention_heads
     if config.stated("head_dim") is None and config.hidden_size % heads:
-        raise refusal("hidden_size", config.hidden_size, "a multiple of num_attention_heads, or head_dim be given")
+        raise refusal("hidden_size", config.hidden_size, "a multiple of num_attention_heads, unless head_dim is set")
     if config.head_dim % 2:
         raise refusal("head_dim", config.head_dim, "even (by default it is hidden_size / num_attention_heads)")
     if heads % config.num_key_value_heads:
@@ -116,12 +116,16 @@ def _check_positions(config: PreTrainedConfig) -> None:
 
 
 def check_decay_fits(config: PreTrainedConfig, dtype: torch.dtype, block_size: int) -> None:
-    """Within a block, xPos multiplies a key by up to ζ_0^(-B/s). That may take half of the dtype's exponent range."""
+    """Raise a `ValueError` if the xPos factors could overflow `dtype`.
+
+    Within a block of B tokens, xPos multiplies a key by up to ζ_0^(-B/s). That factor may use at most half of the
+    dtype's exponent range.
+    """
     if config.position_embedding_type != "xpos":
         return
     smallest = math.log1p(1 / config.xpos_gamma) * block_size / (math.log(torch.finfo(dtype).max) / 2)
     if config.xpos_scale_base < smallest:
-        allowed = f"at least {smallest:.4g} for blocks of {block_size} in {dtype}, or keys overflow"
+        allowed = f"at least {smallest:.4g} for blocks of {block_size} tokens, or the keys would overflow {dtype}"
         raise refusal("xpos_scale_base", config.xpos_scale_base, allowed)
 
 
@@ -157,6 +161,6 @@ def _warn_of_unknown(names: Collection[str], known: Collection[str]) -> None:
 
 
 def nearest_setting(name: str, known: Collection[str]) -> str:
-    """A sentence that names the setting that was probably meant, or nothing."""
+    """Return a sentence that suggests the setting that was probably meant, or an empty string."""
     nearest = [SYNONYMS[name]] if name in SYNONYMS else difflib.get_close_matches(name, known, n=1)
     return "".join(f" The nearest known one is {field}." for field in nearest)

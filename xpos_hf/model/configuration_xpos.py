@@ -1,4 +1,4 @@
-"""The model's settings. `config_checks.py` refuses those that cannot work."""
+"""`XPosConfig`, the configuration of an xPos model. Its values are validated in `config_checks.py`."""
 
 import os
 from collections.abc import Callable
@@ -24,11 +24,14 @@ _ATTENTION_SETTINGS = (
 
 
 class _NotGiven(int):
-    """The default of `reread_tokens`. It reads as 0, but unlike a stated 0 it leaves a chat free to reread."""
+    """The default of `reread_tokens`. It equals 0, but unlike an explicit 0 it does not turn rereading off in chats."""
 
 
 class _Follows:
-    """A field that follows others: while it holds `None`, it reads as `rule(config)`. It is saved as it is held."""
+    """A config field whose default is derived from other fields.
+
+    While the field holds `None`, reading it returns `rule(config)`. The held value is the one that is saved.
+    """
 
     def __init__(self, rule: Callable[["XPosConfig"], object], default: object = None) -> None:
         self.rule = rule
@@ -49,7 +52,7 @@ class _Follows:
 
 
 class _RopeParameters(_Follows):
-    """A new RoPE scaling keeps the model's θ, and a new θ keeps its scaling."""
+    """The `rope_parameters` field. Assigning a RoPE scaling keeps the model's θ, and assigning θ keeps the scaling."""
 
     def __set__(self, config: "XPosConfig", value: object) -> None:
         given = {"rope_type": "default"} if value is None else value
@@ -62,6 +65,7 @@ class _RopeParameters(_Follows):
 
 
 def _joined_head_dim(config: "XPosConfig") -> int:
+    """The default `global_head_dim`: the combined size of as many neighbouring heads as are joined into one."""
     heads = config.num_key_value_heads
     sizes = [count * config.head_dim for count in range(1, heads + 1) if heads % count == 0]
     sizes = [size for size in sizes if size <= _LARGEST_GLOBAL_HEAD_DIM] or [config.head_dim]
@@ -69,39 +73,92 @@ def _joined_head_dim(config: "XPosConfig") -> int:
 
 
 class XPosConfig(PushesCode, PreTrainedConfig):
-    """Configuration of a Llama-shaped decoder with xPos and blockwise causal attention.
+    """The configuration of an xPos model: a Llama-style decoder with xPos and blockwise causal attention.
 
-    Fields that are not listed mean what they mean in `LlamaConfig`. A value that you state is never changed. A field
-    left at `None` follows the others, and reads as a number.
+    xPos is rotary position embeddings (RoPE) with a decay over distance. In blockwise causal attention, the sequence is
+    divided into blocks, and each token attends only to its own block and the one before. Together they let a model run
+    on sequences far longer than those it was trained on. docs/method.md gives the formulas.
+
+    The fields from `vocab_size` to `rope_parameters` have the same meaning as in `LlamaConfig`. A value that you set is
+    never changed. Some fields default to `None` and are derived from the others: reading `config.head_dim`, for
+    example, returns the derived number. A value that cannot work raises a `ValueError`.
 
     Args:
-        training_length: The longest span of tokens that attention is meant to be trained on.
-        attention_block_size: The number of tokens in a block; a token sees its own block and the one before. By
-            default it is half of `training_length` or of `trained_length`, whichever is less, so that the model
-            never meets a distance that it was not trained on.
-        blockwise: `False` gives full causal attention, for comparisons.
-        position_embedding_type: `"xpos"`, or the baselines `"rope"` and `"alibi"`.
-        xpos_gamma: Sets the decay of the fastest-rotating pair of dimensions.
-        xpos_scale_base: Tokens over which each pair decays by its factor. By default half of `training_length`.
-        num_sink_tokens: Leading tokens of a document that stay visible to all of it; at most one block.
-        global_layers: Indices of the layers that see their whole document, without positions. They learn to recall
-            only if the model is trained with them. `xpos_hf.data.RecallCollator` makes that recall much stronger.
-        global_head_dim: The size of a global layer's heads. By default, neighbouring heads are joined until it reaches
-            128, as far as `num_key_value_heads` allows. The projections keep their shapes.
-        global_key_shift: Whether a global layer finds each value by the key of the token before it. Such a layer
-            always normalises its queries and keys, as with `qk_norm`.
-        retention_layers: Indices of the layers that use retention instead of attention.
-        qk_norm: Apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
-        lookback_keys: How many keys from before its two blocks a query may fetch, per head. The cache then grows.
-        reread_tokens: How many tokens of passages `generate()` may retrieve from far back in a long prompt; at most
-            one block. 0 is off, and `None` is the usual number for these blocks. If it is left out, only chats do so.
-        prompt_format: Which tokens end lines, and which the chat template adds, so that retrieval finds the question.
-        prompt_blocks: Prefill only this many of a prompt's last blocks, and the sinks. It is faster and not exact.
-        chunked_loss: In training mode, compute the loss of `labels` without holding all logits, and return none.
-        max_position_embeddings: Only a hint for outside tools. The model has no maximum length.
-        trained_length: A copy of the model's buffer of that name: the longest sequence that it was trained on.
-        attention_function: Written by `save_pretrained`: the name of a registered attention function that was in use.
-        custom_classes: Written by `save_pretrained`: the subclasses that the model was built from.
+        vocab_size: The number of tokens in the vocabulary.
+        hidden_size: The size of the hidden states.
+        intermediate_size: The inner size of each layer's MLP.
+        num_hidden_layers: The number of decoder layers.
+        num_attention_heads: The number of query heads in each layer.
+        num_key_value_heads: The number of key and value heads, for grouped-query attention. It must divide
+            `num_attention_heads`, which is also its default.
+        head_dim: The size of each attention head, which must be even. The default is
+            `hidden_size // num_attention_heads`.
+        hidden_act: The name of the MLP's activation function.
+        initializer_range: The standard deviation of the initial weights.
+        rms_norm_eps: The epsilon of the RMSNorm layers.
+        attention_bias: Whether the query, key, value and output projections have a bias.
+        attention_dropout: The dropout probability of the attention weights in training.
+        mlp_bias: Whether the MLP's projections have a bias.
+        tie_word_embeddings: Whether the language-modelling head shares its weights with the input embeddings.
+        use_cache: Whether `forward` returns a key-value cache by default.
+        pad_token_id: The id of the padding token.
+        bos_token_id: The id of the beginning-of-sequence token.
+        eos_token_id: The id of the end-of-sequence token, or a list of such ids.
+        rope_parameters: A dictionary with the base of the rotation frequencies, `rope_theta` (10,000 by default), and
+            optionally a RoPE scaling. Its `rope_type` may be `"default"`, `"linear"`, `"llama3"` or `"yarn"`.
+        max_position_embeddings: A hint for other tools that read this field. The model itself has no maximum length.
+        training_length: The sequence length, in tokens, that attention is meant to be trained on. It sets the defaults
+            of `attention_block_size` and `xpos_scale_base`.
+        attention_block_size: The number of tokens in a block. The default is half of `training_length` or half of
+            `trained_length`, whichever is less, so that the model never meets a distance that it was not trained on.
+        blockwise: Whether attention is blockwise. `False` gives full causal attention, for comparisons.
+        position_embedding_type: The position scheme: `"xpos"`, or one of the baselines `"rope"` and `"alibi"`.
+        xpos_gamma: The γ of the xPos formula. The fastest-rotating pair of dimensions has the decay factor γ / (1 + γ),
+            so a smaller value gives a stronger decay.
+        xpos_scale_base: The distance, in tokens, over which each pair of dimensions decays by its factor. The default
+            is half of `training_length`.
+        num_sink_tokens: The number of attention sinks: tokens at the start of a document that stay visible to all its
+            later tokens. It may be at most `attention_block_size`.
+        global_layers: The indices of the global layers, which attend to the whole document so far and use no position
+            embeddings. They let a model recall distant text, but only if it is trained with them. Training with
+            `xpos_hf.data.RecallCollator` makes that recall much stronger. Their cache grows with the text.
+        global_head_dim: The size of a global layer's heads. By default, neighbouring heads are joined into one until
+            the size reaches 128, as far as `num_key_value_heads` allows. The projections keep their shapes.
+        global_key_shift: Whether a global layer pairs each value with the key of the previous token, so that a query
+            can look up what followed an earlier occurrence of its text. The default is `True`. Such a layer always
+            normalizes its queries and keys, as with `qk_norm`.
+        retention_layers: The indices of the layers that use retention instead of attention. Retention, from RetNet, has
+            no softmax, and keeps a recurrent state of fixed size instead of keys and values.
+        qk_norm: Whether to apply an RMSNorm to each head's query and key before the rotation, as Qwen3 does.
+        lookback_keys: The number of keys that each head of a query may fetch from before its two blocks, choosing those
+            with the highest scores. This is called look-back (docs/lookback.md), and 0 turns it off. With look-back,
+            the cache keeps every key and grows with the text.
+        prompt_blocks: If set, only this many blocks at the end of a prompt (at least 2) and the sinks are prefilled.
+            That is faster, but the result is not exact. It cannot be combined with look-back, global layers, retention
+            or full attention.
+        chunked_loss: Whether, in training mode, the loss is computed a chunk of tokens at a time, so that the logits of
+            the whole batch are never in memory. `forward` then returns no logits when it is given `labels`.
+        reread_tokens: The budget, in tokens, for passages that `generate()` retrieves from far back in a long prompt
+            and has the model read again. This is called rereading (docs/rereading.md). The budget may be at most one
+            block, and 0 turns rereading off. `None` means half a block, up to 512 tokens; or 0 if `prompt_blocks` is
+            set or the cache keeps every key. If you leave the field out, chats reread but `generate()` does not.
+        prompt_format: The token ids that end lines and sentences, and those that the chat template adds. Rereading uses
+            them to find the question in a prompt, since `generate()` has no tokenizer. Converting a model, or
+            training one on chats, fills this in.
+        trained_length: The length, in tokens, of the longest sequence that the model has been trained on. The model
+            records it in a buffer of the same name, and keeps this copy up to date.
+        attention_function: The name of the custom attention function, registered with `AttentionInterface`, that the
+            model was saved with. `save_pretrained` fills this in.
+        custom_classes: The names of the user's subclasses that the model was built from. `save_pretrained` fills this
+            in, and loading fails if the loaded model lacks one of them.
+        xpos_format: The version of the checkpoint format. It is set automatically, and is used to load older
+            checkpoints.
+
+    Example:
+        >>> from xpos_hf import XPosConfig
+        >>> config = XPosConfig(hidden_size=64, num_attention_heads=4, training_length=256)
+        >>> config.head_dim, config.attention_block_size
+        (16, 128)
     """
 
     model_type = "xpos"
@@ -164,12 +221,12 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         self.check_values()
 
     def stated(self, name: str) -> int | None:
-        """The value that was given for a field that follows others; `None` if none was."""
+        """Return the value that was set explicitly for the derived field `name`, or `None` if there is none."""
         return vars(self).get(name)
 
     @property
     def attention_span(self) -> int:
-        """`training_length`, or less if the model was only trained on shorter sequences."""
+        """The span of attention in tokens: `training_length`, or `trained_length` if that is shorter."""
         return min(self.training_length, self.trained_length or self.training_length)
 
     @property
@@ -191,23 +248,23 @@ class XPosConfig(PushesCode, PreTrainedConfig):
 
     @property
     def prefill_blocks(self) -> int:
-        """How many of a long prompt's last blocks go through the model."""
+        """The number of blocks at the end of a long prompt that are run through the model."""
         return min(self.prompt_blocks or self.num_hidden_layers + 1, self.num_hidden_layers + 1)
 
     @property
     def keeps_every_key(self) -> bool:
-        """Whether the cache grows with the text."""
+        """Whether the cache grows with the text, as it does with look-back, global layers or full attention."""
         kinds = self.layer_kinds
         return bool(self.lookback_keys) or "global" in kinds or ("attention" in kinds and not self.blockwise)
 
     @property
     def usual_reread_tokens(self) -> int:
-        """Half a block, up to 512 tokens; or 0 for a model that keeps every key, and so forgets nothing."""
+        """The default rereading budget: half a block, up to 512 tokens; or 0 if the cache keeps every key anyway."""
         return 0 if self.keeps_every_key else min(_USUAL_REREAD_TOKENS, -(-self.attention_block_size // 2))
 
     @property
     def base_model_tp_plan(self) -> dict[str, str]:
-        """How tensor parallelism splits the layers: as Qwen3's, and retention's gate too."""
+        """The tensor-parallel plan. It is Qwen3's plan, extended to the gate projection of retention layers."""
         split = [f"self_attn.{name}_proj" for name in ("qkvg" if self.retention_layers else "qkv")]
         plan = dict.fromkeys([*split, "mlp.gate_proj", "mlp.up_proj"], "colwise")
         plan |= dict.fromkeys(["self_attn.o_proj", "mlp.down_proj"], "rowwise")
@@ -216,21 +273,21 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         return {f"layers.*.{name}": style for name, style in plan.items()}
 
     def attention_settings(self, block_size: int) -> dict[str, object]:
-        """All that a layer's cached keys and the xPos factors depend on."""
+        """Return every setting that a layer's cached keys and the xPos factors depend on."""
         fields = vars(self)  # This runs at every decoding step, and reading a config's attributes is slow.
         settings = {name: getattr(self, name) if fields[name] is None else fields[name] for name in _ATTENTION_SETTINGS}
         settings["attention_block_size"] = block_size
         settings["rope_parameters"] = dict(fields["rope_parameters"])
         settings["retention_layers"] = set(fields["retention_layers"] or ())
         settings["lookback_keys"] = bool(fields["lookback_keys"])  # A cache serves any number above 0.
-        if fields["global_layers"]:  # A saved cache names them only if it has some.
+        if fields["global_layers"]:  # A saved cache lists its global layers only if it has any.
             settings["global_layers"] = set(fields["global_layers"])
-            if self.global_key_shift or self.global_head_dim != self.head_dim:  # And these only if they matter.
+            if self.global_key_shift or self.global_head_dim != self.head_dim:  # Listed only if they are in use.
                 settings |= {"global_key_shift": self.global_key_shift, "global_head_dim": self.global_head_dim}
         return settings
 
     def reread_budget(self, asked: int | None = None) -> int:
-        """`reread_tokens`, or the number that a call has `asked` for in its place, checked."""
+        """Validate and return the rereading budget in tokens: `asked` if a call gave one, or else `reread_tokens`."""
         count = self.reread_tokens if asked is None else asked
         if type(count) is not int or not 0 <= count <= self.attention_block_size:
             raise refusal("reread_tokens", count, f"from 0 to attention_block_size ({self.attention_block_size})")
@@ -239,7 +296,10 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         return count
 
     def check_values(self) -> None:
-        """Refuse values that cannot work. The model calls this again, since overrides arrive after `__post_init__`."""
+        """Raise a `ValueError` for any value that cannot work.
+
+        The model calls this again when it is built, since `from_pretrained` applies overrides after `__post_init__`.
+        """
         check_config(self)
 
     def update_from_string(self, update_str: str) -> None:
@@ -249,7 +309,7 @@ class XPosConfig(PushesCode, PreTrainedConfig):
         super().update_from_string(update_str)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """Also saves the model's code, so that a new model can be built from the folder."""
+        """Save the config, and with it the model's code, so that a new model can be built from the folder."""
         references, files = users_code({"AutoConfig": type(self)})
         self.auto_map = AUTO_MAP | getattr(self, "auto_map", {}) | {"AutoConfig": AUTO_MAP["AutoConfig"]} | references
         if not Path(save_directory).is_file():
@@ -258,7 +318,7 @@ class XPosConfig(PushesCode, PreTrainedConfig):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: str = "AutoConfig") -> None:
-        """Does nothing. Transformers would then copy the code itself, over any of the user's files."""
+        """Do nothing. For a registered class, Transformers would copy the code itself, over the user's files."""
 
     def _validate_yarn_rope_parameters(self, *args: Any, **kwargs: Any) -> None:
-        """The stock check warns unless `factor` follows from `max_position_embeddings`, which is only a hint here."""
+        """Skip Transformers' check of YaRN's `factor` against `max_position_embeddings`, which is only a hint here."""

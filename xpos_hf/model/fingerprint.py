@@ -20,7 +20,7 @@ _known: WeakKeyDictionary[nn.Module, tuple[list[object], "Fingerprint"]] = WeakK
 class Fingerprint(NamedTuple):
     settings: str
     dtypes: str
-    checksums: Tensor  # Of each weight's bits.
+    checksums: Tensor  # One checksum of the bits of each weight.
     sample: Tensor  # A few numbers of each weight, which are much the same in any dtype.
 
     def matches(self, other: "Fingerprint") -> bool:
@@ -34,7 +34,11 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint_of(decoder: PreTrainedModel, afresh: bool) -> Fingerprint:
-    """Unless `afresh`, all weights are read only after a sign of change. A write through `.data` may leave none."""
+    """Return the fingerprint of the decoder's weights.
+
+    Unless `afresh` is set, the last fingerprint is reused until a cheap check (`_signs_of`) shows that a weight has
+    changed. That check can miss a write through `.data`.
+    """
     scales: list[float] = []
     weights = _weights_in_use(decoder, scales)
     settings = json.dumps([decoder.config.hidden_act, decoder.config.rms_norm_eps, scales], default=str)
@@ -50,7 +54,10 @@ def fingerprint_of(decoder: PreTrainedModel, afresh: bool) -> Fingerprint:
 
 
 def first_sample_of(decoder: PreTrainedModel) -> Tensor | None:
-    """What the oldest cache files hold instead: the first numbers of the embedding and of the last layer."""
+    """Return what the oldest cache files hold in place of a fingerprint.
+
+    That is the first numbers of the embedding and of each weight in the last layer.
+    """
     plain = [x.detach() for x in (*decoder.embed_tokens.parameters(), *decoder.layers[-1].parameters()) if _is_plain(x)]
     return torch.cat([x.flatten()[:32].to(plain[0].device).float() for x in plain]) if plain else None
 
@@ -61,9 +68,10 @@ def are_alike(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _weights_in_use(decoder: PreTrainedModel, scales: list[float]) -> list[Tensor]:
-    """PEFT's layers hold each adapter under its name. Those that are switched off do not count.
+    """List the weights that affect the decoder's output, and add the scales of active PEFT adapters to `scales`.
 
-    This runs at every call of `forward`, so it is one loop, and leaves out the public iterators, which are slow.
+    PEFT's layers hold each adapter under its name, and adapters that are switched off are left out. This runs at every
+    call of `forward`, so it is a single loop that avoids torch's public iterators, which are slow.
     """
     weights = []
     waiting: list[tuple[Any, list[str] | None]] = [(decoder, None)]
@@ -87,7 +95,7 @@ def _weights_in_use(decoder: PreTrainedModel, scales: list[float]) -> list[Tenso
 
 
 def _is_plain(weight: Tensor) -> bool:
-    """Not quantized, sharded or offloaded."""
+    """Whether a weight is an ordinary floating-point parameter: not quantized, sharded or offloaded."""
     return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
 
 

@@ -1,4 +1,7 @@
-"""The hooks that tie the model to `generate()`, some of them private. The decoding loops are the stock ones."""
+"""`generate()` and `generate_batch()` for xPos models.
+
+The decoding loops are Transformers' own. This file overrides the hooks that they call, some of which are private.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -27,7 +30,14 @@ _OF_THE_STOCK_MANAGER = ("progress_bar", "persistent_manager", "warmup", "record
 
 
 class BatchResult(NamedTuple):
-    """One result of `generate_batch`. It has those fields of Transformers' own result that apply here."""
+    """One result of `generate_batch`, with the fields of Transformers' own result that apply to xPos models.
+
+    Attributes:
+        request_id: The result's key in the dictionary that `generate_batch` returns.
+        prompt_ids: The token ids of the prompt.
+        generated_tokens: The ids of the new tokens, up to and including the first end-of-sequence token.
+        error: Always `None`, since `generate_batch` raises errors instead of returning them.
+    """
 
     request_id: str
     prompt_ids: list[int]
@@ -37,12 +47,38 @@ class BatchResult(NamedTuple):
 
 class XPosGenerationMixin(GenerationMixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """`GenerationMixin.generate`. Of a long prompt, only the part that can change the result is computed.
+        """Generate a continuation of a prompt of any length.
+
+        This is Transformers' `GenerationMixin.generate`, and takes the same arguments. The model skips any part of a
+        long prompt that is too far back to affect the result. Pad batches on the left. docs/generation.md has the
+        details.
+
+        Three further keyword arguments are accepted:
+
+        - `num_sink_tokens`: the number of leading tokens, such as those of a system prompt, that stay visible to the
+          whole text in this call. It overrides `config.num_sink_tokens`.
+        - `reread_tokens`: the budget, in tokens, for passages that are retrieved from far back in a prompt of more than
+          two blocks and read again (rereading). It overrides `config.reread_tokens`, and 0 turns rereading off.
+        - `on_chunk`: a function that is called with the number of tokens in each chunk of the prompt once it has been
+          prefilled.
 
         Args:
-            num_sink_tokens: How many leading tokens stay visible in this call, such as a system prompt's.
-            reread_tokens: Takes the place of the config's number. With rereading, an output's `passages` has the
-                `(start, stop)` token indices that were retrieved for each sequence, best first.
+            *args: The positional arguments of `GenerationMixin.generate`, starting with the token ids, `[batch, seq]`.
+            **kwargs: Its keyword arguments, and the three above. To continue from an `XPosCache`, pass it as `cache`,
+                together with the whole text: the cached tokens and at least one more.
+
+        Returns:
+            The token ids of the prompt and its continuation, `[batch, seq + new tokens]`; or, with
+            `return_dict_in_generate=True`, Transformers' usual output object. If rereading is on, that object also has
+            `passages`: for each sequence, the `(start, stop)` token indices of the retrieved passages, best first.
+
+        Example:
+            >>> import torch
+            >>> from xpos_hf import DEMO_MODEL, XPosForCausalLM
+            >>> model = XPosForCausalLM.from_pretrained(DEMO_MODEL)
+            >>> prompt = torch.randint(1, 4096, (1, 2000))
+            >>> model.generate(prompt, min_new_tokens=5, max_new_tokens=5).shape
+            torch.Size([1, 2005])
         """
         if not hasattr(GenerationMixin, "_prepare_cache_for_generation"):
             raise RuntimeError(_HOOK_HAS_MOVED)
@@ -75,12 +111,38 @@ class XPosGenerationMixin(GenerationMixin):
         continuous_batching_config: object = None,
         **kwargs: Any,
     ) -> dict[str, BatchResult]:
-        """Run `generate()` on lists of ids, batched by length. Returns the results by request id."""
+        """Generate a continuation for each of several prompts of different lengths.
+
+        This replaces Transformers' method of the same name, whose continuous batching xPos models do not support. It
+        sorts the prompts by length, pads them, and calls `generate()` on batches of up to 16. With a setting that
+        padding could affect, such as beam search, the prompts run one at a time.
+
+        Args:
+            inputs: The prompts, each a list or a 1D tensor of token ids, without padding.
+            generation_config: The generation settings, as for `generate()`.
+            continuous_batching_config: An optional `ContinuousBatchingConfig`. Only its `max_requests_per_batch` is
+                used, as the largest batch size.
+            **kwargs: Passed on to `generate()`, such as `max_new_tokens`. The options `progress_bar`,
+                `persistent_manager`, `warmup` and `record_timestamps` of Transformers' method are ignored.
+
+        Returns:
+            A dictionary from request ids (`"req_0"`, `"req_1"` and so on, in the order of the prompts) to results with
+            the fields `request_id`, `prompt_ids` and `generated_tokens`. With `num_return_sequences`, each prompt has
+            that many consecutive results.
+
+        Example:
+            >>> from xpos_hf import DEMO_MODEL, XPosForCausalLM
+            >>> model = XPosForCausalLM.from_pretrained(DEMO_MODEL)
+            >>> results = model.generate_batch([[5, 6, 7], [8, 9]], min_new_tokens=4, max_new_tokens=4)
+            >>> {name: len(result.generated_tokens) for name, result in results.items()}
+            {'req_0': 4, 'req_1': 4}
+        """
         kwargs = {name: value for name, value in kwargs.items() if name not in _OF_THE_STOCK_MANAGER}
         settings = self.generation_config.to_diff_dict()
         settings |= (generation_config.to_diff_dict() if generation_config else {}) | kwargs
         size = getattr(continuous_batching_config, "max_requests_per_batch", None) or _REQUESTS_AT_ONCE
-        if not settings.keys() <= _BLIND_TO_PADDING or self.config.prompt_blocks:  # That cuts all rows at one length.
+        # `prompt_blocks` would cut all prompts of a batch at one length.
+        if not settings.keys() <= _BLIND_TO_PADDING or self.config.prompt_blocks:
             size = 1
         ends = torch.tensor([] if settings.get("eos_token_id") is None else settings["eos_token_id"])
         prompts = [torch.as_tensor(ids, dtype=torch.long) for ids in inputs]
@@ -102,14 +164,17 @@ class XPosGenerationMixin(GenerationMixin):
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
-            "xPos models do not run under Transformers' continuous batching, whose pages would lose their sinks. "
-            "Use `xpos-hf serve`, or generate_batch()."
+            "xPos models do not support Transformers' continuous batching, whose paged cache would drop the "
+            "attention sinks. Use `xpos-hf serve`, or generate_batch()."
         )
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, length: int, **_: Any
     ) -> None:
-        """The stock hook can make only stock caches. The loop feeds the model at most `length` tokens."""
+        """Make or check the call's `XPosCache`, since Transformers' hook can make only its own kinds of cache.
+
+        `length` is the largest number of tokens that the decoding loop will feed the model.
+        """
         implementation = generation_config.cache_implementation
         cache = model_kwargs.get("cache")
         _check_cache_implementation(implementation)
@@ -117,10 +182,10 @@ class XPosGenerationMixin(GenerationMixin):
         mask = model_kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
             raise ValueError(
-                "generate() cannot continue a row that ends in padding. Pad on the left: tokenizer(..., "
+                "generate() cannot continue a sequence that ends in padding. Pad on the left: tokenizer(..., "
                 "padding_side='left'). If the prompt really ends with the pad token, pass an attention_mask of ones."
             )
-        # The model's own forward feeds the chunks, after it has left out those that cannot matter.
+        # The model's `forward` does the chunked prefill itself, so that it can first skip tokens that cannot matter.
         if generation_config.prefill_chunk_size is not None:
             model_kwargs["prefill_chunk_size"] = generation_config.prefill_chunk_size
             generation_config.prefill_chunk_size = None
@@ -143,7 +208,7 @@ class XPosGenerationMixin(GenerationMixin):
             if copies > 1 and cache.batch_size == batch_size:
                 cache.batch_repeat_interleave(copies)
             if mask is None and cache.get_seq_length():
-                # generate() drops a mask of ones, whose width tells the whole text from its new part alone.
+                # generate() drops a mask of ones, but its width is needed to tell how many of the tokens are new.
                 shape = cache.batch_size, prompt_length
                 model_kwargs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=self.device)
         elif generation_config.use_cache is not False:
@@ -155,26 +220,28 @@ class XPosGenerationMixin(GenerationMixin):
         if cache is not None:
             # The input may leave out the tokens that are cached.
             cache.begin_generation(generation_config.is_assistant, cache.get_seq_length() + length)
-            # Reading all weights takes as long as a step, which is worth it for a cache that the caller keeps.
+            # Fingerprinting all weights costs as much as a decoding step, so do it only if the caller keeps the cache.
             is_kept = (is_given or generation_config.return_dict_in_generate) and not cache.trusts_weights
             cache.check_model(self.get_decoder(), afresh=is_kept and not generation_config.is_assistant)
 
     def _get_candidate_generator(
         self, *args: Any, input_ids: Tensor, model_kwargs: dict[str, Any], **kwargs: Any
     ) -> Any:
-        """Refuse the inputs on which the stock assisted loop loses its drafts or cuts the mask."""
+        """Refuse inputs for which Transformers' assisted decoding would lose its draft tokens or truncate the mask."""
         mask = model_kwargs.get("attention_mask")
         drafts_at_once = input_ids.shape[1] > 0 or kwargs.get("assistant_model") is not None
         if (mask is not None and mask.shape[1] != input_ids.shape[1]) or (
             drafts_at_once and model_kwargs.get("inputs_embeds") is not None
         ):
-            raise ValueError("For this decoding, pass the whole text as input_ids, and no inputs_embeds.")
+            raise ValueError(
+                "For assisted or prompt-lookup decoding, pass the whole text as input_ids, and no inputs_embeds."
+            )
         return super()._get_candidate_generator(*args, input_ids=input_ids, model_kwargs=model_kwargs, **kwargs)
 
     def _prepare_attention_mask_for_generation(
         self, inputs: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]
     ) -> Tensor:
-        """The stock guess makes five copies of the prompt, which takes as long as our prefill."""
+        """Infer the mask cheaply. Transformers' version copies the prompt five times, which is as slow as prefill."""
         ids = model_kwargs.get("input_ids", inputs)
         pad = generation_config.pad_token_id
         # An assistant is given the main model's mask. If there is none, pad tokens in the text are text.
@@ -183,7 +250,7 @@ class XPosGenerationMixin(GenerationMixin):
         return torch.ones((), dtype=torch.long, device=ids.device).expand(ids.shape[:2])
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """The model counts on from its cache, which spares the loop a copy of all positions at every step."""
+        """Make no position ids. The model derives them from its cache, which saves copying them at every step."""
 
     def prepare_inputs_for_generation(
         self,
@@ -199,7 +266,7 @@ class XPosGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache = kwargs.pop("past_key_values", cache)
-        if is_first_iteration and cache is not None and not hasattr(cache, "history"):  # Not a user's: that is refused.
+        if is_first_iteration and cache is not None and not hasattr(cache, "history"):  # Transformers made this cache.
             raise RuntimeError(_HOOK_HAS_MOVED)
         if num_sink_tokens is not None:
             kwargs["num_sink_tokens"] = num_sink_tokens
@@ -221,9 +288,12 @@ class XPosGenerationMixin(GenerationMixin):
                     "least one more."
                 )
             if attention_mask is not None and not cache.history.agrees_with(attention_mask):
-                # As when a row that ended early was fed pad tokens, which this mask hides. A new prefill is cheap.
+                # For example, a sequence ended early and was fed pad tokens, which this mask hides. Prefill it again.
                 if attention_mask.shape[1] != given:
-                    raise ValueError("attention_mask has other padding than the cache. Pass generate() the whole text.")
+                    raise ValueError(
+                        "attention_mask and the cache disagree on which of the cached tokens are padding. Pass "
+                        "generate() the whole text, so that it can fill the cache again."
+                    )
                 cache.clear()
                 next_sequence_length = given
         return super().prepare_inputs_for_generation(
@@ -232,7 +302,7 @@ class XPosGenerationMixin(GenerationMixin):
 
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, inputs_embeds: Tensor, **kwargs: Any) -> Tensor | None:
-        """For a static cache: only the new tokens' part of the 2D mask, whose shape is the same at every step."""
+        """For a static cache, return only the new tokens' part of the 2D mask, which has one shape at every step."""
         if attention_mask is None:
             return None
         return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
@@ -250,7 +320,10 @@ def _batches(prompts: list[Tensor], size: int, window: int) -> Iterator[list[int
 
 
 def _left_padded(prompts: list[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ids and the mask. A prompt is padded with its own first token, so a repetition penalty sees no new one."""
+    """Return left-padded ids and their mask.
+
+    Each prompt is padded with its own first token, so that a repetition penalty sees no extra token.
+    """
     columns = torch.arange(-max(map(len, prompts)), 0) + torch.tensor([[len(prompt)] for prompt in prompts])
     ids = torch.stack([prompt.cpu()[row.clamp(min=0)] for prompt, row in zip(prompts, columns, strict=True)])
     return ids.to(device), (columns >= 0).long().to(device)

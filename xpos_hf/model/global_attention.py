@@ -1,4 +1,6 @@
-"""A global layer: a query at m sees its whole document so far, and nothing is rotated, decayed or biased.
+"""Global layers, in which a query attends to its whole document so far, without any position embedding.
+
+For a query at position m and a token at position n, with head size d:
 
     score(m, n) = q_m · k_(n-1) · 0.2 · ln(m + 2) / √d        is the score of the value v_n
 
@@ -29,12 +31,12 @@ WHOLE_DOCUMENT = BlockRule(size=2**48, sinks=0, blockwise=False)
 
 
 def sharpening(position: Tensor, dtype: torch.dtype) -> Tensor:
-    """What multiplies the query at each position."""
+    """The factor 0.2 · ln(m + 2) by which the query at each position m is multiplied."""
     return 0.2 * (position + 2).to(dtype).log()
 
 
 def archived_keys(plan: Plan) -> Positions:
-    """The cached and new keys. Only their order matters, so they count as one document."""
+    """The positions of the cached and new keys. Only their order matters, so they count as one document."""
     position = plan.after.archive
     assert position is not None
     column = torch.arange(position.shape[1], device=position.device).where(position >= 0, -1)
@@ -110,7 +112,7 @@ class _ShiftedSingleQuery(SingleQuery):
 
 
 def _choose(tokens: LayerTokens, scoring: Scoring, plan: Plan, varlen: bool) -> Layout | None:
-    """`None` for a chunk of which only the keys are needed."""
+    """Choose the layout that computes a global layer's attention, or `None` if only the chunk's keys are needed."""
     queries = tokens.queries
     is_fused = scoring.function is None
     may_be_causal = is_fused and queries.seq_len == tokens.keys.seq_len

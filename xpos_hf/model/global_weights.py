@@ -1,4 +1,4 @@
-"""The weights of a global layer with shifted keys: how they start, and telling them from those of any other layer.
+"""Initializing the weights of a global layer with shifted keys, and detecting weights trained with another setting.
 
 Their names and shapes can be the same as in a layer that does not shift its keys, so the wrong ones would load without
 a complaint. That is why such a layer saves a marker with its weights: the buffer `key_shift`, which is never read.
@@ -27,7 +27,11 @@ def start_queries_as_keys(query: nn.Linear, key: nn.Linear, head_dim: int) -> No
 
 
 def refuse_other_weights(config: XPosConfig, missing: Collection[str], unexpected: Collection[str]) -> None:
-    """The names are of the tensors that the model has and the weights lack, and the other way round."""
+    """Raise a `ValueError` if the weights and the model disagree on which layers shift their keys.
+
+    `missing` names the tensors that the model has and the weights lack, and `unexpected` those that only the weights
+    have.
+    """
     if any(name.endswith(MARKER) for name in missing):
         raise ValueError(
             "These weights were not trained with shifted keys in their global layers, which is the default for a new "
@@ -41,7 +45,7 @@ def refuse_other_weights(config: XPosConfig, missing: Collection[str], unexpecte
 
 
 def check_state_dict(config: XPosConfig, names: Collection[str], prefix: str) -> None:
-    """Before `load_state_dict`, strict or not. A part of the weights, such as one shard or an adapter, passes."""
+    """Check the markers before any `load_state_dict`. Partial weights, such as a shard or an adapter, pass."""
     landmarks = "embed_tokens.weight", "layers.0.input_layernorm.weight", "norm.weight"
     if not all(prefix + name in names for name in landmarks):
         return

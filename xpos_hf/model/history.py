@@ -1,4 +1,7 @@
-"""Which tokens a cache has seen, and which of their keys it holds in which slot. It is the same for all layers."""
+"""`History`: the record of which tokens a cache has seen, and which token's key it holds in each slot.
+
+A slot is one index along the sequence dimension of a layer's stored keys and values. All layers share one history.
+"""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -8,19 +11,24 @@ from torch import Tensor
 
 from .positions import BlockRule, Positions, Selection
 
-# Which tokens `crop` must be able to take back: all, or the drafts that a model verifies, or an assistant's own.
+# Which tokens `crop` must be able to remove: all of them, the draft tokens that the model verifies in assisted
+# decoding, or the tokens that an assistant model has drafted.
 Recording = Literal["all", "drafts", "assistant"]
 
 
 class Write(NamedTuple):
-    """How each layer stores new keys: in one `slot`; or appended, after which only the slots `kept` stay, if any."""
+    """How each layer stores new keys.
+
+    If `slot` is set, they overwrite that slot. Otherwise they are appended, and then, if `kept` is set, only the slots
+    that it lists are kept.
+    """
 
     slot: Tensor | None = None  # [batch, 1, 1, 1]
     kept: Tensor | None = None
 
 
 class History(NamedTuple):
-    """No method changes a tensor: each returns a new history."""
+    """The bookkeeping of a cache. It is immutable: methods return a new history, and change no tensor."""
 
     rule: BlockRule
     static_slots: int  # The number of slots of a static cache; 0 for any other cache.
@@ -61,7 +69,7 @@ class History(NamedTuple):
         return torch.equal(padding[:, None].to(self.padding.device), self.padding)
 
     def dropping_keys_before(self, query: Positions) -> "History":
-        """Note that keys before this query's window may be gone."""
+        """Record that keys before this query's attention window may have been dropped."""
         return self.replace(complete_from=torch.maximum(self.complete_from, self.rule.window_start(query)))
 
     def store(self, tokens: Positions, needed: Selection, in_place: bool) -> tuple["History", Write]:
@@ -97,11 +105,12 @@ class History(NamedTuple):
         slots = self.slots.masked(self.slots.column < length)
         last = Positions.before_start(len(slots.column), slots.column.device).concat(slots).last_real()
         needed_from = self.rule.window_start(last.shifted(1))
-        # An assistant's tokens are verified, so it may forget.
+        # An assistant model may lack some keys, since the main model verifies its tokens.
         if self.recording != "assistant" and (needed_from < self.complete_from).any():
             raise ValueError(
-                f"The cache cannot go back to {length} tokens, since the block before them has been dropped. Keep a "
-                "copy.deepcopy; or call activate_past_recording() before it takes them, and go back in one crop."
+                f"The cache cannot go back to {length} tokens, since it has dropped keys that the next token would "
+                "attend to. Keep a copy.deepcopy of the cache at that point; or call activate_past_recording() before "
+                "adding the later tokens, and remove them in a single crop()."
             )
         real_removed = (self.slots.column >= length).sum(dim=1, keepdim=True)
         padding = self.padding - (self.length - length - real_removed)
@@ -109,7 +118,7 @@ class History(NamedTuple):
         return self.replace(length=length, padding=padding, last=last, slots=slots, archive=archive)
 
     def _priority(self) -> Tensor:
-        """Empty slots are given up first, then the oldest keys, and never the sinks of the current document."""
+        """Rank the slots for eviction: empty ones go first, then the oldest keys, and never the document's sinks."""
         slots = self.slots
         if not self.rule.sinks:
             return slots.column

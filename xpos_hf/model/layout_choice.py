@@ -1,4 +1,4 @@
-"""Which layout and which kernel each layer uses. The built-in ones give the same result, at different speeds."""
+"""Choosing the layout and the attention kernel of each layer. All built-in choices give the same result."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -27,13 +27,14 @@ _TAKES_NO_4D_MASK = re.compile(r"flash_attention_\d|flex_attention|paged\|.*|.*/
 
 
 def attention_implementation(config: XPosConfig, asked: str | None) -> str:
-    """The name of the implementation to use, checked."""
+    """Validate the `attn_implementation` that was `asked` for, and return its name, or that of the default."""
     name = asked or config.attention_function or ("eager" if config.output_attentions else "xpos_blockwise")
     if name not in BUILT_IN and (name not in AttentionInterface() or _TAKES_NO_4D_MASK.fullmatch(name)):
         raise ValueError(
             f"attn_implementation must be one of {', '.join(BUILT_IN)}, or a function of your own that is registered "
             f"with AttentionInterface; got {name!r}. A checkpoint that was saved with such a function needs it "
-            "registered first. Only if the function came from a file of its own, trust_remote_code=True does that."
+            "registered before loading. If the function's file was saved in the checkpoint, trust_remote_code=True "
+            "registers it."
         )
     if name in BUILT_IN and config.attention_function not in (None, name):
         raise ValueError(
@@ -41,11 +42,17 @@ def attention_implementation(config: XPosConfig, asked: str | None) -> str:
             "replace. Leave attn_implementation out; or, to drop that function, pass attention_function=None."
         )
     if name not in BUILT_IN and config.lookback_keys:
-        raise ValueError("Look-back scores keys itself, so it takes no attention function. Pass lookback_keys=0.")
+        raise ValueError(
+            f"Look-back computes its own attention scores, so it cannot use the attention function {name!r}. Pass "
+            "lookback_keys=0."
+        )
     if name == "xpos_varlen" and (
         config.position_embedding_type == "alibi" or not config.blockwise or config.attention_dropout
     ):
-        raise ValueError("attn_implementation='xpos_varlen' has no ALiBi, full attention or attention dropout.")
+        raise ValueError(
+            "attn_implementation='xpos_varlen' has no ALiBi, full attention (blockwise=False) or attention dropout, "
+            "and this model uses one of them. Leave attn_implementation out."
+        )
     return name
 
 
@@ -57,7 +64,7 @@ def layouts_for(
     caches: Sequence[Storage | None],
     output_attentions: bool,
 ) -> Iterator[Layout | RetentionLayout]:
-    """One for each layer, in turn. `heads` are those that this process computes."""
+    """Yield the layout of each layer in turn. `heads` are the attention heads that this process computes."""
     chunk = plan.chunk
     kinds = config.layer_kinds
     name = attention_implementation(config, config._attn_implementation)
@@ -96,7 +103,10 @@ def layouts_for(
 
 
 def _uses_varlen(name: str, config: XPosConfig, xpos: XPosEmbedding, head_dim: int) -> bool:
-    """The default uses that kernel where it passes a self-check, `xpos_varlen` insists on it, and `sdpa` avoids it."""
+    """Whether to use PyTorch's variable-length FlashAttention kernel.
+
+    The default implementation uses it where it passes a self-check, `xpos_varlen` requires it, and `sdpa` avoids it.
+    """
     states = xpos.log_decay.device, xpos.states_dtype, head_dim
     if name == "xpos_varlen":
         require_varlen(*states)

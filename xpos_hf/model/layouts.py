@@ -1,7 +1,9 @@
-"""A layout arranges one layer's queries and keys for an attention kernel. It takes the place of Llama's mask.
+"""Layouts, which take the place of Llama's attention mask and position embeddings.
 
-`layout_choice.py` picks one for each pass, and layers with the same tokens share it. This file has the base class and
-the layout of a decoding step. `tiles.py` has those of training and prefill, and of any pass with an attention function.
+A layout arranges one layer's queries and keys for an attention kernel, and holds their xPos factors and mask.
+`layout_choice.py` picks one for each pass through the layers, and layers with the same tokens share it. This file has
+the base class and the layout of a decoding step. `tiles.py` has the layouts for training and prefill, and for any pass
+with eager attention or a custom attention function.
 """
 
 from collections.abc import Callable
@@ -17,7 +19,8 @@ from .positions import BlockRule, Positions, Selection
 from .syncing import true_without_sync
 from .xpos import KEY, QUERY, Factors, XPosEmbedding
 
-# From the scores `[tiles, heads, queries, keys]`, the values and the keys' positions to `[tiles, heads, queries, n]`.
+# A function that takes the scores, `[tiles, heads, queries, keys]`, the values and the keys' positions, and returns
+# `[tiles, heads, queries, n]`. `tiles.py` explains tiles.
 ScoreFunction = Callable[[Tensor, Tensor, Positions], Tensor]
 
 
@@ -43,14 +46,16 @@ class Scoring(NamedTuple):
     xpos: XPosEmbedding | None  # None for ALiBi and in a global layer.
     alibi_slopes: Tensor | None
     scaling: float
-    dtype: torch.dtype  # That of the queries and keys.
+    dtype: torch.dtype  # The dtype of the queries and keys.
     num_heads: int
     function: AttentionFunction | None = None  # Eager attention or the user's function; None for the fused kernels.
     output_attentions: bool = False
 
 
 class Layout:
-    """It is a plain class, since FSDP would round the tensors in a dataclass or a tuple to the weights' dtype.
+    """The base class of layouts. `XPosAttention` applies a layout's factors, and then calls its `attend`.
+
+    This is a plain class, since FSDP would round the tensors in a dataclass or a tuple to the weights' dtype.
 
     Attributes:
         query_factors, key_factors: The xPos factors of the layer's input tokens, for `apply_factors`. A key's are
@@ -60,7 +65,7 @@ class Layout:
 
     query_factors: Factors = None
     key_factors: Factors = None
-    weights: Tensor | None = None  # With `output_attentions`, those of the last call of `attend`.
+    weights: Tensor | None = None  # With `output_attentions`, the attention weights of the last `attend` call.
 
     def __init__(self, tokens: LayerTokens, scoring: Scoring) -> None:
         self.tokens = tokens
@@ -79,11 +84,11 @@ class Layout:
     def compute(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, dropout: float, **kwargs: object
     ) -> Attended:
-        """As `attend`, for only the queries that are used."""
+        """Compute attention for only the queries that are used. Subclasses implement this, and `attend` calls it."""
         raise NotImplementedError
 
     def map_scores(self, function: ScoreFunction, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """`function` in the place of the softmax and the weighted sum. Returns `[batch, seq, heads, n]`."""
+        """Apply `function` to the scores instead of the softmax and weighted sum. Returns `[batch, seq, heads, n]`."""
         raise NotImplementedError
 
     def factors(self, position: Tensor, sign: int) -> Factors:
@@ -131,7 +136,7 @@ class SingleQuery(Layout):
             return
         shown = self.visible(query, keys, padded)
         is_short = not torch.compiler.is_compiling() and keys.seq_len <= rule.size
-        if not (is_short and true_without_sync(~is_earlier.any())):  # In the first block, one version will do.
+        if not (is_short and true_without_sync(~is_earlier.any())):  # The first block needs only one version.
             position = torch.cat([position, position + rule.size], dim=1)
             shown = shown & torch.stack([~is_earlier, is_earlier], dim=1)
         self.query_factors = self.factors(position, QUERY)
@@ -139,7 +144,10 @@ class SingleQuery(Layout):
         self._mask = shown.new_full(shape, -torch.inf, dtype=precise).masked_fill_(shown.unsqueeze(1), 0)
 
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
-        """`[batch * kv_heads, heads per kv_head, keys]`: query heads that share keys become rows of one matrix."""
+        """The masked scores, `[batch * kv_heads, heads per kv_head, keys]`.
+
+        Query heads that share keys become the rows of one matrix.
+        """
         batch, _, versions, slots = self._mask.shape
         groups = batch * key.shape[1]
         scores = self.add_scores(beside(query, self._mask).view(groups, -1, slots), query, key)

@@ -1,4 +1,7 @@
-"""Look-back: a query fetches its k best keys from among those that the blocks have dropped.
+"""Look-back: each query also attends to its k best-scoring keys from before its two blocks.
+
+Those keys are called dropped, since blockwise attention alone would discard them. Below, B is the block size, and n is
+a key's position.
 
 A dropped key stays as it was cached, at position n mod B, and the query is placed at 2B - 1. So the distance is at
 least B, which heads that want neighbours ignore, and below 2B, which training has seen. The idea is close to
@@ -19,7 +22,7 @@ from .storage import Storage
 from .syncing import is_free_to_read, true_without_sync
 from .xpos import QUERY, apply_factors
 
-# The search holds at most this many scores, of this many queries and keys, so that its memory is bounded.
+# Limits on the number of scores, queries and keys that the search handles at a time, which bound its memory.
 SCORES_AT_ONCE = 2**21
 QUERIES_AT_ONCE = 128
 KEYS_AT_ONCE = 2**16
@@ -29,12 +32,12 @@ _HIDDEN = -1e30
 
 
 class Fetched(NamedTuple):
-    """Attention over the fetched keys alone. Each is `[batch, seq, heads, ...]`."""
+    """The result of attention over the fetched keys alone. Each field is `[batch, seq, heads, ...]`."""
 
     log_sum: Tensor  # The log of the softmax's denominator.
     output: Tensor
     weights: Tensor
-    columns: Tensor  # Those of the fetched keys.
+    columns: Tensor  # The token indices of the fetched keys.
 
 
 class LookBackLayout(Layout):
@@ -131,7 +134,7 @@ class KeySearch:
 
     @torch.no_grad()
     def _search(self, query: Tensor, keys: Tensor, rows: slice, count: int) -> Tensor:
-        """The columns of each query's `count` best dropped keys. Any that it lacks are hidden ones."""
+        """The token indices of each query's `count` best dropped keys. If it has fewer, hidden keys fill the rest."""
         step = min(max(SCORES_AT_ONCE // query.shape[:-1].numel(), 64), KEYS_AT_ONCE)
         flat = query.flatten(2, 3)
         best = None
@@ -152,7 +155,10 @@ class KeySearch:
         return columns
 
     def _search_bias(self, rows: slice, columns: slice, kv_heads: int) -> Tensor | None:
-        """`None` where it is all zero. That finding, and a decoding step's small bias, serve all layers."""
+        """The bias for one piece of the search, or `None` if it is known to be all zero.
+
+        That finding, and the small bias of a decoding step, are kept for the other layers.
+        """
         if (key := (rows.start, columns.start)) in self._search_biases:
             return self._search_biases[key]
         bias = self._bias(self._key_position[..., columns], rows, kv_heads)

@@ -12,7 +12,7 @@ _IGNORED = -100
 
 
 def chunk_tokens(device: torch.device) -> int:
-    """With smaller chunks, much of the time would go into reading the head's weights and their gradient again."""
+    """The number of tokens in a chunk. With fewer, loading the head's weights and gradient would take much time."""
     return 2048 if device.type == "cuda" else 512
 
 

@@ -1,4 +1,4 @@
-"""Reading checkpoints of earlier formats. A config names its format in `xpos_format`, except for format 1."""
+"""Loading checkpoints of earlier formats. A config states its format in `xpos_format`, except in format 1."""
 
 from typing import Any
 
@@ -36,8 +36,8 @@ def unshifted_settings(head_dim: int) -> dict[str, Any]:
 
 
 def _from_format_1(stored: dict[str, Any], others: dict[str, Any]) -> None:
-    # Every field was saved as a number, with a record of those that nobody chose. One that no longer follows from the
-    # other fields has been edited, and so counts as stated.
+    # Format 1 saved every field as a number, with a record of the fields that were left at their defaults. If such a
+    # field differs from the value that the other fields imply, it has been edited, and so counts as set explicitly.
     unchosen = others.pop("derived_settings", {"reread_tokens": 0})
     heads = stored["num_attention_heads"]
     followed = {"num_key_value_heads": heads, "head_dim": stored["hidden_size"] // heads}

@@ -1,26 +1,26 @@
-"""A Llama-shaped decoder with xPos and blockwise causal attention. This folder is saved with every checkpoint.
+"""The xPos model: a Llama-style decoder with xPos position embeddings and blockwise causal attention.
 
-The core, in reading order:
-    modeling_xpos       The layers and heads. Start at `XPosAttention.forward`
+The files in this folder are saved with every checkpoint. These are the core ones, in reading order:
+    modeling_xpos       The layers and the task heads. Start at `XPosAttention.forward`
     xpos                The xPos formula, and why positions are measured from the start of a block
-    positions           Where each token stands, and which keys a query may see
-    layouts             What takes the place of Llama's mask
-    attention_kernels   Scores, softmax and weighted sum
+    positions           The position of each token, and which keys a query may see
+    layouts             `Layout`, which takes the place of Llama's attention mask and position embeddings
+    attention_kernels   The scores, the softmax and the weighted sum
     configuration_xpos  The settings
 
-A decoding step takes these steps in `XPosModel.forward`. You need only the named functions of each file:
+To follow one decoding step through `XPosModel.forward`, you need only the functions named here:
     planning            `plan_passes` gives the token its position (`locate`) and a cache slot (`History.store`)
     cache, storage      `XPosCache.stage` gives each layer its storage, which is a `RingStorage` once it is full
-    layout_choice       `choose_layout` makes one `SingleQuery` for all layers: the xPos factors and the mask
-Then the layers run, and the cache adopts the new `history`. The rest of `planning` skips what a long prompt's outputs
-cannot depend on. Training and prefill use the layouts of `tiles`, `sequences` and `varlen`.
+    layout_choice       `choose_layout` makes one `SingleQuery` for all layers, with the xPos factors and the mask
+Then the layers run, and the cache adopts the new `history`. The rest of `planning` skips the parts of a long prompt
+that cannot affect the outputs. Training and prefill use the layouts in `tiles`, `sequences` and `varlen`.
 
-Options: `global_*`, `retention`, `alibi`, `lookback`, and `rereading*` (retrieval within a long prompt).
-Helpers: `trained_length` (it sets the default block size), `loss`, `cache_file`, `fingerprint`, `syncing` and
+Optional features: `global_*`, `retention`, `alibi`, `lookback`, and `rereading*` (retrieval within a long prompt).
+Helpers: `trained_length` (which sets the default block size), `loss`, `cache_file`, `fingerprint`, `syncing` and
 `varlen_kernel`.
-Transformers: `pretrained`, `generation`, `saving`, `migration`, `config_checks` and `compat`.
+Integration with Transformers: `pretrained`, `generation`, `saving`, `migration`, `config_checks` and `compat`.
 
-To change the scores or the softmax, see `attention_kernels`. For anything else, subclass the classes below, or edit
+To change the scores or the softmax, see `attention_kernels`. For any other change, subclass the classes below, or edit
 these files in a checkpoint. docs/guides/changing-the-model.md in the xpos-hf project has an example of each way.
 """
 
@@ -83,7 +83,7 @@ class XPosMLP(nn.Module):
 
 
 class Projections(nn.Module):
-    """The weights that attention and retention have in common, under Llama's names, and Qwen3's for the norms."""
+    """The projections that attention and retention share. The weights have Llama's names, and the norms Qwen3's."""
 
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__()
@@ -105,7 +105,7 @@ class Projections(nn.Module):
             self.register_buffer("key_shift", torch.ones((), dtype=torch.long))
 
     def project(self, hidden_states: Tensor, used: Selection = ALL_TOKENS) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each `[batch, heads, seq, head_dim]`. Only the `used` tokens need a query."""
+        """Return queries, keys and values, each `[batch, heads, seq, head_dim]`. Only `used` tokens get a query."""
         query = used.apply(self._project_query, hidden_states)
         key = self.k_proj(hidden_states).view(*hidden_states.shape[:2], -1, self.head_dim)
         value = self.v_proj(hidden_states).view(key.shape)
@@ -119,10 +119,32 @@ class Projections(nn.Module):
 
 
 class XPosAttention(Projections):
-    """Grouped-query attention with xPos, over a token's own block and the one before. The `layout` holds the options.
+    """Grouped-query attention with xPos, in which a token attends to its own block and the one before.
 
-    In a long prompt, the outputs of some tokens cannot matter to any later layer. `layout.used` leaves those out of the
-    costly steps and gives them zeros, so every tensor here has all tokens, and a change to this class can ignore that.
+    This is the `self_attn` module of an `XPosDecoderLayer`, with the same weights as Llama's attention. It runs only
+    inside an xPos model, which passes it a *layout*: an object that holds the xPos factors, the mask and the choice of
+    attention kernel. Global layers, look-back and the other attention options are all implemented by the layout. To use
+    xPos in a model of your own, call `xpos_hf.blockwise_attention` instead.
+
+    Subclass this class to change the attention (see docs/guides/changing-the-model.md). In a long prompt, the outputs
+    of some tokens cannot affect any later layer. `layout.used` leaves these tokens out of the costly steps and fills
+    their places with zeros. Every tensor here therefore keeps its full length, and a subclass can ignore the skipping.
+
+    Args:
+        config: The model's `XPosConfig`.
+        layer_idx: The index of the layer in the model, counted from 0.
+
+    Example:
+        >>> import torch
+        >>> from xpos_hf import XPosAttention, XPosConfig, XPosModel
+        >>> class HalvedAttention(XPosAttention):
+        ...     def forward(self, hidden_states, **kwargs):
+        ...         output, weights = super().forward(hidden_states, **kwargs)
+        ...         return output / 2, weights
+        >>> model = XPosModel(XPosConfig(vocab_size=100, hidden_size=32, num_attention_heads=2, num_hidden_layers=2))
+        >>> model.layers[0].self_attn = HalvedAttention(model.config, layer_idx=0)
+        >>> model(torch.tensor([[5, 6, 7]])).last_hidden_state.shape
+        torch.Size([1, 3, 32])
     """
 
     is_causal = True
@@ -130,14 +152,28 @@ class XPosAttention(Projections):
     def forward(
         self, hidden_states: Tensor, layout: Layout | None = None, cache: KeyStorage | None = None, **kwargs: Any
     ) -> Attended:
-        """From `[batch, seq, hidden]` to the same shape, and any attention weights. `cache` is this layer's part."""
+        """Compute self-attention.
+
+        Args:
+            hidden_states: The normalized input of the layer, `[batch, seq, hidden]`.
+            layout: The layout that the model made for this layer. It is required.
+            cache: This layer's part of the `XPosCache`, or `None` if the call has no cache.
+            **kwargs: Passed on to a custom attention function, if the model uses one.
+
+        Returns:
+            A tuple of the output, `[batch, seq, hidden]`, and the attention weights, `[batch, heads, seq, keys]`. The
+            weights may be `None` unless the model was called with `output_attentions=True`.
+        """
         if layout is None:
-            raise ValueError("XPosAttention runs only inside its model. For your own, use xpos_hf.blockwise_attention.")
+            raise ValueError(
+                "XPosAttention runs only inside an xPos model, which passes it a layout. To use xPos attention in a "
+                "model of your own, call xpos_hf.blockwise_attention."
+            )
 
         # 1. Project to [batch, heads, seq, head_dim].
         query, key, value = self.project(hidden_states, layout.used)
 
-        # 2. Apply xPos. A decoding step's one query becomes two versions, along `seq`: see `SingleQuery`.
+        # 2. Apply xPos. In a decoding step, the single query becomes two versions along `seq`: see `SingleQuery`.
         query = apply_factors(query, layout.query_factors)
         key = apply_factors(key, layout.key_factors)
 
@@ -152,7 +188,7 @@ class XPosAttention(Projections):
 
 
 class XPosRetention(Projections):
-    """Gated multi-scale retention, in the place of a layer's attention."""
+    """Gated multi-scale retention (see `retention.py`), which replaces attention in `config.retention_layers`."""
 
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
@@ -170,6 +206,23 @@ class XPosRetention(Projections):
 
 
 class XPosDecoderLayer(GradientCheckpointingLayer):
+    """One layer of the decoder: attention and then an MLP, each with an RMSNorm before it and a residual connection.
+
+    The submodules have Llama's names. `self_attn` is an `XPosAttention`, or a retention module if the layer is listed
+    in `config.retention_layers`. Like `XPosAttention`, the layer runs only inside an xPos model. Subclass it to change
+    the structure of a layer.
+
+    Args:
+        config: The model's `XPosConfig`.
+        layer_idx: The index of the layer in the model, counted from 0.
+
+    Example:
+        >>> from xpos_hf import XPosConfig, XPosDecoderLayer
+        >>> layer = XPosDecoderLayer(XPosConfig(hidden_size=32, num_attention_heads=2), layer_idx=0)
+        >>> [name for name, _ in layer.named_children()]
+        ['self_attn', 'mlp', 'input_layernorm', 'post_attention_layernorm']
+    """
+
     def __init__(self, config: XPosConfig, layer_idx: int) -> None:
         super().__init__()
         kind = XPosRetention if config.layer_kinds[layer_idx] == "retention" else XPosAttention
@@ -179,6 +232,17 @@ class XPosDecoderLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = XPosRMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, hidden_states: Tensor, layout: Layout, cache: KeyStorage | None = None, **kwargs: Any) -> Tensor:
+        """Run the layer.
+
+        Args:
+            hidden_states: The input, `[batch, seq, hidden]`.
+            layout: The layout that the model made for this layer (see `XPosAttention`).
+            cache: This layer's part of the `XPosCache`, or `None` if the call has no cache.
+            **kwargs: Passed on to `self_attn`.
+
+        Returns:
+            The new hidden states, `[batch, seq, hidden]`.
+        """
         attended, _ = self.self_attn(self.input_layernorm(hidden_states), layout=layout, cache=cache, **kwargs)
         return layout.used.apply(self._add_mlp, hidden_states + attended)
 
@@ -187,7 +251,20 @@ class XPosDecoderLayer(GradientCheckpointingLayer):
 
 
 class XPosModel(XPosPreTrainedModel):
-    """The decoder without a head."""
+    """The xPos decoder without a task head, which returns hidden states. It is the counterpart of `LlamaModel`.
+
+    The model accepts sequences of any length. `AutoModel` loads an xPos checkpoint as this class.
+
+    Args:
+        config: An `XPosConfig`. The model keeps its own copy, as `model.config`.
+
+    Example:
+        >>> import torch
+        >>> from xpos_hf import DEMO_MODEL, XPosModel
+        >>> model = XPosModel.from_pretrained(DEMO_MODEL)
+        >>> model(torch.tensor([[5, 6, 7]])).last_hidden_state.shape
+        torch.Size([1, 3, 256])
+    """
 
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
@@ -220,22 +297,44 @@ class XPosModel(XPosPreTrainedModel):
         on_chunk: Callable[[int], None] | None = None,
         **kwargs: Any,
     ) -> modeling_outputs.BaseModelOutputWithPast:
-        """Arguments are those of `LlamaModel`, with these differences. Other `kwargs` go to every layer.
+        """Run the decoder on a batch of sequences.
 
         Args:
-            attention_mask: `[batch, seq]`, with 0 on padding, wherever it stands.
-            position_ids: `[batch, seq]`. A position that does not increase starts a new document. By default they
-                count each row's real tokens, going on from the cache.
-            outputs_to_keep: The head's `logits_to_keep`. Given a number, only that many last outputs may be returned.
-            num_sink_tokens: Takes the place of the config's number, in a call without a cache.
-            prefill_chunk_size: The tokens before those outputs go through the layers in chunks of this size.
-            on_chunk: Called with the length of each chunk that has gone through the layers, to show progress.
+            input_ids: The token ids, `[batch, seq]`. Pass either these or `inputs_embeds`. With a cache, pass only the
+                new tokens.
+            attention_mask: A 2D mask, `[batch, seq]`, with 1 on real tokens and 0 on padding. Padding may be on the
+                left, on the right or in the middle. With a cache, the mask may cover the cached tokens too.
+            position_ids: The position of each token, `[batch, seq]`. A position that is not greater than the one before
+                starts a new document, which cannot attend to earlier ones: this is how to pass packed sequences. By
+                default, positions count each sequence's real tokens, continuing from the cache.
+            cache: An `XPosCache` from an earlier call, which this call updates. `past_key_values` is accepted as
+                another name for it.
+            inputs_embeds: Embeddings to use instead of `input_ids`, `[batch, seq, hidden]`.
+            use_cache: Whether to make and return a cache if none is given. The default is `config.use_cache`.
+            output_attentions: Whether to return each layer's attention weights.
+            output_hidden_states: `True` returns the embeddings and the output of every layer. An index or a list of
+                indices returns only those entries, with `None` in place of the others.
+            outputs_to_keep: The outputs that the caller will use, in the form of `logits_to_keep` in
+                `XPosForCausalLM.forward`; 0 means all. Given a number n, the model may skip input that the last n
+                outputs do not depend on. `last_hidden_state` may then be shorter than the input, and only its last n
+                positions should be used.
+            num_sink_tokens: Overrides `config.num_sink_tokens` for this call. If a cache is given, it must have been
+                made with the same number.
+            prefill_chunk_size: When `outputs_to_keep` is a number above 0, the tokens before those outputs go through
+                the layers in chunks of this many tokens, which bounds memory. By default the model chooses the size.
+            on_chunk: A function that is called with the number of tokens in each chunk once it has gone through the
+                layers, for example to show progress.
+            **kwargs: Passed on to every layer. `return_dict=False` returns a tuple, as for other Transformers models.
+
+        Returns:
+            A `BaseModelOutputWithPast` with `last_hidden_state`, `[batch, seq, hidden]`, and, if they were asked for,
+            `cache`, `hidden_states` and `attentions`. Outputs at padding are finite but meaningless.
         """
         # 1. Check the input, and fill in the options from the config.
         config = self.config
         self.follow_config()
         inputs = _checked_inputs(input_ids, inputs_embeds, position_ids, vars(config) | kwargs)
-        if is_meta := inputs.is_meta:  # It has no values to plan by. A plan for plain rows has the same shapes.
+        if is_meta := inputs.is_meta:  # Meta tensors have no values. A plan without padding has the same shapes.
             inputs = torch.zeros(inputs.shape[:2], dtype=torch.long, device="cpu")
             attention_mask = position_ids = None
         output_attentions = bool(config.output_attentions if output_attentions is None else output_attentions)
@@ -249,8 +348,8 @@ class XPosModel(XPosPreTrainedModel):
         if num_sink_tokens is not None and cache is not None:
             cache.check_sinks(config, num_sink_tokens)
 
-        # 2. Choose the block size and the chunk size, and make a cache if none was given. Training may widen the
-        # blocks, but not if it only trains an adapter, which is saved without the trained length.
+        # 2. Choose the block size and the chunk size, and make a cache if none was given. Training may increase the
+        # block size, unless it only trains an adapter, since an adapter is saved without the trained length.
         may_widen = is_learning and (any(x.requires_grad for x in self.norm.parameters()) or not config.trained_length)
         block_size = config.training_block_size if may_widen else config.attention_block_size
         chunk_size = None
@@ -262,7 +361,7 @@ class XPosModel(XPosPreTrainedModel):
         if cache is None and (returns_cache or chunk_size):  # Chunks are linked by a cache.
             cache = XPosCache(config, num_sink_tokens=num_sink_tokens, block_size=block_size)
 
-        # 3. Plan, and run the layers. A cache changes only if the whole call succeeds, with any head around it.
+        # 3. Plan, and run the layers. The cache changes only if the whole call succeeds, including any task head.
         with nullcontext() if cache is None else cache.transaction():
             rule = BlockRule.from_config(config, num_sink_tokens, block_size)
             past = rule if cache is None else cache.history_for(self, inputs)
@@ -299,7 +398,10 @@ class XPosModel(XPosPreTrainedModel):
         selected: Collection[int] = (),
         **kwargs: Any,
     ) -> tuple[dict[int, Tensor], list[Tensor | None]]:
-        """One chunk's pass. Returns the `selected` hidden states and the last by index, and the attention weights."""
+        """Run one chunk of tokens through the layers.
+
+        Returns the `selected` hidden states and the last one, by layer index, and each layer's attention weights.
+        """
         caches = [None] * len(self.layers) if cache is None else cache.stage(plan)
         xpos = self.xpos_for(plan.before.rule.size, hidden_states)
         layouts = layouts_for(plan, self.config, xpos, self._own_heads(), caches, output_attentions)
@@ -314,7 +416,7 @@ class XPosModel(XPosPreTrainedModel):
         return states | {len(weights): hidden_states}, weights
 
     def follow_config(self) -> None:
-        """Bring the config's trained length up to date, and notice settings that the user has changed."""
+        """Update `config.trained_length`, and validate and apply any attention settings that the user has changed."""
         self.trained_length.update_config(only_if_changed=True)
         if self._settings != (settings := self.config.attention_settings(self.config.training_block_size)):
             self.config.check_values()
@@ -332,13 +434,16 @@ class XPosModel(XPosPreTrainedModel):
 
     @torch.compiler.assume_constant_result
     def _keep_xpos(self, block_size: int, device: torch.device, dtype: torch.dtype) -> bool:
-        """The compiler runs this while it traces. A graph would copy the constants from the host at every step."""
+        """Build the xPos tables once, and keep them.
+
+        `torch.compile` runs this while it traces. Inside a graph, it would copy the tables from the host at every step.
+        """
         if (block_size, device, dtype) not in self._xpos:
             self._xpos[block_size, device, dtype] = XPosEmbedding(self.config, block_size, device, dtype)
         return True
 
     def _own_heads(self) -> range:
-        """All heads, unless tensor parallelism shares them out among processes."""
+        """The attention heads that this process computes: all of them, except under tensor parallelism."""
         count = self.config.num_attention_heads
         is_distributed = distributed.is_available() and distributed.is_initialized()
         mesh = getattr(next(self.layers[0].parameters(), None), "device_mesh", None) if is_distributed else None
@@ -347,7 +452,10 @@ class XPosModel(XPosPreTrainedModel):
         share = count // mesh["tp"].size()
         key_width = self.config.num_key_value_heads * self.config.head_dim // mesh["tp"].size()
         if self.config.global_layers and key_width % self.config.global_head_dim:
-            raise ValueError("tp_size must divide the number of a global layer's key heads. See global_head_dim.")
+            raise ValueError(
+                "tp_size must divide the number of a global layer's key heads, which is num_key_value_heads × "
+                f"head_dim / global_head_dim; got tp_size={mesh['tp'].size()}."
+            )
         return range(share * mesh.get_local_rank("tp"), share * (mesh.get_local_rank("tp") + 1))
 
 
@@ -367,14 +475,37 @@ def _checked_inputs(
 
 
 def _decode(model: XPosPreTrainedModel, *inputs: object, **kwargs: Any) -> tuple[Tensor, dict[str, object]]:
-    """For a head: the last hidden states, and the other outputs. Hooks expect the inputs by name."""
+    """Run a task head's decoder, and return the last hidden states and a dictionary of the other outputs.
+
+    The inputs are passed by name, since hooks expect that.
+    """
     names = "input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache"
     outputs = model.model(**dict(zip(names, inputs, strict=False)), **kwargs, return_dict=True)
     return outputs[0], {name: getattr(outputs, name) for name in ("cache", "hidden_states", "attentions")}
 
 
 class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
-    """The decoder with a language-modelling head."""
+    """The xPos decoder with a language-modelling head. It is the counterpart of `LlamaForCausalLM`.
+
+    Use this class to train a language model or to generate text. `AutoModelForCausalLM` loads an xPos checkpoint as
+    this class. `save_pretrained` saves the model's code beside the weights, so that a checkpoint also loads without
+    this package, with `trust_remote_code=True`.
+
+    Args:
+        config: An `XPosConfig`. The model keeps its own copy, as `model.config`.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> from xpos_hf import DEMO_MODEL, XPosForCausalLM
+        >>> tokenizer = AutoTokenizer.from_pretrained(DEMO_MODEL)
+        >>> model = XPosForCausalLM.from_pretrained(DEMO_MODEL)
+        >>> inputs = tokenizer("It was late in the evening when", return_tensors="pt")
+        >>> model(**inputs, logits_to_keep=1).logits.shape
+        torch.Size([1, 1, 4096])
+        >>> output = model.generate(**inputs, max_new_tokens=5)
+        >>> print(tokenizer.decode(output[0]))
+        It was late in the evening when...
+    """
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
     _tp_plan = {"lm_head": "colwise_gather_output"}
@@ -401,14 +532,32 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
         reduction: str = "mean",
         **kwargs: Any,
     ) -> modeling_outputs.CausalLMOutputWithPast:
-        """Arguments are those of `XPosModel.forward`, and these.
+        """Compute next-token logits and, if `labels` are given, the language-modelling loss.
 
         Args:
-            labels: `[batch, seq]`, shifted inside the model; -100 is ignored.
-            logits_to_keep: How many of the last tokens get logits, or which; 0 is all. Given a number, the model skips
-                the input that those logits do not depend on.
-            chunked_loss: Takes the place of the config's setting, in any mode.
-            reduction: With `chunked_loss`, `"none"` gives each token's loss, `[batch, seq]`, and 0 without a target.
+            input_ids: The token ids, `[batch, seq]`. Pass either these or `inputs_embeds`. With a cache, pass only the
+                new tokens.
+            attention_mask: A 2D mask, `[batch, seq]`, with 1 on real tokens and 0 on padding, which may be anywhere.
+            position_ids: The position of each token, `[batch, seq]`. A position that is not greater than the one before
+                starts a new document. By default, positions count each sequence's real tokens.
+            cache: An `XPosCache` from an earlier call, which this call updates. `past_key_values` is accepted as
+                another name for it.
+            inputs_embeds: Embeddings to use instead of `input_ids`, `[batch, seq, hidden]`.
+            labels: The target ids, `[batch, seq]`, usually the same as `input_ids`. The model shifts them by one token
+                itself, and ignores labels of -100.
+            use_cache: Whether to make and return a cache if none is given. The default is `config.use_cache`.
+            logits_to_keep: The number of tokens at the end of the input to compute logits for, or a tensor of token
+                indices; 0 means all. Given a number, the model skips the input that those logits do not depend on.
+            chunked_loss: Whether to compute the loss a chunk of tokens at a time, which saves memory and returns no
+                logits. The default is `config.chunked_loss` in training mode, and `False` in evaluation mode.
+            reduction: Applies only with `chunked_loss`. `"mean"` averages the loss. `"none"` returns the loss of each
+                position's prediction, `[batch, seq]`, with 0 where there is no target.
+            **kwargs: The other arguments of `XPosModel.forward`, and options of Transformers' loss function, such as
+                `num_items_in_batch`.
+
+        Returns:
+            A `CausalLMOutputWithPast` with `logits`, `[batch, kept tokens, vocab]`, with `loss` if `labels` were given,
+            and, if they were asked for, with `cache`, `hidden_states` and `attentions`.
         """
         inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
         states, rest = _decode(self, *inputs, **{"outputs_to_keep": logits_to_keep, **kwargs})
@@ -426,7 +575,21 @@ class XPosForCausalLM(XPosPreTrainedModel, XPosGenerationMixin):
 
 
 class XPosForSequenceClassification(XPosPreTrainedModel):
-    """The decoder with a classifier on each row's last token that is not `pad_token_id`, as Llama's."""
+    """The xPos decoder with a head that classifies a whole sequence, like `LlamaForSequenceClassification`.
+
+    The head reads the hidden state of each sequence's last token that is not padding. For a batch of more than one
+    sequence, `config.pad_token_id` must be set.
+
+    Args:
+        config: An `XPosConfig`. Its `num_labels` is the number of classes, or 1 for regression.
+
+    Example:
+        >>> import torch
+        >>> from xpos_hf import DEMO_MODEL, XPosForSequenceClassification
+        >>> model = XPosForSequenceClassification.from_pretrained(DEMO_MODEL, num_labels=3)  # The head is untrained.
+        >>> model(torch.tensor([[5, 6, 7, 8]])).logits.shape
+        torch.Size([1, 3])
+    """
 
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
@@ -447,13 +610,30 @@ class XPosForSequenceClassification(XPosPreTrainedModel):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> modeling_outputs.SequenceClassifierOutputWithPast:
+        """Compute class logits for each sequence and, if `labels` are given, the loss.
+
+        Args:
+            input_ids: The token ids, `[batch, seq]`. Pass either these or `inputs_embeds`.
+            attention_mask: A 2D mask, `[batch, seq]`, with 1 on real tokens and 0 on padding, which may be anywhere.
+            position_ids: The position of each token, `[batch, seq]`. By default, positions count the real tokens.
+            cache: An `XPosCache` from an earlier call, which this call updates.
+            inputs_embeds: Embeddings to use instead of `input_ids`, `[batch, seq, hidden]`.
+            labels: The class index or regression target of each sequence, `[batch]`; or `[batch, num_labels]` for
+                multi-label classification. Transformers chooses the loss from `config.problem_type`, as for Llama.
+            use_cache: Whether to make and return a cache if none is given. The default is `config.use_cache`.
+            **kwargs: The other arguments of `XPosModel.forward`.
+
+        Returns:
+            A `SequenceClassifierOutputWithPast` with `logits`, `[batch, num_labels]`, with `loss` if `labels` were
+            given, and, if they were asked for, with `cache`, `hidden_states` and `attentions`.
+        """
         states, rest = _decode(self, input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
         logits = self.score(states)
         pad = self.config.pad_token_id
         loss = None
         batch_size, length = logits.shape[:2]
         if pad is None and batch_size > 1:
-            raise ValueError("To classify several rows at once, set pad_token_id in the model's config.")
+            raise ValueError("To classify several sequences in one batch, set pad_token_id in the model's config.")
         is_text = logits.new_ones(batch_size, length, dtype=torch.bool)
         if attention_mask is not None:  # Unlike Llama's, our outputs at padding say nothing about the text.
             is_text &= attention_mask[:, -length:].to(logits.device) != 0
@@ -467,7 +647,23 @@ class XPosForSequenceClassification(XPosPreTrainedModel):
 
 
 class XPosForTokenClassification(XPosPreTrainedModel):
-    """The decoder with a classifier on every token, as Llama's."""
+    """The xPos decoder with a head that classifies every token, like `LlamaForTokenClassification`.
+
+    `forward` is Transformers' generic method for this task. It takes the inputs of `XPosModel.forward` and optional
+    `labels`, `[batch, seq]`. It returns a `TokenClassifierOutput` with `logits`, `[batch, seq, num_labels]`, and with
+    `loss` if `labels` were given.
+
+    Args:
+        config: An `XPosConfig`. Its `num_labels` is the number of classes. The dropout probability before the head is
+            its `classifier_dropout` or `hidden_dropout`, or 0.1 if it has neither.
+
+    Example:
+        >>> import torch
+        >>> from xpos_hf import DEMO_MODEL, XPosForTokenClassification
+        >>> model = XPosForTokenClassification.from_pretrained(DEMO_MODEL, num_labels=3)  # The head is untrained.
+        >>> model(torch.tensor([[5, 6, 7, 8]])).logits.shape
+        torch.Size([1, 4, 3])
+    """
 
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)
@@ -483,7 +679,23 @@ class XPosForTokenClassification(XPosPreTrainedModel):
 
 
 class XPosForQuestionAnswering(XPosPreTrainedModel):
-    """The decoder with a head that marks where an answer starts and ends, as Llama's."""
+    """The xPos decoder with a head for extractive question answering, like `LlamaForQuestionAnswering`.
+
+    The head scores each token as the start and as the end of the answer. `forward` is Transformers' generic method for
+    this task. It takes the inputs of `XPosModel.forward` and, as optional targets, the token indices `start_positions`
+    and `end_positions`, each `[batch]`. It returns a `QuestionAnsweringModelOutput` with `start_logits` and
+    `end_logits`, each `[batch, seq]`, and with `loss` if both targets were given.
+
+    Args:
+        config: An `XPosConfig`.
+
+    Example:
+        >>> import torch
+        >>> from xpos_hf import DEMO_MODEL, XPosForQuestionAnswering
+        >>> model = XPosForQuestionAnswering.from_pretrained(DEMO_MODEL)  # The head is untrained.
+        >>> model(torch.tensor([[5, 6, 7, 8]])).start_logits.shape
+        torch.Size([1, 4])
+    """
 
     def __init__(self, config: XPosConfig) -> None:
         super().__init__(config)

@@ -1,8 +1,8 @@
 """Planning a forward call: which tokens each layer computes, in which chunks, and where the cache puts their keys.
 
 Each layer looks one block back. So with L layers, an output depends only on its own block, the L blocks before it and
-the sinks, and each layer needs one block fewer than the layer below. A plan leaves the rest out, which changes no
-result. Planning itself changes nothing: it only reads the input and the cache's `History`.
+the attention sinks, and each layer needs one block fewer than the layer below. A plan skips all other tokens, which
+changes no result. Planning has no side effects: it only reads the input and the cache's `History`.
 """
 
 from collections.abc import Iterator
@@ -77,12 +77,12 @@ def plan_passes(
     may_skip: bool = True,
     chunk_size: int | None = None,
 ) -> Iterator[Plan]:
-    """The passes of one call: one, unless a long prompt is cut into chunks.
+    """Yield a plan for each pass through the layers. A call has one pass, unless a long prompt is cut into chunks.
 
     Args:
-        past: What the cache has seen; or, without a cache, only the block rule.
+        past: The cache's history; or, without a cache, only the block rule.
         outputs: The tokens whose outputs the caller will use, as in `logits_to_keep`.
-        may_skip: Whether to leave out what those outputs do not depend on, if they are the last so many.
+        may_skip: Whether to skip the tokens that those outputs do not depend on. It applies if `outputs` is a number.
         chunk_size: The tokens before those outputs go through the layers in chunks of this size.
     """
     sync = Sync()
@@ -153,7 +153,10 @@ def _real_tokens(mask: Tensor, inputs: Tensor, history: History, sync: Sync) -> 
         shapes = f"{(batch_size, int(seen) + length)}, for {int(seen)} cached and {length} new tokens"
         raise ValueError(f"attention_mask must have the shape {shapes}; got {(rows, seq_len)}.")
     if eager and seq_len > length > 1 and not history.agrees_with(mask):  # A step would have to scan the whole mask.
-        raise ValueError("attention_mask marks other cached tokens as padding. Pass the whole text, and no cache.")
+        raise ValueError(
+            "attention_mask marks other cached tokens as padding than the mask that the cache was filled with. Pass "
+            "the whole text, and no cache."
+        )
     mask = mask[:, -length:]
     if true_without_sync((mask == 1).all()):
         return None
@@ -163,13 +166,13 @@ def _real_tokens(mask: Tensor, inputs: Tensor, history: History, sync: Sync) -> 
 
 
 def _archive(history: History, tokens: Positions, sinks: int) -> Tensor:
-    """`History.archive` with the new tokens. Padding is never fetched, and nor are `sinks`, which stay visible."""
+    """Extend `History.archive` by the new tokens. Padding is never fetched, nor are sinks, which stay visible."""
     position = tokens.row_position.masked_fill(~tokens.is_real | (tokens.position < sinks), -1)
     return position if history.archive is None else torch.cat([history.archive, position], dim=1)
 
 
 def _with_lookback(whole: Chunk, outputs: int | Tensor, block_size: int) -> Chunk:
-    """The outputs look back, and so does one block of real tokens before them, once they have keys to fetch."""
+    """Mark the tokens that use look-back: the outputs and one block of real tokens before them, from block 2 on."""
     tokens = whole.tokens
     if whole.starts_at_0 and tokens.seq_len <= 2 * block_size:
         return whole
@@ -272,7 +275,7 @@ def _split(whole: Chunk, wanted: int, chunk_size: int | None, history: History, 
     size = history.rule.size
     is_cut = bool(wanted and chunk_size and seq_len - wanted >= chunk_size)
     borders = _borders(whole, wanted, chunk_size or 0, history.rule) if is_cut else [0, seq_len]
-    # The last layer need not compute the other outputs. That takes a layout of its own, which few tokens do not repay.
+    # The last layer can skip the unwanted outputs. That needs a separate layout, which pays only for many tokens.
     pays = wanted and seq_len - wanted >= max(min(size, WIDEST_MASKED_BLOCK) // 4, 2) and (is_wide(size) or not is_cut)
     is_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
     needed = whole.needed
@@ -299,7 +302,10 @@ def _borders(whole: Chunk, wanted: int, chunk_size: int, rule: BlockRule) -> lis
 
 
 def _within(selection: Selection, start: int, stop: int, seq_len: int) -> Selection:
-    """Its part in one chunk. A layer that needs no token of the chunk takes the last, so that all layers run alike."""
+    """Restrict a selection to the chunk from `start` to `stop`.
+
+    A layer that needs no token of the chunk takes the last one, so that every layer runs for every chunk.
+    """
     first = min(max(selection.first - start, 0), stop - start)
     return Selection(first, min(max((selection.last or 0) - (seq_len - stop), 1), stop - start - first))
 

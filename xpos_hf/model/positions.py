@@ -1,6 +1,8 @@
-"""Where each token stands, and which keys each query may see.
+"""The position of each token (`Positions`), and the rule for which keys each query may see (`BlockRule`).
 
-Everything later works from `Positions`, so padding, packed documents, a cache and a skipped prompt are all one case.
+All later steps work from `Positions`, so they treat padding, packed documents, a cache and a partly skipped prompt in
+the same way. A row is one row of the batch, which may hold several packed documents. A real token is one that is not
+padding.
 """
 
 from collections.abc import Callable
@@ -13,11 +15,13 @@ from .configuration_xpos import XPosConfig
 
 
 class Positions(NamedTuple):
-    """Where some tokens stand: three integer tensors of one shape, usually `[batch, seq]`.
+    """The positions of some tokens, as three integer tensors of one shape, usually `[batch, seq]`.
 
     Attributes:
-        position: The position in its document. Padding repeats that of the last real token, or -1 before the first.
-        document_start: Where its document starts, if a row's documents are laid end to end on block borders.
+        position: The token's position in its document. Padding repeats the position of the last real token, or has -1
+            before the first.
+        document_start: The position at which the token's document would start if the row's documents were laid end to
+            end, each starting on a block boundary.
         column: The token's index in its row of the batch, counting earlier calls; -1 for padding and empty slots.
     """
 
@@ -81,7 +85,7 @@ class BlockRule(NamedTuple):
 
     @classmethod
     def from_config(cls, config: XPosConfig, sinks: int | None = None, size: int | None = None) -> "BlockRule":
-        """`sinks` and `size` take the place of the config's numbers."""
+        """Build the config's rule. `sinks` and `size`, if given, override its number of sinks and its block size."""
         size = size or config.attention_block_size
         sinks = config.num_sink_tokens if sinks is None else sinks
         if type(sinks) is not int or not 0 <= sinks <= size:
@@ -114,7 +118,7 @@ class BlockRule(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """Some of a sequence's tokens: the `first` so many and the `last` so many. By default, all."""
+    """A subset of a sequence's tokens: its first `first` and its last `last` tokens. The default selects all."""
 
     first: int = 0
     last: int | None = None

@@ -31,6 +31,8 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revi
 
 
 class XPosPreTrainedModel(PushesCode, PreTrainedModel):
+    """The base class of the xPos models. It initializes weights, and loads and saves checkpoints with their code."""
+
     config: XPosConfig
     config_class = XPosConfig
     base_model_prefix = "model"
@@ -51,7 +53,7 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
     def __init__(self, config: XPosConfig) -> None:
         config.check_values()
         config = copy.deepcopy(config)  # Training changes it, and another model may have been built from it too.
-        # The weights depend on these, so they no longer follow the other fields.
+        # The weights depend on these fields, so their derived defaults are fixed when the model is built.
         fixed = ["head_dim", "num_key_value_heads", "xpos_scale_base"]
         fixed += ["global_head_dim", "global_key_shift"] if config.global_layers else []
         config.update({name: getattr(config, name) for name in fixed})
@@ -72,7 +74,10 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
             start_queries_as_keys(attention.q_proj, attention.k_proj, attention.head_dim)
 
     def _adjust_missing_and_unexpected_keys(self, loading_info: Any) -> None:
-        """`from_pretrained` calls this before it reports on the weights. It would only warn of a missing marker."""
+        """Refuse weights whose global layers differ in their key shift, for which Transformers would only warn.
+
+        `from_pretrained` calls this before it reports missing and unexpected weights.
+        """
         super()._adjust_missing_and_unexpected_keys(loading_info)
         refuse_other_weights(self.config, loading_info.missing_keys, loading_info.unexpected_keys)
 
@@ -84,7 +89,20 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str] | None, *args: Any, **kwargs: Any) -> Any:
-        """As for any model. With `trust_remote_code=True`, code that was changed in the checkpoint runs."""
+        """Load a model from a checkpoint, as `PreTrainedModel.from_pretrained` does.
+
+        If the model's code in the checkpoint has been edited or extended, that code runs only with
+        `trust_remote_code=True`. Without it, loading fails rather than ignoring the change.
+
+        Args:
+            path: A checkpoint folder, or the name of a model on the Hugging Face Hub.
+            *args: The other positional arguments of `PreTrainedModel.from_pretrained`.
+            **kwargs: Its keyword arguments. Fields of `XPosConfig`, such as `attention_block_size`, override the saved
+                values.
+
+        Returns:
+            The model, in evaluation mode.
+        """
         if path and cls.load_with_changed_code and (loaded := cls.load_with_changed_code(cls, path, *args, **kwargs)):
             return loaded
         if path and kwargs.get("trust_remote_code"):
@@ -93,7 +111,7 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
             if reference := stored.get("auto_map", {}).get("AttentionInterface"):
                 function = get_class_from_dynamic_module(reference, path, **hub)
                 AttentionInterface.register(stored["attention_function"], function)
-        if isinstance(places := kwargs.get("device_map"), dict):  # One that was written for Llama lacks our buffer.
+        if isinstance(places := kwargs.get("device_map"), dict):  # A map written for Llama lacks `trained_length`.
             beside_norm = {x.removesuffix("norm"): places[x] for x in places.keys() & {"norm", "model.norm"}}
             kwargs["device_map"] = {f"{prefix}trained_length": place for prefix, place in beside_norm.items()} | places
         loaded = super().from_pretrained(path, *args, **kwargs)
@@ -107,7 +125,17 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> None:
-        """As for any model. It also saves the model's code, and that of a subclass or an attention function in use."""
+        """Save the model as `PreTrainedModel.save_pretrained` does, together with its code.
+
+        The code of a subclass or a custom attention function is saved too, if it is defined in a module rather than in
+        a script or a notebook. A Python file in the folder that you wrote or edited is never replaced.
+
+        Args:
+            save_directory: The folder to write.
+            is_main_process: In distributed training, whether this process is the one that writes the files.
+            *args: The other positional arguments of `PreTrainedModel.save_pretrained`.
+            **kwargs: Its keyword arguments, such as `push_to_hub`.
+        """
         config = self.config
         self.base_model.trained_length.update_config()
         name = self.attention_implementation()
@@ -122,8 +150,8 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
         if saves := self.should_save_on_this_rank(is_main_process) and not folder.is_file():
             save_code(folder, [*files, OUR_MODULE])
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
-        # During training, Trainer pushes the folder around its checkpoints. It copies no code there, and gives a model
-        # no hook to do so. Only the way that it calls this method tells that the folder is one of its checkpoints.
+        # During training, Trainer pushes the parent folder of its checkpoints to the Hub. It copies no code there, and
+        # offers no hook to do so. So recognize a Trainer checkpoint by how this method is called, and copy the code.
         is_of_trainer = "state_dict" in kwargs and re.fullmatch(r"checkpoint-\d+", folder.name)
         if saves and is_of_trainer and self.saves_code_beside_checkpoints:
             with suppress(OSError, ValueError):  # The checkpoint itself is whole.
@@ -131,7 +159,7 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
 
     @classmethod
     def is_remote_code(cls) -> bool:
-        """Otherwise Transformers would copy the code itself, over any of the user's files."""
+        """Return `False`. For remote code, Transformers would copy the files itself, and overwrite the user's."""
         return False
 
     def attention_implementation(self) -> str:
@@ -142,7 +170,7 @@ class XPosPreTrainedModel(PushesCode, PreTrainedModel):
 
 
 def _complete_state_dict(model: XPosPreTrainedModel, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Before `load_state_dict`: weights load whether or not they, and the model, have a trained length."""
+    """A hook before `load_state_dict`, which lets weights load whether or not they have the trained-length buffer."""
     migrate(state_dict, {})
     if model is model.base_model:
         check_state_dict(model.config, state_dict.keys(), prefix)
@@ -151,7 +179,7 @@ def _complete_state_dict(model: XPosPreTrainedModel, state_dict: dict[str, Tenso
 
 
 def _own_class(module: nn.Module) -> type:
-    """Not the subclass that FSDP or a parametrization swaps in."""
+    """Return a module's class, ignoring any subclass that FSDP or a parametrization has swapped in."""
     return next((cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.")), object)
 
 

@@ -1,6 +1,8 @@
-"""Rereading: `generate()` retrieves passages from far back in a long prompt, and reads them beside its last block.
+"""Rereading: retrieval within a long prompt, for a model whose attention cannot reach that far back.
 
-The decoding loop keeps the whole text, and the model is given the short prompt that `rereading_passages.py` makes.
+`generate()` searches the distant text for passages that match the end of the prompt, and has the model read them
+together with the prompt's last block. The decoding loop keeps the whole text, but the model is given the short prompt
+that `rereading_passages.py` builds. docs/rereading.md describes the method.
 """
 
 from typing import Any
@@ -38,7 +40,10 @@ class Rereading:
         is_prompt_tuned = getattr(model.prepare_inputs_for_generation, "__self__", model) is not model
         if self._budget and is_prompt_tuned:
             if ids is not None and ids.shape[1] > 2 * model.config.attention_block_size:
-                raise ValueError("Rereading cannot place an adapter's virtual tokens. Pass reread_tokens=0.")
+                raise ValueError(
+                    "Rereading (retrieval from a prompt of more than two blocks) does not work with the virtual "
+                    "tokens of a prompt-tuning adapter. Pass reread_tokens=0 to turn rereading off."
+                )
             self._budget = 0
         self._model = model
         self._ids = ids
@@ -55,7 +60,7 @@ class Rereading:
     def start(
         self, settings: GenerationConfig, model_kwargs: dict[str, Any], length: int, sinks: int | None, copies: int
     ) -> XPosCache | None:
-        """The call's cache, if it rereads. `length` is that of the prompt, with any padding."""
+        """Return the call's cache if the prompt is long enough to reread, or else `None`. `length` includes padding."""
         model = self._model
         mask = model_kwargs.get("attention_mask")
         longest = length if mask is None else mask.count_nonzero(dim=1).max()
@@ -64,7 +69,10 @@ class Rereading:
         given = model_kwargs | {"token_healing": settings.token_healing or None}
         for name, reason in _REFUSED.items():
             if given.get(name) is not None:
-                raise ValueError(f"Rereading takes no {name}, since {reason}. Leave it out, or pass reread_tokens=0.")
+                raise ValueError(
+                    f"Rereading (retrieval from a prompt of more than two blocks) takes no {name}, since {reason}. "
+                    f"Leave {name} out, or pass reread_tokens=0 to turn rereading off."
+                )
         assert self._ids is not None
         is_real = torch.ones_like(self._ids, dtype=torch.bool) if mask is None else mask[::copies] != 0
         static = settings.cache_implementation == "static"
@@ -123,7 +131,11 @@ class RereadCache(XPosCache):
         return torch.cat([prompts.clamp(min=0), drafts], dim=1), mask
 
     def history_for(self, decoder: PreTrainedModel, inputs: Tensor) -> History:
-        """All rows share one number of sinks. A row that needs fewer hides the rest once they leave its two blocks."""
+        """Return the history, with any sinks hidden that a sequence does not need.
+
+        All sequences of a batch share one number of sinks. One that needs fewer hides the extra ones once they leave
+        its two blocks.
+        """
         self._refuse_reuse()
         history = super().history_for(decoder, inputs)
         if not self._pins_fewer:

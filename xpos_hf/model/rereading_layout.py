@@ -1,7 +1,8 @@
-"""Where the passages go in the short prompt. `generate()`, chats and the server all decide it here.
+"""The order of the parts in rereading's short prompt. `generate()`, chats and the server all use this file.
 
-Rereading only adds. The model always reads the *recent text*, which is at least the prompt's last block, just as if the
-prompt had been truncated. The opening and the passages go into the other block, in one of two orders:
+The model always reads the *recent text*, which is at least the prompt's last block, just as if the prompt had been
+truncated. The *opening* (the start of the prompt, such as a system prompt) and the retrieved passages go into the other
+block, in one of two orders:
 
     opening | passages | recent text                                      if nothing far back matches well
     opening | recent text, but for its end | passages | that end          if something does
@@ -17,7 +18,7 @@ from typing import Generic, NamedTuple, TypeVar
 Passages = TypeVar("Passages")
 Terms = Sequence[Hashable]
 
-# After passages that hold this share of the question, only the question follows.
+# If a passage holds at least this share of the question's terms, only the question follows the passages.
 STRONG_MATCH = 0.5
 
 # After a weaker match, this many tokens follow, since the question may well be about the last paragraph.
@@ -28,7 +29,7 @@ _WINDOW_STRIDE = 48
 
 
 class Search(NamedTuple, Generic[Passages]):
-    """What was found, how many tokens it adds to the prompt, and its `match_of` the question."""
+    """The result of a search: the passages, the number of tokens that they add, and their `match_of` score."""
 
     passages: Passages
     length: int
@@ -36,19 +37,27 @@ class Search(NamedTuple, Generic[Passages]):
 
 
 class Arrangement(NamedTuple, Generic[Passages]):
-    """`end` tokens of the recent text follow the passages. The opening is pinned as sinks in any case."""
+    """Where the passages go: the last `end` tokens of the recent text follow them.
+
+    To pin text is to make its tokens attention sinks, so that the whole reply sees them. The opening is always pinned.
+    """
 
     passages: Passages
     end: int
-    pins_passages: bool  # With all that precedes them, up to a block.
+    pins_passages: bool  # Whether the passages and all that precedes them are pinned too, up to one block.
 
 
 def lay_out(
     size: int, opening: int, recent: int, question: int, search: Callable[[int], Search[Passages]]
 ) -> Arrangement[Passages]:
-    """The numbers count tokens: of a block, the opening, the recent text, and its end from the question on.
+    """Search for passages, and decide where they go in the short prompt.
 
-    `search` is given the room that is left within two blocks.
+    Args:
+        size: The block size.
+        opening: The number of tokens in the opening.
+        recent: The number of tokens in the recent text.
+        question: The number of tokens from the start of the question to the end of the recent text.
+        search: A function that finds the passages, given the number of tokens that are still free in two blocks.
     """
     room = max(2 * size - opening - recent, 0)
     passages, length, match = search(room)
@@ -77,9 +86,10 @@ def match_of(question: Terms, passages: Sequence[Terms], recent: Terms) -> float
 
 
 def _shares(question: Terms, passages: Sequence[Terms], windows: list[Terms], run: int) -> list[float]:
-    """Of the question's runs of terms, for each passage and then each window. A run weighs more if few windows have it.
+    """The weighted share of the question's n-grams (n = `run`) that each passage, and then each window, contains.
 
-    A short question is held by chance, so each counts as if it had one more run, which nothing holds.
+    An n-gram weighs more if few windows contain it. A short question can match by chance, so every question counts as
+    if it had one more n-gram, which nothing contains.
     """
 
     def runs(terms: Terms) -> set[tuple[Hashable, ...]]:

@@ -1,4 +1,7 @@
-"""What rereading keeps of a long prompt, and what it searches for. docs/rereading.md has the measurements."""
+"""Deciding which parts of a long prompt rereading keeps, and which lines it uses as search queries.
+
+docs/rereading.md has the measurements behind the constants.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,7 +25,7 @@ _SYSTEM_TOKENS = 512
 # The number of tokens kept from each end of a long message, and at most a quarter of a block.
 END_TOKENS = 128
 
-# The question is looked for within this multiple of that number, since answer options may follow it.
+# The question is looked for within this multiple of `END_TOKENS` from each end, since answer options may follow it.
 _SEARCHED_ENDS = 3
 
 # A range of token indices in the prompt, or ids that are added.
@@ -37,7 +40,7 @@ class Outline(NamedTuple):
     asked: int  # No passage goes after this.
     questions: list[Span]
     other_lines: list[Span]
-    ending: Tensor | None = None  # Of a text that is to be continued.
+    ending: Tensor | None = None  # The last tokens of a plain text that is to be continued; `None` for a chat.
     is_quoting: bool = False
     last_turn: int = 0  # Passages that break up a chat's recent text go no earlier, so that they stay in a user's turn.
     repeated: Span | None = None  # A chat's question that stands before its text. It is read again at `asked`.
@@ -62,7 +65,7 @@ def system_tokens(block_size: int) -> int:
 
 
 def _text_outline(ids: Tensor, known: PromptFormat | None, size: int, sinks: int) -> Outline:
-    """For a text that is to be continued. Without a format, the sinks open it."""
+    """Outline a plain text that is to be continued. Without a `PromptFormat`, the opening is only the sinks."""
     is_quoting = _ends_in_a_quotation(ids, max(last_tokens(size), 1))
     asked = len(ids) - min(AFTER_A_QUOTATION, size)
     # What is quoted from within the last block is read again too, since there it may be too far back to be copied.
@@ -83,7 +86,10 @@ def _text_outline(ids: Tensor, known: PromptFormat | None, size: int, sinks: int
 
 
 def _chat_outline(ids: Tensor, known: PromptFormat, size: int, sinks: int) -> Outline | None:
-    """The opening ends within the user's first turn, and the question is in the last."""
+    """Outline a chat, or return `None` if the prompt is not one.
+
+    The opening ends within the user's first turn, and the question is in the user's last turn.
+    """
     if (turns := known.turns(ids)) is None:
         return None
     count = end_tokens(size)
@@ -137,7 +143,7 @@ def length_of(parts: Iterable[Part]) -> int:
 
 
 def _ends_in_a_quotation(ids: Tensor, nearby: int) -> bool:
-    """What is quoted from the last `nearby` tokens needs no passage."""
+    """Whether the text's last tokens occur exactly once before, further back than the last `nearby` tokens."""
     count = min(QUOTED_TOKENS, len(ids) - 1)
     starts = (ids[:-1].unfold(0, count, 1) == ids[-count:]).all(dim=1).nonzero()
     return len(starts) == 1 and int(starts) < len(ids) - nearby

@@ -1,4 +1,4 @@
-"""The far passages that match a long prompt's question, and the short prompt in which they are read again.
+"""Searching a long prompt for passages that match its question, and building the short prompt that holds them.
 
 This is In-Context RALM (Ram et al., 2023, arXiv 2302.00083), with the prompt as the corpus and BM25 over token ids as
 the retriever. docs/rereading.md has the measurements behind the constants.
@@ -37,7 +37,7 @@ QUESTION_THRESHOLD = 0.5
 # The weight of a question's token pairs, relative to single tokens. Many pairs are rare only by chance.
 PAIR_WEIGHT = 0.5
 
-# So many windows become candidates. For a question more are looked at, since the best may all be copies.
+# The number of windows that become candidates. For a question, more are examined, since the best may all be duplicates.
 _MOST_PASSAGES = 64
 _MOST_COPIES = 1024
 
@@ -48,8 +48,8 @@ class ShortPrompt(NamedTuple):
     """What the model reads in place of a prompt."""
 
     ids: Tensor  # The opening, the recent text, and the passages with the best last.
-    columns: Tensor  # Where each stood in the prompt; -1 if it was added.
-    pinned: int  # How many of them are sinks.
+    columns: Tensor  # Each token's index in the original prompt; -1 for a token that was added.
+    pinned: int  # The number of leading tokens that are attention sinks.
     passages: list[Span]  # Best first.
 
 
@@ -61,7 +61,10 @@ def shorten(ids: Tensor, config: XPosConfig, budget: int, sinks: int | None = No
     if not budget or len(ids) <= 2 * size:
         return ShortPrompt(ids, torch.arange(len(ids)), sinks, [])
     if sinks == size:
-        raise ValueError(f"Rereading pins its passages beside the sinks, but the {sinks} sinks fill a whole block.")
+        raise ValueError(
+            f"Rereading has no room for its passages, since the {sinks} sink tokens fill a whole block. Lower "
+            "num_sink_tokens, or pass reread_tokens=0."
+        )
     known = PromptFormat.parse(config.prompt_format) if config.prompt_format else None
     outline = outline_of(ids, known, size, sinks)
     opening = _apart(outline.opening, known)
@@ -118,7 +121,7 @@ def _match(ids: Tensor, outline: Outline, known: PromptFormat | None, passages: 
 
 
 def _apart(spans: list[Span], known: PromptFormat | None) -> list[Part]:
-    """With an empty line after each, unless the next goes on from it."""
+    """Put an empty line after each span, unless another span continues from its end."""
     starts = {start for start, _ in spans}
     parts: list[Part] = []
     for span in spans:
@@ -129,7 +132,7 @@ def _apart(spans: list[Span], known: PromptFormat | None) -> list[Part]:
 
 
 def _worded(passages: list[Span], outline: Outline, known: PromptFormat | None, room: int) -> list[Part]:
-    """With the best last, and in a chat as quotations. If there is no `room` for that, they stay bare."""
+    """Format the passages with the best last, and in a chat as quotations. Without `room` for that, they stay bare."""
     bare: list[Part] = [*reversed(passages)]
     if known is None or not passages:
         return bare
@@ -182,7 +185,7 @@ def ending_scores(texts: tuple[Tensor, Tensor], ending: Tensor, stride: int) -> 
 
 
 def line_scores(texts: tuple[Tensor, Tensor], line: Tensor, stride: int) -> Tensor:
-    """The same for a question, whose words lie further apart and in another order in the text."""
+    """Like `ending_scores`, but for a question, whose words may lie further apart in the text and in another order."""
     scores = torch.zeros(-(-len(texts[0]) // stride), dtype=torch.float64)
     for text, query, weight in zip(texts, terms_of(line), (1, PAIR_WEIGHT), strict=True):
         terms = query.unique()
@@ -192,7 +195,7 @@ def line_scores(texts: tuple[Tensor, Tensor], line: Tensor, stride: int) -> Tens
 
 
 def _window_scores(text: Tensor, terms: Tensor, weights: Tensor, stride: int, count: int, margin: int = 0) -> Tensor:
-    """A window has two strides, and `margin` more on each side."""
+    """The BM25 score of each window. A window is two strides long, with `margin` more strides on each side."""
     hits = torch.isin(text, terms).nonzero()
     window = hits // stride + torch.arange(-1 - margin, 1 + margin)
     exists = (window >= 0) & (window < count)
@@ -227,7 +230,10 @@ def best_windows(scores: Tensor, threshold: float, limit: int = _MOST_PASSAGES) 
 
 
 def copies_last(windows: list[int], text: Tensor, line: Tensor, stride: int) -> list[int]:
-    """A window is a copy, as of a page's footer, if better ones have the line's tokens with the same neighbours."""
+    """Move duplicate windows, such as those of a repeated page footer, to the end of a ranking.
+
+    A window is a duplicate if better windows already have the line's tokens with the same neighbours.
+    """
     asked = set(line.tolist())
     seen: set[tuple[int, int]] = set()
     is_copy = {}

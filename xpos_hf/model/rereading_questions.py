@@ -1,6 +1,6 @@
-"""Where a long prompt's question may stand: before its document, after it, or before a closing instruction.
+"""Finding the question in a long prompt. It may stand before its document, after it, or before a last instruction.
 
-`generate()` has no tokenizer. What it needs to know of one is saved in the config, as its `prompt_format`.
+`generate()` has no tokenizer, so the token ids that it needs, such as line ends, are in `config.prompt_format`.
 """
 
 import math
@@ -38,7 +38,10 @@ class Line(NamedTuple, Generic[Text]):
 
 
 def likely_questions(lines: Sequence[Line[Text]]) -> tuple[list[Text], list[Text]]:
-    """Of a message's lines: those near an end that close with a question mark, and the other outermost ones."""
+    """Pick a message's likely questions.
+
+    Returns the lines near either end that have a question mark, and, as a second list, the other outermost lines.
+    """
 
     def outermost(first: int, last: int) -> list[Line[Text]]:
         pairs = zip_longest(lines[::-1][:last], lines[:first])
@@ -52,14 +55,14 @@ def likely_questions(lines: Sequence[Line[Text]]) -> tuple[list[Text], list[Text
 
 
 class Ranking(NamedTuple):
-    """What a line found, best first, and how well the best matches for a line of that length."""
+    """The search results of one line, best first, and the `strength` of the best match for a line of that length."""
 
     found: list[Any]
     strength: float = 1.0
 
 
 def in_turns(of_questions: Sequence[Ranking], of_others: Sequence[Ranking] = ()) -> list[Any]:
-    """One ranking from those of several lines. Of lines without a question mark, the stronger get more turns."""
+    """Interleave the rankings of several lines. Among lines without a question mark, stronger ones get more turns."""
     turns = [(float(rank), found) for ranking in of_questions for rank, found in enumerate(ranking.found)]
     strongest = max((ranking.strength for ranking in of_others), default=1)
     for ranking in of_others:
@@ -72,19 +75,22 @@ class Turns(NamedTuple):
     """Where the user's turns are in a chat's prompt, as token indices."""
 
     header: int  # Where the template's tokens before the user's first words begin.
-    starts: list[int]  # Of the user's words in each turn. A turn ends where the model is asked to reply.
-    first_closing: int  # Where the words of the first turn end, and those of the last.
-    closing: int
+    starts: list[int]  # Where the user's words start in each turn. A turn ends where the model is asked to reply.
+    first_closing: int  # Where the user's words end in the first turn.
+    closing: int  # Where they end in the last turn.
 
 
 class PromptFormat(NamedTuple):
-    """Token ids. The first three are sets, and the others sequences, which are empty where there are none."""
+    """The token ids that mark a prompt's structure.
 
-    line_ends: Tensor  # With the special tokens.
+    The first three fields are sets of ids. The others are sequences of ids, which are empty if there is no such text.
+    """
+
+    line_ends: Tensor  # These include the special tokens.
     sentence_ends: Tensor
     question_marks: Tensor
     gap: Tensor  # An empty line.
-    introduction: Tensor  # To a chat's passages, each of which stands between two of the next.
+    introduction: Tensor  # The text that introduces a chat's passages. Each passage stands between two `quote`s.
     quote: Tensor
     before_user: Tensor
     after_user: Tensor  # Up to the reply.
@@ -96,7 +102,7 @@ class PromptFormat(NamedTuple):
         return cls(*(torch.tensor([int(x) for x in saved.get(name, "").split()]).long() for name in cls._fields))
 
     def turns(self, ids: Tensor) -> Turns | None:
-        """`None` if the template did not make this prompt."""
+        """Find the user's turns in a prompt. Returns `None` if the chat template did not make the prompt."""
         if not len(closings := _occurrences(ids, self.after_user)):
             return None
         headers = _occurrences(ids, self.before_user)

@@ -83,14 +83,14 @@ class RetentionLayout:
 
 
 def _state_of(tokens: Positions) -> Positions:
-    """Where the state stands after each of these tokens."""
+    """The position from which the state's decay is measured after each of these tokens."""
     return tokens.shifted(-(tokens.position % _STATE_INTERVAL))
 
 
 def retain(
     query: Tensor, key: Tensor, value: Tensor, state: Tensor | None, decay: RetentionLayout, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """From unrotated `[batch, heads, seq, head_dim]` to each head's normalised output, and the new state."""
+    """Compute retention on unrotated `[batch, heads, seq, head_dim]`. Returns the normalized output and new state."""
     # No softmax bounds these sums, so they would overflow fp16.
     query, key, value = (part.to(decay.carry.dtype) for part in (query, key, value))
     query = apply_factors(query, decay.rotation)

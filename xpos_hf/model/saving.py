@@ -22,7 +22,11 @@ _RELATIVE_IMPORT = re.compile(r"(?<=from \.)\w+(?= import )")
 
 
 class PushesCode:
-    """`save_pretrained(push_to_hub=True)` uploads the files that are missing from this list, or that change later."""
+    """A mixin that makes `save_pretrained(push_to_hub=True)` upload the model's code.
+
+    Transformers uploads only the files that `_get_files_timestamps` does not list, or that change after it is called.
+    So the code files are left out of that list.
+    """
 
     def _get_files_timestamps(self, working_dir: str | os.PathLike[str]) -> dict[str, float]:
         code = read_code(Path(working_dir), modules_in(vars(getattr(self, "config", self))["auto_map"]))
@@ -37,7 +41,10 @@ def is_ours(definition: Callable[..., object]) -> bool:
 
 
 def users_code(definitions: Mapping[str, Callable[..., object]]) -> tuple[dict[str, str], list[Path]]:
-    """`auto_map` entries and files for those that a user defined in a module. A script or a notebook is not saved."""
+    """Return the `auto_map` entries and the source files of the `definitions` that a user wrote in a module.
+
+    Definitions in a script or a notebook are not saved.
+    """
     references = {}
     files = []
     for key, definition in definitions.items():
@@ -63,7 +70,10 @@ def save_code(folder: Path, entry_points: Sequence[Path]) -> None:
             while not _may_write(source, planned.get(names[module]), _read(folder, names[module])):
                 if module == entry_point or (names[module] in stored and names[module] not in planned):
                     file = folder / f"{names[module]}.py"
-                    raise ValueError(f"Saving would replace {file}, which is yours or edited. Choose another folder.")
+                    raise ValueError(
+                        f"Saving would replace {file}, which xpos-hf did not write or which has been edited. Choose "
+                        "another folder."
+                    )
                 names[module] += "_xpos"
         # A checkpoint's files keep their headers, so that an edited one is still known as edited.
         is_saved = any(map(_ANY_HEADER.match, sources.values()))
@@ -72,9 +82,9 @@ def save_code(folder: Path, entry_points: Sequence[Path]) -> None:
             planned[names[module]] = source if is_saved else _HEADER.format(checksum(source)) + source
     folder.mkdir(parents=True, exist_ok=True)
     for name, source in planned.items():
-        if _read(folder, name) != _ANY_HEADER.sub("", source):  # That would be the user's original.
+        if _read(folder, name) != _ANY_HEADER.sub("", source):  # Do not add a header to the user's original.
             (folder / f"{name}.py").write_text(source, encoding="utf-8")
-    for name in stored.keys() - planned.keys():  # Left in place, they would have a reader wonder which code runs.
+    for name in stored.keys() - planned.keys():  # Remove saved files that are unused, as they would mislead a reader.
         if not is_edited(stored[name]):
             (folder / f"{name}.py").unlink()
 
@@ -86,7 +96,7 @@ def _may_write(source: str, planned: str | None, stored: str | None) -> bool:
 
 
 def checksum(source: str) -> str:
-    """It ignores the header, and the longer names of imported files."""
+    """The checksum of a source file. It ignores the header, and the `_xpos` suffixes that `save_code` adds to names."""
     code = re.sub(r"(_xpos)+ import ", " import ", _ANY_HEADER.sub("", source))
     return hashlib.sha256(code.encode()).hexdigest()[:8]
 

@@ -1,7 +1,7 @@
 """Attention without a full mask, for wide blocks, whose masks would take gigabytes.
 
-A block of queries is one sequence, whose keys are its sinks, the block before and its own. With those keys in order,
-the sequence's last query sees them all, and each earlier query sees one fewer.
+In this file, a *sequence* is one block of queries with the keys that they see: the sinks, the block before and their
+own block. With those keys in order, the sequence's last query sees them all, and each earlier query sees one fewer.
 """
 
 from collections.abc import Iterator
@@ -29,10 +29,10 @@ def prefers_no_mask(tokens: LayerTokens) -> bool:
 
 
 class Sequence(NamedTuple):
-    """The slices are of its row's sorted queries and keys."""
+    """One sequence. Its slices index the sorted queries and keys of its row of the batch."""
 
     row: int
-    block: int  # In its document.
+    block: int  # The index of the block in its document.
     queries: slice
     sinks: slice
     keys: slice
@@ -51,11 +51,15 @@ class Sequences(NamedTuple):
     first_key: Tensor
     own_key: Tensor
     sinks: Tensor  # How many lie before the first key.
-    is_last: Tensor  # Of its sequence.
+    is_last: Tensor  # Whether the query is the last of its sequence.
 
     @classmethod
     def of(cls, tokens: LayerTokens, joins_first_blocks: bool) -> "Sequences":
-        """A document's first two blocks are plainly causal, and so can be one sequence."""
+        """Find the sequences.
+
+        With `joins_first_blocks`, a document's first two blocks form one sequence, since their attention is plain
+        causal attention.
+        """
         rule = tokens.rule
         queries, query_order, query_position = sorted_by_position(tokens.queries)
         keys, key_order, key_position = sorted_by_position(tokens.keys)
@@ -74,7 +78,7 @@ class Sequences(NamedTuple):
         return cls(queries, query_order, keys, key_order, block, first_sink, first_key, own_key, sinks, is_last)
 
     def listed(self, count: int) -> list[Sequence]:
-        """As Python numbers. They are known to number `count`."""
+        """The sequences as Python numbers. `count` is the number of sequences, which the caller already knows."""
         last = true_indices(self.is_last, count)
         seq_len = self.queries.seq_len
         fields = self.block, self.first_sink, self.sinks, self.first_key, self.own_key
@@ -118,7 +122,7 @@ class BlockByBlock(TileLayout):
             self._groups = list(self.tiles())
 
     def tiles(self) -> Iterator[Tiles]:
-        """Those of full attention are built as they are needed, to keep memory linear in length."""
+        """Yield the tiles. With full attention, each is built when it is needed, to keep memory linear in length."""
         yield from self._groups or map(self._build, self._sequences, self._query_indices)
 
     def _build(self, sequence: Sequence, query_index: Tensor) -> Tiles:

@@ -1,4 +1,8 @@
-"""Where one layer keeps its keys and values. Each pass fills a new storage object, and the last one stays valid."""
+"""The tensors that the cache holds for one layer.
+
+Each pass through the layers fills a new storage object. The previous object stays valid, or can be restored, so that a
+failed call leaves the cache unchanged.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -36,11 +40,11 @@ class Storage:
         return self
 
     def truncated(self, length: int) -> "Storage":
-        """Without the tokens from `length` on. Slots stay, since the history marks them as empty."""
+        """Return a storage without the tokens from `length` on. Their slots stay, and the history marks them empty."""
         return copy.copy(self).with_archive(self.archive and self.archive.truncated(length))
 
     def evicted(self, kept: Tensor) -> "Storage":
-        """With only these slots."""
+        """Return a storage with only the slots `kept`."""
         return RingStorage(gather_slots(self.tensors, kept)).with_archive(self.archive)
 
     def backup(self) -> "Storage":
@@ -54,7 +58,7 @@ class Storage:
 class KeyStorage(Storage):
     entering = ALL_TOKENS  # The tokens that enter this layer, of the `seq_len` in the pass.
     seq_len = 0
-    earlier: "AppendStorage | None" = None  # The one that this was made from, until `update`.
+    earlier: "AppendStorage | None" = None  # The storage that this one was made from, until `update` is called.
 
     def update(self, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         """Store new keys and values, and return them with the cached ones, in the order of `Plan.keys`."""
@@ -86,7 +90,7 @@ class AppendStorage(KeyStorage):
         return self
 
     def move_to(self, copies: list[Tensor], will_be_overwritten: bool = False) -> None:
-        """Let go of tensors that a later storage has copied. Until a call's end, the cache would hold both."""
+        """Replace this storage's tensors by views of a later storage's `copies`, so that memory does not hold both."""
         same_kind = self.tensors and (self.keys.dtype, self.keys.device) == (copies[0].dtype, copies[0].device)
         if same_kind and not (will_be_overwritten and self._is_backed_up):
             self.tensors = [part[:, :, : self.keys.shape[2]] for part in copies]
@@ -120,7 +124,7 @@ class Archive(AppendStorage):
 
     @classmethod
     def after(cls, last: Storage, final_length: int) -> "Archive":
-        """The one that a pass fills, in a call that ends at `final_length` tokens."""
+        """Make the archive that a pass fills, in a call that ends at `final_length` tokens."""
         return cls(last.tensors, last.buffers, final_length)
 
     def truncated(self, length: int) -> "Archive":
@@ -130,7 +134,7 @@ class Archive(AppendStorage):
         return self
 
     def _room(self, length: int) -> int:
-        """For the whole call at once, and for the reply after it."""
+        """The size of any new buffers: enough for the whole call at once, and for a reply after it."""
         return self._likely_length + self._likely_length // 16 + 256
 
 
@@ -168,7 +172,7 @@ class RingStorage(KeyStorage):
 
 
 def gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
-    """Whole rows of features are copied at a time, which is several times as fast as `gather`."""
+    """Select slots of each tensor. Copying whole feature vectors is several times as fast as `gather`."""
     batch, heads, seq_len, features = tensors[0].shape
     device = tensors[0].device
     index = slots.to(device)[:, None] + seq_len * torch.arange(batch * heads, device=device).view(batch, heads, 1)
@@ -176,7 +180,10 @@ def gather_slots(tensors: Sequence[Tensor], slots: Tensor) -> list[Tensor]:
 
 
 def is_writable(stored: Tensor, new: Tensor) -> bool:
-    """Not so if autocast or inference mode was switched since the tensor was stored, or it was loaded elsewhere."""
+    """Whether `new` can be written into `stored` in place.
+
+    It cannot if autocast or inference mode has been switched since `stored` was made, or if that is on another device.
+    """
     frozen = not torch.compiler.is_compiling() and stored.is_inference() and not torch.is_inference_mode_enabled()
     return (stored.dtype, stored.device) == (new.dtype, new.device) and not frozen
 

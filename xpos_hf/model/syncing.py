@@ -1,4 +1,4 @@
-"""Reading a tensor's value on the host, which makes it wait for an accelerator."""
+"""Reading tensor values on the host. Each read waits for the accelerator, so reads are batched or avoided."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ SYNC_FREE_DEVICES = ("cpu",)
 
 
 class Sync:
-    """Reads values in batches. A call's input checks are put off until the first read, so they add no wait."""
+    """Reads several values with one wait. A call's input checks are deferred to the first read, so they add no wait."""
 
     def __init__(self) -> None:
         self._checks: list[tuple[Tensor, str]] = []
@@ -37,7 +37,10 @@ class Sync:
 
 
 def true_without_sync(condition: Tensor) -> bool:
-    """For a shortcut: the condition's value, but False on an accelerator and in a compiled graph."""
+    """The condition's value if it can be read without waiting; `False` on an accelerator and in a compiled graph.
+
+    Use it only to decide on an optional shortcut.
+    """
     return not torch.compiler.is_compiling() and is_free_to_read(condition) and bool(condition)
 
 

@@ -1,4 +1,6 @@
-"""The layouts of training and prefill. A tile is some queries with the keys that they see: one row of a kernel's batch.
+"""The layouts for training and prefill, which compute attention in tiles.
+
+A *tile* is a group of queries with the keys that they see. It forms one row of the batch that the kernel is given.
 
 Keys arrive with the xPos factor of their position in their own block. In a tile, those of an earlier block are moved
 back by whole blocks, so that all its positions are measured from the start of the queries' block.
@@ -36,7 +38,7 @@ QUERIES_IN_A_STRIP = 256
 # A GPU's kernel copies a mask whose width is no multiple of this.
 _MASK_ALIGNMENT = 8
 
-# Older versions cannot compile attention over a number of tiles that might be 1.
+# Older torch versions cannot compile attention over a number of tiles that might be 1.
 _NEEDS_TWO_TILES = torch.__version__ < "2.13"
 
 
@@ -117,7 +119,7 @@ class TileLayout(Layout):
         return merged if self._padding is None else merged.masked_fill(self._padding.to(merged.device), 0)
 
     def _measure_from_own_blocks(self) -> None:
-        """For layouts that gather their tiles."""
+        """Measure each token's xPos factors from the start of its own block, for layouts that gather their tiles."""
         position = self.tokens.inputs.position % self.tokens.rule.size
         self.query_factors = self.factors(position, QUERY)
         self.key_factors = self.factors(position, KEY)
@@ -125,7 +127,7 @@ class TileLayout(Layout):
         self._padding = None if true_without_sync(is_real.all()) else ~is_real[..., None, None]
 
     def _back_by(self, blocks: Tensor) -> Factors:
-        """The factors that move each key back by so many whole blocks. Those of far keys underflow harmlessly."""
+        """The xPos factors that move each key back by `blocks` whole blocks. For far keys they underflow harmlessly."""
         rule = self.tokens.rule
         xpos = self.scoring.xpos
         if xpos is None or (rule.blockwise and xpos.tables):
@@ -217,7 +219,7 @@ class Tiled(TileLayout):
             self._keys_seen = torch.searchsorted(key_position, self._queries.row_position) - self._first_key
 
     def tiles(self) -> Iterator[Tiles]:
-        """Those of full attention are built as they are needed, to keep memory linear in length."""
+        """Yield the tiles. With full attention, they are built as they are needed, to keep memory linear in length."""
         yield from self._groups
         for starts in () if self._groups else self._starts.split(_TILES_AT_ONCE):
             yield self._build(starts, max(int(self._keys_seen[starts[:, 0], starts[:, 1]].max()), 0) + self._tile_len)
@@ -256,7 +258,7 @@ def sorted_by_position(tokens: Positions) -> tuple[Positions, Tensor, Tensor]:
 
 
 def true_indices(flags: Tensor, count: int) -> Tensor:
-    """`flags.flatten().nonzero()`, without waiting for the device, where they are known to number `count`."""
+    """`flags.flatten().nonzero()` without waiting for the device, given that `count` of the flags are true."""
     return torch.searchsorted(flags.flatten().cumsum(0), torch.arange(1, count + 1, device=flags.device))
 
 

@@ -14,7 +14,10 @@ from .syncing import is_free_to_read
 
 
 class TrainedLength(nn.Module):
-    """Holds the buffer `tokens`, and copies it to `config.trained_length`. With a stated block size there is none."""
+    """Holds the trained length in the buffer `tokens`, and copies it to `config.trained_length`.
+
+    If `attention_block_size` is set explicitly, the trained length is not needed, and `tokens` is `None`.
+    """
 
     tokens: Tensor | None
 
@@ -29,7 +32,7 @@ class TrainedLength(nn.Module):
         self._last_read: tuple[Tensor | None, int | None] = None, None
 
     def record(self, plan: Plan, output: Tensor) -> None:
-        """Count the longest document of a training pass, without padding, once its gradient is computed."""
+        """Record the length of a training pass's longest document, without padding, when its gradient is computed."""
         if self.tokens is None or not output.requires_grad or output.is_meta or is_exporting():
             return
         length = (plan.chunk.tokens.position.max() + 1).clamp(max=plan.after.length)
@@ -46,7 +49,11 @@ class TrainedLength(nn.Module):
                 self.update_config()
 
     def update_config(self, only_if_changed: bool = False) -> None:
-        """Reading the buffer waits for an accelerator, so a forward call does it only after something wrote to it."""
+        """Copy the buffer to the config.
+
+        Reading the buffer waits for an accelerator, so a forward call passes `only_if_changed`, and reads it only after
+        something has written to it.
+        """
         tokens = self.tokens
         if tokens is None or torch.compiler.is_compiling():
             return

@@ -1,4 +1,6 @@
-"""The layout for recent NVIDIA cards in 16 bits. It needs no mask: the `Sequences` of all rows go end to end.
+"""The layout for recent NVIDIA GPUs in 16-bit dtypes, which uses PyTorch's variable-length FlashAttention.
+
+It needs no mask, since the `Sequences` of all rows of the batch are laid end to end.
 
 The causal rule of `torch.nn.attention.varlen` is aligned to a sequence's end, so it hides exactly the later keys.
 """

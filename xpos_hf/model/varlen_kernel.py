@@ -1,4 +1,4 @@
-"""PyTorch's FlashAttention for sequences of unequal lengths: where it can run, and whether it is right there."""
+"""PyTorch's FlashAttention kernel for variable-length sequences: where it can run, and a self-check of its results."""
 
 import functools
 import warnings
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .attention_kernels import AMPERE, LARGEST_FLASH_HEAD, sdpa, suits_flash, without_autocast
 
-# Older versions have no switch for grouped keys.
+# Older torch versions have no `enable_gqa` argument.
 _ASKS_ABOUT_GROUPS = torch.__version__ >= "2.12"
 
 # The lengths of the self-check's sequences. In a short one, a wrong key shows. A long one spans the kernel's tiles.
@@ -39,7 +39,7 @@ def _kernel() -> Callable[..., Tensor]:
 
 @torch.compiler.assume_constant_result
 def can_run_varlen(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    """Every visible card must suit it, since a model's layers may be spread over them."""
+    """Whether the kernel can run. Every visible GPU must support it, since a model's layers may be spread over them."""
     if head_dim % 8 or not suits_flash(device, dtype, head_dim):
         return False
     cards = range(torch.get_device_module(device).device_count())
@@ -51,7 +51,7 @@ def require_varlen(device: torch.device, dtype: torch.dtype, head_dim: int) -> N
         raise ValueError(
             f"attn_implementation='xpos_varlen' needs CUDA cards of compute capability {AMPERE} or more, a build of "
             f"torch with FlashAttention, bf16 or fp16, and a head_dim of 8, 16, ... or {LARGEST_FLASH_HEAD}; got "
-            f"{device.type}, {dtype} and {head_dim}. Leave it out."
+            f"{device.type}, {dtype} and {head_dim}. Leave attn_implementation out."
         )
 
 
@@ -70,7 +70,8 @@ def _passes_self_check(device: torch.device, dtype: torch.dtype, head_dim: int, 
         problem = f"its results are off by {error:.1%}"
     except Exception as raised:  # A kernel may raise anything.
         problem = f"it raised {raised!r}"
-    warnings.warn(f"The varlen attention kernel is not used on {device}: {problem}. SDPA is slower.", stacklevel=1)
+    message = f"The varlen attention kernel is not used on {device}: {problem}. The slower SDPA kernel is used instead."
+    warnings.warn(message, stacklevel=1)
     return False
 
 
