@@ -135,7 +135,7 @@ def test_only_the_model_is_published_without_paths_and_in_place_of_the_old_one(h
     settings |= {"training.fsdp_config": str(base / "fsdp.json"), "training.metric_for_best_model": "loss"}
     settings |= {"training.push_to_hub": True, "training.hub_always_push": True, "training.save_total_limit": 1}
     result = python("-c", PUSH_BESIDE_USERS_FILES, corpus, json.dumps(settings), env=hub.env, cwd=tmp_path)
-    assert "Left out, as no part of the model: NOTICE-to-staff.docx" in result.stderr
+    assert "These files are not part of the model, and were not uploaded: NOTICE-to-staff.docx" in result.stderr
 
     assert hub.repos["user/command"] == [{}]
     expected = {file.name for file in trained.glob("[!_]*.*")} - {"training_args.bin"} | {"LICENSE"}

@@ -104,7 +104,9 @@ class Conversation:
         **options: Any,
     ) -> None:
         if model.config.model_type != "xpos":
-            raise InputError(f"This is a {model.config.model_type} model, not an xPos one. `xpos-hf convert` it first.")
+            raise InputError(
+                f"This is a {model.config.model_type} model, not an xPos one. Convert it first with `xpos-hf convert`."
+            )
         self._tokenizer = tokenizer
         self._options = options
         self._template_options = dict(template_options or {})
@@ -360,7 +362,7 @@ class Conversation:
             )
             return conversation
         if "made_by" not in fields and hasattr(model, "peft_config"):
-            logger.warning("%s is too old to say which adapters made it. Its text will be prefilled afresh.", path)
+            logger.warning("%s does not record which adapters made its cache. Its text will be prefilled afresh.", path)
         elif options.get("num_sink_tokens") in (None, sinks := saved.get("sinks", cache.num_sink_tokens)):
             conversation._prefix = PrefixCache(model, cache, tokens)
             conversation._sinks = sinks
@@ -489,7 +491,7 @@ class Conversation:
     def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
         options = self._options | options
         if "reread_tokens" in options:
-            raise InputError("Give reread_tokens to the Conversation, and not to one reply.")
+            raise InputError("Give reread_tokens to the Conversation when you create it. One reply cannot change it.")
         for name in (*_FIXED, "generation_config", "max_length", "streamer", "cache", "past_key_values"):
             if options.get(name) not in (None, _FIXED.get(name)):
                 raise InputError(

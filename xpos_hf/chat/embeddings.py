@@ -89,7 +89,10 @@ def embedder_for(name: StrPath | None, reread_tokens: int, device: Any) -> Embed
 
 def require_rereading(subject: str, reread_tokens: int) -> None:
     if not reread_tokens:
-        raise InputError(f"{subject} passages to reread. Turn that on with --reread, or reread_tokens in Python.")
+        raise InputError(
+            f"{subject} passages to reread, but rereading is off. Turn that on with --reread, or reread_tokens in "
+            "Python."
+        )
 
 
 @lru_cache(maxsize=2)

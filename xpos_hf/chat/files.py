@@ -74,7 +74,7 @@ def require_existing(paths: Sequence[StrPath]) -> list[Path]:
 
 def _read_folder(folder: Path, encoding: str, longest: int) -> list[tuple[str, FileText]]:
     if len(paths := list(islice(_walk(folder), MAX_FOLDER_FILES + 1))) > MAX_FOLDER_FILES:
-        raise InputError(f"{folder} holds more than {MAX_FOLDER_FILES:,} files. Choose a part of it.")
+        raise InputError(f"{folder} holds more than {MAX_FOLDER_FILES:,} files. Give a subfolder, or fewer files.")
     files = []
     problems = []
     characters = 0
@@ -88,7 +88,7 @@ def _read_folder(folder: Path, encoding: str, longest: int) -> list[tuple[str, F
         except (InputError, OSError) as error:
             problems.append(str(error))
         if characters > MAX_FOLDER_CHARACTERS:
-            raise InputError(f"{folder} holds more than {MAX_FOLDER_CHARACTERS:,} characters. Choose a part of it.")
+            raise InputError(f"{folder} holds more than {MAX_FOLDER_CHARACTERS:,} characters. Give fewer files.")
     if not files:
         raise InputError(" ".join([f"There is no text in {folder}.", *problems[:1]]))
     for problem in problems[:_FILES_NAMED]:

@@ -45,7 +45,10 @@ def sinks_to_pin(config: Any, length: int, rereads: bool = False) -> int:
     """The number of sinks that keeps a system prompt of `length` tokens visible."""
     size = config.attention_block_size
     if length > size and rereads:
-        logger.warning("The system prompt is longer than a block. Its start stays visible, and the rest is searched.")
+        logger.warning(
+            "The system prompt is longer than an attention block. Its start stays visible, and the rest is searched "
+            "for passages that match each message."
+        )
     elif length > size and config.usual_reread_tokens:
         raise InputError(
             f"The system prompt has {length:,} tokens, but without rereading only one block of {size:,} can stay "

@@ -23,7 +23,7 @@ def check(name: str | None, wanted_device: str | None, say: Callable[[str], None
     device = parse_device(wanted_device)
     given = None if name is None else load_config(name)
     if given is not None and given.model_type != "xpos":
-        raise InputError(f"{name} is a {given.model_type} model. `xpos-hf convert` it first.")
+        raise InputError(f"{name} is a {given.model_type} model. Convert it first with `xpos-hf convert`.")
     config = probe_config(given)
     left_out = list[str]()
     versions = f"xpos-hf {version('xpos-hf')}, torch {torch.__version__}, transformers {version('transformers')}"

@@ -41,7 +41,7 @@ def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: to
     if wrong:
         raise InputError(
             f"On {device}, {wrong[0]} is off by {errors[wrong[0]]:.0%} from the CPU's, so a kernel is at fault. Run "
-            f"`xpos-hf check`, and try another --dtype or version of torch. To train all the same, set {_SKIP}=1."
+            f"`xpos-hf check`, and try another --dtype or version of torch. To skip this check, set {_SKIP}=1."
         )
 
 

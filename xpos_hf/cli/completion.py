@@ -38,13 +38,19 @@ def stream_completion(model: Any, tokenizer: Any, prompt: str, seed: int | None 
     # The prompt is tokenized in parts, since a tokenizer needs about a hundred times a text's size in memory.
     ids = torch.cat([torch.tensor(part, dtype=torch.long) for part, _ in tokenize([prompt], tokenizer, special=True)])
     if len(ids) + options["max_new_tokens"] > (longest := longest_input(model)):
-        raise InputError(f"This model reads at most {longest:,} tokens, and the prompt alone has {len(ids):,}.")
+        raise InputError(
+            f"This model reads at most {longest:,} tokens, and the prompt alone has {len(ids):,}. Shorten the prompt, "
+            "or lower --max-new-tokens."
+        )
     config = model.config
     rereads = getattr(config, "reread_tokens", 0) and len(ids) > 2 * config.attention_block_size
     if not rereads:
         _warn_if_out_of_reach(config, len(ids))
     if tokenizer.chat_template and not any(token in prompt for token in tokenizer.all_special_tokens):
-        logger.warning("This is a chat model, which may add nothing to bare text. To talk to it, use `xpos-hf chat`.")
+        logger.warning(
+            "This is a chat model, so it may generate nothing after a prompt that is not in its chat template. To talk "
+            "to it, use `xpos-hf chat`."
+        )
     if seed is not None:
         set_seed(seed)
     settings = model.generation_config
@@ -93,5 +99,7 @@ def _warn_if_out_of_reach(config: Any, length: int) -> None:
         fact = f"at most the last {limit:,}{sinks} can count"
     else:
         fact = f"the model recalls little before the last {2 * config.attention_block_size:,}"
-    remedy = f"With --reread {config.usual_reread_tokens} it finds the passages that bear on the prompt's end."
+    remedy = (
+        f"With --reread {config.usual_reread_tokens} it retrieves the earlier passages that match the prompt's end."
+    )
     logger.warning("The start of the prompt is out of reach: of its %s tokens, %s. %s", f"{length:,}", fact, remedy)

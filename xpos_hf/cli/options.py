@@ -37,7 +37,8 @@ def reading_options(sources: int, *given: list[str] | None) -> dict[str, Any]:
     for name, values in zip(("text_column", "split", "config", "separator", "encoding"), given, strict=True):
         if values and sources != 1 and len(set(values)) > 1:
             raise InputError(
-                f"--{name.replace('_', '-')} holds for all sources. Give each its own as in --data 'PATH,{name}=VALUE'."
+                f"--{name.replace('_', '-')} applies to all sources, so it takes one value. Give each source its own "
+                f"as in --data 'PATH,{name}=VALUE'."
             )
         if values:
             options[name] = unescaped(values[-1]) if name == "separator" else values[-1]

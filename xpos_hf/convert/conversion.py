@@ -168,24 +168,27 @@ def describe_trade(config: XPosConfig, span: int) -> str:
     reads = "is the original on" if is_exact else "sees in full"
     lines = [
         f"The original attends over {span:,} tokens. With blocks of {size:,}, this model {reads} the first "
-        f"{min(2 * size, span):,}, and two blocks take {_cache_size(config, size)} as a cache."
+        f"{min(2 * size, span):,}, and its cache of two blocks takes {_cache_size(config, size)}."
     ]
     if config.lookback_keys:
-        lines.append(f"From all earlier text, each head fetches its {config.lookback_keys} best keys.")
+        lines.append(f"From all earlier text, each attention head fetches its {config.lookback_keys} best keys.")
         lines.append("So its cache grows with the text. For constant memory, use --lookback 0.")
     elif config.reread_tokens:
         lines.append(f"Of a longer prompt, it rereads up to {config.reread_tokens} tokens of passages that match.")
     else:
         lines.append("Its memory is constant, and it will not recall earlier text, such as the start of a long chat.")
-        lines.append(f"For that, use --reread {config.usual_reread_tokens}, here or later.")
+        lines.append(f"To retrieve such text, convert or run the model with --reread {config.usual_reread_tokens}.")
     if size < (other := default_block_size(span)):
         gain = (
-            f"reads {'all ' * (2 * other == span)}{2 * other:,} tokens in full, but is slower on long prompts and takes"
+            f"reads {'all ' * (2 * other == span)}{2 * other:,} tokens in full, but is slower on long prompts and "
+            "its cache takes"
         )
     else:
         other = max(min(size // 4, _SMALL_BLOCK), 1)
-        gain = f"is faster on long prompts, but reads only {2 * other:,} of the {span:,} tokens in full. It takes"
-    lines.append(f"--block-size {other}, here or later, {gain} {_cache_size(config, other)}.")
+        gain = (
+            f"is faster on long prompts, but reads only {2 * other:,} of the {span:,} tokens in full. Its cache takes"
+        )
+    lines.append(f"Converted or run with --block-size {other}, the model {gain} {_cache_size(config, other)}.")
     if not is_exact:
         lines.append("The decay weakens its recall within those tokens too, until you tune it: see `train tune-decay`.")
     return "\n".join(lines)
@@ -213,7 +216,12 @@ def _converted_config(
         block_size = default_block_size(span)
         _say_what_is_assumed(source, original)
     if 2 * block_size > span:
-        logger.warning("Blocks of %d reach past the %d tokens that %s was trained to see.", block_size, span, source)
+        logger.warning(
+            "Two blocks of %d tokens reach past the %d tokens that %s was trained to see. Lower --block-size.",
+            block_size,
+            span,
+            source,
+        )
     if sinks == 0:
         logger.warning("Without sinks, a pretrained model usually fails past two blocks until it is tuned. Try 4.")
     rope = dict(original.rope_parameters)

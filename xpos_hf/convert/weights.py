@@ -28,7 +28,7 @@ def copy_weights(
     """Copy the weights one memory-mapped file at a time, so that at most one copy of them is ever in memory."""
     names = [name for name in weight_files(source) if not is_index(name)]
     if not names or not names[0].endswith(".safetensors"):
-        raise InputError("The model has no safetensors weights. Load it and save_pretrained it first.")
+        raise InputError("The model has no safetensors weights. Load it, and save it again with save_pretrained.")
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
     tied = {"lm_head.weight", "model.embed_tokens.weight"} if model.config.tie_word_embeddings else set()
 
@@ -42,7 +42,10 @@ def copy_weights(
             weights = dict(part for item in weights.items() for part in _unfused(*item, shapes))
             for key, weight in list(weights.items()):
                 if shapes.get(key) != tuple(weight.shape):
-                    raise InputError(f"The weight {key}, of shape {tuple(weight.shape)}, has no place in the model.")
+                    raise InputError(
+                        f"The weight {key}, of shape {tuple(weight.shape)}, has no place in the model. Check that "
+                        "config.json belongs to these weights."
+                    )
                 weights[key] = weight = weight.to(dtype or weight.dtype)
                 if zero_biases and key.endswith("o_proj.weight"):  # Qwen2 has biases on all projections but this.
                     weights[re.sub("weight$", "bias", key)] = weight.new_zeros(len(weight))

@@ -187,7 +187,7 @@ def document_perplexity(
                 counts.append(len(tokens) - 1)
                 size += _target_bytes(tokenizer, tokens)
     if not counts:
-        raise InputError("No document has the two tokens that it takes to score one.")
+        raise InputError("No document is long enough to score: a document needs at least two tokens.")
     return summarize(totals, counts, size, [])
 
 

@@ -130,7 +130,10 @@ def retrieval_by_length(
 
 def check_sample(sample: Sample, lengths: Sequence[int]) -> None:
     if wrong := [length for length in lengths if not SHORTEST <= length < sample.tokens.shape[1]]:
-        raise InputError(f"Retrieval needs a length of at least {SHORTEST}, that the sample holds; got {wrong[0]}.")
+        raise InputError(
+            f"Retrieval needs a length of at least {SHORTEST} tokens, and at most the sample's "
+            f"{sample.tokens.shape[1] - 1}; got {wrong[0]}."
+        )
     if len(sample.tokens) < 2:
         raise InputError("Retrieval needs two documents that are long enough: a text, and a source of passages.")
 

@@ -139,7 +139,7 @@ def evaluate(
     variants = [variants_of(name, config, masks, lookback, reread) for name, config in zip(names, configs, strict=True)]
     plan = replace(plan, separately=any(overrides.get("reread_tokens") for own in variants for _, overrides in own))
     if reread and plan.separately and "retrieval" not in measures:
-        logger.warning("Rereading changes no measure but retrieval. Add that to --measures.")
+        logger.warning("Rereading affects only the retrieval measure, which was not chosen. Add it to --measures.")
     split = reading.pop("split", None)
     corpus, reading["split"] = _text_to_score(names, Splits(source, **reading), split)
 
@@ -169,7 +169,7 @@ def evaluate(
                 logger.info("%s: %d of %d documents read are long enough.", label, used, read)
             is_paired = _is_same(sample, samples[0]) and tokenizer.get_vocab() == tokenizers[0].get_vocab()
             if not is_paired:
-                logger.info("%s has other tokens than the first model, so compare their bits per byte.", label)
+                logger.info("%s is scored on other tokens than the first model, so compare their bits per byte.", label)
             for suffix, overrides in its_variants:
                 model = load_for_inference(name, **placement, **overrides)
                 results["models"].append(
@@ -217,7 +217,7 @@ def _check(plan: _Measuring, names: list[str], update_card: bool) -> None:
     if not plan.measures or not set(plan.measures) <= set(MEASURES):
         raise InputError(f"Measures must be among {', '.join(MEASURES)}; got {', '.join(plan.measures) or 'none'}.")
     if update_card and not all(Path(name).is_dir() for name in names):
-        raise InputError("Only the card of a model in a folder can be updated.")
+        raise InputError("--update-card needs every model to be a local folder, not a Hub name.")
 
 
 def _for_chats(plan: _Measuring) -> _Measuring:
@@ -237,7 +237,10 @@ def _enough_targets(plan: _Measuring, configs: list[Any], targets: int | None) -
     if distances and "recall" in measures:
         needed += [tokens_needed(config, max(distances)) - 1 for config in configs]
     if targets and targets < max(needed):
-        raise InputError(f"These lengths and distances need at least {max(needed)} targets; got {targets}.")
+        raise InputError(
+            f"These lengths and distances need at least {max(needed)} targets (tokens scored in each document); got "
+            f"{targets}. Raise --targets, or leave it out."
+        )
     return targets or max(needed)
 
 
@@ -310,7 +313,10 @@ def _measure(model: Any, tokenizer: Any, sample: Sample, plan: _Measuring) -> di
 
 def _whole_documents(model: Any, tokenizer: Any, corpus: Documents, plan: _Measuring) -> dict[str, Any]:
     if model.config.model_type != "xpos":
-        logger.warning("%s is no xPos model, and cannot read whole documents in bounded memory.", model.name_or_path)
+        logger.warning(
+            "%s is not an xPos model, so the measure 'documents' is left out: its memory would be unbounded.",
+            model.name_or_path,
+        )
         return {}
     result = document_perplexity(model, tokenizer, corpus, max_documents=plan.max_documents, progress=plan.progress)
     return {"whole": asdict(result)}

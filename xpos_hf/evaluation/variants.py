@@ -25,7 +25,7 @@ def variants_of(
     if config.model_type != "xpos":
         for counts, feature in ((keys, "look-back"), (tokens, "rereading")):
             if counts:
-                logger.warning("%s is no xPos model, and has no %s.", name, feature)
+                logger.warning("%s is not an xPos model, so it is measured without %s.", name, feature)
         return list(_masks(name, config, masks))
 
     variants = []
@@ -57,7 +57,7 @@ def _changed(config: Any, overrides: dict[str, Any]) -> Any:
 
 def _masks(name: str, config: Any, masks: Sequence[str | int] | None) -> Iterator[Variant]:
     if masks and config.model_type != "xpos":
-        logger.warning("%s is no xPos model, and keeps its own mask.", name)
+        logger.warning("%s is not an xPos model, so it keeps its own mask.", name)
     if not masks or config.model_type != "xpos":
         yield "", {}
         return

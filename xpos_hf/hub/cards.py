@@ -130,7 +130,7 @@ def card_text(folder: Path, name: str) -> str:
 
 def _render(name: str, config: Any, metadata: dict[str, Any], **facts: Any) -> str:
     if config.model_type != "xpos":
-        raise InputError(f"{name} has no card, and is no xPos model that one could be written for.")
+        raise InputError(f"{name} has no model card, and one can only be written for an xPos model.")
     retention = len(set(config.retention_layers or ()))
     tags = ["xpos", "custom_code", *["retention"] * bool(retention)]
     global_layers = len(set(config.global_layers or ()))

@@ -63,4 +63,4 @@ def read_recipe(file: Path) -> dict[str, Any]:
     try:
         return dict(yaml.safe_load(file.read_bytes()))
     except (yaml.YAMLError, TypeError, ValueError):
-        raise InputError(f"{file} is no recipe that can be published. Mend it, or move it away.") from None
+        raise InputError(f"{file} is not a valid recipe, so it cannot be published. Fix it, or move it away.") from None

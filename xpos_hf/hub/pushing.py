@@ -75,7 +75,10 @@ def push(folder: StrPath, repo_id: str, *, private: bool | None = None, revision
     repository.commit(files, "Upload the model")
     visible = {file.name for file in folder.glob("[!._]*") if file.is_file()}
     if others := sorted(visible - {*files, *(read_manifest(folder) or ())}):
-        logger.info("Left out, as no part of the model: %s.", ", ".join(others[:10]) + ", ..." * (len(others) > 10))
+        logger.info(
+            "These files are not part of the model, and were not uploaded: %s.",
+            ", ".join(others[:10]) + ", ..." * (len(others) > 10),
+        )
     repository.say_how_to_open()
     return repository.url
 

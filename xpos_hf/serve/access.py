@@ -41,9 +41,9 @@ def _refuse_web_pages(headers: Mapping[str, str], own_name: str) -> None:
     origin = headers.get("origin", "").lower()
     remedy = "To allow that, start the server with --api-key."
     if not _is_local(host, own_name):
-        raise Refusal(f"This request is addressed to another Host. {remedy}", status=403)
+        raise Refusal(f"This request has a Host header that is not a local name. {remedy}", status=403)
     if origin.startswith(("http:", "https:", "null")) and origin != f"http://{host}":
-        raise Refusal(f"This request comes from a web page, by its Origin. {remedy}", status=403)
+        raise Refusal(f"This request comes from a web page, as its Origin header shows. {remedy}", status=403)
 
 
 def _is_local(host: str, own_name: str) -> bool:

@@ -132,7 +132,7 @@ class Completion(_Choices):
         each = request.best_of or request.n
         given = request.prompt
         if each < request.n or (each > request.n and request.stream):
-            raise Refusal("best_of must be at least n, and above it the choices cannot be streamed.", "best_of")
+            raise Refusal("best_of must be at least n. With stream, it must equal n.", "best_of")
         texts: Any = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         scores_prompt = request.echo and request.logprobs is not None
         prompts = []
@@ -169,7 +169,9 @@ class Completion(_Choices):
             len(x) if isinstance(x, str) else sum(map(len, map(self.service.detokenizer.bytes_of, x))) for x in prompts
         )
         if sum(lengths) * (self.request.n if self.request.echo else 1) > MAX_ECHOED_CHARACTERS:
-            raise Refusal(f"With echo or logprobs, the prompts may spell {MAX_ECHOED_CHARACTERS:,} characters.", "echo")
+            raise Refusal(
+                f"With echo or logprobs, the prompts may hold at most {MAX_ECHOED_CHARACTERS:,} characters.", "echo"
+            )
         return [x if isinstance(x, str) else self.service.tokenizer.decode(x) for x in prompts]
 
     def _logprobs(self, delta: Delta, prompt: str) -> Object:

@@ -40,7 +40,7 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 def check_size(body: bytes) -> None:
     """Before it is validated, which takes a kilobyte for each value that is wrong. Bad JSON is left to that."""
     if _least_values(body) > MAX_VALUES and _least_values(_STRING.sub(b"", body)) > MAX_VALUES:
-        raise Refusal(f"A request may hold {MAX_VALUES:,} values.")
+        raise Refusal(f"A request may hold at most {MAX_VALUES:,} values.")
     try:
         fields = from_json(body)
     except ValueError:
@@ -52,7 +52,9 @@ def check_size(body: bytes) -> None:
         if name == "generation_config" and isinstance(value, str):
             check_size(value.encode())
         elif name != "prompt" and (left := left - _count_values(value, name[:200], left)) < 0:
-            raise Refusal(f"The field {name[:200]} is refused: a request may hold {MAX_VALUES:,} values.", name[:200])
+            raise Refusal(
+                f"The field {name[:200]} is refused: a request may hold at most {MAX_VALUES:,} values.", name[:200]
+            )
 
 
 def check_work(
@@ -71,7 +73,9 @@ def check_work(
     ]
     for field, what, asked, limit in amounts:
         if asked > limit:
-            raise Refusal(f"The field {field} is refused: a request may have {limit:,} {what}, not {asked:,}.", field)
+            raise Refusal(
+                f"The field {field} is refused: a request may have at most {limit:,} {what}, not {asked:,}.", field
+            )
 
 
 def _least_values(body: bytes) -> int:
@@ -87,7 +91,7 @@ def _count_values(value: Any, field: str, enough: int) -> int:
         if not level or count > enough:
             return count
         if any(isinstance(x, dict) and len(x) > MAX_KEYS for x in level):
-            raise Refusal(f"The field {field} is refused: an object may have {MAX_KEYS:,} keys.", field)
+            raise Refusal(f"The field {field} is refused: an object may have at most {MAX_KEYS:,} keys.", field)
         containers = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
         level = [item for container in containers for item in container]
-    raise Refusal(f"The field {field} is refused: it may be nested {MAX_DEPTH} deep.", field)
+    raise Refusal(f"The field {field} is refused: it may be nested at most {MAX_DEPTH} deep.", field)

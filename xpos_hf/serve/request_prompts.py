@@ -128,7 +128,9 @@ class RequestPrompts:
             escaped = template.escaped(chat._replace(messages=messages))
             text = template.render(escaped, escaped.messages, as_prompt=True)
             if len(without_marks(text)) > MAX_RENDERED_CHARACTERS:
-                raise Refusal(f"In the template, the chat has over {MAX_RENDERED_CHARACTERS:,} characters.", field)
+                raise Refusal(
+                    f"The chat is too long: once rendered, it has over {MAX_RENDERED_CHARACTERS:,} characters.", field
+                )
             return template.control.encode(text)
 
         messages = chat.messages

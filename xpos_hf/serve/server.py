@@ -102,7 +102,7 @@ def serve(
         if not can_batch(config):
             logger.info("This model cannot be batched, so requests are answered one by one.")
         if (model.generation_config.num_beams or 1) > 1:
-            logger.warning("Left out the model's num_beams: the server does not search.")
+            logger.warning("The model's num_beams is ignored, since the server does not support beam search.")
         prompts = RequestPrompts(model.config, tokenizer, max_tokens, users, *search)
         with Engine(model, users, cache_mib << 20) as engine:
             service = Service(served_name, model, tokenizer, prompts, engine, max_tokens)
@@ -115,7 +115,9 @@ def serve(
 def _checked_config(name: str, loading: dict[str, Any]) -> Any:
     config = load_config(name)
     if config.model_type != "xpos":
-        raise InputError(f"{name} is a {config.model_type} model. `xpos-hf convert` it, or use `transformers serve`.")
+        raise InputError(
+            f"{name} is a {config.model_type} model. Convert it with `xpos-hf convert`, or use `transformers serve`."
+        )
     override(config, {key: value for key, value in loading.items() if key not in ("device", "dtype")})
     try:
         config.check_values()

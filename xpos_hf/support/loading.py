@@ -79,7 +79,7 @@ def load_model(name: StrPath, *, config: Any = None, dtype: Any = "auto", **over
     for field, feature in _OWN_SETTINGS.items():
         if overrides.get(field) is not None and config.model_type != "xpos":
             raise InputError(
-                f"{name} is a {config.model_type} model, and has no {feature}. `xpos-hf convert` it first."
+                f"{name} is a {config.model_type} model, and has no {feature}. Convert it first with `xpos-hf convert`."
             )
     override(config, overrides)
     model, report = _load(AutoModelForCausalLM, "model", name, config=config, dtype=dtype, output_loading_info=True)
@@ -172,7 +172,7 @@ def _load(auto_class: Any, kind: str, name: StrPath, **kwargs: Any) -> Any:
         if problem := access_problem(name, error):
             raise InputError(problem) from error
         if isinstance(error, OSError) and not path.exists():
-            problem = f"There is no folder {name}, nor a {kind} of that name within reach on the Hub."
+            problem = f"There is no folder {name}, and no {kind} of that name could be fetched from the Hub."
             hint = f" If it is private, run `hf auth login`. The Hub's client says: {first_line(error)}"
             raise InputError(problem + (nearest_path(path) or hint)) from error
         raise InputError(f"Cannot load a {kind} from {name}: {first_line(error)}") from error

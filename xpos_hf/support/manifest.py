@@ -80,7 +80,7 @@ def set_aside(path: Path) -> None:
     """Make way for a file or folder of ours, without losing the user's."""
     names = (path.with_name(f"{path.stem}.kept{number or ''}{path.suffix}") for number in count())
     kept = path.rename(next(name for name in names if not name.exists()))
-    logger.warning("%s is not as xpos-hf wrote it, so it was kept as %s.", path, kept.name)
+    logger.warning("%s was edited, or not written by xpos-hf, so it was kept as %s.", path, kept.name)
 
 
 def amend(folder: Path, name: str, text: str) -> None:

@@ -89,7 +89,7 @@ def refuse_adapter(model: str | Path, purpose: str) -> None:
     """For work that takes only a model's own weights."""
     if Path(model, ADAPTER_CONFIG).is_file() or (not Path(model).exists() and _has_adapter_on_hub(str(model))):
         raise InputError(
-            f"{model} holds an adapter, with which it loads, but {purpose} would leave that out. Merge it with PEFT's "
+            f"{model} holds an adapter that is not merged, and {purpose} would leave that out. Merge it with PEFT's "
             f"merge_and_unload and save the result in a new folder, or remove {ADAPTER_CONFIG}."
         )
 

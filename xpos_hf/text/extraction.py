@@ -47,7 +47,7 @@ def extract(stream: IO[bytes], suffix: str, encoding: str) -> FileText:
     except (InputError, UnicodeError, MemoryError, ImportError):
         raise
     except Exception as error:  # The parsers' errors share no base class.
-        raise InputError(f"it is damaged, or is no {suffix} file ({first_line(error)}).") from None
+        raise InputError(f"it is damaged, or is not a {suffix} file ({first_line(error)}).") from None
 
 
 def _pdf(data: bytes, _: str) -> FileText:

@@ -40,8 +40,9 @@ class XPosModelConfig(VerifyAndUpdateConfig):
             model_config.max_model_len = min(model_config.max_model_len, default)
         elif config.reread_tokens and model_config.max_model_len > window:
             raise ValueError(
-                f"Past {window:,} tokens this model rereads, which vLLM cannot. Lower --max-model-len, or use `xpos-hf "
-                "serve`. Or, to let it forget the far text, pass --hf-overrides '{\"reread_tokens\": 0}'."
+                f"Past {window:,} tokens this model rereads (retrieves earlier passages), which vLLM cannot do. Lower "
+                "--max-model-len, or use `xpos-hf serve`. Or, to let it forget the earlier text, "
+                "pass --hf-overrides '{\"reread_tokens\": 0}'."
             )
 
     @staticmethod
