@@ -1,4 +1,4 @@
-"""Where a text may be cut: between lines if they are records, such as those of a log, and else between sentences."""
+"""Finding where a text may be cut: between lines in line-based text such as a log, and otherwise between sentences."""
 
 import re
 from itertools import pairwise
@@ -14,7 +14,10 @@ _STOP_BEFORE_LOWER_CASE = re.compile(r"(?<=\w{3})[.!?]\s+(?=[a-z])")
 
 
 def borders_around(text: str, start: int, stop: int) -> list[int]:
-    """In order, from the last up to `start` to the first from `stop` on. Where none is near, those two stand in."""
+    """Return the sorted cut points, from the last one at or before `start` to the first one at or after `stop`.
+
+    If there is no cut point near `start` or `stop`, that index itself is used.
+    """
     first = max(start - _REACH, 0)
     near = text[first : stop + _REACH]
     found = {first + at for at in _borders(near)} | {0, len(text)}
@@ -39,7 +42,7 @@ def _borders(text: str) -> list[int]:
 
 
 def _is_wrapped(text: str) -> bool:
-    """Whether it is prose with line breaks: many lines end only because the next word, in lower case, did not fit."""
+    """Whether the text is hard-wrapped prose, in which many lines end only because the next word did not fit."""
     lines = [line.rstrip() for line in text.split("\n")[1:-1]]
     width = max(map(len, lines), default=0)
     pairs = [(line, following.split()[0]) for line, following in pairwise(lines) if line and following]

@@ -1,4 +1,4 @@
-"""A conversation's documents, which stand apart from its messages so that taking a turn back keeps them."""
+"""A conversation's documents. They are stored apart from its messages, so that undoing a turn keeps them."""
 
 import re
 from collections.abc import Sequence
@@ -23,12 +23,12 @@ class Document(NamedTuple):
 
     @property
     def file_name(self) -> str:
-        """What the model is told, without the folders. It is empty if the user gave no name."""
+        """The name that the model is shown: the file name without its folders, or "" if the user gave no name."""
         return "" if re.fullmatch(r"document \d+|-", self.name) else " ".join(PurePath(self.name).name.split())
 
 
 def headings_in(text: str, name: str) -> list[Heading]:
-    """Of plain text: a table's header, Markdown's headings, or the definitions in source code."""
+    """Find the headings of a plain text file: a CSV header, Markdown headings, or the definitions in source code."""
     suffix = PurePath(name).suffix.lower()
     if suffix in (".csv", ".tsv"):  # A title above the header has fewer filled cells.
         lines = text.split("\n", 10)[:10]
@@ -46,7 +46,10 @@ def no_later_than(documents: Sequence[Document], index: int) -> list[Document]:
 
 
 def with_documents(messages: list[Message], documents: Sequence[Document], named: bool = False) -> list[Message]:
-    """Each document goes at the start of the message after it, if there is one yet; if `named`, under its name."""
+    """Return the messages with each document put at the start of the message after it, if there is one yet.
+
+    If `named` is set, each document's file name is put above it.
+    """
     texts: dict[int, list[str]] = {}
     for document in documents:
         name = f"{document.file_name}:\n" if named and document.file_name else ""

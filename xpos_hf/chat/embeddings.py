@@ -1,4 +1,4 @@
-"""Sentence embeddings, which find a passage that says the same in other words."""
+"""Sentence embeddings, with which retrieval finds passages by meaning as well as by their words."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ from ..support.terminal import long_task
 _TEXTS_AT_ONCE = 64
 _MANY_TEXTS = 256
 
-# Those of about ten million tokens. The oldest are forgotten first.
+# The cache holds the vectors of about ten million tokens of text. The oldest are evicted first.
 _MOST_VECTORS = 400_000
 
 # What these families were trained to see before a query and before a passage. Only their model cards say so.
@@ -30,7 +30,7 @@ _PREFIXES = {
 
 
 class Embedder:
-    """A sentence-transformers model, with the vectors that it has made for one conversation, by their text's hash."""
+    """A sentence-transformers model, with a cache of one conversation's embeddings, keyed by a hash of their text."""
 
     def __init__(self, name: str, model: Any, lock: Any) -> None:
         self.name = name
@@ -39,11 +39,14 @@ class Embedder:
         self._vectors: dict[int, Tensor] = {}
 
     def __deepcopy__(self, _: Any) -> "Embedder":
-        """Copies of a conversation share it."""
+        """Return `self`, so that copies of a conversation share one embedder."""
         return self
 
     def afresh(self) -> "Embedder":
-        """Without these vectors. Otherwise the time that a text takes would tell that another user had sent it."""
+        """Return an embedder with the same model and an empty cache.
+
+        With a shared cache, the response time would reveal to one user that another had sent the same text.
+        """
         return Embedder(self.name, self._model, self._lock)
 
     def embed_query(self, text: str) -> Tensor:
@@ -64,7 +67,7 @@ class Embedder:
         return torch.stack([vectors[text] for text in texts])  # type: ignore[misc]
 
     def key_of(self, text: str) -> int:
-        """It includes the prefix, so that a saved vector that was made without one is not used."""
+        """Hash a text with the model's document prefix, so that a vector saved without that prefix is not reused."""
         text = self._model.prompts.get("document", "") + text
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
@@ -80,7 +83,7 @@ class Embedder:
 
 
 def embedder_for(name: StrPath | None, reread_tokens: int, device: Any) -> Embedder | None:
-    """From a folder or a Hub name. Conversations that name the same model share its weights."""
+    """Load an embedder from a folder or Hub name. Conversations that name the same model share its weights."""
     if name is None:
         return None
     require_rereading("Embeddings find", reread_tokens)

@@ -1,4 +1,4 @@
-"""The files and folders that a user asks about."""
+"""Reading the files and folders that a user adds to a chat."""
 
 import logging
 import mimetypes
@@ -27,7 +27,7 @@ _FILES_NAMED = 5
 
 
 def text_of_file(path: Path, encoding: str) -> FileText:
-    """`-` is standard input."""
+    """Read the text of one file. The path `-` means standard input."""
     suffix = path.suffix.lower()
     name = "Standard input" if str(path) == "-" else path
     if suffix in UNREADABLE:
@@ -57,7 +57,10 @@ def _plain(file: IO[bytes], encoding: str) -> FileText:
 
 
 def read_files(paths: list[StrPath], encoding: str, longest: int) -> list[tuple[str, FileText]]:
-    """Each one's name and text. A folder's files that are unreadable or over `longest` characters get a warning."""
+    """Return the name and text of each file, with folders expanded.
+
+    Inside a folder, a file that is unreadable or has more than `longest` characters is skipped with a warning.
+    """
     files: list[tuple[str, FileText]] = []
     for path in require_existing(paths):
         files += _read_folder(path, encoding, longest) if path.is_dir() else [(str(path), text_of_file(path, encoding))]
@@ -99,7 +102,7 @@ def _read_folder(folder: Path, encoding: str, longest: int) -> list[tuple[str, F
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Links to folders are not followed, and pictures, sound and video are passed over."""
+    """Yield a folder's files, except images, sound and video. Links to folders are not followed."""
     for root, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith(_NOT_THE_USERS))
         for name in sorted(names):

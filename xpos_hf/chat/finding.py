@@ -1,4 +1,4 @@
-"""Which passages a reply is given: those of its subject, or else an overview."""
+"""Choosing the passages for a reply: the best matches for the message's subject, or else an overview of the text."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from .queries import Queries, queries_of
 from .subjects import NOT_WORTH_A_SEARCH, asks_for_an_overview, is_empty, is_follow_up, refers_back
 from .word_search import terms_in
 
-# Of a long line of follow-ups, the first question and so many of the last are searched for.
+# Of a long line of follow-ups, only the first question and this many of the last are searched for.
 _LAST_FOLLOW_UPS = 2
 _MOST_TURNS = 100
 
@@ -34,7 +34,7 @@ _CHARACTERS_IN_A_TEXT = 2**32
 
 
 class Subject(NamedTuple):
-    """The message that raised it, which is empty if none did, and the follow-ups that add to it."""
+    """What the user is asking about: the message that raised it (empty if none did), and its follow-up messages."""
 
     origin: str
     queries: Queries
@@ -43,7 +43,10 @@ class Subject(NamedTuple):
 
 
 def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
-    """That of the last user's message. No message before `since` counts, since a document came then."""
+    """Return the subject of the user's last message.
+
+    Messages before the index `since`, at which the latest document was added, are ignored.
+    """
     asked = [at for at, message in enumerate(messages) if message["role"] == "user" and at >= since][-_MOST_TURNS:]
     follow_ups: list[str] = []
     while len(asked) > 1:
@@ -66,7 +69,10 @@ def subject_of(messages: list[Message], since: int, is_cut: bool) -> Subject:
 
 @dataclass
 class Finder:
-    """For one reply. `sources` are the documents, by their text. `size_of` counts tokens, with the label."""
+    """Finds the passages for one reply, within `budget` tokens.
+
+    `sources` maps each document's text to the document. `size_of` counts a passage's tokens, including its label.
+    """
 
     index: Index
     sources: Mapping[str, Document]
@@ -74,7 +80,7 @@ class Finder:
     size_of: Callable[[Found], int]
 
     def passages(self, subject: Subject, wholes: Sequence[str]) -> tuple[list[Found], bool]:
-        """Best first, and whether they are an overview of the texts `wholes`."""
+        """Return the passages, best first, and whether they are an overview of the texts `wholes` and not matches."""
         named, rest = self._without_names([subject.origin, *subject.follow_ups][-1][:_LONGEST_QUERY])
         if subject.origin and not (named and is_empty(rest)):
             found, strength = self._of_origin(subject)
@@ -98,7 +104,7 @@ class Finder:
         return Ranking(found, max((ranking.strength for ranking in rankings), default=0))
 
     def _ranking(self, query: str, subject: Subject, reranks: bool = True) -> Ranking:
-        """A query that names files is searched for in those alone. A question does not find itself."""
+        """Rank passages for a query, only in the files that it names, if any. The question itself is never a match."""
         named, query = self._without_names(query)
         stems = {text: PurePath(source.file_name).stem for text, source in self.sources.items()}
         weights = {text: _NAMED_WEIGHT for text, stem in stems.items() if _mention(stem, query)}
@@ -111,14 +117,14 @@ class Finder:
         return Ranking(passages, strength)
 
     def _without_names(self, query: str) -> tuple[list[str], str]:
-        """The texts whose file names are in the query, and the rest of it."""
+        """Return the texts of the files that the query names, and the query without those names."""
         mentions = {text: _mention(x.file_name, query) for text, x in self.sources.items() if "." in x.file_name}
         for mention in filter(None, mentions.values()):
             query = query.replace(mention, "")
         return [text for text, mention in mentions.items() if mention], query
 
     def _chosen(self, candidates: list[Found]) -> list[Found]:
-        """As many as fit. Those that touch become one."""
+        """Return as many of the candidates as fit in the budget, with adjacent ones merged."""
         texts = list(dict.fromkeys(found.text for found in candidates))
 
         def located(span: Span) -> Found:
@@ -133,7 +139,10 @@ class Finder:
         return [located(span) for span in merged(map(on_one_line, dict.fromkeys(candidates)), size_of, self.budget)]
 
     def _cut(self, found: Found, words: set[str], wanted: int, largest: int) -> Found:
-        """To whole lines or sentences of at most `wanted` tokens. A single one is cut only if it is over `largest`."""
+        """Trim a passage to whole lines or sentences, with at most `wanted` tokens in all.
+
+        A single line or sentence is cut only if it has more than `largest` tokens.
+        """
         borders = borders_around(found.text, found.start, found.stop)
         found = found._replace(start=borders[0], stop=borders[-1])
         while found.stop - found.start > 1:
@@ -152,7 +161,7 @@ class Finder:
 
 
 def _merits(found: Found, words: set[str]) -> tuple[int, int, int]:
-    """How many of the words it has, how much of its chunk, and how many of the words stand away from its ends."""
+    """Score a trimmed passage by its query words, its overlap with its chunk, and the query words in its middle."""
     quarter = (found.stop - found.start) // 4
     inner = found.text[found.start + quarter : found.stop - quarter]
     counts = [len(words & set(terms_in(part))) for part in (found.words, inner)]
@@ -166,7 +175,7 @@ def _near_the_ends(text: str) -> list[int]:
 
 
 def _mention(name: str, query: str) -> str:
-    """The name as the query spells it, if it stands there as a word."""
+    """Return `name` as the query spells it, or "" if the query does not have it as a whole word."""
     if not name or name.lower() not in query.lower():
         return ""
     match = re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", query, re.IGNORECASE)

@@ -1,4 +1,7 @@
-"""The texts that a chat searches, as overlapping passages. It holds just those, so no other text moves a score."""
+"""The search index of a chat, which splits its documents and earlier messages into overlapping passages.
+
+It holds only the texts that are being searched, so that no other text can affect a score.
+"""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -19,14 +22,14 @@ from .sentences import Sentences, chunks_of
 from .subjects import NOT_WORTH_A_SEARCH
 from .word_search import Row, WordSearch, terms_in
 
-# A chunk has at least so many tokens, and a passage grows around it up to about so many.
+# The minimum number of tokens in a chunk, and the approximate maximum in the passage that is built around it.
 CHUNK_TOKENS = 16
 PASSAGE_TOKENS = 96
 
 # A sentence's meaning often rests on those beside it, so their similarity to the query counts a little too.
 NEIGHBOUR_WEIGHT = 0.5
 
-# So many passages are candidates, of the words and of the embeddings together. A reranker reads each.
+# The number of candidate passages, from the word search and the embeddings together. A reranker reads each.
 CANDIDATES = 40
 
 # A passage needs this share of the best score, unless it is reranked. A small model is misled by weak matches.
@@ -86,7 +89,7 @@ class Index:
         return bool(self._embedder or self._reranker)
 
     def chunks(self, source: Document) -> list[Sentences]:
-        """A text that is known is not cut or embedded again."""
+        """Return a document's chunks. Each distinct text is split and embedded only once."""
         if (text := source.text) not in self._entries:
             chunks = []
             with long_task("Indexing the text", len(text), len(text) > _LONG_TEXT) as advance:
@@ -101,7 +104,10 @@ class Index:
         return self._entries[text].chunks
 
     def hold(self, sources: Iterable[Document], within: Mapping[str, Span]) -> None:
-        """From now on search these, and of some texts only the span `within`. Of equal passages, the later wins."""
+        """Make `sources` the texts that are searched. `within` limits some of them to a span of characters.
+
+        Between passages with equal scores, the later one ranks higher.
+        """
         sources = list(sources)
         wanted = {}
         for source in sources:
@@ -121,7 +127,7 @@ class Index:
         self._words = words
 
     def embeddings(self, texts: Iterable[str]) -> dict[str, Tensor]:
-        """Those of some texts, for `Embedder.remember` in another process."""
+        """Return the embeddings of some texts, in a form that can be saved and given to `Embedder.remember`."""
         entries = [self._entries[text] for text in dict.fromkeys(texts) if text in self._entries]
         vectors = [entry.vectors for entry in entries if entry.vectors is not None]
         if self._embedder is None or not vectors:
@@ -157,7 +163,7 @@ class Index:
         return Ranking(found, strength / max(len(terms_in(query)), 1))  # A longer line matches more by chance.
 
     def evenly_spaced(self, texts: Iterable[str], number: int) -> list[Found]:
-        """From the first passage of these texts to the last."""
+        """Return `number` evenly spaced passages, from the start of these texts to their end."""
         rows = [(entry, chunk) for entry in map(self._entries.__getitem__, texts) for chunk in entry.searched]
         chosen = dict.fromkeys(torch.linspace(0, len(rows) - 1, number).round().long().tolist() if rows else ())
         return [self._passage(*rows[at]) for at in chosen]
@@ -179,9 +185,10 @@ class Index:
     def _distinct(
         self, query: str, stems: set[str], scored: list[tuple[float, int, int, _Entry]], threshold: float
     ) -> tuple[list[Found], list[Found]]:
-        """The passages whose centres are in no better one; and apart from them two copies, as of a page's footer.
+        """Drop the passages whose centres lie within a better passage, and split the rest into originals and copies.
 
-        In a copy, each line that has one of the `stems` was seen before.
+        A copy, such as a repeated page footer, is a passage in which every line with one of the `stems` was seen
+        before. At most two copies are returned.
         """
         asked = set(terms_in(query))
         starts = tuple(stems)
@@ -205,7 +212,7 @@ class Index:
         return found, copies[:2]
 
     def _passage(self, entry: _Entry, chunk: int) -> Found:
-        """It grows around the chunk, at each end in turn."""
+        """Build a passage around a chunk, by adding neighbouring chunks at each end in turn while they fit."""
         first = last = chunk
         room = min(PASSAGE_TOKENS, self._budget // 2) - entry.chunks[chunk].size
         for side in (1, -1, 1, -1):
@@ -236,7 +243,7 @@ class Index:
 
 
 def _stem(word: str) -> str:
-    """The start that its other forms share too, as "cat" for "cats" and "cit" for "city"."""
+    """Return the prefix that a word shares with its other forms, such as "cat" for "cats" and "cit" for "city"."""
     return re.sub(r"(?<=\w{3})(ies|ied|ing|e[ds]?|[sy])$", "", word)[:5]
 
 

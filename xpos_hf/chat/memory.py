@@ -1,6 +1,7 @@
-"""Rereading in a chat: a long transcript becomes its opening, its recent text, and quotations of far text.
+"""Rereading (retrieval) in a chat: shortening a long transcript to a prompt that the model can attend to.
 
-`model/rereading_layout.py` decides their order, as it does for `generate()`.
+The prompt holds the transcript's opening, its recent text, and quotations of the earlier passages that match the last
+message. `model/rereading_layout.py` decides their order, as it does for `generate()`.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,10 +46,10 @@ _NOTHING = Search(_Reread([], "", ""), 0, 0.0)
 
 
 class Memory:
-    """Of one conversation. It indexes each text once, however the transcript changes."""
+    """Shortens the transcript of one conversation. Each text is indexed once, however the transcript changes."""
 
     def __init__(self, config: Any, tokenizer: Any, budget: int, index: Index, is_plain: bool) -> None:
-        """A model without a chat template, `is_plain`, gets the passages as they are."""
+        """With `is_plain`, for a model without a chat template, passages are inserted without labels or quotes."""
         self._tokenizer = tokenizer
         self._size = config.attention_block_size
         self._budget = budget
@@ -56,7 +57,7 @@ class Memory:
         self._is_plain = is_plain
 
     def shorten(self, messages: list[Message], documents: Sequence[Document], tokens_of: TokensOf) -> ShortChat:
-        """`tokens_of` gives the prompt for any messages."""
+        """Return the shortened chat for the next reply. `tokens_of` renders and tokenizes any list of messages."""
         messages = _as_one_turn(messages)
         system = count_system_messages(messages)
         asked = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "user"), None)
@@ -86,7 +87,10 @@ class Memory:
         return ShortChat(short, passages, min(sinks, self._size), note)
 
     def _question(self, text: str, asked: int, kept: Kept) -> tuple[Place, list[tuple[Place, str]]]:
-        """Where the question begins in the user's last message, and its copy if it stands before a long text."""
+        """Return where the question begins in the user's last message, and any text to insert.
+
+        A question that stands before a long pasted text is repeated at the end of the message.
+        """
         if asked not in kept.gaps and self._length(text) <= 2 * end_tokens(self._size):
             return Place(asked, 0), []
         questions, others = queries_of(text, is_cut=True)
@@ -158,7 +162,7 @@ def fits(
 
 
 def _as_one_turn(messages: list[Message]) -> list[Message]:
-    """A document, a question and an instruction may come as messages of their own."""
+    """Merge the user's consecutive last messages, such as a document, a question and an instruction, into one."""
     first = next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] != "user"), 0)
     if len(messages) - first < 2:
         return messages
@@ -166,13 +170,16 @@ def _as_one_turn(messages: list[Message]) -> list[Message]:
 
 
 def _overhead(tokens_of: TokensOf) -> int:
-    """The tokens that the template adds to a message."""
+    """Return the number of tokens that the chat template adds to each message."""
     chat: list[Message] = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
     return max((len(tokens_of(chat)) - len(tokens_of(chat[:1]))) // 2 - 1, 0)
 
 
 def _far_messages(messages: list[Message], kept: Kept, size: int) -> tuple[dict[str, Document], dict[str, str]]:
-    """Those that are not kept whole, by their text; and the label for a passage of each. A pasted text has none."""
+    """Return the messages that are not kept whole, and the label for each one's passages, both keyed by text.
+
+    A long, pasted message has an empty label.
+    """
     sources = {}
     speakers = {}
     for at in sorted({*range(len(messages))} - {*kept.indices} | kept.gaps.keys()):
@@ -184,12 +191,15 @@ def _far_messages(messages: list[Message], kept: Kept, size: int) -> tuple[dict[
 
 
 def _within(found: Found, gap: Span | None) -> Found:
-    """Without the part that the model reads anyway."""
+    """Clip a passage to the `gap` that is left out of its message, since the model reads the rest anyway."""
     return found._replace(start=max(found.start, gap[0]), stop=min(found.stop, gap[1])) if gap else found
 
 
 def _match(subject: Subject, found: list[Found], messages: list[Message], kept: Kept) -> float:
-    """The subject's own turns echo its question, so only the text before them is compared with the passages."""
+    """Score how well the passages match the question, compared with the recent text.
+
+    The turns about the current subject echo the question, so only the recent text before them is compared.
+    """
     earlier = range(count_system_messages(messages), len(messages) - subject.later_messages)
     recent = "\n".join(messages[at]["content"][kept.gaps.get(at, (0, 0))[1] :] for at in kept.indices if at in earlier)
     passages = [terms_in(each.words) for each in found]

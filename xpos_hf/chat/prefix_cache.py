@@ -1,4 +1,4 @@
-"""A cache, with the tokens that it holds. It is brought to each new prompt with the shortest prefill that will do."""
+"""A key-value cache with the tokens that it holds, so that each new prompt prefills only what has changed."""
 
 from contextlib import suppress
 from typing import Any
@@ -13,7 +13,7 @@ from ..text.retokenizing import common_length
 # A template may word a prompt's last tokens differently in the next turn, so a copy of the cache is taken before them.
 _REVISABLE_TOKENS = 16
 
-# Those of the last turn, to regenerate its reply, and of the turn before, to take it back.
+# One copy of the cache is from the last turn, to regenerate its reply, and one from the turn before, to undo it.
 _COPIES = 2
 
 # `generate()` copies its input at every step. It gets the whole text only for the settings that look at all of it.
@@ -27,7 +27,7 @@ _NEED_WHOLE_TEXT = (
 
 class PrefixCache:
     def __init__(self, model: Any, cache: XPosCache, tokens: Tensor) -> None:
-        """The cache holds the start of `tokens`. Its own length says how much, even after an interrupt."""
+        """`cache` holds a prefix of `tokens`. The cache's own length says how much, even after an interrupt."""
         self.model = model
         self.cache = cache.trust_weights()  # Each turn begins with `suits_model`.
         self.tokens = tokens
@@ -38,7 +38,7 @@ class PrefixCache:
         return cls(model, XPosCache(model.config, num_sink_tokens=sinks), torch.zeros(0, dtype=torch.int32))
 
     def suits_model(self) -> bool:
-        """Not if its weights, adapters or settings have changed."""
+        """Whether the cache is still valid: it is not if the model's weights, adapters or settings have changed."""
         try:
             self.cache.check_model(self.model.get_decoder(), afresh=True)
         except ValueError:
@@ -47,7 +47,7 @@ class PrefixCache:
 
     @torch.no_grad()
     def prefill(self, prompt: Tensor) -> None:
-        """All of a prompt but its end."""
+        """Prefill a prompt except for its last few tokens, which are left to `generate`."""
         self._go_back(min(common_length(self.tokens, prompt), len(prompt) - 1))
         self.tokens = prompt
         start = self.cache.get_seq_length()
@@ -60,7 +60,7 @@ class PrefixCache:
             self._copies = dict([*self._copies.items(), (self.cache.get_seq_length(), copy)][-_COPIES:])
 
     def keep_only(self, text: Tensor | None) -> None:
-        """As much as `text` begins with."""
+        """Crop the cache to at most the prefix that it shares with `text`. `None` empties it."""
         self._go_back(0 if text is None else common_length(self.tokens, text))
         self.tokens = self.tokens[: self.cache.get_seq_length()]
 
@@ -77,7 +77,10 @@ class PrefixCache:
         self.tokens = torch.cat([prompt, sequence[ids.shape[1] :].to(prompt)])
 
     def _go_back(self, length: int) -> None:
-        """To `length` tokens, or as few less as can be. From an empty cache, the model skips what is out of reach."""
+        """Roll the cache back to `length` tokens, or to the nearest shorter length that is possible.
+
+        That may empty it. The model then skips the part of the prompt that cannot affect its output.
+        """
         self._copies = {at: copy for at, copy in self._copies.items() if at <= length}
         if self.cache.is_consistent:
             with suppress(ValueError):  # The block before those tokens is gone, or a retention state has moved on.

@@ -1,4 +1,4 @@
-"""From messages to tokens: the template, and the system prompt that is pinned."""
+"""Turning messages into a prompt's tokens, and pinning the system prompt as attention sinks."""
 
 import logging
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def length_up_to(tokens_of: Callable[[list[Message]], list[int]], messages: list
 
 
 def reread_budget(config: Any, asked: int | None = None) -> int:
-    """In a chat, a model that would forget rereads, unless somebody has turned that off."""
+    """Return the number of tokens that a chat may reread. Unless it is set, a model that would forget rereads."""
     if asked is None and config.stated("reread_tokens") is None:
         return config.usual_reread_tokens
     return config.reread_budget(asked)
@@ -70,11 +70,14 @@ class Prompts:
         self._text = Retokenizer(self._control.encode, opening_tokens(tokenizer) if self.is_plain else ())
 
     def tokens_of(self, messages: list[Message]) -> Tensor:
-        """The whole history is rendered, since a template may rewrite any of it. Only tokenizing is costly."""
+        """Tokenize the next prompt, reusing the previous prompt's tokens where its text is unchanged.
+
+        The whole history is rendered, since a template may rewrite any of it. Only tokenizing is costly.
+        """
         return self._text.tokens_of(self._render(messages))
 
     def afresh(self, messages: list[Message]) -> list[int]:
-        """For any messages but the next prompt's."""
+        """Tokenize any messages from scratch, without disturbing the tokens that `tokens_of` reuses."""
         return self._text.afresh(self._render(messages))
 
     def require_shown(self, system: list[Message]) -> None:

@@ -1,4 +1,4 @@
-"""What a message is searched for by."""
+"""Extracting search queries from a chat message."""
 
 import re
 from typing import NamedTuple
@@ -17,7 +17,10 @@ class Queries(NamedTuple):
 
 
 def queries_of(message: str, is_cut: bool = False) -> Queries:
-    """A short message that is read whole is also searched for whole, since one line may say what another asks about."""
+    """Return a message's likely questions and its other lines, as queries.
+
+    A short message that is not cut is also a query as a whole, since one line may say what another asks about.
+    """
     message = message.strip()
     is_short = len(message) <= 2 * _END
     lines = _lines(message) if is_short else _lines(message[:_END]) + _lines(message[-_END:])

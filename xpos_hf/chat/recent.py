@@ -1,4 +1,7 @@
-"""What a long chat keeps: its system prompt, its last block of tokens, and the ends of a message that is cut."""
+"""Choosing the parts of a long chat that stay in the prompt.
+
+These are the system prompt, the last attention block's worth of tokens, and the ends of a message that is cut.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -30,7 +33,10 @@ class Kept(NamedTuple):
 
 
 class Keeper:
-    """For one reply. `overhead` is the number of tokens that the template adds to a message."""
+    """Decides what stays in the prompt for one reply.
+
+    `size` is the block size, and `overhead` is the number of tokens that the chat template adds to each message.
+    """
 
     def __init__(self, messages: list[Message], tokenizer: Any, size: int, overhead: int) -> None:
         self._messages = messages
@@ -41,7 +47,11 @@ class Keeper:
         self._system = count_system_messages(messages)
 
     def kept(self) -> Kept:
-        """Templates want a user's message first, and a tool's result after its call. So those stay, if cut short."""
+        """Return the messages that stay in the prompt, and the gaps in them.
+
+        Templates need a user's message first, and a tool's result after its call. Such messages stay, even if cut
+        short.
+        """
         texts = self._texts
         gaps = {
             at: (self._head(texts[at], system_tokens(self._size)), len(texts[at]))
@@ -65,7 +75,7 @@ class Keeper:
         return Kept(indices, gaps)
 
     def before_the_last(self, count: int) -> Place:
-        """The latest border that at least `count` tokens follow; or the start of the first turn."""
+        """Return the latest cut point that at least `count` tokens follow, or else the start of the first turn."""
         for at in reversed(range(self._system, len(self._texts))):
             length = self._length(self._texts[at])
             if count <= length + self._overhead:
@@ -109,7 +119,7 @@ class Keeper:
         return bisect_left(range(longest), True, key=lambda length: self._length(part(length)) >= count)
 
     def _length(self, text: str) -> int:
-        """In tokens. It is exact up to a block."""
+        """Return a text's length in tokens. It is exact up to one block, and may be overestimated beyond that."""
         if len(text) > self._size * CHARACTERS_IN_A_TOKEN:
             return len(text)
         return len(encode(self._tokenizer, [text])[0])

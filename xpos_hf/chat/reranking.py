@@ -1,4 +1,4 @@
-"""A cross-encoder, which reads the question beside each candidate passage."""
+"""Reranking retrieved passages with a cross-encoder, which reads the question together with each passage."""
 
 import threading
 from functools import lru_cache
@@ -13,7 +13,7 @@ _MOST_SCORES = 4096
 
 
 class Reranker:
-    """With the scores that it has given in one conversation, since a follow-up asks the last question again."""
+    """A cross-encoder, with a cache of one conversation's scores, since a follow-up repeats the last question."""
 
     def __init__(self, name: str, model: Any, lock: Any) -> None:
         self.name = name
@@ -22,7 +22,7 @@ class Reranker:
         self._scores: dict[tuple[str, str], float] = {}
 
     def __deepcopy__(self, _: Any) -> "Reranker":
-        """Copies of a conversation share it."""
+        """Return `self`, so that copies of a conversation share one reranker."""
         return self
 
     def afresh(self) -> "Reranker":
@@ -41,7 +41,7 @@ class Reranker:
 
 
 def reranker_for(name: Any, reread_tokens: int, device: Any) -> Reranker | None:
-    """From a folder or a Hub name. Conversations that name the same model share its weights."""
+    """Load a reranker from a folder or Hub name. Conversations that name the same model share its weights."""
     if name is None:
         return None
     require_rereading("A reranker orders", reread_tokens)

@@ -1,4 +1,7 @@
-"""Cutting a text into chunks of whole sentences. Saved vectors are of these chunks, so their borders must stay."""
+"""Splitting a text into chunks of whole sentences.
+
+Saved conversations hold the embeddings of these chunks, so the chunk boundaries must not change between releases.
+"""
 
 import re
 from collections.abc import Iterator
@@ -61,7 +64,7 @@ def _tokenized(text: str, spans: list[tuple[int, int]], tokenizer: Any, longest:
 
 
 def _middle(text: str, start: int, stop: int) -> int:
-    """After a line break near the middle, or else after a space there."""
+    """Return where to split a long span: after a line break near its middle, or else after a space there."""
     quarter = (stop - start) // 4
     cuts = (text.rfind(gap, start + quarter, stop - quarter - 1) + 1 for gap in "\n ")
     return next(filter(None, cuts), (start + stop) // 2)

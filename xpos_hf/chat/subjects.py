@@ -1,6 +1,6 @@
-"""What a message is about: something of its own, what the turn before was about, or the whole text.
+"""Classifying a chat message as a new question, a follow-up to the previous turn, or a request for an overview.
 
-The lists are of English. In another language, only a very short message counts as a follow-up.
+The word lists are English. In another language, only a very short message counts as a follow-up.
 """
 
 import regex
@@ -37,7 +37,7 @@ _TEXTS = _words("this document documents book text texts file files story novel 
 _OF_A_SUMMARY = _words("write brief short few one two three sentence sentences paragraph bullet points whole")
 _EMPTY = NOT_WORTH_A_SEARCH | _ABOUT_THE_REPLY | _OF_A_REPLY
 
-# A follow-up brings at most so many new words, or so many if it refers back.
+# The maximum number of new words in a follow-up, and in one that refers back with a word such as "it".
 _NEW_WORDS = 2
 _NEW_WORDS_BESIDE_A_PRONOUN = 3
 
@@ -47,7 +47,7 @@ _STEM = 5
 
 
 def is_empty(message: str, is_first: bool = False) -> bool:
-    """As "Why?" or "Summarise this"."""
+    """Whether a message has no word that is worth searching for, like "Why?" or "Summarise this"."""
     if len(message) > _LONGEST_FOLLOW_UP:
         return False
     words = set(terms_in(_SUMMARY.sub(" ", message)))
@@ -68,7 +68,7 @@ def refers_back(message: str) -> bool:
 
 
 def is_follow_up(message: str, turn_before: str) -> bool:
-    """`turn_before` holds the user's last message and its reply."""
+    """Whether a message continues the previous subject. `turn_before` is the previous message and its reply."""
     if len(message) > _LONGEST_FOLLOW_UP or asks_for_an_overview(message):
         return False
     known = {word[:_STEM] for word in terms_in(turn_before)}

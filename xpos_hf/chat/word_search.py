@@ -1,6 +1,7 @@
-"""The search by words: SQLite's FTS5, with one table of loose spellings and one of exact ones.
+"""Keyword search (BM25) with SQLite's FTS5, over one table of normalized spellings and one of exact spellings.
 
-So "cafes" finds "Café", and yet "C#" prefers "C#" to "C++". Text without spaces has characters and pairs for words.
+So "cafes" finds "Café", and yet "C#" prefers "C#" to "C++". In scripts without spaces, single characters and pairs of
+characters serve as words.
 """
 
 import sqlite3
@@ -32,7 +33,7 @@ Row = tuple[str, str, str, str]
 
 
 def spellings(text: str) -> dict[str, str]:
-    """For each table. A word that is broken across lines counts both whole and in parts."""
+    """Return the text as each table indexes it. A word broken across lines counts both whole and in parts."""
     text = unicodedata.normalize("NFKC", text)
     text = regex.sub(r"\b(\w+)[-‐\u00ad] ?\n\s*(\w+)", r"\1\2 \1 \2", text)
     exact = regex.sub(r"\p{Cf}", "", text)
@@ -45,7 +46,7 @@ def spellings(text: str) -> dict[str, str]:
 
 
 def terms_in(text: str, table: str = "loose") -> list[str]:
-    """None holds a quotation mark, so within quotation marks none is query syntax."""
+    """Return a text's search terms. None contains a quotation mark, so a quoted term is never query syntax."""
     pattern = r"[^\W_]+" if table == "loose" else r"\w[\w+#]*(?:[-./:]\w[\w+#]*)*"
     return regex.findall(pattern, spellings(text)[table])
 
@@ -68,7 +69,7 @@ class WordSearch:
         self._database.close()
 
     def write(self, rows: Iterable[tuple[int, Row]], delete: bool = False) -> None:
-        """The tables keep no text, so a row is deleted by giving it again."""
+        """Insert or delete rows. The tables store no text, so a row is deleted by giving its contents again."""
         command = "delete" if delete else None
         spelled = [(number, [spellings(column) for column in row]) for number, row in rows]
         with self._database:

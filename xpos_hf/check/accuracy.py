@@ -1,4 +1,4 @@
-"""Every case, in every dtype and on every back end of a device, against float64 on the CPU."""
+"""Running every test case in every dtype and attention implementation, and comparing with float64 on the CPU."""
 
 import copy
 import re
@@ -22,7 +22,7 @@ _KERNEL = re.compile(r"_scaled_dot_product_(\w+)|_(varlen_attn\w*)")
 
 
 class Result(NamedTuple):
-    """Of one back end in one dtype. Each case has its error, or what it raised."""
+    """The results of one attention implementation in one dtype: each case's relative error, or its exception's text."""
 
     implementation: str
     dtype: torch.dtype
@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
 @torch.no_grad()
 def compare(config: Any, device: torch.device, left_out: list[str]) -> Iterator[Result]:
-    """What cannot run there is added to `left_out`, with the reason."""
+    """Yield a result for each implementation and dtype. For any that cannot run, add the reason to `left_out`."""
     exact = probe_model(config, "eager").double()
     expected = {name: case(exact) for name, case in CASES.items()}
     for implementation in ("xpos_blockwise", "xpos_varlen", "sdpa", "eager"):
@@ -72,7 +72,7 @@ def _run(model: Any, implementation: str, device: torch.device, dtype: torch.dty
 
 
 class _KernelNames(TorchDispatchMode):
-    """Of the fused attention kernels that torch chooses."""
+    """Records the names of the fused attention kernels that torch calls."""
 
     def __init__(self) -> None:
         super().__init__()

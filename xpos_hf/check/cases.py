@@ -1,4 +1,4 @@
-"""What is compared. Each case gives vectors, one to a row, of which the worst one counts."""
+"""The test cases of `xpos-hf check`. Each returns a list of tensors, and is judged by the one with the worst error."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,14 +16,14 @@ _WIDE_QUERIES = 200
 
 
 def prefill(model: Any) -> list[Tensor]:
-    """Rows that need no mask, long rows, and a long prompt of which most is skipped."""
+    """Return the logits of short sequences that need no mask, of a long one, and of a prompt's last tokens only."""
     size = model.config.attention_block_size
     calls = ((2, 2 * size, 0), (1, 3 * size + 5, 0), (1, 4 * size + 3, 2))
     return [x for rows, length, kept in calls for x in _logits(model, _ids(model, rows, length), logits_to_keep=kept)]
 
 
 def decoding(model: Any) -> list[Tensor]:
-    """Across a block's border, with a padded row beside it."""
+    """Return the logits of decoding steps that cross a block boundary, in a batch with one padded sequence."""
     length = 3 * model.config.attention_block_size - _STEPS // 2
     ids = _ids(model, 2, length + _STEPS)
     vectors = []
@@ -50,7 +50,7 @@ def packed(model: Any) -> list[Tensor]:
 
 
 def gradients(model: Any) -> list[Tensor]:
-    """Each matrix's, for plain rows and for packed ones."""
+    """Return the loss and each weight matrix's gradient, for plain and for packed sequences."""
     rows = [(_ids(model, 2, 2 * model.config.attention_block_size), None), *_packed_rows(model)]
     return [x for ids, positions in rows for x in loss_and_gradients(model, ids, positions).values()]
 

@@ -1,4 +1,4 @@
-"""The whole check, as Markdown that can be pasted into a bug report."""
+"""Running `xpos-hf check`, and printing its report as Markdown that can be pasted into a bug report."""
 
 import platform
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +19,7 @@ from .speed import race, timed_config, usual_dtype
 
 
 def check(name: str | None, wanted_device: str | None, say: Callable[[str], None]) -> bool:
-    """Whether all results are right. `name` is a model, of which only the config is read."""
+    """Print the report with `say`, and return whether all results are right. Only the config of `name` is read."""
     device = parse_device(wanted_device)
     given = None if name is None else load_config(name)
     if given is not None and given.model_type != "xpos":
@@ -76,7 +76,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Aligned, so that it also reads well in a terminal."""
+    """Format a Markdown table, with aligned columns so that it also reads well in a terminal."""
     lines = [header, ["-" * max(3, len(name)) for name in header], *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -1,4 +1,4 @@
-"""Before training: one batch on the accelerator and on the CPU, since a wrong kernel would spoil a run unseen."""
+"""A check before training: one batch runs on the accelerator and on the CPU, so that a faulty kernel is noticed."""
 
 import copy
 import logging
@@ -23,7 +23,10 @@ _SKIP = "XPOS_SKIP_DEVICE_CHECK"
 
 
 def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: torch.dtype) -> None:
-    """`model` is in fp32 on the CPU, and stays as it is. The `row` is read as one document, and as several."""
+    """Raise `InputError` if the loss or the gradients on `device` differ from the CPU's by more than rounding.
+
+    `model` is in fp32 on the CPU, and is not changed. The tokens of `row` are read as one document, and as several.
+    """
     if device.type == "cpu" or os.environ.get(_SKIP):
         return
     tokens, ids = torch.tensor(row[: 5 * model.config.attention_block_size // 2]).unique(return_inverse=True)
@@ -46,7 +49,10 @@ def compare_with_cpu(model: Any, row: list[int], device: torch.device, dtype: to
 
 
 def _part_of(model: Any, tokens: Tensor) -> Any:
-    """One layer of each kind, since the others use the same kernels; and only these tokens of the vocabulary."""
+    """Return a small copy of the model, with only these `tokens` in its vocabulary and one layer of each kind.
+
+    The other layers use the same kernels.
+    """
     first = {kind: index for index, kind in reversed(list(enumerate(model.config.layer_kinds)))}
     part = XPosForCausalLM(with_layers(model.config, list(first), len(tokens))).eval()
     for layer, index in zip(part.model.layers, first.values(), strict=True):

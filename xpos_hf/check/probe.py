@@ -1,4 +1,4 @@
-"""The small models that are checked, and what is measured on them. Their size is one that a CPU can follow."""
+"""The random models that `xpos-hf check` tests, and what is measured on them. They are small enough for a CPU."""
 
 import copy
 import math
@@ -20,7 +20,7 @@ _LARGEST_BLOCK = 160
 
 
 def probe_config(given: Any = None) -> XPosConfig:
-    """The given kind of attention, with fewer heads and layers, and smaller blocks."""
+    """Return a config with the `given` one's kind of attention, but fewer heads and layers, and smaller blocks."""
     if given is None:
         given = XPosConfig(**_DEFAULT, num_hidden_layers=2, global_layers=[0], num_sink_tokens=4, qk_norm=True)
     kinds = [kind for kind in ("retention", "global", "attention") if kind in given.layer_kinds]
@@ -55,14 +55,14 @@ def with_layers(given: Any, kinds: list[str], vocab_size: int) -> XPosConfig:
 
 
 def resize_blocks(config: XPosConfig, size: int) -> None:
-    """The decay over a block stays the same."""
+    """Change the block size, and the scale base with it, so that the decay over one block stays the same."""
     config.xpos_scale_base *= size / config.attention_block_size
     config.num_sink_tokens = min(config.num_sink_tokens, size)
     config.attention_block_size = size
 
 
 def probe_model(config: XPosConfig, implementation: str) -> Any:
-    """In fp32, with weights that 16 bits hold exactly. They make attention sharp, so that a wrong key shows."""
+    """Build a random fp32 model whose weights are exact in 16 bits, and sharp enough to expose a wrong key."""
     model = XPosForCausalLM(copy.deepcopy(config)).eval()
     generator = torch.Generator().manual_seed(0)
     model.set_attn_implementation(implementation)
@@ -77,13 +77,13 @@ def probe_model(config: XPosConfig, implementation: str) -> Any:
 
 @torch.enable_grad()
 def loss_and_gradients(model: Any, ids: Tensor, positions: Tensor | None) -> dict[str, Tensor]:
-    """Of a training step, on the CPU, by the names that a message calls them."""
+    """Return one training step's loss and gradients, moved to the CPU, under the names that messages use."""
     loss = model(ids, position_ids=positions, labels=ids, use_cache=False, chunked_loss=True).loss
     return {"the loss": loss.detach().cpu()} | gradients_of(model, loss)
 
 
 def gradients_of(model: Any, loss: Tensor) -> dict[str, Tensor]:
-    """Each matrix's. As in Trainer, they are computed outside autocast, from a loss that is scaled up for fp16."""
+    """Return each weight matrix's gradient. As in Trainer, this runs outside autocast, on a loss scaled up for fp16."""
     matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
     with without_autocast(loss):
         gradients = torch.autograd.grad(loss * 256, list(matrices.values()))
@@ -91,5 +91,5 @@ def gradients_of(model: Any, loss: Tensor) -> dict[str, Tensor]:
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> Tensor:
-    """It is NaN if any number is."""
+    """Return the norm of the difference over the norm of `exact`. The result is NaN if any element is."""
     return (actual.double() - exact).norm() / exact.double().norm()

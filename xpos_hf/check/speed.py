@@ -1,4 +1,4 @@
-"""A quick look at the speed, beside a stock Llama of the same shape."""
+"""A quick benchmark of an xPos model against a stock Llama of the same shape."""
 
 import copy
 import time
@@ -24,7 +24,7 @@ _STEPS = 16
 
 
 def timed_config(given: Any, device: torch.device) -> XPosConfig:
-    """By default that of `small`. It is cut down to what the device can time in seconds."""
+    """Return the config to time, by default the recipe `small`'s, reduced so that timing takes only seconds."""
     config = copy.deepcopy(given or XPosConfig())
     is_cpu = device.type == "cpu"
     config.update({"head_dim": config.head_dim, "num_key_value_heads": config.num_key_value_heads})  # They stay.
@@ -48,7 +48,7 @@ def usual_dtype(device: torch.device) -> torch.dtype:
 
 
 def race(config: XPosConfig, device: torch.device) -> Iterator[tuple[str, float, float]]:
-    """Each task, with our tokens a second and Llama's."""
+    """Yield each task's name, with the xPos model's speed and Llama's, in tokens per second."""
     llama = LlamaConfig(**{name: getattr(config, name) for name in (*_SHAPE, "vocab_size")}, eos_token_id=None)
     models = [AutoModelForCausalLM.from_config(x, dtype=usual_dtype(device)).to(device) for x in (config, llama)]
     rows = 1 if device.type == "cpu" else 8

@@ -131,7 +131,7 @@ def _check_output(output: Path, overwrite: bool) -> bool:
 
 
 def span_of(original: Any) -> int:
-    """How many tokens a source's attention spans: its context, or its window if that is less."""
+    """Return how many tokens a source model attends over: its context length, or its sliding window if less."""
     context = original.max_position_embeddings
     rope = original.rope_parameters
     # Model cards often add a RoPE scaling, and leave `max_position_embeddings` at the unscaled context.

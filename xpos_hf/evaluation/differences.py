@@ -1,4 +1,7 @@
-"""Each model against the first, document by document. That error is far smaller than either model's own."""
+"""Paired differences between each model's loss and the first model's.
+
+Pairing by document gives a far smaller standard error than either model's own loss has.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from ..support.statistics import mean_loss
 
 
 def add_differences(entry: dict[str, Any], first: dict[str, Any]) -> None:
-    """Both must have scored the same tokens."""
+    """Add to `entry` its difference in loss from `first`. Both models must have scored the same tokens."""
     for measure in ("perplexity", "documents", "replies"):
         for key, ours in entry.get(measure, {}).items():
             if (theirs := first.get(measure, {}).get(key)) is not None:

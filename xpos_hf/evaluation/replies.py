@@ -18,7 +18,7 @@ from .scoring import token_losses
 
 
 def leading_chats(documents: Documents, tokenizer: Any, count: int | None) -> tuple[list[Example], int]:
-    """The examples that `train` would make of the first chats, and the number of those."""
+    """Return the training examples that `train` would make of the first `count` chats, and the number of chats."""
     ensure_template(tokenizer)
     chats = list(map(chat_in, islice(parts_of(documents), count)))
     left_out = LeftOut()

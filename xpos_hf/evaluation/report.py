@@ -1,4 +1,4 @@
-"""Results as tables and plots."""
+"""Presenting evaluation results as tables and plots."""
 
 import tempfile
 from collections.abc import Iterator
@@ -154,7 +154,7 @@ def draw_plots(results: Results, folder: Path) -> None:
 
 
 def plot_retrieval(path: Path, models: dict[str, dict[Any, dict[str, Any]]]) -> None:
-    """Depth against length, from each model's results by length."""
+    """Plot the retrieval results by depth and length, from each model's results by length."""
 
     def grid(label: str, field: str) -> Grid:
         texts = {int(length): result[field] for length, result in models[label].items()}
@@ -195,7 +195,7 @@ def _loss_by_position(entry: dict[str, Any], colour: int) -> Curve:
 
 
 def _loss_in_block(entry: dict[str, Any], colour: int) -> Curve:
-    """All blocks laid over one another, so that a seam at their borders adds up while the noise does not."""
+    """Average the loss by position within a block, so that any jump at block boundaries stands out from the noise."""
     size = entry["config"]["attention_block_size"]
     losses = _longest_curve(entry)
     return _smoothed(entry["label"], [fmean(losses[2 * size + at :: size]) for at in range(size)], 16, colour)

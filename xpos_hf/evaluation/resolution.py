@@ -140,7 +140,7 @@ def mean_scores(sums: Tensor) -> Tensor:
 
 
 def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
-    """For each layer with positions, `[2, offsets]`: the sum of the visible pairs' scores, and their number."""
+    """For each layer with positions, return the sum and the number of visible scores by distance, `[2, distances]`."""
     if model.config.model_type != "xpos":
         raise InputError("Attention resolution needs an xPos model. `xpos-hf convert` makes one from a Llama.")
     kinds = model.config.layer_kinds
@@ -166,7 +166,7 @@ def score_sums(model: Any, rows: Tensor) -> dict[int, Tensor]:
 
 
 class _ScoreRecorder(Layout):
-    """Stands in for a layer's layout, and so is handed the very queries and keys that the layer attends with."""
+    """Wraps a layer's attention layout, to record the scores of the very queries and keys that the layer uses."""
 
     def __init__(self, layout: Any, sums: Tensor) -> None:
         super().__init__(layout.tokens, layout.scoring)

@@ -1,4 +1,4 @@
-"""Running a causal model over rows of tokens, in bounded memory where the model allows it."""
+"""Scoring sequences of tokens with a causal language model, in bounded memory where the model allows it."""
 
 import copy
 import inspect
@@ -26,7 +26,7 @@ def tracked(parts: Sequence[Tensor], description: str, progress: bool) -> Iterat
 
 
 def in_pieces(ids: Tensor, tokens: int | None = None) -> tuple[Tensor, ...]:
-    """Of about equal width, so that none is a single token."""
+    """Split sequences into chunks of about equal length, so that no chunk is a single token."""
     return ids.tensor_split(-(-ids.shape[1] // (tokens or TOKENS_AT_ONCE)), dim=1)
 
 
@@ -39,14 +39,14 @@ def rereads(model: Any) -> bool:
 
 
 def reread_logits(model: Any, prompt: Tensor, answer: Tensor) -> Tensor:
-    """`[1, answer, vocab]`: those that `generate()` would have with rereading, if it were made to write `answer`."""
+    """Return the logits that `generate()` would see with rereading if it wrote `answer`, `[1, answer, vocab]`."""
     short = shorten(prompt, model.config, model.config.reread_tokens)
     ids = torch.cat([short.ids, answer[:-1]])[None].to(model.device)
     return model(ids, use_cache=False, logits_to_keep=len(answer), num_sink_tokens=short.pinned).logits
 
 
 def answer_logits(model: Any, text: Tensor, last: int, questions: Sequence[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
-    """Those for the `last` tokens of a text, and then for each answer, as if only its own question followed."""
+    """Yield the logits for a text's `last` tokens, then for each answer, as if only its question followed the text."""
     if rereads(model):
         yield reread_logits(model, text[:-last], text[-last:])
         yield from (reread_logits(model, torch.cat([text, question]), answer) for question, answer in questions)
@@ -65,7 +65,7 @@ def _forward(model: Any, ids: Tensor, count: int, **options: Any) -> Any:
 
 
 def token_losses(model: Any, ids: Tensor, last: int | None = None) -> Tensor:
-    """The loss of each of `ids[:, 1:]`, or of the `last` so many, in nats: `[batch, seq - 1]`, on the CPU."""
+    """Return the loss of each of `ids[:, 1:]` in nats, `[batch, seq - 1]`, or of only the `last` ones, on the CPU."""
     ids = ids.to(model.device)
     inputs = ids[:, :-1]
     targets = ids[:, 1:]
@@ -86,7 +86,7 @@ def token_losses(model: Any, ids: Tensor, last: int | None = None) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """In slices, since log-probabilities are as large as the logits."""
+    """Return each target's loss. It is computed in slices, since the log-probabilities are as large as the logits."""
     slices = zip(logits.flatten(0, 1).split(512), targets.flatten().split(512), strict=True)
     losses = [torch.nn.functional.cross_entropy(part.float(), wanted, reduction="none") for part, wanted in slices]
     return torch.cat(losses).view_as(targets).cpu().double()

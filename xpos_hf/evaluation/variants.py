@@ -1,4 +1,4 @@
-"""The ways in which one model is measured: under each mask, and with each way to recall."""
+"""The variants in which one model is evaluated: under each attention mask, and with look-back or rereading."""
 
 import copy
 import logging
@@ -18,7 +18,7 @@ Variant = tuple[str, dict[str, Any]]
 def variants_of(
     name: str, config: Any, masks: Sequence[str | int] | None, lookback: Counts, reread: Counts
 ) -> list[Variant]:
-    """Look-back and rereading exclude each other, so each number that is asked for gives one variant a mask."""
+    """List a model's variants. Look-back and rereading exclude each other, so each value gives one for each mask."""
     keys, tokens = ([counts] if isinstance(counts, int) else list(counts or ()) for counts in (lookback, reread))
     if any(count < 0 for count in keys):
         raise InputError("The number of look-back keys must be at least 0.")

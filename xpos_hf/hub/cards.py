@@ -1,4 +1,4 @@
-"""Model cards, from one template."""
+"""Writing model cards, all from the template `model_card.md`."""
 
 import ast
 import re
@@ -23,7 +23,7 @@ _INHERITED = ("license", "license_name", "license_link", "language")
 
 
 class Outcome(NamedTuple):
-    """Of a finished run. `tables` is Markdown. There is a `sample` only if the recipe gives its prompt."""
+    """The results of a finished run. `tables` is Markdown. There is a `sample` only if the recipe gives a prompt."""
 
     tables: str
     scores: Sequence[Scores]

@@ -1,4 +1,4 @@
-"""The section of a card that `eval --update-card` keeps, with its plots."""
+"""The evaluation section of a model card, with its plots, which `eval --update-card` writes."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 
 
 def with_scores(card: str, model: str, task: str, scores: Iterable[Scores]) -> str:
-    """In the place of any earlier results of that `task`."""
+    """Return the card with these scores in its metadata, replacing any earlier results of that `task`."""
 
     def edit(index: list[Any]) -> None:
         index[:] = index or [{"name": model}]
@@ -42,14 +42,14 @@ def with_scores(card: str, model: str, task: str, scores: Iterable[Scores]) -> s
 
 
 def data_names(card: str) -> list[str]:
-    """Those in the results that we wrote."""
+    """Return the dataset names in the results that xpos-hf wrote to a card."""
     names: list[str] = []
     _edited(card, lambda index: names.extend(str(result["dataset"]["name"]) for result in _our_results(index)))
     return names
 
 
 def renamed(card: str, data: Mapping[str, str], model: Mapping[str, str] | None = None) -> str:
-    """With other names for some data of our results, or for the model. Its metrics call it only that."""
+    """Return the card with datasets or the model renamed in its metadata. Metric names then say only "model"."""
 
     def edit(index: list[Any]) -> None:
         index[0]["name"] = (model or {}).get(index[0]["name"], index[0]["name"])
@@ -69,7 +69,7 @@ def _our_results(index: list[Any]) -> list[Any]:
 
 
 def _edited(card: str, edit: Callable[[list[Any]], None]) -> str:
-    """All but the index stays as written, and so does broken metadata."""
+    """Apply `edit` to the card's `model-index`. The rest of the card, and invalid metadata, stay as written."""
     if (found := _METADATA.match(card)) is None:
         return card
     try:

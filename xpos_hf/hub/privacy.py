@@ -22,7 +22,7 @@ _PATH = re.compile(r"[/\\~]|\.\.?[/\\]|\w:[/\\]|([\w.-]+[/\\]){2}|.*\.(json|ya?m
 
 
 def short_name(name: str) -> str:
-    """A Hub name as it is; of a path, only the last part."""
+    """Return a Hub name unchanged, or the last component of a local path."""
     on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.exists(name)
     return name if on_hub else Path(os.path.abspath(name)).name
 
@@ -32,13 +32,13 @@ def is_on_hub(name: str) -> bool:
 
 
 def public_sources(names: Sequence[str]) -> list[str]:
-    """Of their short names, in which only one on the Hub has a slash."""
+    """Replace the names of local sources with "local text". Among short names, only a Hub name has a slash."""
     numbers = [""] if len(names) == 1 else [f" {number}" for number in range(1, len(names) + 1)]
     return [name if "/" in name else LOCAL_TEXT + number for name, number in zip(names, numbers, strict=True)]
 
 
 def public_recipe(recipe: dict[str, Any], is_public: Callable[[str], bool] = is_on_hub) -> dict[str, Any]:
-    """Without local names, and without settings that quote the data. The card's section is meant to be read."""
+    """Return a recipe without local names or settings that quote the data. Its `card` section is meant to be public."""
 
     def named(name: Any) -> Any:
         return name if not isinstance(name, str) or is_public(name) else LOCAL_PATH

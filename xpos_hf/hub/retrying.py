@@ -1,4 +1,4 @@
-"""Requests to the Hub: a transient failure is tried again, and any other becomes a message."""
+"""Making requests to the Hub. A transient failure is retried, and any other becomes an `InputError`."""
 
 import logging
 import time
@@ -40,7 +40,7 @@ def ask_hub(repo_id: str, request: Callable[[], Result], retry: int = 0) -> Resu
 
 
 def _is_of_the_network(error: BaseException | None) -> bool:
-    """An upload wraps such an error in one of its own. Offline mode raises one too, and will not pass."""
+    """Whether an error, or its cause, is a network failure. Offline mode raises a similar error, which is permanent."""
     if error is None or isinstance(error, OfflineModeIsEnabled):
         return False
     return any(kind.__name__ in _TRANSIENT_ERRORS for kind in type(error).__mro__) or _is_of_the_network(
@@ -49,7 +49,7 @@ def _is_of_the_network(error: BaseException | None) -> bool:
 
 
 def _wait(headers: Any, retry: int) -> int:
-    """The seconds that the Hub asks for, or else twice as many each time."""
+    """Return the seconds to wait before a retry: what the Hub asks for, or else twice as long each time."""
     if (asked := headers.get("Retry-After", "")).isdecimal():
         return int(asked)
     return limit.reset_in_seconds if (limit := parse_ratelimit_headers(headers)) and not limit.remaining else 2**retry

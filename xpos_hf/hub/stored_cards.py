@@ -1,4 +1,7 @@
-"""A stored card may name local files and quote their text. It is published without them, and stays as it is on disk."""
+"""Removing local file names and quoted text from a saved model card before it is published.
+
+The card on disk is not changed.
+"""
 
 import re
 from typing import Any
@@ -19,7 +22,10 @@ _PLOT = "![Loss by step](loss.png)\n\n"
 
 
 def without_local_names(card: str, asked: dict[str, Any], is_edited: bool) -> str:
-    """`asked` is the recipe's card section. Of an edited card, only names that our metadata has too are taken out."""
+    """Return the card without local names. `asked` is the recipe's `card` section.
+
+    If the user has edited the card, only the names that also appear in the metadata that xpos-hf wrote are removed.
+    """
     data_name = " ".join(str(asked.get("data_name") or "").split())
     names = [x for x in data_names(card) if "/" not in x and x != data_name and not x.startswith(LOCAL_TEXT)]
     card = renamed(without_labels(card), dict.fromkeys(names, LOCAL_TEXT))

@@ -1,1 +1,1 @@
-"""`xpos-hf serve`: OpenAI's protocol over one model, for one machine."""
+"""`xpos-hf serve`: an OpenAI-compatible HTTP server for one model on one machine."""

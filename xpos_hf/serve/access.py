@@ -1,4 +1,4 @@
-"""Who may use the server: programs on this machine, or else whoever has its key."""
+"""Access control: the server accepts programs on this machine or, if it has an API key, whoever sends that key."""
 
 import hmac
 import ipaddress
@@ -17,7 +17,7 @@ _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
 def key_for(address: str, given: str | None) -> str | None:
-    """A server that other machines can reach always has one."""
+    """Return the API key to require. If other machines can reach the server and none is given, one is generated."""
     if given or ipaddress.ip_address(address).is_loopback:
         return given or None
     key = secrets.token_urlsafe(24)
@@ -36,7 +36,10 @@ def check_access(headers: Mapping[str, str], path: str, api_key: str | None, own
 
 
 def _refuse_web_pages(headers: Mapping[str, str], own_name: str) -> None:
-    """Any page may have a browser post to loopback, and one whose name leads there can also read the answer."""
+    """Refuse requests from web pages.
+
+    Any page can make a browser post to loopback, and a page whose host name resolves there can also read the answer.
+    """
     host = headers.get("host", "localhost").lower()
     origin = headers.get("origin", "").lower()
     remedy = "To allow that, start the server with --api-key."

@@ -22,7 +22,7 @@ _SLOTS_STEP = 64
 
 
 class _Contents(NamedTuple):
-    """Some rows. `layers` is changed in place, so that the memory of one layer is freed before the next is copied."""
+    """The cache contents of some rows. `layers` changes in place, so each layer is freed before the next is copied."""
 
     history: History
     layers: list[list[Tensor]]
@@ -33,7 +33,7 @@ class _Contents(NamedTuple):
         return _Contents(history, self.layers)
 
     def resized(self, rule: BlockRule, slots: int) -> "_Contents":
-        """With empty slots added or dropped."""
+        """Return the contents with empty slots added or dropped, so that each row has `slots` of them."""
         history = self.history.replace(rule=rule, static_slots=slots)
         if history.slots.seq_len == slots:
             return _Contents(history, self.layers)
@@ -118,7 +118,7 @@ class CacheRows:
 
 
 def can_batch(config: Any) -> bool:
-    """The other kinds of model keep more than two blocks, or something else."""
+    """Whether a model's sequences can share a batch: its cache must hold only two blocks and the sinks."""
     return not config.retention_layers and not config.keeps_every_key
 
 
@@ -140,5 +140,8 @@ def _joined(parts: list[_Contents]) -> _Contents:
 
 
 def _as_if_alone(tokens: Positions) -> Positions:
-    """Here a token's column counts from the longest row's start. In a cache of its own, that is its position."""
+    """Convert positions for a cache with one sequence, in which a token's index equals its position.
+
+    In the shared cache, the index counts from the start of the longest row.
+    """
     return Positions(tokens.position, tokens.document_start, tokens.position).masked(tokens.is_real)

@@ -20,12 +20,15 @@ from .service import Answer, Service
 
 
 def as_json(value: Any) -> str:
-    """Piece by piece. In one call, a large answer would keep every other thread waiting."""
+    """Encode JSON piece by piece, since one call on a large answer would keep every other thread waiting."""
     return "".join(json.JSONEncoder(separators=(",", ":")).iterencode(value))
 
 
 class _Choices:
-    """Made from a request's body, which takes time. Once the `answer` has started, it gives the `whole` or `events`."""
+    """One request, and its response. Parsing the body in the constructor can be slow.
+
+    Once `answer` has been started, `whole` returns the complete response, or `events` streams it.
+    """
 
     request: Any
     answer: Answer
@@ -64,7 +67,10 @@ class _Choices:
         return self._head | {"object": self.kinds[1], "choices": choices, "usage": self._usage()} | self._sources()
 
     def _sources(self) -> Object:
-        """What was reread. A stream has it in its first chunk. With several prompts, each passage names its own."""
+        """Return the response's fields about retrieved passages. A stream has them in its first chunk.
+
+        With several prompts, each passage has the index of its prompt.
+        """
         prompts = self.answer.prompts
         if len(prompts) == 1:
             return dict(prompts[0].sources)
@@ -146,7 +152,7 @@ class Completion(_Choices):
         self._offsets: dict[int, int] = {}
 
     def best(self, choices: list[Delta]) -> list[Delta]:
-        """Of each prompt's, those with the highest log-probability for a token."""
+        """Keep the `n` choices of each prompt that have the highest mean log-probability per token."""
         if (each := self.answer.each) > self.request.n:
             groups = (choices[start : start + each] for start in range(0, len(choices), each))
             ranked = (sorted(x, key=lambda y: -fmean([z.logprob or 0 for z in y.tokens] or [0])) for x in groups)
@@ -164,7 +170,7 @@ class Completion(_Choices):
         return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _texts_of(self, prompts: list[Any]) -> list[str]:
-        """Ids can spell far more text than a request holds."""
+        """Return the prompts as text. Their size is limited, since token ids can decode to very long text."""
         lengths = (
             len(x) if isinstance(x, str) else sum(map(len, map(self.service.detokenizer.bytes_of, x))) for x in prompts
         )
@@ -187,14 +193,14 @@ class Completion(_Choices):
         return {"tokens": names, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets}
 
     def _by_spelling(self, scores: list[tuple[int, float]]) -> dict[str, float]:
-        """Of tokens that are spelled alike, such as a letter and its byte, the likeliest counts."""
+        """Key log-probabilities by their tokens' text. Of tokens with the same text, the likeliest counts."""
         spelled: dict[str, float] = {}
         for token, logprob in sorted(scores, key=lambda score: -score[1]):
             spelled.setdefault(self.service.detokenizer.text_of(token), logprob)
         return spelled
 
     def _offsets_in(self, text: str, tokens: list[Scored]) -> list[int]:
-        """A tokenizer may have added BOS or a space, which the text lacks."""
+        """Return each token's character offset in `text`, allowing for a BOS or a space that the tokenizer added."""
         data = text.encode() if tokens else b""
         at = 0
         offsets = [0]

@@ -1,4 +1,4 @@
-"""Prefilling a prompt with pauses, in which the server's one model is free for other users."""
+"""Prefilling a prompt in chunks, between which the server's model can work on other requests."""
 
 from collections.abc import Iterator
 from typing import Any

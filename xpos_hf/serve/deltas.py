@@ -1,4 +1,4 @@
-"""From one choice's tokens to its text, reasoning and tool calls, as they become certain."""
+"""Decoding one choice's tokens into text, reasoning and tool calls, as soon as each part is certain."""
 
 import json
 import uuid
@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
 @dataclass
 class Delta:
-    """What is new in one choice. Added up, they are the whole of it."""
+    """The newly decoded part of one choice. A choice's deltas add up to the whole choice."""
 
     choice: int
     text: str = ""
@@ -44,7 +44,7 @@ class Delta:
 
 
 class Style(NamedTuple):
-    """How a request wants its tokens read."""
+    """How a request's generated tokens are to be decoded and parsed."""
 
     is_chat: bool
     stops: Sequence[str]
@@ -97,7 +97,7 @@ class Reply:
         self.is_finished = self.job.is_over = True
 
     def _add_text(self, new: str) -> None:
-        """An end that may become a stop string is held back."""
+        """Add decoded text, but hold back an ending that may yet become a stop string."""
         if self.is_finished:
             return
         text = self._held + new

@@ -1,4 +1,7 @@
-"""The thread that runs the model. Each turn of its loop admits a job, prefills a chunk and decodes a token for all."""
+"""The thread that runs the model, with continuous batching.
+
+Each iteration of its loop admits one job, prefills one chunk of a prompt, and decodes one token for every job.
+"""
 
 import logging
 import threading
@@ -75,7 +78,7 @@ class Engine:
             self._decode_a_token()
 
     def _prefill_a_chunk(self) -> None:
-        """Clients take turns. Each one's jobs go in order, so that a later one finds an earlier one's prefix."""
+        """Prefill one chunk. Clients take turns, and a client's jobs go in order, so that they can share a prefix."""
         firsts: dict[Hashable, Job] = {}
         for job in self._scheduler.running:
             if job.cache is None:
@@ -90,7 +93,7 @@ class Engine:
                 next(job.prefill, None)
 
     def _prefill(self, job: Job) -> Iterator[None]:
-        """It pauses after each chunk but the last, which gives the job its cache and its next token."""
+        """Prefill a job, yielding after each chunk but the last, which gives the job its cache and its next token."""
         text = torch.cat([job.prompt, job.prompt.new_tensor(job.generated)])
         is_scored = job.scores_prompt and not job.generated
         cache = None if is_scored else self._prefixes.take((job.scope, job.sinks), text)
@@ -108,7 +111,7 @@ class Engine:
                 self._choose(job, logits)
 
     def _chunks(self, job: Job, text: Tensor, cache: XPosCache) -> Iterator[Tensor | None]:
-        """The logits of the text's end come last."""
+        """Yield `None` between the chunks of `text`, and finally the logits of its last token."""
         ids = text[None].to(self._model.device)
         settled = len(text) - _REVISABLE_TOKENS
         if self._reuses and not job.generated and settled - cache.get_seq_length() >= _WORTH_A_PASS:
@@ -133,7 +136,7 @@ class Engine:
         yield logits[-1]
 
     def _decode_a_token(self) -> None:
-        """A batch is as wide as its longest cache, so only those of like length go together."""
+        """Decode one token for every job. Jobs are batched by length, since a batch is as wide as its longest cache."""
         groups = defaultdict[int, dict[XPosCache, Job]](dict)
         for job in self._scheduler.running:
             if job.cache is not None and not job.is_over:
@@ -150,7 +153,7 @@ class Engine:
                 self._step(group, batches.get(size))
 
     def _step(self, group: dict[XPosCache, Job], batch: CacheRows | None) -> None:
-        """A job that is alone has no `batch`."""
+        """Run one decoding step for a group of jobs. `batch` is `None` for a group of one."""
         caches = list(group) if batch is None else batch.hold(group)
         jobs = [group[cache] for cache in caches]
         ids = torch.tensor([job.generated[-1:] for job in jobs], device=self._model.device)
@@ -180,7 +183,7 @@ class Engine:
 
     @contextmanager
     def _failing(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """Whatever goes wrong, such as memory running out, ends these jobs and not the server."""
+        """Catch any error, such as running out of memory, so that it ends these jobs and not the server."""
         try:
             yield
         except Exception as error:

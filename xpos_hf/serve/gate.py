@@ -1,4 +1,4 @@
-"""What surrounds every request: who may send it, its size, and ending it well when either side goes away."""
+"""Middleware for every request: access control, size limits, and clean-up when the client or the server goes away."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Gate:
-    """The app finds the `body` in the request's state, and `exits`, which is closed however the request ends."""
+    """ASGI middleware that puts the `body` in the request's state, with `exits`, a stack that is always closed."""
 
     def __init__(self, app: ASGIApp, max_bytes: int, api_key: str | None, host: str) -> None:
         self._app = app
@@ -72,7 +72,7 @@ class Gate:
             app.result()
 
     async def _body(self, declared: int, receive: Receive, request: object) -> bytes | None:
-        """A large one is refused before it is read. `None` means that the client has gone."""
+        """Read the request's body, or return `None` if the client has gone. An oversized one is refused unread."""
         body = bytearray()
         has_more = True
         while True:
@@ -104,7 +104,7 @@ def _as_refusal(error: BaseException) -> Refusal:
 
 
 async def _refuse(refusal: Refusal, sent: list[Message], send: Send) -> None:
-    """A stream that has begun gets the error as its last event."""
+    """Send an error response. A stream that has already begun gets the error as its last event."""
     body = json.dumps(refusal.body)
     if not sent:
         headers = [(b"content-type", b"application/json"), (b"content-length", str(len(body)).encode())]

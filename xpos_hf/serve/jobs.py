@@ -1,4 +1,4 @@
-"""One sequence to continue, as the service hands it to the engine."""
+"""A job: one sequence to generate, which the service submits to the engine."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ Event = list[Scored] | Scored | Finish | Exception
 
 @dataclass(eq=False)
 class Job:
-    """Any thread may set `is_over`, which frees its slot. The fields after that are the engine's."""
+    """One sequence to generate. Any thread may set `is_over` to free its slot; later fields belong to the engine."""
 
     prompt: Tensor
     sinks: int

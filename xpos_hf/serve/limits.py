@@ -1,4 +1,4 @@
-"""What one request, and all that are open, may ask of the server. These bound its memory."""
+"""Limits on each request, and on all open requests together, which bound the server's memory."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ MAX_REPLY_TOKENS = 2**20
 MAX_SCORES = 500_000
 MAX_ECHOED_CHARACTERS = 4 * MAX_REQUEST_BYTES
 
-# A long request is refused while the open ones hold so many bytes. A short one always gets in.
+# A long request is refused while the open ones hold `MAX_OPEN_BYTES`. A short one always gets in.
 LONG_REQUEST_BYTES = 100_000
 MAX_OPEN_BYTES = 6 * MAX_REQUEST_BYTES
 MAX_OPEN_REQUESTS = 512
@@ -38,7 +38,10 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 def check_size(body: bytes) -> None:
-    """Before it is validated, which takes a kilobyte for each value that is wrong. Bad JSON is left to that."""
+    """Refuse a JSON body that is too large or too deeply nested.
+
+    This runs before validation, which takes a kilobyte for each wrong value. Invalid JSON is left to validation.
+    """
     if _least_values(body) > MAX_VALUES and _least_values(_STRING.sub(b"", body)) > MAX_VALUES:
         raise Refusal(f"A request may hold at most {MAX_VALUES:,} values.")
     try:
@@ -60,7 +63,11 @@ def check_size(body: bytes) -> None:
 def check_work(
     lengths: Sequence[int], each: int, max_tokens: int, top: int | None, scores_prompt: bool, longest: int
 ) -> None:
-    """Prompts of these `lengths` get so many choices `each`. One prompt or reply may be as long as the `longest`."""
+    """Refuse a request that asks for too much work.
+
+    Its prompts have these `lengths` in tokens, and `each` choices apiece. `longest` is the server's limit on one prompt
+    or reply, which is always allowed.
+    """
     choices = len(lengths) * each
     prefilled = sum(lengths) * each
     generated = choices * max_tokens
@@ -79,7 +86,7 @@ def check_work(
 
 
 def _least_values(body: bytes) -> int:
-    """Parsing many lists or keys keeps every other thread waiting."""
+    """Estimate the number of values without parsing, since parsing many lists or keys blocks every other thread."""
     return max(body.count(b"[") + body.count(b"{"), body.count(b":"))
 
 

@@ -16,7 +16,7 @@ from .limits import MAX_INDEXED_CHARACTERS
 
 
 class Memories:
-    """Two conversations of one scope may share one: a search sees only the texts of its own request."""
+    """Recent search indexes. Conversations of one scope may share one, as a search sees only its request's texts."""
 
     def __init__(self, count: int, embedder: Embedder | None, reranker: Reranker | None) -> None:
         self._count = count
@@ -29,7 +29,10 @@ class Memories:
     def of(
         self, messages: list[Message], scope: Hashable, config: Any, tokenizer: Any, checkpoint: Callable[[], None]
     ) -> Iterator[Memory]:
-        """A conversation is known by its first message. While one request has its index, another gets a new one."""
+        """Lend out the index of a conversation, which is identified by its system prompt and first message.
+
+        While one request is using an index, another request gets a new one.
+        """
         texts = [message["content"] for message in messages]
         key = scope, hashlib.sha256(json.dumps(texts[: count_system_messages(messages) + 1]).encode()).digest()
         with self._lock:

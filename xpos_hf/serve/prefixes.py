@@ -1,7 +1,7 @@
-"""The caches of earlier requests, for later ones that extend them.
+"""Prefix caching: the key-value caches of earlier requests are kept for later requests that extend them.
 
-A cache is found only by all of its tokens. If a part would do, `cached_tokens` and the time to the first token would
-let a client guess another's text token by token.
+A cache is reused only if all of its tokens match. If a partial match were enough, `cached_tokens` and the time to the
+first token would let a client guess another client's text token by token.
 """
 
 import copy
@@ -29,20 +29,20 @@ class Prefixes:
         self._kept: list[Prefix] = []  # The one that was used last comes last.
 
     def longest(self, scope: Hashable, prompt: Tensor) -> Prefix | None:
-        """It leaves at least one token of the prompt to be prefilled."""
+        """Return the longest cached prefix of `prompt` that leaves at least one token to be prefilled."""
         shorter = (kept for kept in self._kept if kept.scope == scope and len(kept.tokens) < len(prompt))
         found = (kept for kept in shorter if torch.equal(kept.tokens, prompt[: len(kept.tokens)]))
         return max(found, key=lambda kept: len(kept.tokens), default=None)
 
     def take(self, scope: Hashable, prompt: Tensor) -> XPosCache | None:
-        """A copy, for the caller to go on with."""
+        """Return a copy of the longest matching cache, for the caller to extend, or `None`."""
         if (found := self.longest(scope, prompt)) is None:
             return None
         self._kept.sort(key=lambda kept: kept is found)
         return copy.deepcopy(found.cache)
 
     def keep(self, scope: Hashable, tokens: Tensor, cache: XPosCache) -> None:
-        """A copy of a cache that holds these tokens."""
+        """Store a copy of a cache that holds `tokens`, evicting the least recently used ones to make room."""
         tensors = [tokens, *(tensor for layer in cache.layers for tensor in layer.tensors)]
         if (size := sum(tensor.untyped_storage().nbytes() for tensor in tensors)) > self._max_bytes:
             return

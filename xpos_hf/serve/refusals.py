@@ -1,4 +1,4 @@
-"""Errors in the form that OpenAI's clients show."""
+"""Error responses in the format that OpenAI's clients expect."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ..errors import InputError
 
 
 class Refusal(InputError):
-    """`param` is the field of the request that is at fault."""
+    """An error that is sent to the client. `param` is the field of the request that is at fault."""
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
@@ -15,6 +15,6 @@ class Refusal(InputError):
 
     @property
     def body(self) -> dict[str, Any]:
-        """`detail` is for Transformers' own client."""
+        """Return the response's JSON. Its `detail` is for Transformers' own client."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}, "detail": str(self)}

@@ -1,4 +1,4 @@
-"""From a request's messages or text to the tokens that the model reads, and how many of them are pinned."""
+"""Turning a request's messages or text into the tokens that the model reads, and its number of attention sinks."""
 
 import copy
 import inspect
@@ -65,7 +65,7 @@ class RequestPrompts:
         encode(self._for_search, ["a"]), tokenizer("a")
 
     def of_text(self, given: str | list[int], may_reread: bool) -> Prompt:
-        """An empty one begins a document."""
+        """Build the prompt of a completion. An empty string becomes the token that begins a document."""
         tokenizer = self._tokenizer
         ids = tokenizer(given, verbose=False)["input_ids"] if isinstance(given, str) else given
         ids = ids or [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None and given == ""][:1]
@@ -87,7 +87,7 @@ class RequestPrompts:
         scope: Hashable,
         checkpoint: Checkpoint = lambda: None,
     ) -> Prompt:
-        """`field` is what the request calls its messages."""
+        """Build the prompt of a chat. `field` is the request's name for its messages, for error messages."""
         if not self._tokenizer.chat_template:
             raise Refusal("This model has no chat template. Use /v1/completions.", field)
         unknown = {name for name, value in options.items() if value and name not in str(self._tokenizer.chat_template)}
@@ -105,7 +105,10 @@ class RequestPrompts:
 
     @cached_property
     def shows_tools(self) -> bool:
-        """Some clients offer tools with every chat. A model that cannot see them replies without a call."""
+        """Whether the chat template shows tools to the model.
+
+        Some clients offer tools with every chat. A model that cannot see them simply replies without a call.
+        """
         tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
         chat = Chat([{"role": "user", "content": "Hello"}], [tool], 0)
         return not self._tokenizer.chat_template or not self._omitted(chat)

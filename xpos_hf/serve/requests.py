@@ -1,4 +1,4 @@
-"""What a request may hold. Any other field or value is refused by name, so that none is ignored."""
+"""The schemas of requests. An unsupported field or value is refused by name, so that none is silently ignored."""
 
 import hashlib
 import json
@@ -49,7 +49,7 @@ class _Fields(BaseModel):
 
 
 class Generation(_Fields):
-    """All that a client may set of a `GenerationConfig`, whose other fields can load models and run their code."""
+    """The fields of `GenerationConfig` that a client may set. Others could load models and run their code."""
 
     max_new_tokens: int | None = Field(default=None, ge=1)
     min_new_tokens: int | None = Field(default=None, ge=0, le=2**31)
@@ -88,7 +88,7 @@ class Request(_Fields):
 
     @property
     def scope(self) -> bytes:
-        """A digest, since the caches keep it."""
+        """The key under which requests may share caches. It is a digest, since the caches store it."""
         return hashlib.sha256(json.dumps([self.user, self.safety_identifier, self.prompt_cache_key]).encode()).digest()
 
 

@@ -18,7 +18,7 @@ _TEXT_ITEMS = {"reasoning": ("rs", "reasoning_text"), "message": ("msg", "output
 
 
 class Response:
-    """As `ChatCompletion`. The whole is what the last of the events holds."""
+    """One request to `/v1/responses`, used like `ChatCompletion`. The complete response is in its last event."""
 
     def __init__(self, service: Service, body: bytes, checkpoint: Checkpoint) -> None:
         self.request = request = ResponseRequest.parse(body)

@@ -1,4 +1,4 @@
-"""The server's addresses."""
+"""The server's HTTP routes."""
 
 import json
 import time
@@ -33,7 +33,7 @@ def routes(service: Service) -> Router:
         return JSONResponse({"status": "ok"})
 
     async def load_model(request: Request) -> Response:
-        """`transformers chat` asks for its model first."""
+        """Answer the request to load a model, which `transformers chat` sends before its first message."""
         name = await service.in_thread(_model_in, request.state.body, request.state.exits)
         event = {"status": "ready", "model": name, "cached": True}
         try:

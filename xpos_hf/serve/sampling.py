@@ -14,7 +14,7 @@ _LOWEST_TEMPERATURE = 1e-5
 
 
 class Scored(NamedTuple):
-    """A token. Its log-probability and the likeliest tokens' are the model's own, before any setting acts."""
+    """A token with its log-probability and the likeliest alternatives, all before any sampling setting is applied."""
 
     token: int
     logprob: float | None = None
@@ -28,7 +28,7 @@ class Penalties(NamedTuple):
 
 
 def score(logits: Tensor, tokens: Tensor, top: int) -> list[Scored]:
-    """`logits` are `[tokens, vocabulary]`. JSON has no infinity."""
+    """Score `tokens` under `logits`, `[tokens, vocab]`. A log-probability of -inf becomes -9999, for JSON."""
     logprobs = logits.float().log_softmax(dim=-1).nan_to_num(-9999, neginf=-9999)
     own = logprobs.gather(1, tokens.to(logits.device, torch.long)[:, None])[:, 0].tolist()
     values, indices = (part.tolist() for part in logprobs.topk(min(top, logprobs.shape[1])))
@@ -56,7 +56,10 @@ def resolve(model: Any, settings: dict[str, Any]) -> Any:
 
 
 class Sampler:
-    """A request's thread makes it on the CPU. It moves at its first use, since only one thread may call MPS."""
+    """Chooses the tokens of one sequence.
+
+    A request's thread creates it on the CPU. It moves to the device at its first use, as only one thread may call MPS.
+    """
 
     def __init__(self, model: Any, config: Any, prompt: Tensor, penalties: Penalties, seed: int | None) -> None:
         self._model = model

@@ -1,11 +1,12 @@
-"""Which jobs run. Each takes a slot, and a client that has more than its share of them gives way."""
+"""Deciding which jobs run. Each takes a slot, and a client with more than its share of slots can be preempted."""
 
 from collections import Counter, deque
 from collections.abc import Hashable
 
 from .jobs import Job
 
-# A slot is for a cache of so many tokens. Wide blocks allow larger ones, which share as much again between them.
+# The number of cached tokens that a slot is meant for. Larger caches, which wide blocks allow, share a further budget
+# of this many tokens for each slot.
 SLOT_TOKENS = 4096
 
 
@@ -26,7 +27,7 @@ class Scheduler:
         self._waiting.setdefault(job.client, deque()).append(job)
 
     def schedule(self) -> None:
-        """Admit a job of the client with the fewest slots. While a large one waits, only small ones go by."""
+        """Admit one job, from the client with the fewest slots. While a large job waits, only small ones pass it."""
         self._drop_finished()
         slots = Counter(job.client for job in self.running)
         is_blocked = False
@@ -65,7 +66,7 @@ class Scheduler:
         return True
 
     def _rivals(self, job: Job, running: list[Job]) -> list[Job]:
-        """Those that hold what the job lacks. There are none if it has room."""
+        """Return the running jobs that hold the slots or the memory that `job` needs; none if there is room for it."""
         if len(running) >= self._max_num_seqs:
             return running
         large = list(filter(self._large_size, running))
@@ -73,6 +74,6 @@ class Scheduler:
         return [] if fits or not self._large_size(job) else large
 
     def _large_size(self, job: Job) -> int:
-        """The most tokens that its cache can come to hold; or 0 if a slot has room for them."""
+        """Return the most tokens that the job's cache can come to hold, or 0 if that fits in an ordinary slot."""
         size = min(len(job.prompt) + job.max_tokens, job.sinks + self._window)
         return size if size > SLOT_TOKENS else 0

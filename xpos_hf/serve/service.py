@@ -1,4 +1,4 @@
-"""What all endpoints do: turn a request's prompts into jobs, and the jobs' events into each choice's deltas."""
+"""The work that all endpoints share: turning a request's prompts into jobs, and the jobs' events into text."""
 
 import asyncio
 import threading
@@ -36,7 +36,7 @@ class _UnwantedError(Exception):
 
 @dataclass
 class Answer:
-    """A request's choices: so many `each` for every prompt."""
+    """All the replies to one request. `each` is the number of choices for every prompt."""
 
     prompts: list[Prompt]
     replies: list[Reply]
@@ -44,7 +44,7 @@ class Answer:
 
     @property
     def counts(self) -> tuple[int, int, int]:
-        """The tokens of the prompts, those of them that were cached, and those of the replies."""
+        """The numbers of prompt tokens, of those that were cached, and of generated tokens."""
         cached = sum(reply.job.cached_tokens for reply in self.replies[:: self.each])
         return sum(prompt.length for prompt in self.prompts), cached, sum(reply.count for reply in self.replies)
 
@@ -53,7 +53,7 @@ class Answer:
         return {"reasoning_tokens": sum(reply.reasoning_count for reply in self.replies)}
 
     def start(self, engine: Engine, exits: ExitStack) -> None:
-        """The jobs end when `exits` is closed."""
+        """Submit the jobs to the engine. They are cancelled when `exits` is closed."""
         self._events = asyncio.Queue[tuple[Reply, Event]]()
         loop = asyncio.get_running_loop()
 
@@ -96,7 +96,7 @@ class Service:
         self._threads = {False: ThreadPoolExecutor(_THREADS_FOR_SHORT), True: ThreadPoolExecutor(_THREADS_FOR_LONG)}
 
     async def in_thread(self, work: Callable[[bytes, Checkpoint], Result], body: bytes, exits: ExitStack) -> Result:
-        """The work ends soon after `exits` is closed."""
+        """Run `work` on the body in a worker thread. It is cancelled at its next checkpoint once `exits` is closed."""
         is_over = threading.Event()
         exits.callback(is_over.set)
 
@@ -117,7 +117,7 @@ class Service:
             raise Refusal(f"This server is pinned to the model {self.name!r}; got {name[:200]!r}.", "model", status)
 
     def tools_of(self, request: ToolsRequest) -> list[Any]:
-        """As templates take them."""
+        """Return the request's tools in the format that chat templates take."""
         if request.tool_choice == "none" or not request.tools or not self.prompts.shows_tools:
             return []
         tools = [
@@ -136,7 +136,11 @@ class Service:
     def answer(
         self, request: Request, prompts: list[Prompt], limit: tuple[str, int | None], each: int = 1, **job: Any
     ) -> Answer:
-        """`limit` is the field for a reply's length, with its value. `job` has `top` and `scores_prompt`."""
+        """Create the jobs for a request.
+
+        `limit` is the name and value of the request's field for a reply's length. `job` may set `top` and
+        `scores_prompt`.
+        """
         own = request.generation_config or Generation()
         choices = request if isinstance(request, ChoicesRequest) else ChoicesRequest()
         if any(not 0 <= token < self._model.config.vocab_size for token in choices.logit_bias):

@@ -1,1 +1,1 @@
-"""What the workflows share: output folders, loading, the terminal and plots."""
+"""Utilities that the commands share: output folders, model loading, terminal output and plots."""

@@ -1,4 +1,4 @@
-"""Noticing that a checkpoint's code is not the package's, so that it runs or is refused, and is never replaced.
+"""Detecting edits to the model code in a checkpoint, so that the edited code is run or refused, and never ignored.
 
 Transformers prefers an imported package's classes to the code in a checkpoint, even with `trust_remote_code=True`.
 """
@@ -33,7 +33,10 @@ def edited_files(path: str | os.PathLike[str], subfolder: str = "", **hub: Any) 
 
 
 def load_with_changed_code(model_class: Any, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-    """What the checkpoint's own class loads, given `from_pretrained`'s arguments; `None` if `model_class` will do."""
+    """Load a model with the checkpoint's own class, or return `None` if `model_class` will do.
+
+    The other arguments are those of `from_pretrained`.
+    """
     hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
     subfolder = kwargs.get("subfolder", "")
     edited = edited_files(path, subfolder, **hub)

@@ -1,4 +1,4 @@
-"""Output folders: one writer at a time, and nothing half written left behind."""
+"""Output folders: locking them for one writer at a time, and leaving nothing half written in them."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Opening the model and tokenizer that a user names, with errors in the user's terms."""
+"""Loading the model and tokenizer that a user names, with errors that say what to do."""
 
 import copy
 import difflib
@@ -36,7 +36,7 @@ def best_device() -> torch.device:
 
 
 def parse_device(name: str | torch.device | None) -> torch.device:
-    """By default the best one."""
+    """Parse a device's name. `None` or "auto" gives the accelerator if there is one, and otherwise the CPU."""
     best = best_device()
     if name is None or str(name).lower() == "auto":
         return best
@@ -48,7 +48,7 @@ def parse_device(name: str | torch.device | None) -> torch.device:
 
 
 def parse_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
-    """`None` leaves the choice open."""
+    """Parse a dtype's name. `None` or "auto" gives `None`, which leaves the choice to the caller."""
     if name is None or (word := str(name).lower().removeprefix("torch.")) == "auto":
         return None
     if _DTYPES.get(word, word) not in _DTYPES.values():
@@ -74,7 +74,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_model(name: StrPath, *, config: Any = None, dtype: Any = "auto", **overrides: Any) -> PreTrainedModel:
-    """Any causal language model, on the CPU, with `overrides` set on its config and no weight left random."""
+    """Load any causal language model on the CPU, with `overrides` set on its config. Missing weights are an error."""
     config = copy.deepcopy(config or load_config(name))
     for field, feature in _OWN_SETTINGS.items():
         if overrides.get(field) is not None and config.model_type != "xpos":
@@ -89,7 +89,10 @@ def load_model(name: StrPath, *, config: Any = None, dtype: Any = "auto", **over
 
 
 def override(config: Any, overrides: dict[str, Any]) -> None:
-    """A checkpoint's own look-back or rereading gives way to the other, and its rereading to smaller blocks."""
+    """Apply `overrides` to a config, and adjust the settings that conflict with them.
+
+    Turning on look-back or rereading turns off the other. Smaller blocks reduce `reread_tokens` if it no longer fits.
+    """
     if overrides.get("lookback_keys") or overrides.get("reread_tokens"):
         overrides = {"lookback_keys": 0, "reread_tokens": 0} | overrides
     config.update(overrides)
@@ -101,7 +104,11 @@ def override(config: Any, overrides: dict[str, Any]) -> None:
 def load_for_inference(
     name: StrPath, *, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None, **overrides: Any
 ) -> PreTrainedModel:
-    """Most CPUs only emulate 16-bit arithmetic, so there it is fp32 by default. Our own models keep 16-bit weights."""
+    """Load a model onto a device for inference.
+
+    Most CPUs only emulate 16-bit arithmetic, so a CPU computes in fp32 by default. xPos models still keep 16-bit
+    weights.
+    """
     device = parse_device(device)
     dtype = parse_dtype(dtype)
     if device.type != "cpu":
@@ -115,7 +122,10 @@ def load_for_inference(
 
 
 def load_for_generation(name: StrPath, **loading: Any) -> PreTrainedModel:
-    """As `load_for_inference`, and on a CPU with bf16 prompts and compiled steps. `XPOS_COMPILE=0` leaves those out."""
+    """Like `load_for_inference`, but on a CPU also prefill in bf16 where possible, and compile the decoding step.
+
+    `XPOS_COMPILE=0` turns the compiling off.
+    """
     model = load_for_inference(name, **loading)
     if model.device.type == "cpu" and model.config.model_type == "xpos":
         optimize(model, bf16_prompts=True)
@@ -129,14 +139,14 @@ def _has_adapter(name: StrPath) -> bool:
 
 
 def reach(config: Any) -> int | None:
-    """The most tokens that can bear on a prediction, sinks aside; `None` if the architecture sets no limit."""
+    """Return how many tokens can affect a prediction, besides the sinks; `None` if the architecture has no limit."""
     if config.model_type != "xpos" or config.retention_layers or config.keeps_every_key:
         return None
     return config.prefill_blocks * config.attention_block_size
 
 
 def longest_input(model: Any) -> float:
-    """Models with a learned table of positions, such as GPT-2, cannot read past its end."""
+    """Return the most tokens that a model can read. Only learned positions, such as GPT-2's, set a limit."""
     config = model.config.get_text_config()
     if getattr(config, "rope_parameters", None):
         return torch.inf
@@ -144,7 +154,7 @@ def longest_input(model: Any) -> float:
 
 
 def nearest_path(path: Path) -> str:
-    """A question that names what a mistyped path may have meant, if anything."""
+    """Return " Did you mean ...?" with the name nearest to a mistyped path, or "" if none is near."""
     names = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
     return "".join(
         f" Did you mean {path.parent / name}?" for name in difflib.get_close_matches(path.name, names, 1, 0.75)

@@ -69,7 +69,7 @@ def adopt(folder: Path) -> None:
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> None:
-    """With the subfolders that this leaves empty."""
+    """Delete the files, and any subfolders that this leaves empty."""
     for name in existing(folder, names):
         (folder / name).unlink()
         for parent in Path(name).parents[:-1]:
@@ -77,14 +77,14 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 
 def set_aside(path: Path) -> None:
-    """Make way for a file or folder of ours, without losing the user's."""
+    """Rename a user's file or folder that is in the way of one that xpos-hf is about to write."""
     names = (path.with_name(f"{path.stem}.kept{number or ''}{path.suffix}") for number in count())
     kept = path.rename(next(name for name in names if not name.exists()))
     logger.warning("%s was edited, or not written by xpos-hf, so it was kept as %s.", path, kept.name)
 
 
 def amend(folder: Path, name: str, text: str) -> None:
-    """Change a file at the user's request. It stays ours only if it was."""
+    """Change a file at the user's request. It counts as written by xpos-hf only if it did before."""
     own = own_files(folder)
     write_atomically(folder / name, text)
     if name in own:

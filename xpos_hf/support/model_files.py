@@ -40,7 +40,7 @@ _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt",
 
 
 def model_files(folder: Path) -> set[str]:
-    """The weights, settings, tokenizer and code."""
+    """Return the names of a saved model's files: its weights, settings, tokenizer and code."""
     names = ["config.json", "generation_config.json", *weight_files(folder), *TOKENIZER_FILES, *code_files(folder)]
     if (folder / "tokenizer_config.json").is_file():
         names += extra_templates(folder)
@@ -67,7 +67,7 @@ def entry_points(folder: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """One file, or else the index and its shards. The config may name another than the usual."""
+    """Return the name of the weights file, or of the index and its shards. The config may name a non-standard file."""
     names = [WEIGHTS, WEIGHTS_INDEX]
     with suppress(OSError, ValueError, KeyError, TypeError):
         names = [json.loads((folder / "config.json").read_bytes())["transformers_weights"] + ""]
@@ -86,7 +86,7 @@ def is_index(name: str) -> bool:
 
 
 def refuse_adapter(model: str | Path, purpose: str) -> None:
-    """For work that takes only a model's own weights."""
+    """Raise `InputError` if the model has an unmerged adapter, which the `purpose` would silently drop."""
     if Path(model, ADAPTER_CONFIG).is_file() or (not Path(model).exists() and _has_adapter_on_hub(str(model))):
         raise InputError(
             f"{model} holds an adapter that is not merged, and {purpose} would leave that out. Merge it with PEFT's "
@@ -101,7 +101,7 @@ def _has_adapter_on_hub(name: str) -> bool:
 
 
 def existing(folder: Path, names: Iterable[str]) -> set[str]:
-    """Those that are files inside the folder. A name that was read from a file may point anywhere."""
+    """Return the `names` that are files inside the folder. A name that was read from a file may point anywhere."""
     inside = (name for name in names if not Path(name).anchor and ".." not in Path(name).parts)
     return {name for name in inside if (folder / name).is_file()}
 

@@ -1,4 +1,4 @@
-"""PEFT chooses the modules to adapt by `model_type`. Ours have Llama's names, and so get Llama's defaults."""
+"""Registering Llama's default target modules for xPos models with PEFT, which looks them up by `model_type`."""
 
 
 def register_peft_defaults(model_type: str) -> None:

@@ -1,4 +1,4 @@
-"""Showing how far a model has come in a long prompt."""
+"""A progress bar for prefilling a long prompt."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ class PrefillBar(NamedTuple):
 
 @contextmanager
 def prefill_progress(config: Any, length: int) -> Iterator[PrefillBar]:
-    """For `length` new tokens."""
+    """Show the progress of prefilling `length` new tokens."""
     total = min(length, reach(config) or length)
     with ExitStack() as shown:
         yield PrefillBar(shown.enter_context(long_task("Prefilling", total, total > _LONG_PROMPT)), shown.close)

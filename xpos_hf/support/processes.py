@@ -1,4 +1,4 @@
-"""Work that the processes of a run do together. With one process, each of these is a plain call."""
+"""Collective operations for distributed training. With one process, each is a plain call."""
 
 import atexit
 import time
@@ -21,7 +21,7 @@ def world_size() -> int:
 
 
 def broadcast(value: Result, source: int = 0) -> Result:
-    """That of the process `source`."""
+    """Return the `value` of the process with the rank `source`, on every process."""
     values = [value]
     if world_size() > 1:
         dist.broadcast_object_list(values, source)
@@ -29,7 +29,7 @@ def broadcast(value: Result, source: int = 0) -> Result:
 
 
 def gather(value: Result) -> list[Result]:
-    """Each process's, in the order of their ranks."""
+    """Return every process's `value`, in the order of their ranks."""
     values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
@@ -37,7 +37,7 @@ def gather(value: Result) -> list[Result]:
 
 
 def on_main(work: Callable[[], Result]) -> Result:
-    """Only the first process works. All get its result, or its refusal."""
+    """Run `work` on rank 0 only. Every process gets its result, or raises its `InputError` or `OSError`."""
     outcome: Any = broadcast(_outcome_of(work) if rank() == 0 else None)
     if isinstance(outcome, Exception):
         raise outcome
@@ -45,7 +45,7 @@ def on_main(work: Callable[[], Result]) -> Result:
 
 
 def on_each(work: Callable[[], Result]) -> Result:
-    """Each gets its own result. If one is refused, so are all, which would otherwise wait for it."""
+    """Run `work` on every process. An `InputError` or `OSError` on one is raised on all, so that none waits for it."""
     outcome = _outcome_of(work)
     for index, error in enumerate(gather(outcome if isinstance(outcome, Exception) else None)):
         if error is not None:

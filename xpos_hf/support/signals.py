@@ -8,13 +8,16 @@ from typing import Any, NoReturn
 
 
 def stop(number: int, frame: Any = None) -> NoReturn:
-    """Raise what ends the program with that signal's usual exit code."""
+    """Raise the exception that ends the program with the signal's usual exit code."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextmanager
 def handling(number: int, handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Only the main thread can handle a signal, and one that is ignored stays so, as in a background job."""
+    """Install a signal handler for the duration of the block.
+
+    Only the main thread can handle a signal, and a signal that is being ignored, as in a background job, stays so.
+    """
     previous = signal.getsignal(number)
     if threading.current_thread() is not threading.main_thread() or previous in (signal.SIG_IGN, None):
         yield
@@ -27,7 +30,7 @@ def handling(number: int, handler: Callable[[int, Any], None]) -> Iterator[None]
 
 
 class StopRequest:
-    """Puts off Ctrl-C and SIGTERM until the work is safe. A second Ctrl-C is not put off."""
+    """Defers Ctrl-C and SIGTERM until it is safe to stop. A second Ctrl-C is not deferred."""
 
     def __init__(self) -> None:
         self.signal = 0

@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def print_text(text: str) -> None:
-    """A model's text, on standard output. Only a terminal would act on control codes."""
+    """Print a model's text to standard output. Control codes are escaped only if that is a terminal."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
@@ -46,7 +46,7 @@ def long_task(description: str, total: int, is_long: bool) -> Iterator[Callable[
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """On standard output, since tables are results."""
+    """Print a table to standard output, since tables are results and not messages."""
     figures = (Column(name, justify="right", no_wrap=True) for name in header[1:])
     table = Table(Column(header[0], overflow="fold"), *figures, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
@@ -57,7 +57,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 class _SayOnce(logging.Handler):
-    """A corpus is read more than once, and each reading makes the same remarks."""
+    """Prints each log message only once, since a corpus is read several times and gives the same messages."""
 
     def __init__(self) -> None:
         super().__init__()

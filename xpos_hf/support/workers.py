@@ -1,4 +1,4 @@
-"""Running one function in several processes, whose messages and refusals come back to this one."""
+"""Running one function in several processes, whose log messages and errors are passed back to this one."""
 
 import logging
 import multiprocessing
@@ -14,7 +14,7 @@ from ..errors import InputError
 
 
 def usable_cores() -> int:
-    """On a cluster, a job gets only some of its node's."""
+    """Return the number of cores that this process may use. On a cluster, a job gets only some of its node's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

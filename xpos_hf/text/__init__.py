@@ -1,1 +1,4 @@
-"""Tokens, chat messages and templates: what data, chats and the server share. Nothing here imports `datasets`."""
+"""Text handling that training, chats and the server share: tokenizing, chat templates and reading files.
+
+Nothing here imports `datasets`.
+"""

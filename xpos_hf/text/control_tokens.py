@@ -54,12 +54,12 @@ class ControlTokens:
         return self.first_in(before[-1] + without_marks(after[: 9 * self._longest])) if mark else None
 
     def cut_tags(self, text: str) -> list[str]:
-        """Plain text in pieces, none of which spells a tag. The tokenizer itself can ignore its special tokens."""
+        """Split plain text so that no piece spells a tag. The tokenizer itself can ignore its special tokens."""
         cuts = [match.end() for match in self._initials_of_tags.finditer(text)]
         return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
 
     def escape(self, value: Any) -> Any:
-        """Any JSON, with marks in its strings."""
+        """Return any JSON value with marks inserted wherever its strings spell a control token."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -96,7 +96,7 @@ class ControlTokens:
 
     @cached_property
     def _initials_in_replies(self) -> re.Pattern[str]:
-        """A model writes the tags of its reasoning and its calls itself, so a reply keeps those."""
+        """The pattern for escaping a reply, which keeps the tags of reasoning and tool calls that a model writes."""
         turns = self._source
         with suppress(TemplateError, TypeError, ValueError):
             chat = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
@@ -114,7 +114,7 @@ class ControlTokens:
         return text if len(marked) == len(text) else type(text)(marked)
 
     def _cut_lookalikes(self, text: str) -> list[str]:
-        """Some tokenizers find their tokens in normalized text, and so in other letter cases or widths too."""
+        """Split text that a tokenizer would normalize into a control token, as from another letter case or width."""
         if not self._normalizer or not re.search(self._whole.pattern, self._normalizer.normalize_str(text), re.I):
             return [text]
         options = {"add_special_tokens": False, "split_special_tokens": False, "return_offsets_mapping": True}
@@ -142,7 +142,7 @@ def without_marks(text: str) -> str:
 
 
 def _initials_of(spellings: Collection[str]) -> re.Pattern[str]:
-    """Matches the first character of each, so that overlapping ones are all found."""
+    """Return a pattern that matches the first character of each spelling, so that overlapping ones are all found."""
     groups = groupby(sorted(spelling for spelling in spellings if len(spelling) > 1), lambda spelling: spelling[0])
     choices = (f"{re.escape(first)}(?={'|'.join(re.escape(x[1:]) for x in group)})" for first, group in groups)
     return re.compile("|".join(choices) or "(?!)")

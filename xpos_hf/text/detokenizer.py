@@ -1,4 +1,4 @@
-"""Single tokens as text and as bytes, for log-probabilities."""
+"""Decoding single tokens to text and to bytes, for the server's log-probabilities."""
 
 import re
 from functools import cache
@@ -16,14 +16,14 @@ class Detokenizer:
         self.bytes_of = cache(self._bytes_of)
 
     def text_of(self, token: int) -> str:
-        """Part of a character is spelled as OpenAI does."""
+        """Return a token's text. A token that is only part of a character is written as in OpenAI's API."""
         try:
             return self.bytes_of(token).decode()
         except UnicodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
 
     def _bytes_of(self, token: int) -> bytes:
-        """Decoded alone, a token might lose its first space."""
+        """Return a token's bytes. It is decoded after another token, since alone it might lose its leading space."""
         start, whole = (
             self._tokenizer.decode(self._before + more, clean_up_tokenization_spaces=False) for more in ([], [token])
         )
@@ -36,5 +36,5 @@ class Detokenizer:
 
 
 def characters_in(data: bytes) -> int:
-    """Those that begin in it."""
+    """Return the number of UTF-8 characters that begin in `data`."""
     return sum(byte & 0xC0 != 0x80 for byte in data)

@@ -39,7 +39,7 @@ class FileText(NamedTuple):
 
 
 def extract(stream: IO[bytes], suffix: str, encoding: str) -> FileText:
-    """`suffix` is one of `EXTRACTORS`. An error does not name the file."""
+    """Extract a file's text. `suffix` is a key of `EXTRACTORS`. The caller adds the file's name to any error."""
     if len(data := stream.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
         raise InputError(f"it is larger than the limit of {MAX_FILE_BYTES // 10**6} MB.")
     try:
@@ -70,7 +70,7 @@ def _word(data: bytes, _: str) -> FileText:
 
 
 def _epub(data: bytes, _: str) -> FileText:
-    """Its chapters, in the order of its spine."""
+    """Extract the text of an EPUB's chapters, in the order of its spine."""
     from .html_styles import class_styles
 
     archive = _archive(data)
@@ -105,7 +105,7 @@ def _beside(name: str, link: str) -> str:
 
 
 def _html(data: bytes, encoding: str, linked: Linked = lambda _: {}) -> FileText:
-    """`encoding` comes first, and then the one that the page declares."""
+    """Extract the text of an HTML page. `encoding` is tried first, and then the encoding that the page declares."""
     _require_small(len(data))
     try:
         markup = data.decode(encoding)
@@ -117,7 +117,7 @@ def _html(data: bytes, encoding: str, linked: Linked = lambda _: {}) -> FileText
 
 
 def _xhtml(data: bytes, encoding: str, linked: Linked = lambda _: {}) -> FileText:
-    """To an HTML parser, `<title/>` would hold the rest of the page, and a CDATA section would be a comment."""
+    """Extract the text of XHTML, in which an HTML parser would misread `<title/>` and CDATA sections."""
     data = re.sub(rb"<(?!br\b)([\w:-]++)([^<>]*)/>", rb"<\1\2></\1>", data)
     data = re.sub(
         rb"(?s)<!\[CDATA\[(.*?)(?:]]>|\Z)", lambda x: x[1].replace(b"&", b"&amp;").replace(b"<", b"&lt;"), data

@@ -1,6 +1,6 @@
-"""What CSS changes about a page's words. Word processors export exponents and struck text as styled spans.
+"""The CSS styles that change a page's text. Word processors export exponents and struck text as styled spans.
 
-Of a style sheet, only the rules for one class count, such as `.c3` or `span.c3`, since those are what they write.
+Only a style sheet's rules for a single class count, such as `.c3` or `span.c3`, since word processors write those.
 """
 
 import re
@@ -32,7 +32,7 @@ def class_styles(sheet: str) -> ClassStyles:
 
 
 def style_of(element: Element, styles: ClassStyles) -> str:
-    """The declarations of its classes and of its `style` attribute."""
+    """Return an element's CSS declarations, from its classes and its `style` attribute."""
     classes = (element.attr("class") or "").split() if styles else ()
     of_classes = "".join(styles.get(f"{tag}.{name}", "") for name in classes for tag in ("", element.tag))
     return of_classes + _compact(element.attr("style") or "")

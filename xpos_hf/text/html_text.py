@@ -44,7 +44,7 @@ MAX_REPEATED_CHARACTERS = 10_000_000
 
 
 def marked_text(page: Document, linked: Callable[[str], ClassStyles]) -> str:
-    """With `HEADING_MARK` around each heading. `linked` gives the styles of the sheet at an address."""
+    """Return a page's text, with `HEADING_MARK` around each heading. `linked` loads a style sheet by its URL."""
     styles: ClassStyles = {}
     for sheet in page.select("link[rel=stylesheet], style"):
         styles |= class_styles(sheet.text) if sheet.tag == "style" else linked(sheet.attr("href") or "")
@@ -63,7 +63,7 @@ class _Renderer:
         self._repeated = 0
 
     def text_of(self, node: Node | None, is_preformatted: bool = False) -> str:
-        """It recurses once for each level, and the parser nests at most 512."""
+        """Return a node's text. This recurses once for each level of nesting, which the parser limits to 512."""
         if isinstance(node, Text):
             return node.text if is_preformatted else _WHITESPACE.sub(_SPACE, node.text)
         if not isinstance(node, Element) or _is_hidden(node):
@@ -128,7 +128,7 @@ def _tag(node: Node | None) -> str:
 
 
 def _element(element: Element, tag: str, parts: list[str]) -> str:
-    """`tag` is what the element looks like, and `parts` has the text of each child."""
+    """Format an element's text. `tag` is the tag that it is styled like, and `parts` has the text of each child."""
     text = "".join(_with_markers(element, parts) if tag in ("ol", "ul") else parts)
     words = text.strip(_BREAKS)
     if tag in _FORMULAS and len(operands := [x for x in parts if x.strip()]) == _FORMULAS[tag].count("{}"):
@@ -149,7 +149,7 @@ def _element(element: Element, tag: str, parts: list[str]) -> str:
 
 
 def _raised(text: str) -> str:
-    """An exponent gets a caret, and an ordinal's ending or a sign such as † does not."""
+    """Format a superscript. An exponent gets a caret, but an ordinal's ending or a sign such as † does not."""
     if re.fullmatch(r"st|nd|rd|th|[^\w+−–(-].*", text):
         return text
     return f"^{text}" if re.fullmatch(r"[+−–-]?\w*", text) else f"^({text})"
@@ -183,7 +183,7 @@ def _with_markers(items: Element, parts: list[str]) -> list[str]:
 
 
 def numeral(number: int, kind: str) -> str:
-    """`kind` is a list's `type`: `1`, `a`, `A`, `i` or `I`."""
+    """Format a list item's number. `kind` is the list's `type`: `1`, `a`, `A`, `i` or `I`."""
     if kind not in ("a", "A", "i", "I") or not 0 < number < 4000:
         return str(number)
     text = ""

@@ -1,4 +1,4 @@
-"""One message or tool, from the ways in which OpenAI, ShareGPT and TRL save it to the form that chat templates take."""
+"""Normalizing chat messages and tools from the formats of OpenAI, ShareGPT and TRL to the one that templates take."""
 
 import json
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class JsonResult(str):
 
 
 def role_of(given: Any) -> str | None:
-    """`None` if it is no message."""
+    """Return a message's role, or `None` if `given` is not a message."""
     message = _renamed(given) if isinstance(given, dict) else {}
     is_message = isinstance(message.get("role"), str) and {"content", "tool_calls", "function_call"} & message.keys()
     return message["role"].strip().lower() if is_message else None
@@ -43,7 +43,7 @@ def message_of(given: Any) -> Message:
 
 
 def tools_of(tools: Any, functions: Any) -> list[Any] | None:
-    """A column of such a name that holds no objects is about something else."""
+    """Return a row's tools, from its `tools` or `functions` column. A column that holds no objects is ignored."""
     tools, functions = (cell if "{" in str(cell) else None for cell in (tools, functions))
     listed = [*_listed(tools, "tools"), *map(_as_tool, _listed(functions, "functions"))]
     return [_without_padding(tool) for tool in listed] or None
@@ -67,7 +67,7 @@ def with_arguments_as_text(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """With numbers as numbers."""
+    """Return a value with each `Number` turned back into a Python number."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -81,7 +81,7 @@ def _renamed(message: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _text(content: Any, role: str) -> str:
-    """A tool's result may be any JSON, so there a piece of text has to say that it is one."""
+    """Return a message's content as text. A tool's result may be any JSON, so its text parts must be marked as such."""
     are_pieces = isinstance(content, list) and all(
         isinstance(x, dict) and isinstance(x.get("text"), str) for x in content
     )
@@ -96,7 +96,7 @@ def _text(content: Any, role: str) -> str:
 
 
 def _listed(given: Any, name: str) -> list[dict[str, Any]]:
-    """One object or several. Tables need the same fields in every row, so any of them may be JSON text."""
+    """Return one object or several as a list. Any may be JSON text, as tables need the same fields in every row."""
     value = _from_json(given.strip() if isinstance(given, str) else given) or []
     objects = [plain(_from_json(item)) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in objects):
@@ -109,7 +109,7 @@ def _as_tool(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI saves the arguments as JSON text, which a template would quote."""
+    """Normalize a tool call. OpenAI saves its arguments as JSON text, which a template would quote."""
     call = {field: value for field, value in given.items() if value is not None}
     if isinstance(call.get("function"), dict):
         return call | {"function": _call(call["function"] | {"arguments": call["function"].get("arguments")})}

@@ -1,4 +1,4 @@
-"""The parts of a chat that a template leaves out or cuts."""
+"""Detecting the parts of a chat that a chat template leaves out or truncates."""
 
 import re
 from collections.abc import Callable, Iterator

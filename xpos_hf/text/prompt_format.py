@@ -1,4 +1,4 @@
-"""What `generate()` needs to know of a tokenizer and its chat template in order to reread, for the model's config."""
+"""Deriving the config's `prompt_format`: what `generate()` must know of a tokenizer and its template to reread."""
 
 import re
 from itertools import takewhile

@@ -1,4 +1,4 @@
-"""The tokens of a text that changes near its end, as a chat does from turn to turn."""
+"""Incremental tokenizing of a text that changes only near its end, as a chat does from turn to turn."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -12,7 +12,10 @@ _AGREEING_TOKENS = 8
 
 
 class Retokenizer:
-    """Each text gets the tokens that it would alone, at the cost of what differs from the last. `opening` leads."""
+    """Tokenizes successive texts exactly, but only re-encodes what differs from the previous text.
+
+    `opening` holds the tokens to put before each text, such as BOS.
+    """
 
     def __init__(self, encode: Callable[[str], list[int]], opening: Sequence[int] = ()) -> None:
         self._encode = encode
@@ -43,14 +46,14 @@ class Retokenizer:
 
 
 def common_characters(old: str, new: str) -> int:
-    """How many both start with."""
+    """Return the length of two strings' common prefix."""
     if new.startswith(old):
         return len(old)
     return bisect_left(range(len(old) + 1), True, key=lambda length: not new.startswith(old[:length])) - 1
 
 
 def common_length(first: Tensor, second: Tensor) -> int:
-    """Of the tokens that both start with."""
+    """Return the length of two token sequences' common prefix."""
     shorter = min(len(first), len(second))
     differs = first[:shorter] != second[:shorter]
     return int(differs.nonzero()[0]) if differs.any() else shorter

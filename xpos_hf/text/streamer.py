@@ -29,7 +29,7 @@ class TextStreamer:
         self._restart(prompt)
 
     def put(self, tokens: Tensor) -> None:
-        """Of several sequences, the first is decoded."""
+        """Receive new tokens from `generate()`. If there are several sequences, only the first is decoded."""
         if self._has_seen_prompt:
             self._tokens += [token for token in tokens[0].flatten().tolist() if token not in self._eos]
             settled = self._settled(text := self._decode(self._tokens))
@@ -42,7 +42,7 @@ class TextStreamer:
         self._emit(self._decode(self._tokens))
 
     def put_whole(self, prompt: list[int], sequence: list[int]) -> None:
-        """For the modes of decoding that revise their tokens, and so cannot stream."""
+        """Emit a whole sequence at once, for decoding methods that revise their tokens and so cannot stream."""
         self._emitted = self._decode(prompt)
         self._tokens = sequence
         self.end()
@@ -56,7 +56,7 @@ class TextStreamer:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
     def _settled(self, text: str) -> str:
-        """Without the end that later tokens may still change: part of a character, or a space before punctuation."""
+        """Drop an ending that later tokens may change: part of a character, or a space before punctuation."""
         last = self._tokenizer.convert_ids_to_tokens(self._tokens[-1]) if self._tokens else None
         if last is None or last in self._tokenizer.all_special_tokens or re.fullmatch(r"<0x[\dA-F]{2}>", last):
             return self._emitted  # One wrong byte spoils a whole run of bytes.

@@ -46,7 +46,7 @@ _RESULT: Message = {"role": "tool", "tool_call_id": _CALL["id"], "name": MARK, "
 
 
 class ChatTemplate:
-    """That of a tokenizer. `stop_tokens` are those with which its replies end, EOS among them."""
+    """A tokenizer's chat template. `stop_tokens` are the tokens that end its replies, including EOS."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template or not tokenizer.eos_token:
@@ -82,12 +82,12 @@ class ChatTemplate:
         return chat._replace(messages=messages, prompt_length=max(chat.prompt_length - merged, 0))
 
     def escaped(self, chat: Chat) -> Chat:
-        """What is rendered of this can spell no control token. Tokenize it with `control.encode`."""
+        """Escape the chat's text, so that it spells no control token. Tokenize the result with `control.encode`."""
         messages = [self.control.escape_message(message) for message in chat.messages]
         return Chat(messages, self.control.escape(chat.tools), chat.prompt_length, self.control.escape(chat.options))
 
     def render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
-        """With the chat's tools and options. A row of data may not bring a template of its own."""
+        """Render messages with the chat's tools and options. Those options cannot replace the template."""
         messages = with_arguments_as_text(messages) if self._wants_text else messages
         if self._quotes_results:
             messages = [
@@ -114,7 +114,10 @@ class ChatTemplate:
         return prompt, written if written.endswith(self.stop_tokens) else written + self._eos
 
     def _reply_apart(self, chat: Chat, index: int, is_cut: bool) -> str:
-        """For a chat that does not go on from its own prompt. Only what follows the message before is compared."""
+        """Return a reply's text where the rendered chat does not extend its own prompt.
+
+        Only the text that follows the previous message is compared.
+        """
         *earlier, last, reply = chat.messages[: index + 1]
         before = [*earlier, last | {"content": f"{last['content']}{MARK}0"}]
 
@@ -146,7 +149,7 @@ class ChatTemplate:
         return ""
 
     def _tags(self, text: str) -> list[str]:
-        """The text's tokens that ordinary words do not have."""
+        """Return the tokens of `text` that are tags, and do not occur in ordinary words."""
         tokens = self._tokenizer.convert_ids_to_tokens(encode(self._tokenizer, [text], special=True)[0])
         added = self._tokenizer.get_added_vocab()
         return [x for x in tokens if x.strip() and x in text and (x in added or re.fullmatch(r"<\D.*>|\[.+\]", x))]
@@ -166,6 +169,6 @@ def squeezed(text: str) -> str:
 
 
 def shows(squeezed_text: str, part: str) -> bool:
-    """A template may respace a part, or write it as JSON."""
+    """Whether `part` appears in the rendered text, allowing for changed whitespace and for JSON escapes."""
     spellings = part, *(json.dumps(part, ensure_ascii=escapes)[1:-1] for escapes in (False, True))
     return any(squeezed(spelling) in squeezed_text for spelling in spellings)

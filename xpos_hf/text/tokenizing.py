@@ -1,4 +1,4 @@
-"""Turning text into tokens, also where it goes on from other text."""
+"""Tokenizing text, including text that continues other text."""
 
 import re
 from itertools import takewhile
@@ -14,7 +14,10 @@ _BATCH_PIECES = 4096
 
 
 def anchor_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Some tokenizers, such as Llama 2's, put a space before each text. These tokens take it, ahead of a later part."""
+    """Return the tokens of `ANCHOR` if the tokenizer adds a space before each text, as Llama 2's does, or else [].
+
+    Put before a later piece of a text, the anchor absorbs that space.
+    """
     anchor, alone, joined = encode(tokenizer, [ANCHOR, "a", f"{ANCHOR}a"])
     return anchor if joined[: len(anchor)] == anchor and joined[len(anchor) :] != alone else []
 
@@ -30,13 +33,13 @@ def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str], special: bool = False) -> list[list[int]]:
-    """Unless `special`, text that spells a special token stays text, since it could end a document."""
+    """Tokenize texts. Unless `special` is set, text that spells a special token, such as EOS, stays text."""
     options = {"add_special_tokens": False, "split_special_tokens": not special, "return_attention_mask": False}
     return tokenizer(texts, verbose=False, **options)["input_ids"]
 
 
 def encode_pieces(tokenizer: PreTrainedTokenizerBase, pieces: list[str]) -> list[int]:
-    """One rendered text, in which no token may lie across the end of a piece."""
+    """Tokenize the pieces as one text, in which no token may cross the end of a piece."""
     anchor = anchor_tokens(tokenizer)
     [tokens] = encode(tokenizer, pieces[:1], special=True)
     for start in range(1, len(pieces), _BATCH_PIECES):
@@ -48,7 +51,7 @@ def encode_pieces(tokenizer: PreTrainedTokenizerBase, pieces: list[str]) -> list
 
 
 def has_surrogates(text: str) -> bool:
-    """JSON can spell them, and Python turns a command line's bad bytes into them. No tokenizer takes them."""
+    """Whether the text has surrogates, which no tokenizer accepts. They come from JSON, or from invalid arguments."""
     return re.search("[\ud800-\udfff]", text) is not None
 
 

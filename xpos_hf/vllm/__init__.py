@@ -11,7 +11,7 @@ def is_tested_version() -> bool:
 
 
 def register() -> None:
-    """With another version of vLLM, only loading an xPos model fails."""
+    """Register xPos models with vLLM. With an unsupported version of vLLM, only loading an xPos model fails."""
     from vllm import ModelRegistry
 
     ModelRegistry.register_model("XPosForCausalLM", f"{__name__}.decoder:XPosForVllm")

@@ -44,7 +44,10 @@ class CallBuilder(AttentionMetadataBuilder):
         check_page(config, self._page)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Calls:
-        """On the host, whose lengths are exact without speculative decoding. So it never waits for the device."""
+        """Build the kernel's arguments on the host, so that this never waits for the device.
+
+        The host's sequence lengths are exact, since speculative decoding is not allowed.
+        """
         batch = common_attn_metadata
         size = self._size
         page = self._page
@@ -78,7 +81,7 @@ class CallBuilder(AttentionMetadataBuilder):
 
 
 class _TwoCalls(TritonAttentionImpl):
-    """Of Triton's back end, it keeps the writing of keys, and the pages' layout, which is FlashAttention's too."""
+    """Reuses how vLLM's Triton back end writes keys and lays out pages, which is FlashAttention's layout too."""
 
     def forward(
         self,
@@ -117,7 +120,7 @@ class _Backend(TritonAttentionBackend):
 
 
 class BlockAttention(Attention):
-    """It takes queries and keys that are rotated at their offset in their block."""
+    """Blockwise attention for vLLM. Its queries and keys must be rotated by their offset within their block."""
 
     def __init__(self, heads: int, kv_heads: int, xpos: XPosEmbedding, vllm_config: Any, prefix: str) -> None:
         options = {"cache_config": vllm_config.cache_config, "quant_config": vllm_config.quant_config, "prefix": prefix}

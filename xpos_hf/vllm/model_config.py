@@ -1,4 +1,4 @@
-"""The default length of a request, and what the plugin refuses at loading."""
+"""vLLM's default maximum length for xPos models, and the settings that the plugin refuses when loading."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from ..model.config_checks import check_decay_fits
 from ..support.changed_code import edited_files
 
-# The model has no limit, but vLLM keeps a table of so many tokens for each request that could run at once.
+# The model has no limit, but vLLM keeps a table of this many tokens for each request that could run at once.
 DEFAULT_MAX_MODEL_LEN = 131_072
 
 SMALLEST_PAGE = 16
@@ -65,7 +65,7 @@ class XPosModelConfig(VerifyAndUpdateConfig):
 
 
 def check_page(config: Any, page: int) -> None:
-    """No page may lie across the border of a block."""
+    """Raise `ValueError` unless the block size is a multiple of the page size, so that no page spans two blocks."""
     if config.attention_block_size % page:
         raise ValueError(
             f"The model's attention_block_size ({config.attention_block_size}) must be a multiple of vLLM's page, "

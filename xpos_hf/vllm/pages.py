@@ -10,7 +10,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 
 class PageManager(FullAttentionManager):
-    """vLLM calls a page a block, and its size `block_size`."""
+    """Manages the KV-cache pages of blockwise attention. vLLM calls a page a block, and its size `block_size`."""
 
     supports_fine_grained_hash_lookup = False
 
@@ -20,7 +20,7 @@ class PageManager(FullAttentionManager):
         sinks: int
 
         def unseen_pages(self, position: int, page: int) -> range:
-            """By the token at `position`, and so by all later ones."""
+            """Return the pages that the token at `position`, and so every later token, cannot attend to."""
             return range(cdiv(self.sinks, page), (position // self.size - 1) * self.size // page)
 
     @classmethod
@@ -61,5 +61,5 @@ class PageManager(FullAttentionManager):
         return tuple([] for _ in kv_cache_group_ids), 0
 
     def get_num_common_prefix_blocks(self, running_request_id: str) -> int:
-        """That is for cascade attention, in which every request sees all of a shared prefix."""
+        """Turn off cascade attention, which assumes that every request attends to all of a shared prefix."""
         return 0
