@@ -1,5 +1,6 @@
 """The documented examples run, and give the right results."""
 
+import json
 import math
 import re
 import shutil
@@ -9,14 +10,16 @@ from pathlib import Path
 import pytest
 import reference
 import torch
-from helpers import CHAT_TEMPLATE, assert_close, error, random_ids, sentences, tiny_model
-from transformers import AttentionInterface, AutoTokenizer
+from helpers import CHAT_TEMPLATE, SHAPE, assert_close, enlarge, error, random_ids, sentences, tiny_model
+from transformers import AttentionInterface, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import XPosConfig, XPosForCausalLM
+from xpos_hf.convert import convert
 from xpos_hf.data import collate_rows
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 # What makes an example take seconds. All else runs as it is printed.
 SMALLER = dict.fromkeys(["max_steps=1000", "max_steps=1500"], "max_steps=3, use_cpu=True")
@@ -33,7 +36,7 @@ def run_examples(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(AttentionInterface, "_global_mapping", dict(AttentionInterface._global_mapping))
-    for name in ("my-model", "my-chat-model", "smol-xpos", "HuggingFaceTB/SmolLM2-135M"):
+    for name in ("my-model", "my-chat-model", "smol-xpos", SMOL):
         shutil.copytree(trained, name)
     Path("my-chat-model/chat_template.jinja").write_text(CHAT_TEMPLATE)
     Path("book.txt").write_text(sentences(1, words=4200)[0], encoding="utf-8")
@@ -46,6 +49,12 @@ def run_examples(trained, tmp_path, monkeypatch):
             config = XPosConfig.from_pretrained(trained, hidden_size=64, intermediate_size=64, head_dim=16)
             torch.manual_seed(0)
             XPosForCausalLM(config).save_pretrained("my-model")
+        if page.name == "conversion.md":
+            for name in ("HuggingFaceTB", "smol-xpos"):
+                shutil.rmtree(name)
+            enlarge(LlamaForCausalLM(LlamaConfig(**SHAPE | {"vocab_size": 300}))).save_pretrained(SMOL)
+            AutoTokenizer.from_pretrained(trained, model_max_length=2048).save_pretrained(SMOL)
+            convert(SMOL, "smol-xpos")
         scope = {}
         for code in examples(page):
             if module := re.match(r"# (\w+)\.py\n", code):
@@ -146,7 +155,15 @@ def makes_three_changes(capped, gated, edited, **_):
         assert error(model(ids[None]).logits, saved()(ids[None]).logits) > 1e-4
 
 
+def gives_the_original_back(**_):
+    assert {file.suffix for file in Path("smol-llama").iterdir()} == {".json", ".safetensors"}
+    assert json.loads(Path("smol-llama/config.json").read_text()) == json.loads(Path(SMOL, "config.json").read_text())
+    assert Path("smol-llama/model.safetensors").read_bytes() == Path(SMOL, "model.safetensors").read_bytes()
+    assert AutoTokenizer.from_pretrained("smol-llama").model_max_length == 2048
+
+
 CHECKS = {
+    "docs/conversion.md": gives_the_original_back,
     "docs/guides/changing-the-model.md": makes_three_changes,
     "docs/functional.md": attends_alike_within_two_blocks,
     "docs/guides/long-text.md": continues_a_long_prompt,
