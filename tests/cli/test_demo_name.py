@@ -15,7 +15,6 @@ PROMPT = ["--prompt", "It was late in the", "--max-new-tokens", 5]
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XPOS_COMPILE", "0")
 
 
 def test_generate_takes_the_demo_model(command):
