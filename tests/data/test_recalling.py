@@ -163,8 +163,8 @@ def test_a_dry_run_shows_the_phases(command, corpus, tmp_path):
     ("settings", "message"),
     [
         ({"data__streaming": True}, "is a stream or holds chats"),
-        ({"data__long_row_length": 32}, "long_row_length must be above the rows' 32"),
-        ({"data__long_row_length": 10**7}, "too few tokens for a long row"),
+        ({"data__long_row_length": 32}, "long_row_length must exceed the usual sequence length of 32"),
+        ({"data__long_row_length": 10**7}, "too few tokens for one sequence"),
         ({"data__long_rows": 100}, "a share of the steps"),
     ],
 )

@@ -131,7 +131,7 @@ def test_going_further_back_takes_later_changes_back_and_only_overwrite_deletes(
     ("settings", "options", "message"),
     [
         ({"training__seed": 1}, {}, r"cannot change training\.seed"),
-        ({"training__max_steps": 30}, {"checkpoint": 10}, "has those of 15, 20"),
+        ({"training__max_steps": 30}, {"checkpoint": 10}, "complete checkpoint in .*: 15, 20"),
         ({"training__max_steps": 17}, {}, "past the run's 17 steps"),
         ({"training__lr_scheduler_type": "reduce_lr_on_plateau"}, {}, "a function of the step"),
         ({}, {"checkpoint": "nowhere/checkpoint-1"}, "holds no run"),

@@ -1,4 +1,12 @@
-"""From a user's text to rows of tokens. Each step can be used alone, with any `Trainer`."""
+"""Turn text files and datasets into packed token sequences for training.
+
+The steps are, in order: `load_documents` or `Corpus.open` reads the documents, `hold_out` sets validation text aside,
+`train_tokenizer` trains a tokenizer, `pack_documents` tokenizes the documents and packs them into sequences of one
+length, and `collate_rows` batches those. Each step can be used on its own, with any `Trainer`.
+
+In this package, a *source* is one file, folder, glob or Hub dataset, and a *row* of packed data is one training
+sequence, which may hold several documents.
+"""
 
 from .holdout import hold_out
 from .packing.new_tokenizer import train_tokenizer

@@ -1,4 +1,4 @@
-"""Datasets that are built once, in the cache of `datasets`, however many processes ask for them."""
+"""Building datasets once in the cache of `datasets`, even when several processes ask for them at the same time."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ from filelock import FileLock
 from ..support.folders import write_atomically, writing_to
 from ..support.terminal import console, progress_bar
 
-# It is part of every unfinished run's identity, so it must stay.
+# This version is hashed into the identity of every unfinished run. Changing it would stop those runs from resuming.
 _VERSION = 1
 
 _BLOCK = 1 << 20
@@ -31,12 +31,15 @@ def digest(*values: Any) -> str:
 
 
 def checksum_of(files: Iterable[str]) -> str:
-    """Survives moving or copying the files. Of one above a gigabyte, it covers evenly spaced blocks."""
+    """Return a checksum of the files' contents, which stays the same when they are moved or copied.
+
+    For a file above a gigabyte, it covers only evenly spaced blocks.
+    """
     return digest([_summary(file, state_of(file)) if os.path.isfile(file) else file for file in files])
 
 
 def state_of(file: str) -> tuple[Path, int, int]:
-    """It changes whenever the file may have."""
+    """Return a file's path, size and change time, which differ whenever its contents may have changed."""
     status = os.stat(file)
     return Path(file).resolve(), status.st_size, status.st_ctime_ns
 
@@ -53,7 +56,7 @@ def _summary(file: str, state: tuple[Path, int, int]) -> tuple[int, int]:
 
 
 def fingerprint_of(documents: Any) -> str:
-    """Documents that cannot say whether they have changed never match the cache."""
+    """Return the documents' cache key. Documents without a fingerprint get a random one, and so are never reused."""
     of_a_dataset = getattr(documents, "_fingerprint", None)
     return getattr(documents, "fingerprint", None) or of_a_dataset or uuid.uuid4().hex
 
@@ -67,7 +70,10 @@ def cache_folder(fingerprint: str) -> Path:
 def cached_dataset(
     rows: Callable[[], Iterator[Any]], features: datasets.Features, fingerprint: str, rows_per_write: int
 ) -> datasets.Dataset:
-    """What was logged while the rows were made, such as counts of skipped rows, is logged again on later calls."""
+    """Build a dataset from `rows`, or load it from the cache.
+
+    Messages that were logged while it was built, such as counts of skipped rows, are logged again when it is loaded.
+    """
     folder = cache_folder(fingerprint)
     logger = logging.getLogger(__package__)
     remarks = BufferingHandler(10**6)
@@ -77,7 +83,7 @@ def cached_dataset(
         with progress_bar(console.is_terminal, transient=True) as bar:
             yield from bar.track(rows(), description="Writing rows")
 
-    remedy = "Make room, or set HF_DATASETS_CACHE to a folder on another disk, or use --streaming."
+    remedy = "Free disk space, or set HF_DATASETS_CACHE to a folder on another disk, or use --streaming."
     with writing_to(folder.parent, remedy), FileLock(folder / "building.lock"), _without_stock_bar():
         logger.addHandler(remarks)
         try:
@@ -88,7 +94,7 @@ def cached_dataset(
             raise (error.__cause__ or error) from None
         finally:
             logger.removeHandler(remarks)
-        if not logger.hasHandlers():  # Ours kept Python from printing warnings as it would have.
+        if not logger.hasHandlers():  # Our handler suppressed Python's default printing of warnings.
             for entry in remarks.buffer:
                 logger.handle(entry)
         if record.exists() and not remarks.buffer:
@@ -101,7 +107,7 @@ def cached_dataset(
 
 @contextmanager
 def _without_stock_bar() -> Iterator[None]:
-    """It calls every dataset a train split, and runs into our messages."""
+    """Hide the progress bar of `datasets`, which calls every dataset a train split and garbles our messages."""
     was_shown = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:

@@ -1,4 +1,7 @@
-"""Rows that are chats, and which columns hold them. Only a column of messages is ever read from a string."""
+"""Finding the columns of a table that hold chats, and reading a chat from a row.
+
+A string is parsed as a list of messages only if it is in a column of messages.
+"""
 
 import ast
 import json
@@ -11,7 +14,7 @@ from ..text.messages import USUAL_ROLES, Chat, Message, message_of, options_of, 
 from ..text.tokenizing import refuse_surrogates
 from .cells import same_name
 
-# Each turn is rendered with all before it, so the cost grows with the square of this.
+# Each turn is rendered with all the turns before it, so the cost is quadratic in the number of messages.
 MAX_MESSAGES = 2000
 
 PROMPT = "prompt"
@@ -19,13 +22,13 @@ COMPLETION = "completion"
 MESSAGES = ("messages", "conversations", "conversation")
 BESIDE_A_CHAT = (PROMPT, COMPLETION, "system", "tools", "functions", "chat_template_kwargs", "label")
 
-# A Python string, or a gap between two messages, where NumPy leaves the comma out.
+# Matches a Python string literal, or the gap between two messages where NumPy prints no comma.
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
 _STARTS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""", re.IGNORECASE)
 
 
 def chat_column(rows: Iterable[Mapping[str, Any]], wanted: str | None = None) -> str | None:
-    """The column of messages, or the completion's beside a prompt."""
+    """Return the name of the column of messages, or "completion" for prompt-completion pairs, or `None`."""
     for row in rows:
         for name in [wanted] if wanted else MESSAGES:
             if isinstance(cell := _messages_in(row, name), list) and any(map(role_of, cell[:1])):
@@ -36,7 +39,7 @@ def chat_column(rows: Iterable[Mapping[str, Any]], wanted: str | None = None) ->
 
 
 def chat_of(row: Mapping[str, Any], column: str) -> Chat | None:
-    """`None` if the row is empty."""
+    """Return the chat in a row, or `None` if the row is empty."""
     is_pair = same_name(column, COMPLETION)
     rest = _messages(given := _messages_in(row, column), "assistant" if is_pair else None)
     if not rest:
@@ -61,7 +64,11 @@ def chat_of(row: Mapping[str, Any], column: str) -> Chat | None:
 
 
 def with_lists(row: dict[str, Any], wanted: str | None) -> dict[str, Any]:
-    """A CSV row, where a list looks like text. It is one in a prompt, then in its completion, and in a named column."""
+    """Parse the lists of messages in a CSV row, where every cell is a string.
+
+    Lists are recognized in the prompt, in the completion if the prompt is a list, and in the column that the user
+    named.
+    """
 
     def listed(name: str) -> dict[str, Any]:
         cells = {key: _parsed(cell) for key, cell in row.items() if same_name(key, name)}
@@ -75,17 +82,20 @@ def with_lists(row: dict[str, Any], wanted: str | None) -> dict[str, Any]:
 
 
 def words_of(chat: Chat) -> str:
-    """What a new tokenizer learns from, and what a chat counts for when text is held out or mixed."""
+    """Return a chat's roles and contents as plain text.
+
+    A new tokenizer learns from this text, and its length is the chat's size when data is held out or mixed.
+    """
     return "".join(f"{message['role']}\n{message['content']}\n" for message in chat.messages)
 
 
 def size_of(chat: Chat) -> int:
-    """In characters, with its calls and other fields."""
+    """Return a chat's size in characters, including its tool calls and other fields."""
     return sum(len(str(value)) for message in chat.messages for value in message.values()) + len(str(chat.tools or ""))
 
 
 def _cell(row: Any, name: str) -> Any:
-    """In any letter case. A nested one has a dotted name."""
+    """Return a row's cell by its name in any letter case, or `None`. A nested cell has a dotted name."""
     if not isinstance(row, Mapping):
         return None
     found = next((key for key in (name, *row) if key in row and same_name(key, name)), None)
@@ -110,7 +120,10 @@ def _refuse_unread(*cells: Any) -> None:
 
 
 def _parsed(cell: Any) -> Any:
-    """A table's cell holds a list or an object as JSON or, from pandas and `datasets`, as Python or NumPy prints it."""
+    """Parse a cell that holds a list or an object as a string, and return any other cell unchanged.
+
+    The string may be JSON or, from pandas and `datasets`, what Python or NumPy prints.
+    """
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         for parse in (json.loads, lambda text: ast.literal_eval(_STRING_OR_GAP.sub(lambda x: x[1] or ",", text))):
             try:
@@ -121,7 +134,7 @@ def _parsed(cell: Any) -> Any:
 
 
 def _messages(cell: Any, role: str | None) -> list[Message]:
-    """With a `role`, text or a number is one message."""
+    """Return a cell's messages. If `role` is given, a string or a number becomes one message with that role."""
     if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
         return []
     if role and isinstance(cell, str | int | float):

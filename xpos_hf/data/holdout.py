@@ -1,4 +1,4 @@
-"""Setting validation text aside, in a way that also works on a stream."""
+"""Splitting documents into training and validation text, in a way that also works on a streamed corpus."""
 
 import logging
 import random
@@ -23,7 +23,7 @@ _SURVEY_DOCUMENTS = 100_000
 
 @dataclass(frozen=True)
 class _Side:
-    """The text inside, or outside, some ranges of characters, counted through all documents."""
+    """One side of the split: the text inside or outside some character ranges, counted across all documents."""
 
     documents: Documents
     ranges: tuple[tuple[int, int], ...]
@@ -41,7 +41,7 @@ class _Side:
         return self._cut(parts_of(self.documents), 0)
 
     def parts_in(self, indices: Iterable[int], left_out: LeftOut | None = None) -> Iterator[tuple[int, Part]]:
-        """As `Corpus.parts_in`, with the same text on this side in any order of the files."""
+        """Like `Corpus.parts_in`. This side gets the same text in whatever order the files are read."""
         corpus: Any = self.documents
         for index, parts in groupby(corpus.parts_in(indices, left_out), itemgetter(0)):
             start = self._file_starts.get(index, self.ranges[-1][1])
@@ -49,7 +49,7 @@ class _Side:
 
     @cached_property
     def _file_starts(self) -> dict[int, int]:
-        """Of the files that begin before the last range ends."""
+        """The character offset of each file that begins before the last range ends."""
         corpus: Any = self.documents
         starts: dict[int, int] = {}
         at = 0
@@ -79,9 +79,29 @@ class _Side:
 
 
 def hold_out(documents: Documents, fraction: float = 0.02, seed: int = 0) -> tuple[Documents, Documents]:
-    """Split into training and validation text: whole documents at random, or the end of an only long one.
+    """Split documents into training text and validation text.
 
-    `documents` must give the same text each time that it is iterated.
+    Whole documents are chosen at random for validation. If a document is too long for the validation share and no other
+    could take its place, as when the corpus is a single book, the end of that document is held out instead. A chat is
+    never cut. Only the first 200 million characters or 100,000 documents are considered, and `fraction` is a share of
+    those, so the function also works on a large streamed corpus.
+
+    Args:
+        documents: A list of strings, a `Corpus`, or a dataset whose rows hold a `text` or a chat. It is read more than
+            once and must give the same text each time, so it cannot be an iterator.
+        fraction: The share of the characters to hold out, above 0 and below 1.
+        seed: The seed for the random choice of documents.
+
+    Returns:
+        A pair `(training, validation)`. Both are lazy views of `documents` that can be passed to `train_tokenizer` and
+        `pack_documents`. Like a `Corpus`, they yield dictionaries with the keys `text` and `continues`.
+
+    Example:
+        >>> from xpos_hf.data import hold_out
+        >>> documents = [f"This is document {number:02}." for number in range(100)]
+        >>> training, validation = hold_out(documents, fraction=0.1)
+        >>> len(list(training)), len(list(validation))
+        (90, 10)
     """
     if not 0 < fraction < 1:
         raise InputError(f"The validation fraction must lie between 0 and 1; got {fraction}.")

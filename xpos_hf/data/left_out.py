@@ -1,4 +1,4 @@
-"""What a reading leaves out of the user's text. A little gets a warning, and more stops the run."""
+"""Counting the text that is skipped while a source is read. A small share gets a warning, and more is an error."""
 
 import json
 import logging
@@ -17,9 +17,13 @@ _KINDS_SHOWN = 8
 
 @dataclass
 class LeftOut:
-    """Sizes are in characters, or in bytes for whole files. A kind reads well after a count: "row(s) that ..."."""
+    """Counts and sizes of skipped text, by kind.
 
-    total: int = 0  # With what was left out.
+    Sizes are in characters, or in bytes for whole files. A kind is worded to follow a count in a message, as in "row(s)
+    that lack the text column".
+    """
+
+    total: int = 0  # The size of all the text, including what was skipped.
     counts: Counter[str] = field(default_factory=Counter)
     sizes: Counter[str] = field(default_factory=Counter)
 
@@ -47,8 +51,8 @@ class LeftOut:
         kinds = "; ".join(f"{self.counts[kind]:,} {kind}" for kind, size in self.sizes.most_common(3) if size)
         allowing = math.ceil(100 * share) / 100
         raise InputError(
-            f"{share:.1%} of {source} would be left out: {kinds}. To go on without that, pass --max-left-out "
-            f"{allowing:g}, or max_left_out in Python."
+            f"{share:.1%} of {source} would be left out: {kinds}. To continue without that text, pass "
+            f"--max-left-out {allowing:g} (max_left_out in Python)."
         )
 
     def warn(self) -> None:
@@ -65,4 +69,4 @@ class LeftOut:
 
 def require_share(limit: float) -> None:
     if not 0 <= limit <= 1:
-        raise InputError(f"max_left_out is a share of the text, from 0 to 1, such as 0.05; got {limit}.")
+        raise InputError(f"max_left_out must be a share of the text, from 0 to 1, such as 0.05; got {limit}.")

@@ -1,4 +1,4 @@
-"""Documents in parts of bounded size, so that memory does not depend on the longest one."""
+"""Splitting documents into *parts* of bounded size, so that memory use does not depend on the longest document."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -52,7 +52,7 @@ def parts_of(documents: Documents) -> Iterator[Part]:
 
 
 def parts_of_rows(rows: Iterable[str | Chat]) -> Iterator[Part]:
-    """Those that a reader has found in a table."""
+    """Split the texts and chats that a reader found in a table into parts."""
     for row in rows:
         words = words_of(row) if isinstance(row, Chat) else row
         if len(words) > MAX_ROW_CHARACTERS:
@@ -65,7 +65,7 @@ def holds_chats(documents: Documents) -> bool:
 
 
 def files_of(documents: Any) -> tuple[str, ...]:
-    """None, unless they can be read one by one, with `parts_in`."""
+    """Return the documents' files if `parts_in` can read them one by one, and otherwise an empty tuple."""
     return documents.files if hasattr(documents, "parts_in") else ()
 
 

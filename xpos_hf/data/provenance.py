@@ -1,4 +1,4 @@
-"""Which files a model was trained on, so that it is not scored on them."""
+"""Recording which files a model was trained on, so that evaluation does not score it on them."""
 
 import json
 import re
@@ -28,7 +28,10 @@ def describe_training(corpus: Corpus, fraction: float | None) -> Trained:
 
 
 def trained_on(model: str | Path, splits: Splits | None = None) -> list[Trained] | None:
-    """`None` if the model is no run's, or no checkpoint of one. Early records tell only whether it was `splits`."""
+    """Return the sources that a model was trained on, or `None` if it is not a run's folder or checkpoint.
+
+    Records of early releases may show only whether the model was trained on `splits`.
+    """
     folder = Path(model)
     if re.fullmatch(r"checkpoint-\d+", folder.name):
         folder = folder.parent
@@ -41,7 +44,7 @@ def trained_on(model: str | Path, splits: Splits | None = None) -> list[Trained]
 
 
 def unseen_part(corpus: Corpus, splits: Splits, runs: list[Trained]) -> Documents:
-    """The corpus itself if no run has read it, and otherwise what they held out of it."""
+    """Return the corpus if none of the runs trained on it, and otherwise the part that they held out."""
     files = set(_checksums(corpus))
     runs = [run for run in runs if files & set(run["files"]) and corpus.text_column in (None, run["text_column"])]
     if not runs:
@@ -50,15 +53,15 @@ def unseen_part(corpus: Corpus, splits: Splits, runs: list[Trained]) -> Document
     whole = next((x for x in (corpus, splits.open(ALL)) if _checksums(x) == run["files"]), None)
     if whole is None or run["fraction"] is None or any(other != run for other in runs):
         raise InputError(
-            f"A model was trained on {corpus.name}. Give other text, or the run's whole source for what it held out. "
-            "To score training text all the same, name its --split."
+            f"A model was trained on {corpus.name}. Give other text, or give the run's whole source to score the "
+            "part that it held out. To score the training text anyway, choose it with --split."
         )
     whole = replace(whole, max_left_out=1, **{name: run[name] for name in _READING})
     return hold_out(whole, run["fraction"])[1]
 
 
 def _checksums(corpus: Corpus) -> list[str]:
-    """A Hub file goes by its name, at any revision."""
+    """Return each file's checksum. A Hub file is identified by its name, whatever its revision."""
     return [checksum_of([re.sub(r"@\w+/", "/", file, count=1) if "://" in file else file]) for file in corpus.files]
 
 
@@ -77,7 +80,10 @@ def _from_recipe(data: dict[str, Any], identity: dict[str, Any], given: Splits |
 
 
 def _candidates(splits: Splits, split: str | None) -> list[Corpus]:
-    """Files used to be one corpus unless all were named as splits."""
+    """Return the corpora that an early run may have read.
+
+    Early releases read all files as one corpus, unless every file was named as a split.
+    """
     with suppress(InputError):
         return [splits.open(split or "train"), splits.open(ALL)]
     return [splits.open(ALL)]

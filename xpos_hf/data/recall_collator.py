@@ -1,4 +1,4 @@
-"""The recipes' recall exercises, for a `Trainer` of your own."""
+"""A data collator that adds the recipes' recall exercises to the batches of any `Trainer`."""
 
 import hashlib
 import zlib
@@ -21,27 +21,38 @@ _MOST_HELD_OUT = 100_000
 
 
 class RecallCollator:
-    """A `data_collator` for language modelling that also teaches a model's global layers to recall.
+    """A data collator for causal language modelling that also trains a model's global layers to recall earlier text.
 
-    In a share of the text, it pastes earlier passages of the same sequence in again, and invented facts that are
-    stated more than once. Only recall can predict them. The sequences keep their lengths, and are padded on the right.
-
-    The random choices depend on `seed` and on the batch's tokens. So a resumed run gets the same exercises, and a
-    sequence gets new ones whenever it is batched with others than before.
-
-    Args:
-        tokenizer: The model's tokenizer, with which the facts' numbers are written.
-        share: The share of the text that becomes exercises, counted in stretches of 512 tokens.
-        eval_dataset: Trainer uses one collator for training and evaluation. Pass your evaluation set here too, and its
-            sequences get no exercises, so that its loss is that of plain text.
-        seed: Another seed gives other exercises.
+    Global layers (`XPosConfig.global_layers`) attend to the whole document, but a small model is slow to learn to use
+    them from ordinary text. This collator overwrites a share of each sequence with *recall exercises*: copies of
+    earlier passages of the same sequence, and invented facts that are stated more than once. The model can predict
+    these only by recalling them. Sequences keep their lengths, and are padded on the right.
 
     Each example needs `input_ids`, and may have `attention_mask`, `position_ids` and `labels`. A sequence that gets
-    exercises becomes one document of plain text, made of the tokens that were labelled.
+    exercises becomes one document of plain text, made of those of its tokens that had labels. The batch has `input_ids`
+    and `labels` of shape `[batch, seq]`, with `position_ids` if any example had them, and with `attention_mask` if the
+    sequences differ in length.
+
+    The random choices depend only on `seed` and on the batch's tokens. A resumed run therefore gets the same exercises,
+    and a sequence gets new ones whenever it is batched with different sequences.
+
+    Args:
+        tokenizer: The model's tokenizer, which encodes the numbers in the invented facts.
+        share: The share of the text that becomes exercises, from 0 to 1. Each stretch of 512 tokens is chosen with this
+            probability.
+        eval_dataset: Your evaluation set, of at most 100,000 examples. `Trainer` uses one collator for training and
+            evaluation. Sequences that are given here get no exercises, so the evaluation loss is that of plain text.
+        seed: The seed for the exercises, 0 or more.
 
     Example:
-        >>> collator = RecallCollator(tokenizer, eval_dataset=validation)
-        >>> Trainer(model, args, train_dataset=training, eval_dataset=validation, data_collator=collator).train()
+        >>> from transformers import AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.data import Corpus, RecallCollator, pack_documents
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> dataset = pack_documents(Corpus.open("book.txt"), tokenizer, row_length=512)
+        >>> collator = RecallCollator(tokenizer, share=0.5)  # Pass it to Trainer as data_collator.
+        >>> collator([dataset[0], dataset[1]])["input_ids"].shape
+        torch.Size([2, 512])
     """
 
     def __init__(
@@ -61,7 +72,9 @@ class RecallCollator:
         self._held_out = set()
         for count, example in enumerate(eval_dataset):
             if count == _MOST_HELD_OUT:
-                raise InputError(f"eval_dataset is endless, or has more than {count:,} examples. Take a part of it.")
+                raise InputError(
+                    f"eval_dataset is endless, or has more than {count:,} examples. Pass a smaller subset."
+                )
             self._held_out.add(_digest(_columns(example)))
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -89,7 +102,7 @@ def _digest(row: dict[str, Tensor]) -> bytes:
 
 
 def _columns(example: Example) -> dict[str, Tensor]:
-    """As a batch of one, without padding. The first token of a document is no target."""
+    """Return an example as a batch of one without padding. The first token of a document gets no label."""
     if not isinstance(example, Mapping) or example.get("input_ids") is None:
         raise InputError("RecallCollator needs examples with input_ids. Tokenize the dataset first.")
 

@@ -1,4 +1,4 @@
-"""What a run writes beside its checkpoints: the recipe and a card at its start, and the model at its end."""
+"""Writing a run's files other than checkpoints: the recipe and model card at the start, and the model at the end."""
 
 import dataclasses
 import logging
@@ -38,16 +38,17 @@ def take_folder(run: Run, uploads: Uploads | None) -> None:
 
 
 def save_result(run: Run, trainer: RecipeTrainer) -> dict[str, float]:
-    """Save the weights as they are now, which may be those of an earlier and better step. Returns their figures."""
+    """Save the final model, which may have the weights of an earlier and better step, and return its metrics."""
     args = run.plan.args
     state = trainer.state
     history = list(state.log_history)
     best = args.load_best_model_at_end and state.best_model_checkpoint
     step = step_of(Path(best)) if best else state.global_step
     if step != state.global_step and args.should_save:
-        logger.info("Going back to the weights of step %d, which validated best.", step)
+        logger.info("Going back to the weights of step %d, which had the best validation score.", step)
     logged = {name: value for entry in history if entry["step"] == step for name, value in entry.items()}
-    if "eval_loss" not in logged or best or "schedule_free" in args.optim:  # Which validates other weights.
+    # Schedule-free optimizers validate other weights.
+    if "eval_loss" not in logged or best or "schedule_free" in args.optim:
         trainer.evaluate()
         logged = state.log_history[-1] | {"num_input_tokens_seen": logged["num_input_tokens_seen"]}
     names = run.plan.mixture.names
@@ -60,7 +61,7 @@ def save_result(run: Run, trainer: RecipeTrainer) -> dict[str, float]:
             return metrics
         by_source = {x: metric_name("loss", name) for x, name in zip(public_sources(names), names, strict=True)}
         plot_training(history if best else state.log_history, scratch / "loss.png", by_source)
-        # Left to itself, a model may quote its training text.
+        # Without a prompt from the user, the card gets no sample, since the model might quote its training text.
         if (sample := trainer.sample() if run.folder.recipe.card.prompt else "") is None:
             with whole_weights(args):
                 sample = sample_text(load_model(scratch), run.data.texts.tokenizer, run.prompt)
@@ -80,7 +81,10 @@ def _save_weights(run: Run, trainer: RecipeTrainer, folder: Path) -> Run:
     if not recipe.lora.rank or not run.plan.args.should_save:
         return run
     if base_checksum(recipe) != run.folder.base:
-        raise InputError(f"{recipe.start_from} has changed under the adapter. Restore it, and run again.")
+        raise InputError(
+            f"{recipe.start_from} has changed under the adapter: its weights are not those that the "
+            "adapter was trained on, so the two cannot be merged. Restore them, and run the same command again."
+        )
     with whole_weights(run.plan.args):
         base = build_model(recipe, run.config, tokenizer)  # The trained one may be sharded.
         merged = merge_adapter(base, folder / "adapter", trainer.model.generation_config)

@@ -1,8 +1,9 @@
 """Resuming a run that an earlier release began. It keeps its weights, optimizer state, step and settings.
 
-Its data is read by today's rules. What is here only recognises the run, and gives it back the settings that it had.
+Its data is read by the current rules. This module only recognizes such a run, by the format version in its record, and
+restores the settings that it began with.
 
-| Up to format | |
+| Up to format | What was different |
 |---|---|
 | 1 | The shipped recipes used AdamW, and one process used all GPUs |
 | 3 | The shipped recipes had the paper's scale base, blocks did not follow rows, and a source had other files |
@@ -52,7 +53,7 @@ FORMAT_5_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def recipe_as_begun(recipe: Recipe, identity: dict[str, Any], run_format: int) -> Recipe:
-    """`identity` is that of the run's record."""
+    """Restore the shipped settings that the run began with. `identity` comes from the run's record."""
     recipe = _with_its_decay(recipe, identity) if run_format <= 3 else recipe
     recipe = _with_earlier_settings(recipe, identity, FORMAT_5_SETTINGS) if run_format <= 5 else recipe
     return _with_earlier_settings(recipe, identity, FORMAT_1_SETTINGS) if run_format == 1 else recipe
@@ -65,9 +66,10 @@ def with_unshifted_keys(config: Any) -> Any:
 
 
 def config_as_begun(recipe: Recipe, output: Path, run_format: int, checkpoint: Path | None) -> tuple[Any, int]:
-    """The model's config and the rows' length, up to format 4.
+    """Return the model's config and the sequence length for a run of format 4 or earlier.
 
-    The block size is stated, so that the model has no buffer for the trained length, which a sharded checkpoint lacks.
+    The block size is set explicitly, so that the model has no buffer for the trained length, which a sharded checkpoint
+    of those formats lacks.
     """
     config = model_config(replace(recipe, data=replace(recipe.data, long_rows=0)), output)
     row_length = row_length_of(recipe, config) if run_format == 4 else recipe.data.row_length or config.training_length
@@ -88,7 +90,7 @@ def began_on_all_gpus(args: TrainingArguments, run_format: int, checkpoint: Path
 
 
 class _RecordedSplits(Splits):
-    """The files that went into a record's checksum: no documents such as PDFs, and splits only if all files had one."""
+    """Finds files as formats up to 3 did: no documents such as PDFs, and splits only if every file names one."""
 
     def find_files(self, config: str | None) -> Files:
         name_of = partial(split_of, patterns=[USUAL_NAME])
@@ -99,12 +101,15 @@ class _RecordedSplits(Splits):
 
 
 def recorded_sources(sources: list[dict[str, Any]], data: DataSettings) -> list[OpenSource]:
-    """Up to format 3. They tell whether a run has the data that it began with, and are not trained on."""
+    """Open the sources as formats up to 3 did. They serve only to check that the data is unchanged."""
     return open_sources(sources, replace(data, max_left_out=1), _RecordedSplits, refuses_held_out=False)
 
 
 def todays_sources(sources: list[dict[str, Any]], data: DataSettings) -> list[OpenSource]:
-    """Up to format 3. Nothing is refused that an option would allow, since the run could not take a new option."""
+    """Open the sources to train on, for a run of format 3 or earlier.
+
+    Errors that an option would avoid are not raised, since a resumed run cannot take a new option.
+    """
     data = replace(data, max_left_out=1)
     try:
         return open_sources(sources, data, refuses_held_out=False)
@@ -128,7 +133,11 @@ def _with_earlier_settings(recipe: Recipe, identity: dict[str, Any], shipped: di
 
 
 def _with_its_decay(recipe: Recipe, identity: dict[str, Any]) -> Recipe:
-    """Take back the scale base that a shipped recipe now has, and give back the length that it had under --from."""
+    """Undo two later changes to the shipped recipes.
+
+    This removes the scale base that they gained, and restores the training length that they used to impose under
+    --from.
+    """
     begun = copy.deepcopy(recipe)
     model = recipe.model
     if "model.xpos_scale_base" not in identity and model.get("xpos_scale_base") == 2 * model.get("training_length", 0):

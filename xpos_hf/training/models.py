@@ -1,4 +1,4 @@
-"""The model of a run: its config, its first weights, and its LoRA adapter."""
+"""Building a run's model: its config, its initial weights, and its LoRA adapter."""
 
 import copy
 import logging
@@ -31,17 +31,20 @@ _SHAPE_FIELDS = (
 
 
 def model_config(recipe: Recipe, output: Path) -> Any:
-    """Before the tokenizer has a say. It refuses a recipe that describes no model that could be trained."""
+    """Return the model's config, before the tokenizer sets its vocabulary. Raises if it could not be trained."""
     if recipe.start_from == "":
         raise InputError("This recipe tunes a trained model. Give its checkpoint with --from, or as start_from.")
     if recipe.start_from is None and not recipe.model:
         raise InputError("The recipe describes no model. Give it a model section, or a checkpoint with --from.")
     if recipe.start_from is not None and Path(recipe.start_from).resolve().is_relative_to(output.resolve()):
         raise InputError(
-            f"{output} holds the model to start from. Choose another --output. Or use --continue --checkpoint."
+            f"{output} holds the model to start from. Choose another --output, or use --continue --checkpoint to "
+            "continue the run in that folder."
         )
     if recipe.lora.rank < 0 or (recipe.lora.rank and recipe.start_from is None):
-        raise InputError("lora.rank must be 0, or positive with a checkpoint to tune: see --from.")
+        raise InputError(
+            f"lora.rank must be 0, or positive with a checkpoint to fine-tune (--from); got {recipe.lora.rank}."
+        )
     try:
         if recipe.start_from is None:
             return _as_after_training(XPosConfig(**recipe.model, trained_length=0), recipe)
@@ -68,7 +71,10 @@ def model_config(recipe: Recipe, output: Path) -> Any:
 
 
 def _as_after_training(config: Any, recipe: Recipe) -> Any:
-    """A run knows its rows, so its plan and its exercises can have the blocks that the model will end up with."""
+    """Set `trained_length` from the run's sequence lengths in advance.
+
+    The plan and the exercises then use the block size that the model will end up with.
+    """
     if config.trained_length is not None:
         long_rows = recipe.data.long_row_length if recipe.data.long_rows else 0
         rows = row_length_of(recipe, config)
@@ -77,7 +83,7 @@ def _as_after_training(config: Any, recipe: Recipe) -> Any:
 
 
 def row_length_of(recipe: Recipe, config: Any) -> int:
-    """A checkpoint's own training length can be far more than a device has room to tune on."""
+    """Return the sequence length. A checkpoint's own length is capped, since it may not fit a device's memory."""
     is_own = recipe.start_from is not None and "training_length" not in recipe.model
     return recipe.data.row_length or (
         min(config.attention_span, _LONGEST_TUNING_ROW) if is_own else config.training_length
@@ -99,7 +105,7 @@ def build_model(recipe: Recipe, config: Any, tokenizer: PreTrainedTokenizerBase)
 
 
 def stop_at_end_of_turn(model: PreTrainedModel, tokenizer: Any) -> None:
-    """A model that learns chats ends its replies as the template does, which need not be with EOS."""
+    """Add the chat template's end-of-turn tokens, which need not be EOS, to the tokens that stop generation."""
     own = model.generation_config.eos_token_id
     own = own if isinstance(own, list) else [own] * (own is not None)
     if new := [x for x in tokenizer.convert_tokens_to_ids(ChatTemplate(tokenizer).stop_tokens) if x not in own]:
@@ -107,7 +113,10 @@ def stop_at_end_of_turn(model: PreTrainedModel, tokenizer: Any) -> None:
 
 
 def base_checksum(recipe: Recipe) -> str | None:
-    """Only under LoRA, whose checkpoints do not hold the base's weights. That of a Hub model is its commit."""
+    """Return a checksum of the base model's weights under LoRA, whose checkpoints lack them, or else `None`.
+
+    For a Hub model, the checksum is its commit hash.
+    """
     if not recipe.lora.rank or recipe.start_from is None:
         return None
     if (folder := Path(recipe.start_from)).is_dir():

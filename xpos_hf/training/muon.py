@@ -25,7 +25,7 @@ _MOST_STACKED = 2**24
 
 
 class MuonFactory:
-    """What Trainer's `optimizer_cls_and_kwargs` takes for an optimizer that groups a model's weights by itself."""
+    """Builds a `Muon` from a model, as Trainer's `optimizer_cls_and_kwargs` expects of an optimizer factory."""
 
     def __call__(self, model: Any, args: TrainingArguments) -> "Muon":
         head = set(model.get_output_embeddings().modules())
@@ -46,12 +46,14 @@ def momentum_in(optim_args: str | None) -> float:
     if not optim_args:
         return 0.95
     if (given := re.fullmatch(r"\s*momentum\s*=\s*(0|0?\.\d+)[\s,]*", optim_args, re.IGNORECASE)) is None:
-        raise InputError(f"Muon's training.optim_args is a momentum below 1, such as momentum=0.9; got {optim_args!r}.")
+        raise InputError(
+            f"With Muon, training.optim_args takes only a momentum below 1, such as momentum=0.9; got {optim_args!r}."
+        )
     return float(given[1])
 
 
 class Muon(torch.optim.AdamW):
-    """AdamW, except in the parameter groups that have a `momentum`."""
+    """Applies Muon to the parameter groups that have a `momentum`, and AdamW to the others."""
 
     def __init__(self, groups: list[dict[str, Any]], **settings: Any) -> None:
         super().__init__(groups, **settings)
@@ -110,13 +112,13 @@ def _stacks(matrices: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def _sharers(matrix: Any) -> int:
-    """Among how many processes FSDP has shared out its rows."""
+    """Return the number of processes over which FSDP has sharded a matrix's rows."""
     placements = enumerate(getattr(matrix, "placements", ()))
     return math.prod(matrix.device_mesh.size(axis) for axis, placement in placements if placement.is_shard())
 
 
 def _orthogonalize_sharded(stack: Any) -> Any:
-    """Each process trades its rows of all the matrices for all rows of some, and afterwards trades back."""
+    """Orthogonalize matrices that are sharded by row, by resharding so that each process holds some whole ones."""
     from torch.distributed.tensor import DTensor, Shard  # Not every build of torch has it.
 
     mesh = stack.device_mesh

@@ -1,4 +1,4 @@
-"""Tokenizing and packing ahead of a run."""
+"""The `prepare` function, which tokenizes and packs a corpus ahead of a training run."""
 
 import dataclasses
 import json
@@ -38,7 +38,7 @@ from .recipe.sources import Source, chosen_sources
 
 logger = logging.getLogger(__name__)
 
-# These act when the rows are read.
+# These settings do not change what the shards hold, so they are not part of the prepared data's identity.
 _NOT_OF_THE_ROWS = (
     "sources",
     "streaming",
@@ -59,22 +59,35 @@ def prepare(
     jobs: int | None = None,
     overwrite: bool = False,
 ) -> dict[str, int]:
-    """Write the tokenizer and the packed rows to `output`, which `train` then takes as its source.
+    """Tokenize and pack text ahead of training, and write the tokenizer and the packed sequences to `output`.
 
-    The same call goes on after a kill. Calls that run at once, on machines that share `output`, share the work.
+    Use this for a large corpus, then pass `output` to `train` as its source. The sequences are stored in Arrow files,
+    called shards. If the call is interrupted, the same call resumes the work. Calls that run at the same time, on
+    machines that share `output`, divide the work between them.
 
     Args:
-        source: As for `train`.
-        jobs: How many processes work. By default one for each core. The rows do not depend on it.
-        overwrite: Replace data that was prepared from other text or with other settings.
+        recipe: The recipe that you will train with. It determines the tokenizer, the sequence length and how the text
+            is read.
+        source: The text: a file, a folder, a glob, the name of a Hub dataset, or a list of these. A source with options
+            of its own is a mapping, as for `train`. With `None`, the recipe's `data.sources` are used.
+        output: The folder to write to.
+        jobs: The number of worker processes, by default one per CPU core. The result does not depend on it.
+        overwrite: Whether to replace data in `output` that was prepared from other text or with other settings.
 
     Returns:
-        The numbers of `rows`, `tokens`, `shards` and `bytes` for training.
+        A dictionary with the training split's numbers of `rows` (sequences), `tokens`, `shards` and `bytes`.
+
+    Example:
+        >>> from xpos_hf.training import load_recipe, prepare
+        >>> recipe = load_recipe("tiny", {"model.vocab_size": 270})
+        >>> totals = prepare(recipe, "book.txt", "my-prepared-data", jobs=1)
+        >>> totals["shards"]
+        1
     """
     output = Path(output)
     jobs = usable_cores() if jobs is None else jobs
     if jobs < 1:
-        raise InputError(f"There must be at least 1 job; got {jobs}.")
+        raise InputError(f"--jobs must be at least 1; got {jobs}.")
     config = model_config(recipe, output)
     sources = open_sources(chosen_sources(source, recipe.data.sources), recipe.data)
     length = row_length_of(recipe, config)
@@ -92,7 +105,7 @@ def prepare(
     texts = texts or [Text.of(source, needs_size=False) for source in sources]
     record = read_record(output)
     length = record["row_length"]
-    tokenizer = load_tokenizer(output)  # The one that later tries and the run will see.
+    tokenizer = load_tokenizer(output)  # Reload the tokenizer, as resumed calls and the run will.
     plan = [
         _batches(
             output, f"source-{index}/" * (len(sources) > 1), text, _packer(text, tokenizer, length, config), identity
@@ -110,7 +123,7 @@ def prepare(
     with _setting_up(output):
         require_identity(output, identity)
         if not all(batch.is_done for batch in batches):
-            raise InputError(f"Some shards have gone from {output} meanwhile. Run the same command again.")
+            raise InputError(f"Some shards disappeared from {output} during preparation. Run the same command again.")
         for text, splits in zip(texts, plan, strict=True):
             _report_left_out(text, splits)
         listed = [_listing(text, splits, output) for text, splits in zip(texts, plan, strict=True)]
@@ -125,7 +138,10 @@ def prepare(
 
 
 def _identity(recipe: Recipe, config: Any, length: int, sources: list[OpenSource]) -> dict[str, Any]:
-    """By the files' dates and not their contents, which each task of an array would have to read."""
+    """Return what identifies a preparation: its settings and its files.
+
+    Files are identified by their sizes and times, since each task of a job array would otherwise have to read them all.
+    """
     files = []
     for source in sources:
         if not isinstance(source.training, Corpus):
@@ -142,7 +158,7 @@ def _identity(recipe: Recipe, config: Any, length: int, sources: list[OpenSource
 
 @contextmanager
 def _setting_up(folder: Path) -> Iterator[None]:
-    """The other tasks of an array wait here. A folder of which nothing has come is taken away again."""
+    """Lock the folder, so that the other tasks of a job array wait. If nothing was prepared in it, it is removed."""
     names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     if folder.is_file() or (names and not names & {PROGRESS, RECORD}):
         require_unused(folder, "Choose a new or empty folder: --overwrite replaces only prepared data.")
@@ -171,7 +187,8 @@ def _is_begun(folder: Path, identity: dict[str, Any], overwrite: bool) -> bool:
 
 def _begin(folder: Path, tokenizer: Any, record: dict[str, Any]) -> None:
     (folder / PROGRESS).mkdir(parents=True, exist_ok=True)  # A task that gave up may have taken it away.
-    _record(folder, record | {"identity": {}}, finished=False)  # So that a kill leaves no mix of two preparations.
+    # Clear the identity first, so that an interruption cannot leave a mix of two preparations.
+    _record(folder, record | {"identity": {}}, finished=False)
     shards = [file for file in _shards_in(folder) if description_of(file)]
     remove_files(folder, [*own_files(folder), *(file.relative_to(folder).as_posix() for file in shards)])
     for note in (folder / PROGRESS).glob("*.*"):
@@ -193,14 +210,14 @@ def _shards_in(folder: Path) -> list[Path]:
 
 
 def _packer(text: Text, tokenizer: Any, length: int, config: Any) -> Any:
-    """Documents' lengths are always kept, so that a run can choose whether they see each other."""
+    """Return a packer that always records document lengths, so that a run can choose whether to separate them."""
     warns_below = min(config.training_length, length) if text.source.data.separate_documents else None
     packer = text.packer(tokenizer, length, warns_below)
     return packer if isinstance(packer, ChatRows) else dataclasses.replace(packer, separate_documents=True)
 
 
 def _batches(folder: Path, prefix: str, text: Text, packer: Any, identity: Any) -> dict[str, list[FileBatch]]:
-    """Text that is held out lies near the start, and is read in one go."""
+    """Group each split's files into batches of work. Held-out text lies near the start, and is one batch."""
     training = text.source.training
     validation = text.source.validation
     files: list[Any] = [batches_of(x.files) if isinstance(x, Corpus) else [None] for x in (training, validation)]
@@ -243,7 +260,9 @@ def _write(folder: Path, batches: list[FileBatch], jobs: int, characters: float)
         bar.stop()
     for kind, count in kinds.items():
         if count > 1:
-            logger.warning("%d more part(s) of the text had a warning of the kind: %s", count - 1, kind)
+            logger.warning(
+                "%d more part(s) of the text gave a similar warning (N stands for a number): %s", count - 1, kind
+            )
 
 
 def _report_left_out(text: Text, splits: dict[str, list[FileBatch]]) -> None:
@@ -266,7 +285,7 @@ def _listing(text: Text, splits: dict[str, list[FileBatch]], folder: Path) -> di
         shards: list[dict[str, Any]] = entry.setdefault(split, [])
         for file in (file for batch in batches for file in batch.shards or ()):
             if (description := description_of(file)) is None:
-                raise InputError(f"{file} is no whole shard. Move it away, and run the same command again.")
+                raise InputError(f"{file} is not a complete shard. Move it away, and run the same command again.")
             shards.append({"file": file.relative_to(folder).as_posix(), "bytes": file.stat().st_size} | description)
         if not sum(shard["rows"] for shard in shards):
             raise InputError(f"{source.name} has too little text to fill the split {split!r}.")

@@ -1,4 +1,4 @@
-"""A whole run: from a recipe and a source of text to a folder that loads."""
+"""The `train` function: a whole training run, from a recipe and text to a saved model."""
 
 import dataclasses
 import logging
@@ -62,26 +62,49 @@ def train(
     checkpoint: StrPath | int | None = None,
     skip_batches: int = 0,
 ) -> dict[str, float]:
-    """Train, or resume, and leave the model, tokenizer, card, recipe and loss plot in `output`.
+    """Train a model from a recipe, or resume an interrupted run, and save the result in `output`.
 
-    Ctrl-C and SIGTERM save a checkpoint at the next step, and then raise `KeyboardInterrupt` or `SystemExit`.
+    The function loads or trains the tokenizer, packs the text, prints the plan of the run, and trains with `Trainer`.
+    At the end, `output` holds the model, the tokenizer, a model card, the recipe and a plot of the loss, and can be
+    loaded with `from_pretrained`.
+
+    If `output` holds an unfinished run with the same settings and data, training resumes from its last complete
+    checkpoint. Ctrl-C and SIGTERM save a checkpoint at the end of the current step, and then raise `KeyboardInterrupt`
+    or `SystemExit`.
 
     Args:
-        source: As for `load_documents`, or a list of such. One with options of its own is a mapping, such as
-            `{"path": "chats.jsonl", "weight": 3}`. `None` takes the recipe's `data.sources`.
-        overwrite: Replace a finished run, or another recipe's. A folder that holds no run is never replaced.
-        dry_run: Only print the plan and a row of each source, and time a few steps. Nothing is written to `output`.
-        continue_run: Go on with the run in `output`, finished or not, although the recipe has another schedule. What
-            came after the checkpoint moves into a subfolder, or is deleted with `overwrite`.
-        checkpoint: With `continue_run`: a step, or the path of any run's checkpoint. By default the last.
-        skip_batches: With `continue_run`: leave out the data of so many steps.
+        recipe: The run's settings, usually from `load_recipe`.
+        source: The text to train on: a file, a folder, a glob, the name of a Hub dataset, a folder written by
+            `prepare`, or a list of these. A source with options of its own is a mapping, such as
+            `{"path": "chats.jsonl", "weight": 3}`. With `None`, the recipe's `data.sources` are used.
+        output: The folder for the checkpoints and the final model.
+        overwrite: Whether to replace a finished run in `output`, or a run with other settings. A folder that holds
+            anything other than a run is never replaced.
+        dry_run: Whether only to print the plan and one training sequence of each source, and to time a few steps.
+            Nothing is written to `output`.
+        continue_run: Whether to continue the run in `output`, finished or not, even though the recipe's schedule has
+            changed, such as its `training.max_steps` or `training.learning_rate`. Whatever was saved after the chosen
+            checkpoint is moved into a subfolder, or deleted if `overwrite` is set.
+        checkpoint: With `continue_run`, the checkpoint to continue from: a step number, or the path of a checkpoint of
+            any run. The default is the last one.
+        skip_batches: With `continue_run`, the number of steps whose data is skipped, for example to get past the
+            batches that caused a loss spike.
 
     Returns:
-        The `eval_loss` and `eval_perplexity` of the saved model and, with several sources, each one's
-        `eval_NAME_loss` and `eval_NAME_perplexity`. From a dry run: `parameters`, `tokens`, `bytes` and `seconds`.
+        A dictionary with the saved model's `eval_loss`, in nats per token, and `eval_perplexity`. With several sources,
+        it also has `eval_NAME_loss` and `eval_NAME_perplexity` for each. A dry run instead returns the number of
+        `parameters`, the number of training `tokens`, the estimated peak memory of one device's tensors in `bytes`, and
+        the estimated training time in `seconds`.
+
+    Example:
+        >>> from xpos_hf.training import load_recipe, train
+        >>> overrides = {"model.vocab_size": 270, "model.training_length": 32, "training.max_steps": 2}
+        >>> metrics = train(load_recipe("tiny", overrides), "book.txt", "my-model")
+        >>> sorted(metrics)
+        ['eval_loss', 'eval_perplexity']
     """
     if skip_batches < 0 or (not continue_run and (skip_batches or checkpoint is not None)):
-        raise InputError("--checkpoint and --skip-batches need --continue, and the batches must be 0 or more.")
+        raise InputError("--checkpoint and --skip-batches need --continue, and --skip-batches must be 0 or more.")
     asked = Continuation(None if checkpoint is None else str(checkpoint), skip_batches) if continue_run else None
     sources = chosen_sources(source, recipe.data.sources)
     is_only_a_path = bool(parse_sources(source)) and len(sources) == len(sources[0]) == 1
@@ -116,8 +139,13 @@ def _open_folder(
     overwrite: bool,
     exits: ExitStack | None,
 ) -> RunFolder:
-    """Find out which run the output folder holds, without changing it. Given `exits`, lock it until they close."""
-    if asked is None and not output.exists():  # Or a source of that name would be found empty.
+    """Find out which run the output folder holds, without changing it.
+
+    If `exits` is given, the folder stays locked until that stack closes.
+    """
+    # Open the sources before locking creates the folder, or a source with the same path would look like an empty
+    # folder.
+    if asked is None and not output.exists():
         sources.opened(RUN_FORMAT)
     if exits is not None:
         exits.enter_context(locked(output))
@@ -135,7 +163,7 @@ def _start_uploads(recipe: Recipe, args: TrainingArguments, exits: ExitStack) ->
 def _set_up(
     folder: RunFolder, sources: RunSources, config: Any, args: TrainingArguments, exits: ExitStack | None
 ) -> tuple[Run, Nodes]:
-    """From the sources to rows, and then to the model and the plan. Without `exits`, nothing is written."""
+    """Pack the data, build the model and plan the run. If `exits` is `None`, the output folder is not written to."""
     config, row_length = config_and_row_length(folder, config)
     texts = on_main(lambda: read_texts(folder, sources, config.vocab_size))
     keeps_stream_state = on_main(lambda: not sources.has_other_files(folder.format))
@@ -153,7 +181,7 @@ def _train(run: Run, nodes: Nodes, uploads: Uploads | None) -> dict[str, float]:
     has_started = False
 
     def start() -> None:
-        """Only just before the first step, so that a setting which fails leaves an earlier run as it was."""
+        """Claim the output folder just before the first step, so that a bad setting leaves an earlier run intact."""
         nonlocal has_started
         if run.plan.args.should_save:
             take_folder(run, uploads)

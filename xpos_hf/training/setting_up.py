@@ -1,4 +1,4 @@
-"""The steps of a run before its first batch: its folder, its data, and its model with the plan."""
+"""Setting up a run before its first step: reading and packing its data, and building its model and plan."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunSources:
-    """A run's sources, opened once they are needed. How that is done depends on the format of the run's record."""
+    """A run's sources, opened on first use by the rules of the run's format version."""
 
     def __init__(self, sources: list[dict[str, Any]], data: DataSettings) -> None:
         self._arguments = sources, data
@@ -51,7 +51,7 @@ class RunSources:
         return checksum_of_sources(self._open(open_sources if run_format > 3 else legacy.recorded_sources))
 
     def has_other_files(self, run_format: int) -> bool:
-        """Whether today's rules train on other files than a run of that format began with."""
+        """Whether the current rules select different files than a run of that format began with."""
         return run_format <= 3 and checksum_of_sources(self.opened(run_format)) != self.checksum(run_format)
 
     def _open(self, how: Callable[..., list[OpenSource]]) -> list[OpenSource]:
@@ -64,7 +64,7 @@ class Data(NamedTuple):
     texts: Texts
     mixture: Mixture
     batch: Batch
-    keeps_stream_state: bool  # Whether a checkpoint's place in a stream is one among these files.
+    keeps_stream_state: bool  # Whether a checkpoint's saved position in a stream is valid for these files.
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def read_texts(folder: RunFolder, sources: RunSources, vocab_size: int) -> Texts
 
 
 def config_and_row_length(folder: RunFolder, config: Any) -> tuple[Any, int]:
-    """`config` is that of a new run of the recipe."""
+    """Return the config and the sequence length, adapted for an older run. `config` is what a new run would use."""
     row_length = row_length_of(folder.recipe, config)
     if folder.format <= 4:
         config, row_length = legacy.config_as_begun(folder.recipe, folder.path, folder.format, folder.checkpoint)
@@ -111,11 +111,13 @@ def config_and_row_length(folder: RunFolder, config: Any) -> tuple[Any, int]:
 
 
 def pack_rows(folder: RunFolder, texts: Texts, args: TrainingArguments, row_length: int, span: int) -> Mixture:
-    """`row_length` is the usual one, and `span` the model's training length."""
+    """Pack all sources. `row_length` may grow to fit chats, and `span` is the model's training length."""
     recipe = folder.recipe
     length = row_length if recipe.data.row_length else on_main(lambda: texts.row_length(row_length))
     if length > row_length:
-        logger.info("Rows have %s tokens, to hold the chats. See data.row_length.", f"{length:,}")
+        logger.info(
+            "Using sequences of %s tokens to fit the chats. To choose the length, set data.row_length.", f"{length:,}"
+        )
     if recipe.training.get("tokens_per_step"):  # So that a micro-batch of longer rows takes no more memory.
         args.per_device_train_batch_size = max(args.per_device_train_batch_size * row_length // length, 1)
     # The first process goes ahead, since nodes may share a cache whose locks do not reach them all.
@@ -167,7 +169,7 @@ def _plan(recipe: Recipe, model: Any, data: Data, args: TrainingArguments) -> Ru
 
 @contextmanager
 def blaming_the_recipe(has_started: Callable[[], bool] = bool) -> Iterator[None]:
-    """What fails before the first step is most likely a setting, and so gets a message without a traceback."""
+    """Report an error before the first step without a traceback, since its cause is most likely a setting."""
     try:
         yield
     except SETUP_ERRORS as error:

@@ -1,4 +1,4 @@
-"""`Trainer`'s own loop, with guards on its checkpoints, and a stop that loses nothing.
+"""The `Trainer` subclass that runs recipes. It adds checks on checkpoints, and saves one when a signal stops the run.
 
 Trainer has no public hook around a save or before an epoch, so some of its private methods are extended here.
 """
@@ -53,7 +53,7 @@ class RecipeTrainer(Trainer):
         uploads: Uploads | None,
         **kwargs: Any,
     ) -> None:
-        """Samples continue `prompt`. `limit` checkpoints are kept."""
+        """`prompt` holds the token ids that samples start from, and `limit` is the number of checkpoints to keep."""
         self._plan = plan
         self._prompt = prompt
         mixture = plan.mixture
@@ -100,7 +100,10 @@ class RecipeTrainer(Trainer):
         seed = data_seed(self.args)
         order: Any = self._plan.mixture.order(batch, seed, lambda: self.state.global_step)
         if order is not None and self.args.train_sampling_strategy != "random":
-            logger.warning("Left out training.train_sampling_strategy: weights and tokens_per_step set the order.")
+            logger.warning(
+                "Left out training.train_sampling_strategy: with source weights or training.tokens_per_step, "
+                "the run sets the order of the data itself."
+            )
         order = order or super()._get_train_sampler(*args, **kwargs)
         if not self._skipped:
             return order
@@ -116,18 +119,21 @@ class RecipeTrainer(Trainer):
         if (long := plan.long_rows) and step >= long.first_step:
             epoch_iterator = self._long_batches(long, epoch_iterator, num_batches)
             padding_rows = long.padding_rows(num_batches * self.args.world_size)
-            if step == long.first_step:  # The loss has another level on them.
+            if step == long.first_step:  # The loss has a different level on long sequences.
                 self._guard.spikes = Spikes()
         if exercises := plan.exercises:
             epoch_iterator = (exercises.put_into(batch, step) for batch in epoch_iterator)
-            if step <= exercises.drill_steps:  # The loss leaps when they end, and that is no spike.
+            if step <= exercises.drill_steps:  # The loss jumps when the drills end, which is not a spike.
                 self._guard.spikes = Spikes()
         if self.args.include_num_input_tokens_seen == "all":  # Padding rows are no tokens seen.
             self.state.num_input_tokens_seen -= padding_rows * plan.mixture.row_length
         return super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
 
     def _long_batches(self, long: LongRows, usual: Iterator[Any], count: int) -> Iterator[Any]:
-        """The `usual` ones are drawn all the same, since Trainer counts its epochs by them."""
+        """Yield micro-batches of long sequences.
+
+        The `usual` ones are still drawn, since Trainer counts epochs by them.
+        """
         step = self.state.global_step + self._skipped
         for index, batch in zip(range(count), usual, strict=False):
             own = long.micro_batch(step, self.args.process_index * count + index, self.args.world_size * count)
@@ -139,9 +145,12 @@ class RecipeTrainer(Trainer):
             return super().compute_loss(model, {**inputs, **_ONLY_THE_LOSS}, *args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Each row's summed loss and its targets. Trainer would weigh batches alike, and smooth the labels."""
+        """Return each sequence's summed loss and number of labels.
+
+        Trainer's own step would weight all batches equally, and apply label smoothing.
+        """
         inputs = self._prepare_inputs(inputs)
-        # Validation is too short to repay graphs of its own.
+        # Validation is too short to be worth compiling separately.
         eager = torch.compiler.set_stance("force_eager") if self.args.torch_compile else nullcontext()
         with eager, torch.no_grad(), self.compute_loss_context_manager():
             losses = model(**inputs, **_ONLY_THE_LOSS, reduction="none").loss
@@ -153,16 +162,16 @@ class RecipeTrainer(Trainer):
             return super().evaluate(*args, **kwargs)
 
     def sample(self) -> str | None:
-        """One process cannot run a model that is sharded over all."""
+        """Return a sample of text, or `None` if the model is sharded, since one process cannot then run it."""
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         return None if is_sharded else sample_text(self.model, self.processing_class, self._prompt)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Given the time of the start, Trainer would add the mean speed since then."""
+        """Log with our own throughput. `start_time` is dropped, or Trainer would add its mean speed since then."""
         super().log(logs | (self.speedometer.read(self.state.num_input_tokens_seen) if "loss" in logs else {}))
 
     def train(self, checkpoint: Path | None = None, keeps_stream_state: bool = True) -> Any:
-        """Without its saved state, a stream finds its place by reading from the start."""
+        """Train, or resume from `checkpoint`. Without its saved state, a stream is reread up to the right place."""
         stream_state, self._guard.spikes = RunState.read(checkpoint)
         self._stream_state = stream_state if keeps_stream_state else None
         self._noted_step = keeping.step_of(checkpoint) if checkpoint else 0
@@ -183,7 +192,7 @@ class RecipeTrainer(Trainer):
                 self._stream.close()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        """Trainer takes a step before it looks whether the checkpoint was that of the last one."""
+        """Skip the epoch if all steps are done. Trainer would take one more after resuming from the last step."""
         self._epoch = kwargs["epoch"]
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
@@ -209,7 +218,7 @@ class RecipeTrainer(Trainer):
         folder = Path(self.args.output_dir)
         checkpoint = folder / f"checkpoint-{self.state.global_step}"
         try:
-            with writing_to(folder, "Make room, and the same command goes on."):
+            with writing_to(folder, "Free disk space, then rerun the command to resume."):
                 if self.args.should_save:
                     keeping.begin(checkpoint)
                 wait_for_everyone()
@@ -236,13 +245,13 @@ class RecipeTrainer(Trainer):
         return before_a_change or step == self._guard.spikes.checkpoint_before
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        """FSDP and ZeRO hand over a tied head as a copy, which would be saved beside the embedding."""
+        """Save without a tied head, which FSDP and ZeRO supply as a copy of the embedding."""
         if state_dict and self.model.config.tie_word_embeddings:
             state_dict.pop("lm_head.weight", None)
         super()._save(output_dir, state_dict)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """A tied head is saved as the embedding, and so is not missing."""
+        """Do not report a tied head as missing, since it is saved as the embedding."""
         tied = ["lm_head.weight"] * self.model.config.tie_word_embeddings
         missing = [key for key in load_result.missing_keys if key not in tied]
         super()._issue_warnings_after_load(type(load_result)(missing, load_result.unexpected_keys))
@@ -260,7 +269,7 @@ def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def _configured(config: Any, settings: dict[str, Any]) -> Iterator[None]:
-    """Afterwards the config is as it was, down to which of its fields were stated."""
+    """Override config fields temporarily, and then restore the config exactly, including which fields were set."""
     before = dict(vars(config))
     config.update(settings)
     try:

@@ -1,1 +1,1 @@
-"""A run's sources together: opened, packed, and in the order of its steps."""
+"""Combining a run's data sources: opening them, packing them, and choosing the sequences for each step."""

@@ -1,4 +1,4 @@
-"""Exercises that teach a model to use its context, which a small one is slow to learn from text alone."""
+"""Copying exercises, which teach a model to use its context. Small models learn that slowly from text alone."""
 
 import zlib
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..packing.rows import IGNORED
 
-# Each is a range of tokens, or of times, without its upper end.
+# Half-open ranges, counted in tokens or in repetitions.
 _DRILL_SPAN = (3, 14)
 _DRILL_REPEATS = (2, 5)
 _PASSAGE = (8, 33)
@@ -21,7 +21,11 @@ _COLUMNS = ("input_ids", "position_ids", "labels")
 
 @dataclass(frozen=True)
 class Exercises:
-    """In the first `drill_steps` every row is a drill. After them, a `share` of the rows repeat their own passages."""
+    """Rewrites training batches into copying exercises.
+
+    In the first `drill_steps` steps, every sequence is a *drill*: short random spans of tokens, each repeated a few
+    times. After that, a `share` of the sequences get copies of their own earlier passages.
+    """
 
     share: float
     drill_steps: int
@@ -30,7 +34,7 @@ class Exercises:
     seed: int
 
     def model_settings(self, step: int) -> dict[str, Any]:
-        """What takes the place of the config's own in this step."""
+        """Return the config fields to override during this step."""
         return {}
 
     def describe(self) -> str:
@@ -38,7 +42,11 @@ class Exercises:
         return f"{drills}{100 * self.share:.3g}% of the rows"
 
     def put_into(self, batch: dict[str, Tensor], step: int) -> dict[str, Tensor]:
-        """Chance depends on the step and the row alone, so it is the same after resuming and on any device."""
+        """Return the batch with exercises in it.
+
+        The random choices depend only on the seed, the step and the sequence, so they are the same after resuming and
+        on any device.
+        """
         ids, positions, labels = (batch[name].cpu().numpy().copy() for name in _COLUMNS)
         for row in range(len(ids)):
             chance = np.random.default_rng([self.seed, step, zlib.crc32(ids[row].tobytes())])
@@ -47,7 +55,7 @@ class Exercises:
             elif not (stretches := self._choose(ids.shape[1], chance)):
                 continue
             words = ids[row, (labels[row] != IGNORED) & ~np.isin(ids[row], self.special_tokens)]
-            if len(words):  # Padding has none.
+            if len(words):  # A padding row has no words.
                 ids[row, 1:] = np.resize(words, ids.shape[1] - 1)  # The first token may be one that the model needs.
                 positions[row] = range(ids.shape[1])
                 is_target = np.ones(ids.shape[1], dtype=bool)
@@ -59,7 +67,7 @@ class Exercises:
         return {x: torch.from_numpy(y).to(batch[x]) for x, y in zip(_COLUMNS, (ids, positions, labels), strict=True)}
 
     def _choose(self, length: int, chance: np.random.Generator) -> list[range]:
-        """The stretches of a row that become exercises."""
+        """Choose the ranges of a sequence that become exercises."""
         return [range(length)] if chance.random() < self.share else []
 
     def _make_drill(self, row: np.ndarray, positions: np.ndarray, chance: np.random.Generator) -> None:
@@ -72,7 +80,7 @@ class Exercises:
 
 
 def drill(row: np.ndarray, span: tuple[int, int], chance: np.random.Generator) -> None:
-    """Short spans of the row's tokens at random, each said a few times. Only copying can predict them."""
+    """Overwrite a sequence with short random spans of its tokens, each repeated. Only copying can predict them."""
     tokens: list[int] = []
     while len(tokens) < len(row):
         tokens += chance.choice(row[1:], chance.integers(*span)).tolist() * int(chance.integers(*_DRILL_REPEATS))
@@ -80,7 +88,7 @@ def drill(row: np.ndarray, span: tuple[int, int], chance: np.random.Generator) -
 
 
 def _repeat_passages(row: np.ndarray, block_size: int, chance: np.random.Generator) -> None:
-    """Earlier passages are pasted over the text, from as far back as attention sees."""
+    """Overwrite parts of a sequence with earlier passages, from as far back as blockwise attention reaches."""
     half = max(2, min(len(row) // 2, block_size))
     at = int(chance.integers(max(2, half // 8), half + 1))
     while at < len(row):

@@ -1,4 +1,4 @@
-"""Which exercises a run gets."""
+"""Choosing between copying exercises and recall exercises for a run."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ..settings import DataSettings
 from .copying import Exercises
 from .recalling import RecallExercises
 
-_DRILL_STEPS = 200  # Copying sets in after about 150.
+_DRILL_STEPS = 200  # A model starts to copy after about 150 steps.
 
 
 def exercises_for(data: DataSettings, is_pretrained: bool, config: Any, tokenizer: Any, seed: int) -> Exercises | None:

@@ -1,4 +1,4 @@
-"""Invented facts for the recall exercises. They have no template: each is worded with some of the training text."""
+"""Invented facts for the recall exercises. Each is worded with a span of the training text, and not a template."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from ...text.tokenizing import encode
 
-# Each is a range of tokens, digits or facts, without its upper end.
+# Half-open ranges, counted in tokens, digits or facts.
 _WORDING = (4, 13)
 _SUBJECT = (1, 3)
 _AFTER_SUBJECT = (0, 5)
@@ -14,20 +14,23 @@ _FACTS_ALIKE = (2, 5)
 _DIGITS = (2, 9)
 _RARE_TOKENS = (2, 6)
 
-# With a quarter, a small model often mixed up facts that differ in one word.
+# The share of facts that come in similar groups. At 0.25, a small model often confused facts that differ in one word.
 _SHARE_ALIKE = 0.75
 _SHARE_OF_NUMBERS = 0.6
 
 
 class Fact(NamedTuple):
-    """Some words, and then a value that prose would never lead a model to expect."""
+    """A few words of text, followed by a value that the model cannot predict from them."""
 
     wording: list[int]
     value: list[int]
 
 
 def invent_facts(text: np.ndarray, count: int, tokenizer: Any, chance: np.random.Generator) -> list[Fact]:
-    """At least `count`. Most come in groups whose wordings differ only in a subject, and must be told apart by it."""
+    """Return at least `count` facts.
+
+    Most come in groups whose wordings differ only in a subject, by which the model must tell them apart.
+    """
     facts: list[Fact] = []
     while len(facts) < count:
         wording = random_span(text, _WORDING, chance)
@@ -56,7 +59,7 @@ def _subject(text: np.ndarray, tokenizer: Any, chance: np.random.Generator) -> l
 
 
 def _number(chance: np.random.Generator) -> str:
-    """Digits as people write them: alone, in groups, or after a sign or a letter, and mostly with punctuation after."""
+    """Return a random number as text: plain, grouped, or after a sign or letter, and usually with punctuation after."""
     digits = [str(digit) for digit in chance.integers(10, size=chance.integers(*_DIGITS))]
     if chance.random() < 0.25:
         digits.insert(int(chance.integers(1, len(digits))), chance.choice([*",.-/: "]))
@@ -65,7 +68,7 @@ def _number(chance: np.random.Generator) -> str:
 
 
 def _rare_tokens(tokenizer: Any, counts: tuple[int, int], chance: np.random.Generator) -> list[int]:
-    """Drawn evenly from the vocabulary, most of which is rare in text."""
+    """Draw tokens uniformly from the vocabulary, most of which is rare in text."""
     drawn = chance.integers(tokenizer.vocab_size, size=chance.integers(*counts)).tolist()
     added = tokenizer.added_tokens_decoder
     return [token for token in drawn if token not in added]

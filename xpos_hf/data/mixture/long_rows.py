@@ -1,4 +1,4 @@
-"""A run's last phase, on longer rows, in which a global layer learns to tell its key from many more others."""
+"""The last phase of a run, which trains on longer sequences so that global layers learn to search more keys."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,14 @@ from ..prepared.shard_format import filled
 from ..settings import DataSettings
 from .order import Batch, Mixture
 
-# With recall exercises, this share of the long rows is joined from rows of anywhere in the data. A model then learns to
-# find a passage among unrelated texts too.
+# With recall exercises, this share of the long sequences are *medleys*, joined from sequences anywhere in the source
+# instead of consecutive ones. They teach the model to find a passage among unrelated texts.
 _SHARE_OF_MEDLEYS = 0.5
 
 
 @dataclass(frozen=True)
 class LongRows:
-    """From `first_step` on, a step has `count` rows of `length`. Each is joined from rows of the usual length."""
+    """From `first_step` on, each step has `count` sequences of `length` tokens, joined from ordinary sequences."""
 
     mixture: Mixture
     length: int
@@ -37,32 +37,38 @@ class LongRows:
             return None
         length = data.long_row_length
         if length <= mixture.row_length:
-            raise InputError(f"data.long_row_length must be above the rows' {mixture.row_length:,}; got {length:,}.")
+            raise InputError(
+                f"data.long_row_length must exceed the usual sequence length of {mixture.row_length:,} tokens "
+                f"(data.row_length); got {length:,}."
+            )
         for source in mixture.sources:
             if mixture.streaming or "labels" in source.training[0]:
                 raise InputError(
-                    f"Long rows are joined from stored text, and {source.name} is a stream or holds chats. Prepare "
-                    "a stream first, or set data.long_rows=0."
+                    f"data.long_rows needs plain text that is tokenized in advance, but {source.name} is a stream or "
+                    "holds chats. For a stream, run `xpos-hf prepare` first. Otherwise set data.long_rows=0."
                 )
             if source.size * mixture.row_length < length:
                 remedy = "Add text, or lower data.long_row_length"
-                raise InputError(f"{source.name} has too few tokens for a long row of {length:,}. {remedy}.")
+                raise InputError(f"{source.name} has too few tokens for one sequence of {length:,}. {remedy}.")
         count = max(round(batch.rows * mixture.row_length / length), 1)
         end = tokenizer.eos_token_id if data.separate_documents else None
         return cls(mixture, length, count, steps - round(data.long_rows * steps), end, seed, medleys)
 
     def batch_size(self, micro_batches: int) -> int:
-        """If all devices together take so many in a step."""
+        """Return the micro-batch size, given the number of micro-batches per step over all devices."""
         return -(-self.count // micro_batches)
 
     def micro_batch(self, step: int, index: int, total: int) -> dict[str, Tensor]:
-        """One of the `total` that all devices take in a step. The step's rows do not depend on that number."""
+        """Return micro-batch `index` of the `total` in a step over all devices.
+
+        The step's sequences do not depend on `total`.
+        """
         size = self.batch_size(total)
         numbers = range(index * size, min((index + 1) * size, self.count))
         return collate_rows([self._row(step, number) for number in numbers] or [self.mixture.padding_row])
 
     def padding_rows(self, micro_batches: int) -> int:
-        """One of the usual length stands in each micro-batch that gets no long row."""
+        """Count the micro-batches that get no long sequence. Each holds one padding row of the usual length."""
         size = self.batch_size(micro_batches)
         return micro_batches - -(-self.count // size)
 
@@ -76,7 +82,7 @@ class LongRows:
             indices = chance.choice(source.size, needed, replace=False).tolist()
         rows = [source.training[index] for index in indices]
         ids, positions = (np.concatenate([row[name] for row in rows]) for name in ("input_ids", "position_ids"))
-        # Every row counts from 0, so only the token before it tells whether it opens a document.
+        # Positions restart in every stored sequence, so only the preceding token shows whether one starts a document.
         borders = np.arange(self.mixture.row_length, len(ids), self.mixture.row_length)
         opens = positions == 0
         opens[borders] = ids[borders - 1] == self.end_of_document

@@ -1,4 +1,4 @@
-"""A run's sources, opened: text, prepared rows, or ids from elsewhere."""
+"""Opening a run's sources, each of which holds text, prepared sequences, or token ids from another tool."""
 
 import logging
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ Split = Corpus | PreparedSplit | TokenFiles
 
 @dataclass(frozen=True)
 class OpenSource:
-    """`options` are its own, and `data` the recipe's settings with those on top."""
+    """An opened source. `options` are the source's own, and `data` is the recipe's settings with them applied."""
 
     name: str
     options: dict[str, Any]
@@ -34,7 +34,7 @@ class OpenSource:
 
     @property
     def trained_on(self) -> Trained | None:
-        """Nothing is known of the text behind ids from elsewhere."""
+        """A record of the files that are trained on, or `None` for token ids from another tool."""
         if isinstance(self.training, PreparedSplit):
             return record.finished_record(self.training.folder)["sources"][self.training.source].get("trained_on")
         if isinstance(self.training, Corpus):
@@ -56,13 +56,19 @@ def open_sources(
                 _refuse_held_out(source["path"])
             new = [OpenSource(name_of(source), options, data, *_open_splits(splits, source["path"], data))]
         if new[0].training in [earlier.training for earlier in opened]:
-            raise InputError(f"{source['path']} is given twice. To see more of it, add a weight: PATH,weight=2.")
+            raise InputError(
+                f"{source['path']} is given twice. "
+                "To train on it more often, give it once with a weight: PATH,weight=2."
+            )
         opened += new
     names = [source.name for source in opened]
     opened = [x if names.count(x.name) == 1 else replace(x, name=f"{x.name} ({at})") for at, x in enumerate(opened, 1)]
     is_text = [isinstance(source.training, Corpus) for source in opened]
     if shared.streaming and any(is_text) and not all(is_text):
-        raise InputError(f"{names[is_text.index(False)]} is tokenized, and cannot be mixed with a stream. Prepare all.")
+        raise InputError(
+            f"{names[is_text.index(False)]} is already tokenized, and cannot be mixed with a stream. "
+            "Leave out --streaming, or run `xpos-hf prepare` on the other sources first."
+        )
     return opened
 
 
@@ -73,7 +79,7 @@ def checksum_of_sources(sources: list[OpenSource]) -> str:
 
 
 def _open_splits(kind: type[Splits], path: str, data: DataSettings) -> tuple[Split, Split | None]:
-    """The training split, and the validation split if there is one, as text or as ids."""
+    """Return the training split and the validation split, if there is one, as text or as token ids."""
     reading = ("text_column", "config", "separator", "encoding", "streaming", "max_left_out")
     splits = kind(path, **{name: getattr(data, name) for name in reading})
     training = splits.open(data.split or ("train" if "train" in splits.names else None))
@@ -93,15 +99,19 @@ def _open_splits(kind: type[Splits], path: str, data: DataSettings) -> tuple[Spl
 def _refuse_held_out(path: str) -> None:
     if names_held_out_text(Path(path)):
         raise InputError(
-            f"{path} is named as held-out text, but every --data is trained on. To validate on it, give the folder "
-            f"that holds both. To train on it, give '{path},split=all'."
+            f"{path} is named like a validation or test file, but every --data source is used for training. "
+            "To validate on it, give the folder that holds both it and the training files. "
+            f"To train on it, give '{path},split=all'."
         )
 
 
 def _prepared(folder: Path, options: dict[str, Any], data: DataSettings) -> Iterator[OpenSource]:
-    """Each source that went into the folder. A weight for the folder is shared out among them."""
+    """Yield each source in a prepared folder. A weight that is given for the folder is divided among them."""
     if others := sorted(options.keys() - {"weight"}):
-        raise InputError(f"{folder} is prepared already, so {others[0]} can no longer act on it. Leave it out.")
+        raise InputError(
+            f"{folder} holds prepared data, so the option {others[0]} can no longer act on it. "
+            "Remove the option, or apply it when you prepare the data."
+        )
     listed = record.finished_record(folder)["sources"]
     is_weighted = any(entry["weight"] for entry in listed)
     weights = [entry["weight"] or 1 if is_weighted else sum(x["rows"] for x in entry["train"]) for entry in listed]

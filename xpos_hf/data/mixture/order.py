@@ -1,4 +1,4 @@
-"""Which rows a step trains on: each source in its share, and the same rows on any number of devices."""
+"""The order of training sequences: each source gets its share, and the order is the same on any number of devices."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ class SourceRows(NamedTuple):
     name: str
     training: Any  # Rows, or a `StreamedText`.
     validation: Any
-    size: int  # In training rows. That of a stream is an estimate.
+    size: int  # The number of training sequences. For a stream it is an estimate.
 
 
 class Batch(NamedTuple):
-    """A step's `rows`, and the empty rows that give every device an equal number."""
+    """The number of sequences in a step, and of the padding rows that give every device an equal number."""
 
     rows: int
     padding_rows: int
-    is_global: bool  # Whether the recipe has fixed it, whatever the number of devices.
+    is_global: bool  # Whether `tokens_per_step` fixes the batch, whatever the number of devices.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Mixture:
 
     @property
     def names(self) -> list[str]:
-        """Of the sources that get figures of their own. An only one needs none."""
+        """The names of the sources that get validation metrics of their own. A single source gets none."""
         return [source.name for source in self.sources if len(self.sources) > 1]
 
     @property
@@ -51,7 +51,7 @@ class Mixture:
 
     @property
     def size(self) -> int:
-        """An epoch has as many rows as all sources together, whatever their weights."""
+        """The number of sequences in an epoch: that of all sources together, whatever their weights."""
         return sum(source.size for source in self.sources)
 
     @property
@@ -66,23 +66,26 @@ class Mixture:
         return dict.fromkeys(("input_ids", "position_ids"), [0] * self.row_length)
 
     def stored_rows(self, batch: Batch) -> Any:
-        """Of sources that are not streamed. A padding row comes last."""
+        """Return one dataset of all sources, when not streaming. If a padding row is needed, it comes last."""
         rows = [source.training for source in self.sources]
         if len(rows) == 1 and not batch.padding_rows:
             return rows[0]
         return ConcatDataset([*rows, [self.padding_row] * bool(batch.padding_rows)])  # type: ignore[list-item]
 
     def order(self, batch: Batch, seed: int, step: Callable[[], int]) -> Sampler[int] | None:
-        """`step` tells how many steps the run has taken."""
+        """Return the sampler, or `None` if none of ours is needed. `step` returns the number of steps taken."""
         return None if self.streaming or self.is_plain(batch) else _Order(self, batch, seed, step)
 
     def is_plain(self, batch: Batch) -> bool:
-        """Whether Trainer's own shuffle will do."""
+        """Whether Trainer's own shuffling is sufficient."""
         return not batch.is_global and (len(self.sources) == 1 or not self.weights)
 
 
 class Shifted(Sampler[int]):
-    """An order from which the first `shift` rows are left out. Its epochs stay as long, and so reach into the next."""
+    """A sampler that skips the first `shift` sequences of another.
+
+    Epochs keep their length, so each one extends into the next.
+    """
 
     def __init__(self, order: Any, shift: int, epoch: Callable[[], int]) -> None:
         self._order = order
@@ -105,7 +108,10 @@ class Shifted(Sampler[int]):
 
 
 class _Order(Sampler[int]):
-    """An epoch of whole steps. Each source shows all its rows before any again, also from one epoch to the next."""
+    """A sampler whose epochs are whole steps.
+
+    No sequence of a source repeats until all have been used, even across epochs.
+    """
 
     def __init__(self, mixture: Mixture, batch: Batch, seed: int, step: Callable[[], int]) -> None:
         self._sizes = [source.size for source in mixture.sources]
@@ -132,14 +138,14 @@ class _Order(Sampler[int]):
         return map(int, np.hstack([rows.reshape(self._steps, -1), padding]).flat)
 
     def _quotas(self, count: int) -> np.ndarray:
-        """No source is rounded away, if there is room for all."""
+        """Divide `count` sequences among the sources by share. Each gets at least one, if there are enough."""
         least = int(count >= len(self._sizes))
         wanted = np.maximum(self._shares * count - least, 0) + 1e-9
         borders = (wanted.cumsum() / wanted.sum() * (count - least * len(wanted))).round().astype(int)
         return least + np.diff(borders, prepend=0)
 
     def _stretch(self, source: int, start: int, count: int) -> np.ndarray:
-        """A stretch of the source's endless sequence of shuffles."""
+        """Return `count` indices from `start` on, out of the source's endless series of shuffled epochs."""
         size = self._sizes[source]
         epochs = range(start // size, (start + count) // size + 1)
         shuffles = [np.random.default_rng([self._seed, each, 1 + source]).permutation(size) for each in epochs]

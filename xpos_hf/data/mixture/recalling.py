@@ -1,7 +1,7 @@
-"""The exercises of a model with global layers: passages and facts that come again, from anywhere in the row.
+"""Recall exercises for models with global layers: passages and facts that are repeated from anywhere in a sequence.
 
-They should teach a model to go on with a copy once it has begun, and never to begin one. A model that learns to begin
-copies repeats itself when it writes. So the first tokens of each pasted piece are not targets.
+The exercises should teach a model to continue a copy once it has begun, but never to begin one, because a model that
+learns to begin copies repeats itself when it generates. The first tokens of each pasted piece therefore have no label.
 """
 
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ import numpy as np
 from .copying import Exercises, drill
 from .facts import Fact, invent_facts, random_span
 
-# A row is cut into stretches of this many tokens, and each is an exercise or not. So every step has plain text too.
+# A sequence is cut into stretches of this many tokens, each of which may become an exercise. This way every step has
+# plain text too.
 _STRETCH = 512
 
-# Each stretch takes one of these as the most tokens of its own text that are left between two pasted pieces.
+# Each stretch picks one of these as the largest number of original tokens left between two pasted pieces.
 _LONGEST_GAPS = (8, 16, 64)
 
-# The lengths of passages, without the upper end, and how many of their first tokens are no targets.
+# The half-open range of passage lengths in tokens, and the number of a passage's first tokens that have no label.
 _PASSAGE = (10, 41)
 _CUE_TOKENS = 7
 
@@ -29,15 +30,15 @@ _SHARE_OF_LOOPS = 0.15
 _LONGEST_PERIOD = 32
 _TOKENS_AFTER_A_LOOP = 3
 
-# Only a global layer without shifted keys needs drills. Under wider blocks the other layers would learn to copy in its
-# place, and in a longer drill no layer would.
+# Only a global layer without shifted keys needs drills. With wider blocks, the other layers would learn to copy instead
+# of it, and in a longer drill no layer would learn to.
 _DRILL_BLOCKS = {"attention_block_size": 2, "blockwise": True, "num_sink_tokens": 0, "reread_tokens": 0}
 _DRILL_TOKENS = 128
 _DRILL_SPAN = (5, 17)
 
 
 class _Piece(NamedTuple):
-    """What is pasted: tokens that are only read, and then tokens that are targets."""
+    """A piece to paste: the `given` tokens, which have no labels, followed by the `targets`, which do."""
 
     given: list[int]
     targets: list[int]
@@ -62,7 +63,8 @@ class RecallExercises(Exercises):
     def _make_exercise(
         self, row: np.ndarray, is_target: np.ndarray, stretches: list[range], chance: np.random.Generator
     ) -> None:
-        # The facts are worded with text that is about to be pasted over, so that it seldom goes on in two ways.
+        # The facts are worded with text that is about to be overwritten, so that a wording seldom has two different
+        # continuations.
         text = np.concatenate([row[max(stretch.start, 1) : stretch.stop] for stretch in stretches])
         facts = invent_facts(text, -(-len(text) // _TOKENS_FOR_A_FACT), self.tokenizer, chance)
         stated: set[int] = set()
@@ -84,7 +86,7 @@ class RecallExercises(Exercises):
 
 
 def _statement(facts: list[Fact], stated: set[int], chance: np.random.Generator) -> _Piece:
-    """A fact's value is a target from its second statement on, since nothing foretells the first."""
+    """State a random fact. Its value has labels from the second statement on, since the first is unpredictable."""
     index = int(chance.integers(len(facts)))
     wording, value = facts[index]
     piece = _Piece(wording, value) if index in stated else _Piece(wording + value, [])
@@ -93,9 +95,9 @@ def _statement(facts: list[Fact], stated: set[int], chance: np.random.Generator)
 
 
 def _loop(text: np.ndarray, chance: np.random.Generator) -> _Piece:
-    """The text after `text[0]`, caught in a loop, from which only the way out is learnt.
+    """Repeat a short span of the text after `text[0]`. Only the tokens that leave the loop have labels.
 
-    A model's own loops begin where a token comes again, and so do these: "a dog and | a cat and | a cat and | then".
+    A model's own loops begin where a token recurs, and so do these: "a dog and | a cat and | a cat and | then".
     """
     ahead = text[: 2 * _LONGEST_PERIOD]
     firsts, seconds = np.triu(np.tril(ahead[:, None] == ahead, _LONGEST_PERIOD), 1).nonzero()

@@ -1,4 +1,4 @@
-"""From a run's sources to its tokenizer and rows."""
+"""Turning a run's opened sources into its tokenizer and its packed sequences."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -28,17 +28,21 @@ from .order import Mixture, SourceRows, StreamedText
 
 logger = logging.getLogger(__name__)
 
-# As for text, the share that is held out is one of the first so many tokens.
+# As with text, the validation fraction applies only to the start of a source: this many tokens.
 _TOKENS_TO_HOLD_OUT_OF = 50_000_000
 
-# Rows that nobody chose grow to hold the longest chat, in such steps and up to this length.
+# If `data.row_length` is not set, sequences grow to hold the longest chat, in multiples of `_ROW_STEP` tokens and up to
+# `_LONGEST_CHAT_ROW`.
 _ROW_STEP = 64
 _LONGEST_CHAT_ROW = 4096
 
 
 @dataclass(frozen=True)
 class Text:
-    """One source's documents, or its tokens. Its size in `characters` is an estimate, made only where it is needed."""
+    """One source's documents or token ids, split for training and validation.
+
+    `characters` is an estimate of its size, which is made only where it is needed.
+    """
 
     source: OpenSource
     training: Any
@@ -98,7 +102,10 @@ class Text:
         return SourceRows(name, rows, pack(replace(packer, **lenient), self.validation, keep_remainder=True), size)
 
     def stored_rows(self, tokenizer: Any, length: int) -> tuple[Any, Any]:
-        """Of a source that is tokenized. Without a split for validation, its last rows serve."""
+        """Return a tokenized source's training and validation sequences.
+
+        If it has no validation split, its last sequences are held out.
+        """
         data = self.source.data
         rows, held_out = (
             x and x.rows(tokenizer, length, data.separate_documents) for x in (self.training, self.validation)
@@ -111,7 +118,10 @@ class Text:
             held_out = Subset(rows, range(border, len(rows)))
             rows = Subset(rows, range(border))
         if not len(rows) or not len(held_out):
-            raise InputError(f"{self.source.name} has too few tokens for rows of {length:,} to train and validate on.")
+            raise InputError(
+                f"{self.source.name} has too few tokens to fill training and validation sequences of "
+                f"{length:,} tokens. Add text, or lower data.row_length."
+            )
         return rows, held_out
 
 
@@ -122,13 +132,19 @@ class Texts:
 
     @classmethod
     def prepare(cls, sources: list[OpenSource], base: str | None, vocab_size: int, saved: Path | None) -> "Texts":
-        """`base` is the model to start from, and `saved` a folder in which an earlier try has left its tokenizer."""
+        """Split the sources, and load or train the tokenizer.
+
+        `base` is the model to start from, and `saved` is a checkpoint that holds the tokenizer of a run that is being
+        resumed.
+        """
         data = sources[0].data
         texts = [Text.of(source, needs_size=data.streaming or len(sources) > 1) for source in sources]
         is_saved = saved is not None and (saved / "tokenizer_config.json").exists()
         tokenizer = _tokenizer(texts, saved if is_saved else data.tokenizer or base, vocab_size)
         if base is not None and len(tokenizer) > vocab_size:
-            raise InputError(f"The tokenizer has a larger vocabulary than the model in {base}.")
+            raise InputError(
+                f"The tokenizer has a larger vocabulary than the model in {base}. Use that model's own tokenizer."
+            )
         if any(text.are_chats for text in texts):
             ensure_template(tokenizer)
         for text in texts:
@@ -145,12 +161,15 @@ class Texts:
 
     @property
     def teach_chats(self) -> bool:
-        """As messages, or as text that was rendered with the template."""
+        """Whether the run trains on chats, either as messages or as text rendered with the chat template."""
         has_chats = any(text.are_chats or text.source.data.keep_special_tokens for text in self.texts)
         return has_chats and bool(self.tokenizer.chat_template)
 
     def row_length(self, usual: int) -> int:
-        """Where the recipe leaves it open. Prepared rows cannot grow, but those of chats may have."""
+        """Choose the sequence length when the recipe does not set one.
+
+        Prepared sequences have a fixed length, which for chats may be above `usual`.
+        """
         for text in self.texts:
             if isinstance(text.training, PreparedSplit):
                 has_chats = any(x.are_chats and x.is_tokenized for x in self.texts)
@@ -159,7 +178,7 @@ class Texts:
         return usual if longest <= usual else max(usual, min(longest + -longest % _ROW_STEP, _LONGEST_CHAT_ROW))
 
     def pack(self, length: int, training_length: int) -> Mixture:
-        data = self.texts[0].source.data  # A source has none of these settings for itself.
+        data = self.texts[0].source.data  # These settings are the same for all sources.
         sources = []
         for text in self.texts:
             rows = text.rows(text.packer(self.tokenizer, length, min(training_length, length)))
@@ -197,7 +216,7 @@ def _weights(texts: list[Text]) -> list[float] | None:
 
 
 def _new_tokenizer(texts: list[Text], vocab_size: int, characters: int) -> PreTrainedTokenizerBase:
-    """Each source has its share of the characters to learn from."""
+    """Train a tokenizer on about `characters` characters, taken from each source in proportion to its share."""
     logger.info("Training a tokenizer.")
     weights = _weights(texts) or [text.characters for text in texts]
     samples = (leading(text.training, characters * w / sum(weights)) for text, w in zip(texts, weights, strict=True))

@@ -1,7 +1,7 @@
-"""Streamed text as batches. They are the same on any number of processes, and a run resumes from their saved state.
+"""Batches of streamed text, which are the same on any number of processes and can be resumed from a saved state.
 
-The first process reads a window of text, each process tokenizes a share of it, and all get all its rows and shuffle
-them alike. Meanwhile the window before is being trained on.
+The first process reads a window of text. Each process tokenizes a share of it, and then all processes gather all its
+sequences and shuffle them in the same way. This happens while the previous window is being trained on.
 """
 
 import copy
@@ -33,17 +33,17 @@ class Stream(IterableDataset[dict[str, Any]]):
         self._sources: list[_Source] = []
 
     def set_batch(self, size: int, micro_batches: int, padding_rows: int) -> None:
-        """In a step, each process takes so many micro-batches of `size` rows. The step's last rows are padding."""
+        """Set each process's step to `micro_batches` batches of `size` rows. A step's last rows are padding."""
         self._size = size
         self._padding_rows = padding_rows
         self._rows_per_step = size * micro_batches * world_size() - padding_rows
 
     def state_dict(self) -> dict[str, Any]:
-        """After the last step that has begun."""
+        """Return the stream's state after the last step that has been drawn."""
         return {"steps": self._steps, "sources": [source.state_dict() for source in self._sources]}
 
     def seek(self, steps: int, state: dict[str, Any] | None = None) -> None:
-        """From a saved state, or else from the start, to where so many steps have been drawn."""
+        """Advance until `steps` steps have been drawn, from a saved state or else from the start."""
         if state or self._steps or not self._sources:
             self._steps = state["steps"] if state else 0
             self._sources = [
@@ -54,7 +54,7 @@ class Stream(IterableDataset[dict[str, Any]]):
             self._draw()
 
     def first_rows(self) -> list[dict[str, list[int]]]:
-        """The one that each source will give first."""
+        """Return the first sequence of each source, without consuming it."""
         self.seek(0)
         return [self._row(source.peek()) for source in self._sources]
 
@@ -79,11 +79,12 @@ class Stream(IterableDataset[dict[str, Any]]):
 
 
 class _Source:
-    """All processes must draw in step, since a new window takes them all."""
+    """One streamed source. All processes must draw together, since they all help to tokenize each window."""
 
     def __init__(self, text: Any, seed: int, state: dict[str, Any] | None, thread: ThreadPoolExecutor) -> None:
         assert isinstance(text, StreamedText)
-        self._packer = replace(text.packer, tokenizer=copy.deepcopy(text.packer.tokenizer))  # Threads cannot share one.
+        # Threads cannot share a tokenizer.
+        self._packer = replace(text.packer, tokenizer=copy.deepcopy(text.packer.tokenizer))
         self._seed = seed
         self._thread = thread
         self._windows = windows(text.documents, seed, state and state["window"])

@@ -1,6 +1,6 @@
-"""A corpus without end, in windows of text. Reading can go on from the start of any window.
+"""Reading a corpus endlessly, in windows of text. Reading can resume from the start of any window.
 
-The order follows from the constants here, so a change would alter unfinished runs.
+The order of the data depends on the constants in this module, so changing them would alter unfinished runs.
 """
 
 import random
@@ -21,12 +21,16 @@ _FILES_AT_ONCE = 8
 
 
 class Window(NamedTuple):
-    state: dict[str, Any]  # What `windows` takes to begin with this one. It can be saved as JSON.
+    state: dict[str, Any]  # The state from which `windows` starts at this window. It can be saved as JSON.
     chunks: list[TextChunk]
 
 
 def windows(documents: Any, seed: int, state: dict[str, Any] | None = None) -> Iterator[Window]:
-    """Each epoch deals the files out to lanes, which take turns to give a chunk. A window ends with its epoch."""
+    """Yield windows of text without end.
+
+    Each epoch shuffles the files and divides them among *lanes*, which take turns to supply a chunk. A window never
+    spans two epochs.
+    """
     epoch, number, saved = (state["epoch"], state["window"], state["lanes"]) if state else (0, 0, None)
     count = len(documents.files)
     while True:
@@ -44,7 +48,10 @@ def windows(documents: Any, seed: int, state: dict[str, Any] | None = None) -> I
 
 
 class _Lane:
-    """Some files, one after another. `datasets` keeps the state: it skips whole files, and reads past the rest."""
+    """Files that are read one after another.
+
+    `datasets` keeps the state: on resuming, it skips whole files, and then reads up to the saved place.
+    """
 
     def __init__(self, documents: Any, indices: list[int], state: dict[str, Any]) -> None:
         self.state = state

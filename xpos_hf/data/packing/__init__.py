@@ -1,1 +1,1 @@
-"""From documents to rows of tokens."""
+"""Tokenizing documents and packing them into sequences of one length."""

@@ -1,4 +1,4 @@
-"""Filling rows of one length with chats."""
+"""Packing chats into sequences of one length."""
 
 import logging
 import random
@@ -22,9 +22,10 @@ _OPEN_ROWS = 32
 
 @dataclass(frozen=True)
 class ChatRows:
-    """Each chat in the first open row that has room for it, since a cut would part a reply from its question.
+    """Packs each chat whole into the first open sequence that has room for it.
 
-    Of a chat that is longer than a row, only the start is learnt.
+    Cutting a chat would separate a reply from its question. A chat that is longer than a sequence is truncated to its
+    start.
     """
 
     tokenizer: Any
@@ -36,7 +37,7 @@ class ChatRows:
     def rows(
         self, lanes: Sequence[Documents], generator: random.Random | None = None, left_out: LeftOut | None = None
     ) -> Iterator[Row]:
-        """What is skipped goes into `left_out`. Without that, it is reported at the end."""
+        """Yield packed sequences. Skipped text is counted in `left_out` if given, or else reported at the end."""
         tally = LeftOut() if left_out is None else left_out
         open_rows: list[list[tuple[int, int, int]]] = []
         for piece in self._pieces(at_random_from([parts_of(lane) for lane in lanes], generator), tally):
@@ -55,7 +56,7 @@ class ChatRows:
         return tokenize_chats(map(chat_in, parts), self.tokenizer, left_out, self.keep_special_tokens)
 
     def _fitted(self, example: Example, left_out: LeftOut) -> Example:
-        """What of it goes into rows."""
+        """Truncate an example to the sequence length, and count what is lost."""
         tokens, is_target = example
         length = self.row_length
         if len(tokens) > length:
@@ -65,7 +66,7 @@ class ChatRows:
         return tokens[:length], is_target[:length]
 
     def _pieces(self, parts: Iterator[Part], left_out: LeftOut) -> Iterator[list[tuple[int, int, int]]]:
-        """Each token's id, position and label."""
+        """Yield each example as a list of `(token id, position, label)`."""
         length = self.row_length
         count = targets = 0
         for example in self.examples(parts, left_out):

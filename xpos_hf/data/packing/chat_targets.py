@@ -1,7 +1,8 @@
-"""From chats to tokens and targets, by one rule.
+"""Turning chats into tokens and labels.
 
-For each reply, the model is trained on the prompt that `generate()` would be given at that point, followed by that
-reply and its end. Replies share an example only where the earlier one's tokens are the start of the next one's prompt.
+For each reply, the model is trained on the prompt that `generate()` would be given at that point, followed by the reply
+and its end-of-turn tokens. Two replies share one example only if the earlier one's tokens are a prefix of the later
+one's prompt.
 """
 
 import logging
@@ -19,7 +20,7 @@ from ..left_out import LeftOut
 
 logger = logging.getLogger(__name__)
 
-# A text's tokens, and which of them are learnt.
+# A text's token ids, and whether each one counts in the loss.
 Example = tuple[list[int], list[bool]]
 
 
@@ -35,7 +36,7 @@ def safely_adapted(template: ChatTemplate, chat: Chat) -> Chat:
 def tokenize_chats(
     chats: Iterable[Chat], tokenizer: Any, left_out: LeftOut, keep_special_tokens: bool = False
 ) -> Iterator[Example]:
-    """The examples that the chats give."""
+    """Yield the training examples of the chats. A chat may give none, one or several."""
     template = ChatTemplate(tokenizer)
     found = has_warned = False
     for chat in chats:
@@ -55,15 +56,15 @@ def tokenize_chats(
 
 def warn_of_spelling(token: str) -> None:
     logger.warning(
-        "The text spells the special token %s, which is read as ordinary text. To mean the token, as in rendered "
-        "chats, pass --keep-special-tokens.",
+        "The text spells the special token %s, which is encoded as ordinary text. To encode it as the special token, "
+        "as chats that are already rendered need, pass --keep-special-tokens.",
         token,
     )
 
 
 def _usable_texts(template: ChatTemplate, chat: Chat, size: int, left_out: LeftOut) -> Iterable[_Rendered]:
     if chat.prompt_length == len(chat.messages):
-        left_out.add("chat(s) that have a label of false", 0)  # As the user meant.
+        left_out.add("chat(s) that have a label of false", 0)  # Intended, so it has no size.
         return []
     replies = [at for at, x in enumerate(chat.messages) if at >= max(1, chat.prompt_length) and _is_learnt(x)]
     if not replies:
@@ -93,7 +94,10 @@ def _is_learnt(message: Message) -> bool:
 
 
 def _texts(template: ChatTemplate, chat: Chat, replies: list[int]) -> dict[int, _Rendered]:
-    """By the index of each one's last reply. There is one, unless the template rewrites earlier turns."""
+    """Render a chat as texts, keyed by the index of each text's last reply.
+
+    There is only one text, unless the template rewrites earlier turns.
+    """
     texts: dict[int, _Rendered] = {}
     for index in replies:
         if turn := template.turn(chat, index):
@@ -114,7 +118,7 @@ def _examples(whole: _Rendered, template: ChatTemplate) -> Iterator[Example]:
             yield tokens, is_target
             is_target = []
         tokens = retokenizer.tokens_of(whole.text[:stop]).tolist()
-        if tokens[: len(prompt)] != prompt:  # A token lies across the prompt's end, where the model can write none.
+        if tokens[: len(prompt)] != prompt:  # A token spans the prompt's end, which cannot happen in generation.
             tokens = prompt + template.control.encode(whole.text[start:stop], continues=True)
         is_target += [False] * (len(prompt) - len(is_target)) + [True] * (len(tokens) - len(prompt))
     yield tokens, is_target

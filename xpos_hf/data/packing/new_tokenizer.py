@@ -1,4 +1,4 @@
-"""Training a tokenizer."""
+"""Training a byte-level BPE tokenizer."""
 
 import logging
 import re
@@ -27,10 +27,32 @@ _UNSPACED_BYTES = 2_000_000
 def train_tokenizer(
     documents: Documents, vocab_size: int, *, max_characters: int = 100_000_000
 ) -> PreTrainedTokenizerBase:
-    """A byte-level BPE of at most `vocab_size` tokens, learnt from the first `max_characters` of the documents."""
+    """Train a byte-level BPE tokenizer on documents.
+
+    The tokenizer's only special token is `<|endoftext|>`, which is both its end-of-sequence (EOS) token and its padding
+    token. It pads on the left, as batched generation needs.
+
+    Text without spaces between its words, such as Chinese, takes much memory in BPE training. The tokenizer therefore
+    learns from at most 200 bytes of such text per vocabulary entry, or 2 MB if that is more, and skips the rest.
+
+    Args:
+        documents: A list of strings, a `Corpus`, or a dataset whose rows hold a `text` or a chat.
+        vocab_size: The largest size of the vocabulary, at least 257: the 256 bytes and the EOS token. A short text may
+            give fewer tokens, so size the model by `len(tokenizer)`.
+        max_characters: The number of characters to learn from, counted from the start of the documents.
+
+    Returns:
+        A fast Transformers tokenizer, which `save_pretrained` can save.
+
+    Example:
+        >>> from xpos_hf.data import Corpus, train_tokenizer
+        >>> tokenizer = train_tokenizer(Corpus.open("book.txt"), vocab_size=270)
+        >>> len(tokenizer), tokenizer.eos_token
+        (270, '<|endoftext|>')
+    """
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size <= len(alphabet):
-        raise InputError(f"vocab_size must be at least 257, for the bytes and the end of text; got {vocab_size}.")
+        raise InputError(f"vocab_size must be at least 257, for the 256 bytes and the EOS token; got {vocab_size}.")
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

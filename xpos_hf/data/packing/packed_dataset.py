@@ -1,4 +1,4 @@
-"""Documents as a dataset of packed rows."""
+"""Turning documents into a dataset of packed sequences, cached on disk or streamed."""
 
 import random
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from .text_packer import TextRows
 
 _TOKENS_PER_WRITE = 1 << 20
 
-# Change this when the same documents and tokenizer would give other rows.
+# Increase this when the same documents and tokenizer would give different sequences. It invalidates the cache.
 _ROWS_VERSION = 3
 
 
@@ -41,19 +41,51 @@ def pack_documents(
     keep_special_tokens: bool = False,
     max_left_out: float = MAX_LEFT_OUT,
 ) -> datasets.Dataset | datasets.IterableDataset:
-    """End each document with EOS, and cut the whole into rows of `input_ids` and `position_ids` for `collate_rows`.
+    """Tokenize documents and pack them into training sequences of one length.
 
-    Chats go through the tokenizer's template. Of one that is longer than a row, only the start is kept. Their rows
-    also have `labels`, which leave out all but the assistant's turns.
+    Each document is ended with the tokenizer's end-of-sequence (EOS) token. The documents are then concatenated and cut
+    into sequences of `row_length` tokens, each of which is one row of the returned dataset. The `position_ids` restart
+    at 0 with each document, which is how the model keeps documents from attending to each other. Use `collate_rows` as
+    the data collator.
+
+    Chats are rendered with the tokenizer's chat template and packed whole, with padding at the end of a row. A chat
+    that is longer than `row_length` is truncated to its start. Rows of chats also have `labels`, which are -100 except
+    in the assistant's replies.
+
+    Unless `streaming` is set, the rows are written to the cache of `datasets`, under `HF_DATASETS_CACHE`.
 
     Args:
-        separate_documents: Restart positions at each document, so that none sees or predicts another. Chats always do.
-        training_length: If given, warn when most documents are too short to train offsets of this length.
-        keep_remainder: Keep the tokens after the last full row as a shorter row, as suits validation.
-        streaming: Write nothing to disk. The rows then never end, and are shuffled in a buffer by `seed`.
-        shuffle_files: Stream the files of a `Corpus` in random order, and several at a time.
-        keep_special_tokens: Read text that spells a special token as that token, as rendered chats need.
-        max_left_out: The share of the chats that the template or the rows' length may leave out. More is refused.
+        documents: A list of strings, a `Corpus`, or a dataset whose rows hold a `text` or a chat. Plain text and chats
+            cannot be mixed in one call.
+        tokenizer: The model's tokenizer. It must have an `eos_token`.
+        row_length: The length of each sequence in tokens, at least 2.
+        separate_documents: Whether to restart the positions at each document, so that no document attends to or
+            predicts another. Chats are always separated.
+        training_length: The model's `training_length` in tokens. If it is given, a warning is logged when most
+            documents are shorter, since attention over long distances then gets little training.
+        keep_remainder: Whether to keep the tokens after the last full sequence of plain text as one shorter sequence.
+            This suits validation data.
+        streaming: Whether to tokenize on the fly and write nothing to disk. The dataset then repeats without end, so
+            set `max_steps` in `TrainingArguments`. Its rows are shuffled in a buffer.
+        seed: The seed for shuffling, when streaming.
+        shuffle_files: When streaming a `Corpus`, whether to read its files in random order and several at a time.
+        keep_special_tokens: Whether text that spells a special token, such as `<|endoftext|>`, is encoded as that
+            token. By default it is encoded as ordinary text. Set this for chats that are already rendered as text.
+        max_left_out: The largest share of the chats' characters, from 0 to 1, that may be lost to truncation or
+            dropped by the chat template. A larger loss raises a `ValueError`, and a smaller one logs a warning.
+
+    Returns:
+        A `datasets.Dataset`, or a `datasets.IterableDataset` when streaming, with the columns `input_ids` and
+        `position_ids`, and `labels` for chats.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> import xpos_hf
+        >>> from xpos_hf.data import Corpus, pack_documents
+        >>> tokenizer = AutoTokenizer.from_pretrained(xpos_hf.DEMO_MODEL)
+        >>> dataset = pack_documents(Corpus.open("my-texts"), tokenizer, row_length=64)
+        >>> dataset.column_names, len(dataset[0]["input_ids"])
+        (['input_ids', 'position_ids'], 64)
     """
     if isinstance(documents, Iterator):  # The first one shows whether they are chats, and has to be put back.
         first = list(islice(documents, 1))
@@ -78,7 +110,7 @@ def packer_for(
     if tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no eos_token to end documents with. Choose one that has.")
     if row_length < 2:
-        raise InputError(f"A row must hold at least 2 tokens; got {row_length}.")
+        raise InputError(f"row_length must be at least 2 tokens; got {row_length}.")
     if are_chats:
         return ChatRows(tokenizer, row_length, keep_special_tokens, max_left_out)
     return TextRows(tokenizer, row_length, keep_special_tokens=keep_special_tokens, **of_text)
@@ -123,8 +155,8 @@ _FILES_AT_ONCE = 8
 
 
 def endless_rows(packer: TextRows | ChatRows, documents: Any, seed: int, shuffle_files: bool) -> Iterator[Row]:
-    """In an order that follows from the seed."""
-    if isinstance(packer, ChatRows):  # A run that is under way does not stop for what a sample of its chats missed.
+    """Yield shuffled sequences without end, in an order that the seed determines."""
+    if isinstance(packer, ChatRows):  # Do not stop mid-run for losses that the initial sample missed.
         packer = replace(packer, max_left_out=1)
     generator = random.Random(seed)
     capacity = max(1, _SHUFFLED_TOKENS // packer.row_length)

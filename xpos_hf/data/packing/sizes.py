@@ -1,4 +1,4 @@
-"""How large a corpus is, without reading all of it."""
+"""Estimating the size of a corpus without reading all of it."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -13,14 +13,14 @@ from ..readers.corpus import Corpus
 from .chat_packer import ChatRows
 from .text_packer import TextRows
 
-# The order of a mixed stream follows from these, so a change would alter unfinished runs.
+# The order of a mixed stream depends on these constants, so changing them would alter unfinished runs.
 _READ_CHARACTERS = 20_000_000
 _TOKENIZED_CHARACTERS = 200_000
 _MEASURED_FILES = 64
 
 
 def estimated_characters(corpus: Corpus) -> float:
-    """Exact for a small corpus. A larger one is judged by its files' sizes."""
+    """Count a small corpus's characters exactly, and estimate a larger one's from its file sizes."""
     characters = before = current = 0
     for index, part in corpus.parts_in(range(len(corpus.files))):
         before = characters if index != current else before
@@ -42,7 +42,7 @@ def tokens_per_character(documents: Documents, packer: TextRows | ChatRows) -> f
 
 
 def leading(documents: Documents, characters: float) -> Iterator[Part]:
-    """The parts that hold the first so many characters."""
+    """Yield parts from the start of the documents, until they hold `characters` characters."""
     for part in parts_of(documents):
         yield part
         if (characters := characters - len(part["text"])) <= 0:
@@ -50,7 +50,7 @@ def leading(documents: Documents, characters: float) -> Iterator[Part]:
 
 
 def _bytes(files: tuple[str, ...]) -> float:
-    """Each remote file takes a request."""
+    """Return the files' total size in bytes. Remote files are sampled, since each one takes a request."""
     step = -(-len(files) // _MEASURED_FILES) if "://" in files[0] else 1
     try:
         return fmean(map(xgetsize, files[::step])) * len(files)

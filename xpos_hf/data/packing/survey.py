@@ -1,4 +1,4 @@
-"""A look at a corpus before the real work: how long its chats are, and what a sample of it would lose."""
+"""Sampling a corpus before it is packed, to find how long its chats are and how much of it would be skipped."""
 
 import heapq
 import os
@@ -15,19 +15,22 @@ from .chat_packer import ChatRows, chat_in
 from .sizes import leading
 from .text_packer import TextRows
 
-# Each file has its share of these. Rendering chats takes far longer than reading.
+# The size of a sample, divided among the files. It is smaller for chats, which take far longer to render than to read.
 _TEXT_CHARACTERS = 20_000_000
 _CHAT_CHARACTERS = 4_000_000
 _LOCAL_FILES = 1024
 _REMOTE_FILES = 16
 
-# The length of a run's rows follows from these, so a change would alter unfinished runs.
+# A run's sequence length depends on these constants, so changing them would alter unfinished runs.
 _SEARCHED_CHARACTERS = 200_000_000
 _LONGEST_CHATS = 200
 
 
 def check_sample(packer: TextRows | ChatRows, documents: Documents) -> None:
-    """Refuse a corpus that is too small, or that would lose too much, where not all of it is read first."""
+    """Raise if a corpus is too small, or if too much of a sample would be skipped.
+
+    This is for a corpus that is not read whole before it is used.
+    """
     next(packer.rows([documents]))
     unread = LeftOut()
     if isinstance(packer, ChatRows):
@@ -40,7 +43,7 @@ def check_sample(packer: TextRows | ChatRows, documents: Documents) -> None:
 
 
 def longest_chat(packer: ChatRows, documents: Documents) -> int:
-    """In tokens. Only those with the most characters are rendered."""
+    """Return the longest chat's length in tokens. Only the chats with the most characters are rendered."""
     parts = _sample(documents, _SEARCHED_CHARACTERS, LeftOut())
     longest = heapq.nlargest(_LONGEST_CHATS, parts, key=lambda part: size_of(chat_in(part)))
     with suppress(NothingToLearn):
@@ -49,7 +52,7 @@ def longest_chat(packer: ChatRows, documents: Documents) -> int:
 
 
 def _sample(documents: Any, characters: int, left_out: LeftOut) -> Iterator[Part]:
-    """The start of each file, or of some that are evenly spaced. A small corpus is read whole."""
+    """Yield the start of each file, or of evenly spaced files if there are many. A small corpus is read whole."""
     if not (files := files_of(documents)):
         yield from leading(documents, characters)
         return

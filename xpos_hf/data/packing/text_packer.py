@@ -1,4 +1,4 @@
-"""Filling rows of one length with text."""
+"""Packing plain text into sequences of one length."""
 
 import logging
 import random
@@ -30,7 +30,7 @@ class _Tally:
 
 @dataclass(frozen=True)
 class TextRows:
-    """Documents end to end, cut wherever a row is full."""
+    """Concatenates documents, and cuts them wherever a sequence is full."""
 
     tokenizer: Any
     row_length: int
@@ -38,7 +38,7 @@ class TextRows:
     training_length: int | None = None
     keep_remainder: bool = False
     keep_special_tokens: bool = False
-    starts_inside: bool = False  # Whether the first document has begun before.
+    starts_inside: bool = False  # Whether the first document began in an earlier chunk.
     columns = ("input_ids", "position_ids")
 
     def rows(self, lanes: Sequence[Documents], generator: random.Random | None = None) -> Iterator[Row]:
@@ -70,7 +70,7 @@ class TextRows:
             logger.info("%s; the last %d are left over.", summary, len(left))
 
     def _pieces(self, documents: Documents, tally: _Tally) -> Iterator[tuple[list[int], list[bool]]]:
-        """The tokens of each full row and then of the rest, and which of them open a document."""
+        """Yield the tokens of each full sequence and then the remainder, with flags for those that start a document."""
         tokens: list[int] = []
         opens: list[bool] = []
         length = 0
@@ -116,8 +116,8 @@ class TextRows:
     def _warn_if_short(self, tally: _Tally) -> None:
         if self.separate_documents and 2 * tally.short > tally.documents:
             logger.warning(
-                "%d of %d documents are shorter than training_length (%d tokens), so long offsets will get little "
-                "training. Lower model.training_length, or set data.separate_documents=false.",
+                "%d of %d documents are shorter than training_length (%d tokens), so attention over long distances "
+                "will get little training. Lower model.training_length, or set data.separate_documents=false.",
                 tally.short,
                 tally.documents,
                 self.training_length,

@@ -14,7 +14,7 @@ _BATCH_CHARACTERS = 1 << 18
 def tokenize(
     documents: Documents, tokenizer: PreTrainedTokenizerBase, special: bool = False, at_start: bool = True
 ) -> Iterator[tuple[list[int], bool]]:
-    """The tokens of each part, and whether its document continues."""
+    """Yield the tokens of each part, and whether its document continues in the next part."""
     opening = opening_tokens(tokenizer)
     anchor = anchor_tokens(tokenizer)
     for batch in _batches(documents):

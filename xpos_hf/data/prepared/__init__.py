@@ -1,1 +1,1 @@
-"""Rows that lie on disk: our own shards, and ids from elsewhere."""
+"""Tokenized data on disk: the shards that `xpos-hf prepare` writes, and token ids from other tools."""

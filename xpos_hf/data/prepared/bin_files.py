@@ -1,4 +1,4 @@
-"""Flat files of token ids, each checked against what it says of itself."""
+"""Opening flat binary files of token ids (raw, NumPy, llm.c or Megatron), and checking them against their headers."""
 
 import os
 import struct
@@ -27,7 +27,7 @@ _SAMPLE_BYTES = 1 << 18
 
 
 class FlatFile(NamedTuple):
-    """`size` ids from the byte `offset` on. `starts` are those of its documents, if the format lists them."""
+    """A file with `size` token ids from byte `offset` on. `starts` has each document's first index, if known."""
 
     path: str
     dtype: str
@@ -37,7 +37,7 @@ class FlatFile(NamedTuple):
 
     @property
     def promises_separators(self) -> bool:
-        """llm.c puts one before every document."""
+        """Whether the format puts a separator token before every document, as llm.c does."""
         return self.offset == _LLM_C_HEADER
 
 
@@ -66,7 +66,7 @@ def open_bin(file: str, vocab_size: int, stated_type: str | None) -> FlatFile:
 
 
 def _widest_type(head: bytes, vocab_size: int) -> str:
-    """Narrow ids that are read as a wider one are nearly always far too large."""
+    """Guess the ids' dtype, widest first. Ids that are read with too wide a dtype are nearly always far too large."""
     for dtype in ("int64", "uint32"):
         ids = np.frombuffer(head, dtype, len(head) // np.dtype(dtype).itemsize)
         ids = ids[ids != 0]  # Zeros read alike in any width.
@@ -76,7 +76,7 @@ def _widest_type(head: bytes, vocab_size: int) -> str:
 
 
 def _has_llm_c_header(head: bytes) -> bool:
-    """Two ids could spell one of its dates by chance."""
+    """Check for a real llm.c header, since two ordinary ids could spell one of its dates by chance."""
     return int.from_bytes(head[:4], "little") in _LLM_C_TYPES or not any(head[_LLM_C_HEADER // 2 : _LLM_C_HEADER])
 
 
@@ -88,13 +88,16 @@ def _of_llm_c(file: str, head: bytes) -> FlatFile:
 
 
 def _of_numpy(file: str) -> FlatFile:
-    """Each row of a table starts a document."""
+    """Open a NumPy file. In a two-dimensional array, each row starts a document."""
     try:
         array: Any = np.load(file, mmap_mode="r")
     except ValueError as error:
         raise InputError(f"{file} is a damaged NumPy file: {error}.") from None
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
-        raise InputError(f"{file} holds {array.dtype} of the shape {array.shape}, and no rows of ids.")
+        raise InputError(
+            f"{file} holds {array.dtype} values of shape {array.shape}. "
+            "Token ids must be a C-contiguous integer array with one or two dimensions."
+        )
     starts = np.arange(len(array)) * array.shape[1] if array.ndim == 2 else None
     return FlatFile(file, array.dtype.str, array.offset, array.size, starts)
 
@@ -111,4 +114,4 @@ def _of_megatron(file: str, index: Path) -> FlatFile:
         ends = np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
         return FlatFile(file, dtype, 0, int(ends[-1]), np.unique(ends[first_sequences]))
     except (struct.error, ValueError, KeyError, IndexError, OverflowError):
-        raise InputError(f"{index} is damaged, or is no index of Megatron's for whole numbers in {file}.") from None
+        raise InputError(f"{index} is damaged, or is not a Megatron index of integer token ids for {file}.") from None

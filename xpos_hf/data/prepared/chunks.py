@@ -1,4 +1,4 @@
-"""Stretches of text that are packed apart from each other, so that any process can take any of them."""
+"""Chunks of text that are packed independently of each other, so that any process can pack any chunk."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +14,8 @@ from ..packing.text_packer import TextRows
 from ..parts import Part
 from .shard_format import as_table
 
-# What a part counts for beside its text, so that a chunk of very short documents is not far larger in memory.
+# An overhead in characters that is counted for each part, so that a chunk of very short documents does not take far
+# more memory than others.
 _CHARACTERS_PER_PART = 64
 
 
@@ -28,7 +29,7 @@ class TextChunk(NamedTuple):
 
 
 def take_chunk(parts: Iterator[Part], characters: int, starts_inside: bool) -> TextChunk:
-    """Reads no part beyond those that it returns. A chunk without any means that there are no more."""
+    """Take about `characters` characters from `parts`, without reading ahead. An empty chunk marks the end."""
     taken = []
     for part in parts:
         taken.append(part)
@@ -38,7 +39,10 @@ def take_chunk(parts: Iterator[Part], characters: int, starts_inside: bool) -> T
 
 
 def pack_chunk(chunk: TextChunk, packer: TextRows | ChatRows, left_out: LeftOut | None = None) -> pa.Table:
-    """The last row is kept, though it is short. What chats lose goes into `left_out`, or else a warning."""
+    """Pack a chunk into a table, keeping the last sequence even if it is short.
+
+    Text that is lost from chats is counted in `left_out` if that is given, and is otherwise reported in a warning.
+    """
     tally = LeftOut() if left_out is None else left_out
     rows = []
     with suppress(NothingToLearn):  # The other chunks may have enough.

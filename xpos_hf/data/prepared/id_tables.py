@@ -1,4 +1,4 @@
-"""Tables with an `input_ids` column, copied into flat files without their padding."""
+"""Reading tables with an `input_ids` column, and copying their ids into flat files without padding."""
 
 import io
 import os
@@ -30,7 +30,7 @@ _ROWS_TO_JUDGE_BY = 100
 
 
 class Marks(NamedTuple):
-    """The ids that are no text. `end` ends a document, and `start` begins one."""
+    """The special token ids: `end` ends a document, `start` begins one, and `pad` is padding."""
 
     end: int
     start: int | None
@@ -39,11 +39,14 @@ class Marks(NamedTuple):
 
 class IdRow(NamedTuple):
     ids: np.ndarray
-    starts: np.ndarray  # Of the documents that its other columns tell apart.
+    starts: np.ndarray  # The index of each document's first token, as the row's other columns give it.
 
 
 def holds_ids(corpus: Corpus, text_column: str | None) -> bool:
-    """Where a table holds both text and ids, the text counts, unless the ids are asked for."""
+    """Whether to read a corpus as token ids.
+
+    If it has both text and ids, the text is used unless the user names the column of ids.
+    """
     if format_of(corpus.files[0])[0] not in _TABLES or (text_column or IDS).lower() != IDS:
         return False
     try:
@@ -56,7 +59,7 @@ def holds_ids(corpus: Corpus, text_column: str | None) -> bool:
 
 
 def flattened(documents: Iterable[IdRow], target: Path, vocab_size: int) -> FlatFile:
-    """`target` is written once."""
+    """Write the documents' ids to the flat file `target`, unless it exists already, and return it."""
     dtype = np.dtype(id_type(vocab_size))
     starts_file = target.with_suffix(".npy")
     if not target.exists():
@@ -74,12 +77,12 @@ def flattened(documents: Iterable[IdRow], target: Path, vocab_size: int) -> Flat
 def require_known(ids: np.ndarray, vocab_size: int, where: str) -> None:
     if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
         wrong = ids.min() if ids.min() < 0 else ids.max()
-        known = f"the tokenizer's end at {vocab_size - 1:,}"
+        known = f"the tokenizer's ids end at {vocab_size - 1:,}"
         raise InputError(f"{where}: there is the id {wrong:,}, but {known}. Give the --tokenizer that made it.")
 
 
 def documents_in(corpus: Corpus, file: str, vocab_size: int, marks: Marks) -> Iterator[IdRow]:
-    """A row gets an EOS unless it was cut: by packing, or to the longest length that its writer allowed."""
+    """Yield each row's ids with a final EOS, unless the row was cut by packing or by truncation."""
 
     def rows() -> Iterator[IdRow]:
         for number, row in enumerate(table_rows(corpus, file), 1):
@@ -96,7 +99,7 @@ def documents_in(corpus: Corpus, file: str, vocab_size: int, marks: Marks) -> It
 
 
 def _cut_rows(lengths: Counter[int]) -> tuple[bool, int]:
-    """Whether all rows are slices of packed text; and the length that rows were cut to, if any."""
+    """Guess from the rows' lengths whether they are slices of packed text, and the length they were cut to, or 0."""
     longest = max(lengths, default=0)
     full = lengths.pop(longest, 0)
     if full < 3 or full < 2 * max(lengths.values(), default=0):
@@ -116,16 +119,21 @@ def _real_ids(row: Mapping[str, Any], where: str, marks: Marks) -> IdRow:
         is_text = (ids != marks.end) & (ids != marks.pad)
         ids = ids[is_real]
     except (ValueError, TypeError, KeyError, IndexError, OverflowError):
-        raise InputError(f"{where}: {IDS} must be a list of whole numbers, and any {_MASK} as long.") from None
+        raise InputError(
+            f"{where}: {IDS} must be a list of whole numbers, and {_MASK}, if present, must have the same length."
+        ) from None
     for name, not_learnt in _LOSS_MASKS.items():
         if len(cells.get(name, ())) == len(is_real) and ((cells[name] == not_learnt) & is_text)[is_real][1:].any():
-            raise InputError(f"{where}: its {name} leave tokens out, but all would be learnt. Give chats as messages.")
+            raise InputError(
+                f"{where}: its {name} leave tokens out of the loss, but a source of token ids is trained on "
+                "in full. To train only on replies, give the chats as messages instead of ids."
+            )
     starts = np.concatenate([[0], np.flatnonzero(is_start), cells.get("seq_lengths", ids[:0]).cumsum()])
     return IdRow(ids, np.unique(starts[starts < len(ids)]))
 
 
 def _unpadded(ids: np.ndarray, marks: Marks) -> np.ndarray:
-    """Which ids are no padding. Of a run of EOS at either end, the one beside the text stays."""
+    """Return a mask of the ids that are not padding. In a run of EOS at either end, the one next to the text stays."""
     text = np.flatnonzero((ids != marks.end) & (ids != marks.pad))
     is_kept = np.zeros(len(ids), bool)
     if len(text):
@@ -137,7 +145,7 @@ def _unpadded(ids: np.ndarray, marks: Marks) -> np.ndarray:
 
 
 def _whole_numbers(cell: np.ndarray) -> np.ndarray:
-    """A table that has been through pandas may spell them as 17.0."""
+    """Convert ids to int64. A table that has been through pandas may hold them as floats, such as 17.0."""
     numbers = cell if cell.dtype.kind in "iub" else cell.astype(np.float64)
     if numbers.dtype.kind == "f" and not (np.isfinite(numbers).all() and (numbers == numbers.round()).all()):
         raise ValueError
@@ -145,7 +153,10 @@ def _whole_numbers(cell: np.ndarray) -> np.ndarray:
 
 
 def _has_text(rows: list[dict[str, Any]]) -> bool:
-    """By its name, or since there is enough of it to be the ids' text. Counting each id once leaves out padding."""
+    """Whether the rows also hold the text of their ids, judged by the columns' names or by the amount of text.
+
+    Each distinct id is counted once, so that padding does not count.
+    """
     if {"text", *MESSAGES, PROMPT} & rows[0].keys():
         return True
     characters = sum(len(cell) for cell in chain.from_iterable(map(dict.values, rows)) if isinstance(cell, str))
@@ -154,7 +165,7 @@ def _has_text(rows: list[dict[str, Any]]) -> bool:
 
 
 def table_rows(corpus: Corpus, file: str) -> Iterator[dict[str, Any]]:
-    """With the columns' names in lower case."""
+    """Yield a table's rows, with the column names in lower case."""
     with corpus.opened(file) as stream:
         for row in _parse(stream, format_of(file)[0]):
             yield {name.strip().lower(): cell for name, cell in row.items()} if isinstance(row, dict) else {}

@@ -1,4 +1,4 @@
-"""A folder that `xpos-hf prepare` has written: a tokenizer, shards of packed rows, and the record that lists them."""
+"""Reading a folder that `xpos-hf prepare` wrote: a tokenizer, shards of packed sequences, and a record of them."""
 
 import json
 import os
@@ -16,7 +16,7 @@ RECORD = "_prepared.json"
 FORMAT = 1
 SPLITS = ("train", "validation")
 
-# So much is read before a run's first step. The other shards are checked when it first draws from them.
+# About this many bytes of shards are checked before a run's first step. The rest are checked on first use.
 _BYTES_CHECKED_AHEAD = 1 << 30
 
 
@@ -43,7 +43,7 @@ def require_identity(folder: Path, identity: dict[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class PreparedSplit:
-    """One split of one source. It asks its own disk each time, since another node's copy may differ."""
+    """One split of one prepared source. It rereads the record each time, since each node's copy may differ."""
 
     folder: Path
     source: int

@@ -1,7 +1,7 @@
-"""Packed rows in little more than two bytes a token, as Arrow tables and files.
+"""The shard format: packed sequences as Arrow tables and files, in little more than two bytes per token.
 
-A row has its `input_ids` without padding, and the `seq_lengths` of its documents. One of chats also has
-`assistant_masks`, which marks what is learnt. TRL and Transformers use these names too.
+Each row has `input_ids` without padding, and the `seq_lengths` of its documents. A row of chats also has
+`assistant_masks`, which marks the tokens that count in the loss. TRL and Transformers use these names too.
 """
 
 import zlib
@@ -35,7 +35,7 @@ def as_table(rows: Sequence[Row], vocab_size: int, are_chats: bool) -> pa.Table:
 
 
 def row_at(table: pa.Table, index: int, row_length: int, separate_documents: bool) -> dict[str, list[int]]:
-    """As `collate_rows` takes it."""
+    """Return one row of a shard in the form that `collate_rows` takes."""
     cells = {name: table[name][index].values.to_numpy(zero_copy_only=False) for name in table.column_names}
     ids = cells["input_ids"].astype(np.int64)
     is_learnt = cells.get("assistant_masks")
@@ -47,7 +47,7 @@ def row_at(table: pa.Table, index: int, row_length: int, separate_documents: boo
 
 
 def filled(ids: np.ndarray, starts: Any, row_length: int) -> dict[str, list[int]]:
-    """A full row, whose documents begin at the columns `starts`."""
+    """Pad `ids` to `row_length`, and give them positions that restart at each index in `starts`."""
     first = np.zeros(len(ids), dtype=np.int64)
     padding = [0] * (row_length - len(ids))
     first[starts] = starts
@@ -56,7 +56,7 @@ def filled(ids: np.ndarray, starts: Any, row_length: int) -> dict[str, list[int]
 
 
 def as_bytes(table: pa.Table) -> bytes:
-    """In Arrow's stream format, which `datasets` maps into memory."""
+    """Serialize a table in Arrow's stream format, which `datasets` can memory-map."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
@@ -64,7 +64,7 @@ def as_bytes(table: pa.Table) -> bytes:
 
 
 def mapped(file: str) -> pa.Buffer:
-    """Unlike NumPy's memory maps, it keeps no file open, and a run may have thousands."""
+    """Memory-map a file. Unlike NumPy's maps, this keeps no file open, which matters with thousands of shards."""
     with pa.memory_map(file) as source:
         return source.read_buffer()
 
@@ -93,7 +93,7 @@ def damaged(file: object) -> InputError:
 
 
 class ShardRows:
-    """One shard's rows. It is opened and checked when the first is asked for, so that a run starts at once."""
+    """One shard's sequences. The file is opened and checked on first access, so that a run starts at once."""
 
     def __init__(self, file: str, count: int, checksum: int, row_length: int, separate_documents: bool) -> None:
         self._file = file
@@ -108,7 +108,7 @@ class ShardRows:
         return row_at(self._table, index, *self._shape)
 
     def __reduce__(self) -> Any:
-        """A spawned worker maps the file for itself."""
+        """Pickle only the arguments, so that a spawned worker maps the file itself."""
         return type(self), (self._file, self._count, self._checksum, *self._shape)
 
     @cached_property

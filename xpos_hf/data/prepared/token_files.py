@@ -1,4 +1,4 @@
-"""Text that was tokenized elsewhere, as rows: flat `.bin` files of ids, or tables with an `input_ids` column."""
+"""Training sequences from data that another tool tokenized: flat `.bin` files, or tables with an `input_ids` column."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,22 +21,22 @@ from .shard_format import filled, mapped
 
 _IDS_AT_ONCE = 1 << 24
 
-# So many of one special id in a row, or of zeros, are padding.
+# A run of this many zeros, or of one special token, counts as padding.
 _FILLER_RUN = 8
 
-# A longer text without any special id is more likely another tokenizer's than one document.
+# A file of more tokens than this, none of them special, more likely comes from another tokenizer than is one document.
 _LONGEST_DOCUMENT = 2_000_000
 
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """Ids end to end. A document ends with EOS or the separator, begins with BOS, or is as its file lists it."""
+    """Concatenated token ids. Documents end at EOS or the separator, begin at BOS, or are listed by their file."""
 
     corpus: Corpus
 
     @classmethod
     def of(cls, corpus: Corpus, text_column: str | None) -> "TokenFiles | None":
-        """`None` for text."""
+        """Return the corpus as token files, or `None` if it holds text."""
         is_flat = all(format_of(file) == (".bin", None) for file in corpus.files)
         return cls(corpus) if is_flat or holds_ids(corpus, text_column) else None
 
@@ -45,7 +45,7 @@ class TokenFiles:
         return digest(IDS, self.corpus.identity)
 
     def check(self, tokenizer: Any, separate_documents: bool) -> None:
-        """Reads every id."""
+        """Read every id, and raise if the ids do not fit the tokenizer or hold too much padding."""
         marks = self._marks(tokenizer)
         special = tokenizer.convert_tokens_to_ids(special_tokens(tokenizer))
         files = list(self._flat(tokenizer))
@@ -61,7 +61,8 @@ class TokenFiles:
             if padding > self.corpus.max_left_out * len(ids):
                 raise InputError(
                     f"{padding / len(ids):.0%} of {name} is padding: runs of zeros or of a special token. Was it "
-                    "padded, or left unfinished? Write it without. To learn it as it is, pass --max-left-out 1."
+                    "padded, or left unfinished? Save it without padding. To train on it as it is, pass "
+                    "--max-left-out 1."
                 )
         if separate_documents and not found & {marks.end, marks.start} and any(x.starts is None for x in files):
             self._refuse_unless_one_document(files, tokenizer.convert_ids_to_tokens(sorted(found)))
@@ -74,7 +75,7 @@ class TokenFiles:
         if (separator := self.corpus.separator) is None:
             return Marks(tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id)
         if (end := tokenizer.get_vocab().get(separator)) is None:
-            raise InputError(f"For ids, the --separator is a token, but the tokenizer has no {separator!r}.")
+            raise InputError(f"With token ids, --separator must be one token, but the tokenizer has no {separator!r}.")
         return Marks(end, None, tokenizer.pad_token_id)
 
     def _refuse_unless_one_document(self, files: list[FlatFile], others: list[str]) -> None:
@@ -95,7 +96,7 @@ class TokenFiles:
         marks = self._marks(tokenizer)
         folder = cache_folder(digest(type(self).__name__, corpus.fingerprint, len(tokenizer), marks))
         for index, file in enumerate(corpus.files):
-            with writing_to(folder, "Make room, or set HF_DATASETS_CACHE."), FileLock(folder / "building.lock"):
+            with writing_to(folder, "Free disk space, or set HF_DATASETS_CACHE."), FileLock(folder / "building.lock"):
                 flat = flattened(
                     documents_in(corpus, file, len(tokenizer), marks), folder / f"{index}.bin", len(tokenizer)
                 )
@@ -104,7 +105,7 @@ class TokenFiles:
 
 class _FlatRows:
     def __init__(self, file: FlatFile, row_length: int, marks: Marks | None) -> None:
-        """Without `marks`, a row is one document."""
+        """If `marks` is `None`, each sequence is one document."""
         self._file = file
         self._row_length = row_length
         self._marks = marks

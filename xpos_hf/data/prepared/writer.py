@@ -1,7 +1,8 @@
 """Writing a corpus's shards with any number of workers, on any number of machines that share the folder.
 
-The files are read in batches, and a batch's text is cut into chunks, each of which becomes a shard. Neither depends on
-who does the work, and a shard appears whole or not at all. So locks only spare workers from doing one thing twice.
+The files are read in batches, and a batch's text is cut into chunks, each of which becomes a shard. Neither batches nor
+chunks depend on which worker does the work, and shards are written atomically. Locks are therefore needed only to keep
+workers from duplicating work.
 """
 
 import logging
@@ -31,7 +32,7 @@ from .shard_format import as_bytes, checksum_of_rows, is_intact, mapped, read_sh
 
 logger = logging.getLogger(__name__)
 
-# The folder of locks, drafts, and each finished batch's number of shards and what it left out.
+# The subfolder for locks, drafts, and notes of each finished batch's number of shards and skipped text.
 PROGRESS = ".xpos-progress"
 
 SHARD_CHARACTERS = 16_000_000
@@ -40,18 +41,18 @@ _BATCH_BYTES = 64_000_000
 
 @dataclass(frozen=True)
 class FileBatch:
-    """Some of the files of `documents`, or with `None` all. Its shards are `{name}-00000.arrow` and so on."""
+    """The files of `documents` at `indices`, or all if that is `None`. Its shards are `{name}-00000.arrow` onwards."""
 
     folder: Path
     name: str
     documents: Any
     indices: Sequence[int] | None
     packer: TextRows | ChatRows
-    identity: dict[str, Any]  # That in the folder's record, unless another preparation has taken the folder over.
+    identity: dict[str, Any]  # It matches the folder's record, unless another preparation has taken over.
 
     @property
     def shards(self) -> list[Path] | None:
-        """`None` until it has been read to its end."""
+        """The paths of the batch's shards, or `None` until the batch has been read to its end."""
         try:
             return [self._shard(index) for index in range(int(self._note("count").read_text()))]
         except FileNotFoundError:
@@ -67,7 +68,7 @@ class FileBatch:
                 self.write()
 
     def write(self) -> None:
-        """Those shards that are missing, and that nobody else is writing."""
+        """Write the shards that are missing and that no other worker is writing."""
         if self.is_done:
             return
         unread = LeftOut()
@@ -83,17 +84,17 @@ class FileBatch:
                 if is_ours and not self._shard(index).exists():
                     self._write_shard(index, chunk)
             starts_inside = chunk.ends_inside
-            del chunk  # Or two would be in memory at once.
+            del chunk  # Otherwise two chunks would be in memory at once.
 
     def wait(self) -> None:
-        """Until the workers that hold its missing shards have written them, or have died."""
+        """Wait until the workers that have locked the missing shards have written them, or have died."""
         for index, shard in enumerate(self.shards or ()):
             if not shard.exists():
                 with _lock(self._note(f"{index}.lock"), wait=True):
                     pass
 
     def left_out(self, kind: str) -> LeftOut:
-        """Once it is done: the rows that were "unread", or what was "unpacked" of the chats."""
+        """Return what a finished batch skipped: `kind` is "unread" for rows, or "unpacked" for losses from chats."""
         notes = [kind] if kind == "unread" else [f"{index}.{kind}" for index in range(len(self.shards or ()))]
         total = LeftOut()
         for note in filter(Path.exists, map(self._note, notes)):
@@ -101,7 +102,7 @@ class FileBatch:
         return total
 
     def remove_damaged(self, checksums: Mapping[Path, int]) -> None:
-        """Shards of ours that are not as they were written under that name. `checksums` are the record's."""
+        """Delete the batch's shards that are corrupt or were renamed. `checksums` come from the folder's record."""
         for shard in self.folder.glob(f"{self.name}-*.arrow"):
             facts = _facts_in(shard)
             if not facts and shard not in checksums:
@@ -123,7 +124,7 @@ class FileBatch:
         self._publish(self._shard(index), as_bytes(table.replace_schema_metadata(metadata)))
 
     def _label(self, shard: Path) -> str:
-        """It tells a shard from a copy of another."""
+        """Return a hash of the shard's name and the preparation, which exposes a copy of a different shard."""
         return digest(shard.relative_to(self.folder).as_posix(), self.identity)
 
     def _parts(self, left_out: LeftOut) -> Iterator[Part]:
@@ -139,7 +140,7 @@ class FileBatch:
 
     def _publish(self, path: Path, content: bytes) -> None:
         draft = self._note(f"{uuid.uuid4().hex}.draft")
-        with writing_to(self.folder, "Make room, and the same command goes on."), draft.open("wb") as file:
+        with writing_to(self.folder, "Free disk space, then rerun the command to resume."), draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -150,7 +151,10 @@ class FileBatch:
 
 
 def batches_of(files: Sequence[str]) -> list[range]:
-    """Small files go together, so that shards are not small. A remote file goes alone: its size takes a request."""
+    """Group small files into batches, so that shards are not small.
+
+    Each remote file is a batch of its own, since finding its size would take a request.
+    """
     batches = []
     first = 0
     size = 0
@@ -164,7 +168,7 @@ def batches_of(files: Sequence[str]) -> list[range]:
 
 
 def write_shards(batches: Sequence[FileBatch]) -> None:
-    """One worker's task: first the batches that nobody has, then help with the others. It ends when all are done."""
+    """Run one worker, until all batches are done. It takes unclaimed batches first, and then helps with the rest."""
     for batch in batches:
         batch.write_if_free()
     while batches := [batch for batch in batches if not batch.is_done]:
@@ -175,14 +179,14 @@ def write_shards(batches: Sequence[FileBatch]) -> None:
 
 
 def tidy_up(folder: Path) -> None:
-    """Once all is done. The counts stay, so that a shard which gets lost is soon written again."""
+    """Remove locks and drafts at the end. The shard counts stay, so that a lost shard can be rewritten quickly."""
     for note in (folder / PROGRESS).iterdir():
         if note.suffix in (".lock", ".draft"):
             note.unlink(missing_ok=True)
 
 
 def description_of(shard: Path) -> dict[str, int] | None:
-    """Its `rows`, `tokens` and `checksum`, or `None` for a file that is not as we wrote it."""
+    """Return a shard's `rows`, `tokens` and `checksum`, or `None` if the file is not a complete shard of ours."""
     facts = _facts_in(shard)
     with suppress(pa.ArrowException, OSError, KeyError, ValueError):
         numbers = {name: int(facts[name]) for name in ("rows", "tokens", "checksum")}

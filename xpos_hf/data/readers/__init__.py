@@ -1,1 +1,1 @@
-"""From a source's files to its documents."""
+"""Finding a source's files and reading their documents, with one reader for each file format."""

@@ -1,4 +1,4 @@
-"""The texts in Parquet and Arrow files, a row at a time."""
+"""Reading texts and chats from Parquet and Arrow files, one row at a time."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from .columns import TextColumn, take_sample
 
 
 def arrow_batches(stream: IO[bytes], parquet: bool) -> tuple[pa.Schema, Callable[[list[str] | None], Any]]:
-    """The schema, and the function that reads batches with at least some columns, or all."""
+    """Return the schema, and a function that reads batches with at least the named columns, or all for `None`."""
     if parquet:
         file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         return file.schema_arrow, lambda names: file.iter_batches(batch_size=16, columns=names, use_threads=False)
@@ -34,7 +34,7 @@ def read_arrow(stream: IO[bytes], choice: TextColumn, parquet: bool) -> Iterator
                 for row in batch.select(names).slice(start, 16).to_pylist():
                     yield {name: _decoded(cell, schema.field(name).type) for name, cell in row.items()}
 
-    # Only a guess has to read binary and nested columns, which may be far larger.
+    # Binary and nested columns may be far larger than the text, so they are read only if the column must be guessed.
     named = [
         name for name in schema.names if same_name(name, choice.name) or same_name(name, choice.name.split(".")[0])
     ]
@@ -55,7 +55,7 @@ def _may_hold_text(field: pa.Field) -> bool:
 
 
 def _decoded(cell: Any, kind: Any) -> Any:
-    """Without the nulls that pad a struct, and with the values of `datasets`' Json features."""
+    """Remove the nulls that pad a struct, and decode the values of `datasets`' Json features."""
     if isinstance(cell, dict) and pa.types.is_struct(kind):
         return {name: _decoded(item, kind.field(name).type) for name, item in cell.items() if item is not None}
     if isinstance(cell, list) and hasattr(kind, "value_type"):

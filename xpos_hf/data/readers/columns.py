@@ -1,4 +1,4 @@
-"""Which column holds the text. One rule serves every format, and judges by a file's first rows."""
+"""Choosing the column that holds the text, from a file's first rows and by the same rule for every format."""
 
 import logging
 import re
@@ -31,7 +31,10 @@ class ChatColumn(str):
 
 
 class TextColumn:
-    """The choice for each file of one reading. Only if it `may_lose_text` does a guess pass over nested text."""
+    """Chooses the text column of each file in one pass over a corpus.
+
+    A guess may ignore text in nested columns only if `may_lose_text` is set.
+    """
 
     def __init__(self, wanted: str | None, left_out: LeftOut, may_lose_text: bool = False) -> None:
         self.wanted = wanted
@@ -41,7 +44,7 @@ class TextColumn:
         self._guesses: set[str] = set()
 
     def choose(self, sample: Sequence[Mapping[str, Any]], names: Iterable[str] = ()) -> str:
-        """The column that was asked for, in any case; by default "text", a chat, or the only one that could be text.
+        """Return the requested column, in any letter case, or else "text", a chat, or the only plausible column.
 
         A nested column has a dotted name. `names` may add columns that the sample leaves out.
         """
@@ -63,11 +66,11 @@ class TextColumn:
             raise unclear(known, None)
         if guess not in self._guesses:
             self._guesses.add(guess)
-            logger.warning("Taking the column %r for the text. To choose another, use --text-column.", guess)
+            logger.warning("Reading the text from the column %r. To choose another, use --text-column.", guess)
         return guess
 
     def text_of(self, row: Mapping[str, Any], column: str) -> str | Chat | None:
-        """`None` if the row has its text elsewhere, or lacks the column."""
+        """Return a row's text or chat, or `None` if the row lacks the column or has its text in another one."""
         if isinstance(column, ChatColumn):
             return chat_of(row, column) or self.empty(row)
         cells = row if column in row else dict(_flattened(row))
@@ -84,7 +87,10 @@ class TextColumn:
         return str(cell) if cell and not cell.isspace() else self.empty(row)
 
     def empty(self, row: Any) -> str | None:
-        """For a row whose cell is empty. Ids, dates and addresses beside it are no loss."""
+        """Handle a row whose text cell is empty: return "", or `None` if prose in other cells is being skipped.
+
+        Ids, dates and addresses do not count as lost text.
+        """
         if prose := sum(len(text) for text in _strings(_without_ids(row)) if _PROSE.search(text)):
             self._skip(prose)
             return None
@@ -102,10 +108,10 @@ def unclear(names: Sequence[str], wanted: str | None) -> InputError:
 
 
 def _guess(cells: dict[str, list[Any]], outermost: set[str]) -> str | None:
-    """The only column of strings, unless it looks like ids, or lists and nested columns hold as much text."""
+    """Return the only column of strings, unless it looks like ids, or lists and nested columns hold as much text."""
     filled = {name: [cell for cell in column if cell is not None] for name, column in cells.items()}
     strings = [name for name in cells if name in outermost and (not filled[name] or any(map(_is_words, filled[name])))]
-    if len(strings) > 1:  # A column without any value is a rival only until a row shows otherwise.
+    if len(strings) > 1:  # An all-null column is a candidate only if no other column has strings.
         strings = [name for name in strings if filled[name]]
     if len(strings) != 1:
         return None

@@ -1,4 +1,4 @@
-"""Reading a source's documents."""
+"""Reading the documents of a source: a file, a folder, a glob or a Hub dataset."""
 
 import io
 import logging
@@ -31,7 +31,7 @@ from .splits import ALL, choose_split
 
 logger = logging.getLogger(__name__)
 
-# Change this when the same files and options would give other documents.
+# Increase this when the same files and options would give different documents. It invalidates the cache.
 _READERS_VERSION = 6
 
 _DAMAGED_FILE = (OSError, EOFError, RecursionError, pa.ArrowException, lzma.LZMAError, zlib.error)
@@ -40,11 +40,30 @@ _HUB_FILE = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<
 
 @dataclass(frozen=True)
 class Corpus:
-    """A source's documents, read afresh and in constant memory on each iteration. Make one with `Corpus.open`.
+    """The documents in a file, a folder, a glob or a Hub dataset, read lazily and in constant memory.
 
-    It yields `{"text": ..., "continues": ...}`: a long document comes in parts, all but the last with `continues`.
-    A chat comes whole, with its messages under `"chat"`.
-    The other functions of `xpos_hf.data` and `xpos_hf.evaluation` take it wherever they take a dataset.
+    Create one with `Corpus.open`. The files are read again on each iteration. Unlike `load_documents`, a `Corpus` also
+    reads chats, and text files of any size. The other functions of `xpos_hf.data` and `xpos_hf.evaluation` accept it
+    wherever they accept a dataset.
+
+    Iterating yields dictionaries with the keys `text` and `continues`. A long document is yielded in several parts, and
+    `continues` is `True` in all but the last. A chat is yielded whole, with its messages under the extra key `chat`.
+
+    Args:
+        files: The paths or URLs of the files, in the order in which they are read.
+        text_column: The column of a table that holds the text or the chats, or `None` to detect it.
+        separator: The string between documents in plain text files, or `None` if each file is one document.
+        encoding: The character encoding of text, JSON, CSV and HTML files.
+        streaming: Whether a Hub dataset's files are read over the network instead of being downloaded.
+        max_left_out: The largest share of the text, from 0 to 1, that may be skipped without an error.
+
+    Example:
+        >>> from xpos_hf.data import Corpus
+        >>> corpus = Corpus.open("my-texts")
+        >>> len(corpus.files)
+        3
+        >>> sorted(next(iter(corpus)))
+        ['continues', 'text']
     """
 
     files: tuple[str, ...]
@@ -67,7 +86,24 @@ class Corpus:
         streaming: bool = False,
         max_left_out: float = MAX_LEFT_OUT,
     ) -> "Corpus":
-        """The arguments are those of `load_documents`."""
+        """Find a source's files and return them as a `Corpus`. Their text is read only when the corpus is iterated.
+
+        Args:
+            source: A file, a folder, a glob or the name of a Hub dataset. docs/data.md lists the file formats.
+            text_column: The column of a table that holds the text or the chats, with dots for a nested one, as in
+                `"doc.body"`. By default it is the column named `text` in any letter case, or else the columns of a
+                chat, or else the only column of strings.
+            split: The split to read, if the source has several. The default is `"train"`, and `"all"` reads every file.
+            config: The configuration name of a Hub dataset.
+            separator: The string between documents in plain text files. By default each file is one document.
+            encoding: The character encoding of text, JSON, CSV and HTML files.
+            streaming: Whether to read a Hub dataset's files over the network instead of downloading them.
+            max_left_out: The largest share of the text, from 0 to 1, that may be skipped, such as a folder's files of
+                unknown types. A larger loss raises a `ValueError`, and a smaller one logs a warning.
+
+        Returns:
+            The corpus of the chosen split.
+        """
         return Splits(source, text_column, config, separator, encoding, streaming, max_left_out).open(split)
 
     def __iter__(self) -> Iterator[Part]:
@@ -81,7 +117,10 @@ class Corpus:
             raise InputError(f"There is no text in {self.files[0]}{' or the other files' * (len(self.files) > 1)}.")
 
     def parts_in(self, indices: Iterable[int], left_out: LeftOut | None = None) -> Iterator[tuple[int, Part]]:
-        """Those of some files, each with its file's index. What is skipped goes into `left_out`, or else a warning."""
+        """Yield `(file index, part)` for each part of a document in the files at `indices`.
+
+        Skipped text is counted in `left_out` if that is given, and is otherwise reported in a warning.
+        """
         tally = LeftOut() if left_out is None else left_out
         choice = TextColumn(self.text_column, tally, may_lose_text=self.max_left_out == 1)
         for index in indices:
@@ -98,15 +137,20 @@ class Corpus:
 
     @property
     def name(self) -> str:
+        """The first file's path, followed by "and the other files" if there are more. Messages use it."""
         return self.files[0] + " and the other files" * (len(self.files) > 1)
 
     @property
     def fingerprint(self) -> str:
+        """The key under which datasets built from this corpus are cached."""
         return digest(_READERS_VERSION, self.stamp, self.streaming, self.max_left_out)
 
     @property
     def stamp(self) -> str:
-        """Changes whenever a file may have. Prepared data records it, so what goes into it must stay."""
+        """A hash of the reading options and of the files' paths, sizes and times, which changes when a file may have.
+
+        Prepared data records it, so its inputs must not change between releases.
+        """
         options = {"_text_column": self.text_column, "_separator": self.separator, "_encoding": self.encoding}
         states = [state_of(file) for file in self.files if os.path.isfile(file)]  # A Hub file names its revision.
         options |= {"_extracted": "yes"} if any(format_of(file)[0] in EXTRACTORS for file in self.files) else {}
@@ -114,6 +158,7 @@ class Corpus:
 
     @property
     def identity(self) -> str:
+        """A checksum of the files' contents, which stays the same when they are moved or copied."""
         return checksum_of(self.files)
 
     def _read(self, file: str, choice: TextColumn, left_out: LeftOut) -> Iterator[Part]:
@@ -123,7 +168,7 @@ class Corpus:
 
     @contextmanager
     def opened(self, file: str) -> Iterator[IO[bytes]]:
-        """Decompressed. What goes wrong in reading it is told with its name."""
+        """Open one of the files as a decompressed binary stream. Errors in reading it are raised with its name."""
         compression = format_of(file)[1]
         try:
             with ExitStack() as stack:
@@ -131,7 +176,9 @@ class Corpus:
                 yield stack.enter_context(DECOMPRESSORS[compression](stream)) if compression else stream
         except UnicodeError:
             others = "cp1252, latin-1, utf-16, or utf-16-le without a byte-order mark"
-            raise InputError(f"{file} is not {self.encoding.upper()}. Name its --encoding: {others}.") from None
+            raise InputError(
+                f"{file} is not {self.encoding.upper()}. Give its encoding with --encoding, such as {others}."
+            ) from None
         except Exception as error:
             # The Hub client's network errors share no base class.
             if "://" not in file and not isinstance(error, (InputError, *_DAMAGED_FILE)):
@@ -139,7 +186,7 @@ class Corpus:
             raise InputError(f"{file}: {first_line(error)}") from None
 
     def _open(self, file: str) -> IO[bytes]:
-        """A Hub file comes through the client's cache, or is streamed. Both try again after a network error."""
+        """Open a file. A Hub file is downloaded to the Hub cache or streamed, with retries after network errors."""
         if "://" in file and (self.streaming or not _HUB_FILE.match(file)):
             return xopen(file, "rb")
         on_hub: Any = _HUB_FILE.match(file)
@@ -147,7 +194,7 @@ class Corpus:
 
 
 class Splits:
-    """A source whose files have been looked up once. The arguments are those of `load_documents`."""
+    """The splits of a source, whose files are looked up only once. It takes `load_documents`' arguments."""
 
     def __init__(
         self,
@@ -206,17 +253,33 @@ def load_documents(
     streaming: bool = False,
     max_left_out: float = MAX_LEFT_OUT,
 ) -> datasets.Dataset | datasets.IterableDataset:
-    """A dataset with a `text` column and a document in each row.
+    """Load a file, a folder, a glob or a Hub dataset as a dataset with one document in each row.
+
+    The files may be plain text, JSON, JSON Lines, CSV, Parquet, Arrow, PDF, DOCX, EPUB or HTML: see docs/data.md. Text
+    is kept as it was written, so a cell such as `007` is not turned into a number. For chats, or for a document of more
+    than 50 million characters, use `Corpus.open` instead.
 
     Args:
         source: A file, a folder, a glob or the name of a Hub dataset.
-        text_column: The column of a table that holds the text. By default the one named "text", in any case.
-        split: Which split to read, where the source has several. By default "train"; "all" is every file.
-        config: The configuration of a Hub dataset.
-        separator: The text between documents in plain text files. By default a file is one document.
-        encoding: That of text, JSON, CSV and HTML files.
-        streaming: Read as the rows are asked for, and write nothing to disk, not even a Hub dataset's files.
-        max_left_out: The share of the text that may be left out, such as files of other types. More is refused.
+        text_column: The column of a table that holds the text, with dots for a nested one, as in `"doc.body"`. By
+            default it is the column named `text` in any letter case, or else the only column of strings.
+        split: The split to read, if the source has several. The default is `"train"`, and `"all"` reads every file.
+        config: The configuration name of a Hub dataset.
+        separator: The string between documents in plain text files. By default each file is one document.
+        encoding: The character encoding of text, JSON, CSV and HTML files.
+        streaming: Whether to read the documents on demand and write nothing to disk, not even a Hub dataset's files.
+            Otherwise they are written to the cache of `datasets`.
+        max_left_out: The largest share of the text, from 0 to 1, that may be skipped, such as a folder's files of
+            unknown types. A larger loss raises a `ValueError`, and a smaller one logs a warning.
+
+    Returns:
+        A `datasets.Dataset`, or a `datasets.IterableDataset` when streaming, with the single column `text`.
+
+    Example:
+        >>> from xpos_hf.data import load_documents
+        >>> documents = load_documents("my-texts")
+        >>> len(documents), documents.column_names
+        (3, ['text'])
     """
     corpus = Splits(source, text_column, config, separator, encoding, streaming, max_left_out).open(split)
     documents = partial(_whole_documents, corpus, source)

@@ -1,4 +1,4 @@
-"""The texts in CSV files, a row at a time and exactly as they were written."""
+"""Reading texts and chats from CSV files, one row at a time and exactly as they were written."""
 
 import csv
 import logging
@@ -23,9 +23,10 @@ _COLUMN_NAME = re.compile(r"\s*\w+([ .-]\w+){0,2}\s*")
 
 
 def read_csv(stream: IO[str], choice: TextColumn) -> Iterator[str | Chat]:
-    """With any usual delimiter, and with or without titles above the header.
+    """Yield the texts or chats of a CSV file with any usual delimiter, and with or without titles above the header.
 
-    Without a word, pyarrow joins rows after an unclosed quotation mark, and DuckDB takes a ragged file for one column.
+    This uses Python's `csv` because pyarrow silently joins rows after an unclosed quotation mark, and DuckDB silently
+    reads a ragged file as one column.
     """
     csv.field_size_limit(max(csv.field_size_limit(), parts.MAX_ROW_CHARACTERS))
     lines = _bounded_lines(stream)
@@ -84,7 +85,9 @@ def _text_column(header: list[str], rows: list[list[str]], choice: TextColumn) -
     typed = ([Number(cell) if _NOT_WORDS.fullmatch(cell) else cell or None for cell in row] for row in rows)
     column = choice.choose([with_lists(dict(zip(header, row, strict=False)), choice.wanted) for row in typed], header)
     if same_name(column, "input_ids"):
-        raise InputError("it holds token ids, which are read from Parquet, Arrow, JSON or .bin files. Save it as one.")
+        raise InputError(
+            "it holds token ids, which cannot be read from CSV. Save them as Parquet, Arrow, JSON or .bin."
+        )
     if header.count(column) > 1:
         raise unclear(header, choice.wanted)
     return column
@@ -98,7 +101,11 @@ def _bounded_lines(stream: IO[str]) -> Iterator[str]:
 
 
 def _find_header(sample: list[str], wanted: str | None) -> tuple[int, str, list[str]]:
-    """The first line that names the text column, unless it may be a row under another; else the widest."""
+    """Return the header's line number, the delimiter and the column names.
+
+    The header is the first line that names the text column, unless that may be a row under an earlier header. If no
+    line names it, the header is the line with the most columns.
+    """
     widest: tuple[int, str, list[str]] = (0, ",", [])
     filled = [(number, line) for number, line in enumerate(sample) if line.strip(_DELIMITERS + ' \n"')]
     for (number, line), (_, below) in zip(filled[:_TITLE_LINES], [*filled[1:], (0, "")], strict=False):
@@ -124,7 +131,10 @@ def _are_names(cells: list[str]) -> bool:
 
 
 def _may_be_header(line: list[str], row: list[str]) -> bool:
-    """A header may leave columns unnamed, as pandas does its index, or leave the first out, as R does."""
+    """Whether `line` could be the header of `row`.
+
+    A header may leave columns unnamed, as pandas does for its index, or omit the first, as R does.
+    """
     has_names = sum(map(bool, line)) > 1 and _are_names(line)
     return any(line[len(row) - 1 :]) or (has_names and (len(line) >= len(row) or not _are_names(row)))
 
@@ -134,6 +144,6 @@ def _is_quoted(lines: list[str], delimiter: str, columns: int, whole: bool) -> b
         rows = list(csv.reader(lines, delimiter=delimiter, strict=True))
     except csv.Error as error:
         return not whole and "end of data" in str(error)
-    # Quotation marks that would join lines, each of which is a full row, are speech.
+    # If quotation marks would join lines that are each a full row, they are part of the text and not CSV quoting.
     full_rows = columns > 1 and all(line.count(delimiter) == columns - 1 for line in lines if line.strip())
     return not (full_rows and len(rows) < len(lines))

@@ -1,4 +1,4 @@
-"""Which files a source stands for: a file, a folder, a glob or a Hub dataset, and its splits."""
+"""Finding the files and splits of a source, which is a file, a folder, a glob or a Hub dataset."""
 
 import logging
 import mimetypes
@@ -24,12 +24,12 @@ _METADATA = re.compile(r"(readme|licen[cs]e|citation)(\.txt|\.md|\.rst)?|(datase
 _WITHOUT_TEXT = re.compile(r"thumbs\.db|desktop\.ini|meta\.pkl|.*\.(idx|pyc|lock|crc|webp|heic|woff2?|ttf|otf)")
 _MEDIA = ("image/", "audio/", "video/")
 
-# From a file and the root to its split, if its name tells one.
+# A function from a file and the root folder to the file's split, or `None` if its name shows none.
 SplitOf = Callable[[Path, Path], str | None]
 
 
 class Files(NamedTuple):
-    """A source's. Those of a dataset come with their splits, and the others' are told by names under the `root`."""
+    """A source's files. A dataset declares its splits, and other sources' follow from the paths under `root`."""
 
     paths: list[Path]
     root: Path
@@ -48,7 +48,11 @@ class Files(NamedTuple):
 def find_files(
     source: str, config: str | None, name_of: SplitOf = split_of, suffixes: Collection[str] = FORMATS
 ) -> Files:
-    """`datasets.data_files` would silently drop the files that name no split, such as all notes beside a `test.md`."""
+    """Find a source's files.
+
+    This avoids `datasets.data_files`, which silently drops files that name no split, such as all the notes beside a
+    `test.md`.
+    """
     path = Path(source).expanduser()
     if path.is_dir() and (config is not None or _declares_configs(path)):
         return Files([], path, LeftOut(), _dataset_splits(str(path), config))
@@ -66,7 +70,7 @@ def find_files(
         raise InputError(f"There is no file or folder {source}.{nearest_path(path)}")
 
     if config is not None:
-        raise InputError(f"Only a dataset has configs, and {source} is none. Leave out --config.")
+        raise InputError(f"--config applies only to datasets, and {source} is not one. Leave out --config.")
     for file in files:
         if format_of(file.name)[0] in UNREADABLE:
             raise InputError(f"Cannot read {file}. Unpack it, or save it as text, JSON, CSV, Parquet, PDF or .docx.")
@@ -86,14 +90,14 @@ def _readable_files(folder: Path, name_of: SplitOf, suffixes: Collection[str]) -
     left_out = LeftOut(sum(map(_size_of, files)))
     if others := sorted(file for file in set(found) - set(files) if not _is_metadata(file) and file.suffix != ".idx"):
         sizes = {file: _size_of(file) if _may_hold_text(file) else 0 for file in others}
-        kind = f"file(s) of other types, such as {max(others, key=sizes.__getitem__)} (a glob names those to read)"
+        kind = f"file(s) of other types, such as {max(others, key=sizes.__getitem__)} (use a glob to read them)"
         left_out.add(kind, sum(sizes.values()), len(others))
         left_out.total += sum(sizes.values())
     return Files(_without_metadata(files, name_of), folder, left_out)
 
 
 def _without_metadata(files: list[Path], name_of: SplitOf) -> list[Path]:
-    """Beside tables or splits, a README or a licence describes the data. Among other text files, it is one of them."""
+    """Drop a README or licence that accompanies tables or splits. Among ordinary text files, it is kept as text."""
     data = [file for file in files if not _is_metadata(file)]
     if not data or len(data) == len(files):
         return files
@@ -133,7 +137,10 @@ def _declares_configs(folder: Path) -> bool:
 
 
 def _dataset_splits(name: str, config: str | None) -> dict[str, list[str]]:
-    """`datasets` finds the files, but does not read them: its CSV and JSON loaders turn "007" into 7."""
+    """Return a dataset's files by split.
+
+    `datasets` only finds them, since its CSV and JSON loaders would turn "007" into 7.
+    """
     try:
         data_files = load_dataset_builder(name, config).config.data_files
     except Exception as error:  # The Hub, the network and the card each have errors of their own.

@@ -1,4 +1,4 @@
-"""The one table from a file's suffix to its reader. To add a format, write its reader and list it here."""
+"""The table that maps file suffixes to readers. To add a format, write its reader and list it in `FORMATS`."""
 
 import bz2
 import gzip
@@ -24,7 +24,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "xz", ".zst"
 
 
 class Reading(NamedTuple):
-    """What a reader is told."""
+    """The options that every reader receives."""
 
     encoding: str
     separator: str | None
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 
 class Format(NamedTuple):
     read: Callable[[IO[bytes], Reading], Iterator[Part]]
-    has_rows: bool  # Or else a file is one text, unless a separator parts it.
+    has_rows: bool  # If false, a file is one document, unless a separator splits it.
 
 
 def _plain_text(stream: IO[bytes], reading: Reading) -> Iterator[Part]:
@@ -77,7 +77,7 @@ ROW_SUFFIXES = tuple(suffix for suffix, kind in FORMATS.items() if kind.has_rows
 
 
 def format_of(file: str) -> tuple[str, str | None]:
-    """The suffix that names the format, and the compression."""
+    """Return the suffix that names a file's format, and its compression or `None`."""
     path = PurePath(file.lower())
     if path.name.endswith(".parquet.gzip"):  # pandas's name for a Parquet file with compression inside.
         return ".parquet", None
@@ -85,7 +85,7 @@ def format_of(file: str) -> tuple[str, str | None]:
     return (path.with_suffix("") if compression else path).suffix, compression
 
 
-# The zstandard package takes the end of a file that was cut short for the end of its text. Arrow does not.
+# Arrow's decompressor reports a truncated file, whereas the zstandard package treats it as complete.
 _ZSTD = partial(pa.CompressedInputStream, compression="zstd")
 
 

@@ -1,4 +1,4 @@
-"""The texts in JSON and JSON Lines files, a row at a time and exactly as they were written."""
+"""Reading texts and chats from JSON and JSON Lines files, one row at a time and exactly as they were written."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 def read_json(stream: IO[str], choice: TextColumn, one_to_a_line: bool) -> Iterator[str | Chat]:
-    """JSON Lines or a JSON list, of strings or of objects; or one object that wraps such a list."""
+    """Read strings or objects from JSON Lines, from a JSON list, or from one object that wraps such a list."""
     values = json_values(stream, one_to_a_line)
     first = list(islice(values, 2))
     if len(first) == 1:
@@ -68,9 +68,10 @@ def _is_pandas_column(value: Any) -> bool:
 
 
 def json_values(stream: IO[str], one_to_a_line: bool) -> Iterator[tuple[int, Any]]:
-    """Top-level values, or the items of top-level lists, with their line numbers.
+    """Yield the top-level values, or the items of top-level lists, with their line numbers.
 
-    ijson refuses the NaN that Python writes for a missing value, respells 1e3, and turns half a surrogate into "?".
+    This does not use ijson, which rejects the NaN that Python writes for a missing value, rewrites numbers such as 1e3,
+    and turns a lone surrogate into "?".
     """
     decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
     buffer = ""

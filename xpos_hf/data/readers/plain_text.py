@@ -1,4 +1,4 @@
-"""Plain text files, in parts of bounded size."""
+"""Reading plain text files in parts of bounded size."""
 
 from collections.abc import Iterator
 from typing import IO
@@ -7,7 +7,7 @@ from ..parts import PART_CHARACTERS, Part, refuse_nul, safe_cut
 
 
 def read_text(stream: IO[str], separator: str | None) -> Iterator[Part]:
-    """A plain text file. Line breaks around a separator belong to the separator."""
+    """Yield the parts of a plain text file. Line breaks around a separator are removed with it."""
     buffer = stream.read(1).removeprefix("\ufeff")
     at_start = True
 

@@ -1,4 +1,4 @@
-"""Which of a folder's files are for training and which are held out, by their names. In doubt, the user is asked."""
+"""Assigning files to training, validation and test splits by their names. Ambiguous names raise an error."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from ...errors import InputError
 from .formats import ROW_SUFFIXES, format_of
 
-# Reads every file, whatever its name.
+# The name of the split that holds every file, whatever its name.
 ALL = "all"
 
 _ALIASES = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
@@ -45,7 +45,7 @@ def names_held_out_text(file: Path) -> bool:
 
 
 def without_repeats(files: list[Path]) -> list[str]:
-    """A link leads to a file that may also be there under its own name."""
+    """Remove duplicates, which arise when a link points to a file that is also listed under its own name."""
     return list({os.path.realpath(file): str(file) for file in files}.values())
 
 
@@ -60,7 +60,11 @@ def choose_split(names: list[str], name: str | None, source: str, option: str) -
 
 
 def _are_one_corpus(splits: dict[str | None, list[Path]], root: Path) -> bool:
-    """Some files name no split. If they are not one corpus with the rest, they are the training text."""
+    """Decide how to read a source in which some files name no split.
+
+    Returns `True` if all files are one corpus, and `False` if the files without a split are the training text. Raises
+    if that is unclear.
+    """
     training = splits.get("train", [])
     held_out = [file for name in ("validation", "test") for file in splits.get(name, ())]
     plainly_training = [file for file in training if _is_plainly_named(file, root)]

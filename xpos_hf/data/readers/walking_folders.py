@@ -1,4 +1,4 @@
-"""The files in a folder or behind a glob."""
+"""Listing the files in a folder, or those that match a glob."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def files_matching(pattern: Path) -> list[Path]:
-    """Python's own `**` follows a link to a parent round and round."""
+    """Return the files that match a glob. This expands `**` itself, since Python's loops on a link to a parent."""
     parts = pattern.parts
     fixed = next(index for index, part in enumerate(parts) if re.search(r"[*?[]", part))
 
@@ -34,7 +34,7 @@ def files_matching(pattern: Path) -> list[Path]:
 
 
 def _folders(top: Path) -> Iterator[Path]:
-    """Links are followed, but not upwards, and to each folder only once for each split."""
+    """Walk the folders under `top`. Links are followed, except upwards, and each folder is visited once per split."""
     visited = set()
     above = {top.resolve(), *top.resolve().parents}
     for root, names, _ in os.walk(top, followlinks=True):
@@ -49,5 +49,5 @@ def _folders(top: Path) -> Iterator[Path]:
 
 
 def _is_output(folder: Path) -> bool:
-    """A run, a model or a report of ours may lie inside its data's folder."""
+    """Whether xpos-hf wrote this folder. A run, a model or a report may lie inside the folder of its data."""
     return (folder / RUN_RECORD).exists() or (folder / MANIFEST).exists()

@@ -1,1 +1,1 @@
-"""What watches a run, and reports on it."""
+"""Trainer callbacks that monitor a run and report its progress."""

@@ -1,4 +1,4 @@
-"""What stops a run early, or may soon: a signal, numbers that are not finite, or a spike."""
+"""The callback that stops a run on a signal or on non-finite numbers, and warns of spikes in the loss."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from .spikes import Spikes
 
 
 class Guard(TrainerCallback):
-    """Stops before anything that is not finite is saved, and decides when a signal stops the run."""
+    """Stops the run before non-finite weights are saved, and decides at which step a signal stops it."""
 
     def __init__(self, on_ready: Callable[[], None], request: StopRequest) -> None:
         self.on_ready = on_ready
@@ -34,7 +34,7 @@ class Guard(TrainerCallback):
         self.on_ready()
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        if state.epoch % 1:  # Otherwise the epoch's own validation comes first, since a resumed run would skip it.
+        if state.epoch % 1:  # At an epoch's end, its validation must come first, since a resumed run would skip it.
             self._agree_on_signal(args)
         self._check_weights(args, state, control, model, control.should_training_stop)
 
@@ -48,7 +48,7 @@ class Guard(TrainerCallback):
             raise self._diverged(args, state)
 
     def _agree_on_signal(self, args: Any) -> None:
-        """A signal may reach the processes at different steps, or only one of them."""
+        """Share a stop signal among the processes, since it may reach them at different steps, or reach only one."""
         self.stop_signal = self.request.signal
         if args.world_size > 1:
             number = torch.tensor(self.stop_signal, device=args.device)

@@ -1,4 +1,4 @@
-"""A run's speed, and what it prints as it goes."""
+"""Callbacks that measure a run's speed and print its progress."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from .validation import with_errors
 
 
 class Speedometer(TrainerCallback):
-    """Measures from one log to the next, without the time spent on validating and saving."""
+    """Measures throughput between logging steps, excluding the time spent on validating and saving."""
 
     def __init__(self, flops_per_token: float) -> None:
         self._flops_per_token = flops_per_token
@@ -33,7 +33,7 @@ class Speedometer(TrainerCallback):
 
     @property
     def seconds(self) -> float:
-        """Of all tries, up to the checkpoint that the next one went on from."""
+        """The run's total time in seconds. Earlier attempts count up to the checkpoint that was resumed from."""
         return time.monotonic() - self._started
 
     def read(self, tokens_seen: int) -> dict[str, float]:
@@ -46,7 +46,7 @@ class Speedometer(TrainerCallback):
 
 class Report(TrainerCallback):
     def __init__(self, sources: list[str], sample: Callable[[], str | None], work: Callable[[int], float]) -> None:
-        """`work` is that of the first so many steps, in any unit."""
+        """`work(n)` returns the cost of the first `n` steps, in any unit. It is used to estimate the time left."""
         self.bar = progress_bar(enabled=False)
         self._sources = sources
         self._sample = sample

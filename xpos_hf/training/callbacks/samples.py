@@ -1,4 +1,4 @@
-"""A few words from the model, for the log and the card."""
+"""Generating short samples from the model, for the training log and the model card."""
 
 from statistics import mode
 from typing import Any
@@ -14,7 +14,11 @@ _TOP_K = 40
 
 
 def sample_prompt(tokenizer: Any, given: str | None, is_chat: bool, row: list[int]) -> list[int]:
-    """By default the commonest word of a row, since a stretch of the text could be private, and logs are shared."""
+    """Return the token ids of the prompt for samples.
+
+    For plain text, the default is the most common word of a sequence, because a span of the data could be private and
+    logs get shared.
+    """
     if is_chat:
         messages = [{"role": "user", "content": given or "Hello!"}]
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -25,7 +29,10 @@ def sample_prompt(tokenizer: Any, given: str | None, is_chat: bool, row: list[in
 
 
 def sample_text(model: Any, tokenizer: Any, prompt: list[int]) -> str:
-    """With random numbers of its own, so that it cannot change the run, and is the same for the same weights."""
+    """Sample a continuation of the prompt.
+
+    It uses its own random generator, so it does not affect training, and the same weights give the same sample.
+    """
     tokens = list(prompt)
     generator = torch.Generator().manual_seed(0)
     cache = None

@@ -1,4 +1,4 @@
-"""Sudden rises of the loss or the gradient norm, which often come before a run diverges."""
+"""Detecting spikes: sudden rises of the loss or the gradient norm, which often come before a run diverges."""
 
 import logging
 import math
@@ -10,7 +10,8 @@ from ..checkpoints.keeping import checkpoints_in, is_whole, step_of
 
 logger = logging.getLogger(__name__)
 
-# A spike is this many times the median of the calm steps before it, and three times as far above it as any of them.
+# A value is a spike if it exceeds the median of the recent calm (spike-free) steps by this ratio, and is also
+# `_LEAST_LEAD` times as far above that median as any of them.
 _LEAST_RATIO = {"loss": 1.1, "gradient norm": 3.0}
 _LEAST_LEAD = 3
 _CALM_STEPS = 100
@@ -19,17 +20,17 @@ _STEPS_TO_JUDGE_BY = 20
 
 @dataclass
 class Spikes:
-    """It is saved with each checkpoint. `steps` are the first and last of a spike that has not ended."""
+    """The spike detector's state, saved with each checkpoint. `steps` are the first and last of an ongoing spike."""
 
     calm: dict[str, list[float]] = field(default_factory=dict)
     steps: list[int] = field(default_factory=list)
     untold: dict[str, float] = field(default_factory=dict)  # The peaks of a spike that has had no warning yet.
-    checkpoint_before: int | None = None  # The step of the last one before the latest spike. It is not deleted.
+    checkpoint_before: int | None = None  # The step of the last checkpoint before the latest spike, which is kept.
 
     def note(self, step: int, loss: float, norm: float | None, folder: Path) -> None:
-        """A norm that is not finite is only fp16's way to find its scale."""
+        """Record one step. A non-finite gradient norm is ignored, since fp16 loss scaling produces those normally."""
         figures = {"loss": loss} | ({"gradient norm": norm} if norm is not None and math.isfinite(norm) else {})
-        if self.steps and step - self.steps[0] >= _CALM_STEPS:  # So this is the new level.
+        if self.steps and step - self.steps[0] >= _CALM_STEPS:  # A spike that lasts this long is the new normal level.
             self.tell(folder)
             self.calm = {}
             self.steps = []
@@ -45,7 +46,7 @@ class Spikes:
         self.steps = [self.steps[0] if self.steps else step, step]
 
     def tell(self, folder: Path) -> None:
-        """One warning for each spike: when it ends, or at the next log if it has not."""
+        """Warn once about each spike: when it ends, or at the next logging step if it has not."""
         if not self.untold:
             return
         first, last = self.steps

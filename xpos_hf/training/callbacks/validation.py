@@ -1,4 +1,4 @@
-"""A validation's figures, from each row's summed loss and its number of targets."""
+"""Computing validation metrics from each sequence's summed loss and its number of labelled tokens."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from ...support.statistics import mean_loss
 
 
 def validation_metrics(mixture: Mixture, rows: Any) -> dict[str, float]:
-    """The loss is each source's mean over its tokens, weighted by its share of training."""
+    """Return the metrics. The overall loss weights each source's mean loss per token by its share of training."""
     metrics: dict[str, Any] = {"rows": len(rows)}
     loss = 0.0
     variance = 0.0
@@ -26,7 +26,7 @@ def validation_metrics(mixture: Mixture, rows: Any) -> dict[str, float]:
 
 
 def metric_name(figure: str, source: str | None = None) -> str:
-    """In Trainer's log. Without a source, it is that of the whole mixture."""
+    """Return a metric's key in Trainer's log. Without a source, the key is that of the whole mixture."""
     return f"eval_{figure}" if source is None else f"eval_{source}_{figure}"
 
 
@@ -40,7 +40,7 @@ def _figures(source: str | None, loss: float, error: float | None) -> dict[str, 
 
 
 def with_errors(logs: Mapping[str, float], source: str | None = None) -> tuple[str, str]:
-    """The loss and the perplexity as text."""
+    """Format the loss and the perplexity, with their standard errors if those are known."""
     loss = logs[metric_name("loss", source)]
     perplexity = logs[metric_name("perplexity", source)]
     error = logs.get(metric_name("loss_error", source))

@@ -1,1 +1,1 @@
-"""What a run leaves in its folder, and how it goes on from there."""
+"""A run's output folder: writing checkpoints, resuming from them, and pushing them to the Hub."""

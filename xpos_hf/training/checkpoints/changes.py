@@ -1,4 +1,4 @@
-"""`train --continue`: going on from a chosen checkpoint, with another schedule or past some batches."""
+"""`train --continue`: continuing from a chosen checkpoint with a new schedule, or after skipping some batches."""
 
 import json
 import logging
@@ -27,12 +27,15 @@ _SCHEDULE = (
     "lr_scheduler_kwargs",
 )
 _CHANGEABLE = [f"training.{name}" for name in (*_SCHEDULE, "max_grad_norm")]
-_STATEFUL = "--continue can change only a schedule of Trainer's that is a function of the step."
+_STATEFUL = (
+    "--continue can change the learning rate schedule only if it is one of Trainer's and is a function of the step. "
+    "Schedules that keep a state, such as reduce_lr_on_plateau or DeepSpeed's, cannot be changed."
+)
 
 
 @dataclass(frozen=True)
 class Continuation:
-    """As it was asked for. `checkpoint` is a step or a path, and by default the last."""
+    """A request to continue a run. `checkpoint` is a step or a path, or `None` for the last checkpoint."""
 
     checkpoint: str | None
     skipped_batches: int
@@ -49,23 +52,27 @@ class Continuation:
             raise InputError(f"{folder} holds no run to continue.")
         whole = list(filter(is_whole, checkpoints_in(folder)))
         if chosen is None or chosen not in whole:
-            steps = ", ".join(str(step_of(checkpoint)) for checkpoint in whole) or "no step"
+            steps = ", ".join(str(step_of(checkpoint)) for checkpoint in whole) or "none"
             raise InputError(
-                f"{chosen or 'There'} is no whole checkpoint to continue from. {folder} has those of {steps}."
+                f"{chosen or 'There'} {'is not a' if chosen else 'is no'} complete checkpoint to continue from. "
+                f"Steps with a complete checkpoint in {folder}: {steps}."
             )
         return chosen
 
 
 @dataclass(frozen=True)
 class Change:
-    """What was changed after `step`. `settings` has each one's old and new value, or `None` for Trainer's default."""
+    """A change that was made to a run after `step`.
+
+    `settings` has each changed setting's old and new value, where `None` stands for Trainer's default.
+    """
 
     step: int
     date: str
     settings: dict[str, list[Any]]
     skipped_batches: int
-    asked_for: str | None  # The checkpoint as it was named, by which the same command is known again.
-    keeps_checkpoints: bool  # Those up to `step`, which newer ones would otherwise push out.
+    asked_for: str | None  # The checkpoint as the user named it, used to recognize a repeat of the same command.
+    keeps_checkpoints: bool  # Whether the checkpoints up to `step` are exempt from rotation.
 
     def describe(self) -> str:
         def shown(value: Any) -> str:
@@ -79,14 +86,18 @@ class Change:
 def with_change(
     changes: Sequence[Change], theirs: dict[str, Any], ours: dict[str, Any], step: int, asked: Continuation, keeps: bool
 ) -> list[Change]:
-    """The changes of a run whose identity goes from `theirs` to `ours`. Those from `step` on are taken back."""
+    """Return a run's list of changes after its identity changes from `theirs` to `ours`.
+
+    Earlier changes that were made at or after `step` are undone.
+    """
     for change in reversed(changes):
         theirs = theirs | {key: old for key, (old, _) in change.settings.items() if change.step >= step}
     settings = {key: [theirs.get(key), ours.get(key)] for key in theirs | ours if theirs.get(key) != ours.get(key)}
     if others := sorted(settings.keys() - set(_CHANGEABLE)):
         raise InputError(
-            f"--continue cannot change {', '.join(others)}, but only {', '.join(_CHANGEABLE)}. Give the run's own "
-            "command with those. Or start a new run from its weights, with --from."
+            f"--continue cannot change {', '.join(others)}. It can change only {', '.join(_CHANGEABLE)}. "
+            "Repeat the run's original command with only those changed, or start a new run from its weights with "
+            "--from."
         )
     if {"reduce_lr_on_plateau", "greedy"} & set(settings.get("training.lr_scheduler_type", ())):
         raise InputError(_STATEFUL)
@@ -95,7 +106,7 @@ def with_change(
 
 
 class Rescheduling(TrainerCallback):
-    """Trainer loads the old learning rate with the optimizer. This gives the step the rate of the new settings."""
+    """Applies a changed schedule on resuming, since Trainer restores the old learning rate with the optimizer."""
 
     def __init__(self, changes: Sequence[Change]) -> None:
         names = ((change.step, key.removeprefix("training.")) for change in changes for key in change.settings)

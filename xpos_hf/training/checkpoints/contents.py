@@ -1,4 +1,4 @@
-"""What a checkpoint holds. Trainer saves the weights, the optimizer, the schedule and the random numbers' state."""
+"""What a run adds to a checkpoint. Trainer itself saves the weights, optimizer, schedule and random state."""
 
 import dataclasses
 import json
@@ -11,14 +11,14 @@ _RUN_STATE = "run_state.json"
 
 
 class RunState(NamedTuple):
-    """What a run needs to resume, beside that."""
+    """The state that a run needs in order to resume, beyond what Trainer saves."""
 
     stream: dict[str, Any] | None
     spikes: Spikes
 
     @classmethod
     def read(cls, checkpoint: Path | None) -> "RunState":
-        """A field that a checkpoint lacks starts afresh."""
+        """Read the state from a checkpoint. A field that it lacks gets its initial value."""
         saved = {}
         if checkpoint is not None and (checkpoint / _RUN_STATE).exists():
             saved = json.loads((checkpoint / _RUN_STATE).read_bytes())
@@ -26,7 +26,7 @@ class RunState(NamedTuple):
 
 
 def add_to_checkpoint(checkpoint: Path, tokenizer: Any, state: RunState) -> None:
-    if not (checkpoint / "tokenizer_config.json").exists():  # Trainer leaves it out of sharded ones.
+    if not (checkpoint / "tokenizer_config.json").exists():  # Trainer omits it from sharded checkpoints.
         tokenizer.save_pretrained(checkpoint)
     fields = {"stream": state.stream, "spikes": dataclasses.asdict(state.spikes)}
     (checkpoint / _RUN_STATE).write_text(json.dumps(fields))

@@ -1,4 +1,8 @@
-"""A run's checkpoints. One is marked while it is written, and then has a manifest. Any other folder is the user's."""
+"""Creating, finding and deleting a run's checkpoints.
+
+A checkpoint holds a marker file while it is being written, and a manifest of its files once it is complete. A folder
+with neither belongs to the user, and is never deleted.
+"""
 
 import re
 import shutil
@@ -44,7 +48,7 @@ def copy(source: Path, checkpoint: Path) -> None:
 
 
 def remove(checkpoint: Path) -> None:
-    """What the user has added to it stays."""
+    """Delete a checkpoint. Files that the user has added to a complete one are kept."""
     if (checkpoint / _MARK).exists():
         shutil.rmtree(checkpoint)
     elif (recorded := read_manifest(checkpoint)) is not None:
@@ -54,9 +58,9 @@ def remove(checkpoint: Path) -> None:
 
 
 def rotate(folder: Path, limit: int | None, needed: Collection[Path], is_kept: Callable[[int], bool]) -> None:
-    """Remove the oldest ones beyond `limit`, as Trainer would, but never the newest or one that is `needed`.
+    """Remove the oldest checkpoints beyond `limit`, as Trainer would, but never the newest or one that is `needed`.
 
-    Those whose step `is_kept` do not count.
+    Checkpoints for whose step `is_kept` returns `True` are neither counted nor removed.
     """
     whole = [x for x in checkpoints_in(folder) if is_whole(x) and not is_kept(step_of(x))]
     spare = [checkpoint for checkpoint in whole[:-1] if checkpoint.name not in {path.name for path in needed}]
@@ -70,7 +74,7 @@ def is_whole(checkpoint: Path) -> bool:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """A link to a checkpoint elsewhere is not this run's."""
+    """Return a folder's checkpoints in order of step. Symbolic links are ignored, since they are not this run's."""
     named = (entry for entry in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", entry.name))
     return sorted((entry for entry in named if not entry.is_symlink()), key=step_of)
 

@@ -1,4 +1,4 @@
-"""A finished run's figures, for its card."""
+"""Formatting a finished run's results for its model card."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from ..dry_run.plan import RunPlan
 
 
 def describe_outcome(plan: RunPlan, step: int, logged: Mapping[str, Any], seconds: float, sample: str) -> Outcome:
-    """`logged` holds what was logged at `step`, that of the saved weights."""
+    """Return the tables and scores for the card. `logged` holds the metrics of `step`, whose weights were saved."""
     mixture = plan.mixture
     tokens = logged["num_input_tokens_seen"]
     run = {"Steps": f"{step:,}", "Tokens seen": f"{tokens:,}", "Hardware": costs.hardware(plan.args)}

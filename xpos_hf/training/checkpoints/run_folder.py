@@ -1,7 +1,7 @@
-"""Which run a folder holds, and where that run stands.
+"""Identifying the run in an output folder, and deciding whether to start, resume or continue it.
 
-While a process has the folder's lock, the run is being set up or running. Without the lock it is stopped, and the same
-command resumes it, until the model of its last step is saved: only that marks it as finished.
+While a process holds the folder's lock, the run is being set up or is running. Otherwise the run is stopped, and the
+same command resumes it. A run is marked as finished only once its final model has been saved.
 """
 
 import dataclasses
@@ -34,7 +34,11 @@ _BASE = "the weights to start from"
 
 
 class RunFolder:
-    """Refuses a folder that this run may not use. `base` is a checksum, and `data` gives one for a run's format."""
+    """A run's output folder.
+
+    The constructor raises if this run may not use it. `base` is the checksum of the weights under a LoRA adapter, and
+    `data` returns the data's checksum for a given version of the run format.
+    """
 
     def __init__(
         self,
@@ -77,10 +81,10 @@ class RunFolder:
         return identity_of(recipe) | {"the data": self._data(run_format)} | base | devices
 
     def _compare(self, record: dict[str, Any]) -> tuple[Recipe, dict[str, Any], dict[str, Any]]:
-        """Our recipe as the recorded run would have it, our identity with that, and the run's."""
+        """Return our recipe with the recorded run's legacy settings, its identity, and that run's identity."""
         recipe = recipe_as_begun(self.recipe, record["identity"], record["format"])
         ours = self._identity(recipe, record["format"])
-        return recipe, ours, {_BASE: ours.get(_BASE)} | record["identity"]  # The first records did not hold it.
+        return recipe, ours, {_BASE: ours.get(_BASE)} | record["identity"]  # Early records lack the base's checksum.
 
     def _differences(self, record: dict[str, Any]) -> list[str]:
         _, ours, theirs = self._compare(record)
@@ -92,7 +96,8 @@ class RunFolder:
             afresh = "To start afresh there, pass --overwrite."
             raise InputError(f"{self.path} holds a finished run. {further}another --output. {afresh}")
         if changed := self._differences(record):
-            remedy = "To go on with another schedule, pass --continue. Else choose another --output, or --overwrite it."
+            remedy = "To continue it with a new schedule, pass --continue. Otherwise choose another --output, "
+            remedy += "or pass --overwrite to replace it."
             raise InputError(f"{self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
         self.recipe = self._compare(record)[0]
         self.resumes = True
@@ -101,7 +106,10 @@ class RunFolder:
         self.changes = record["changes"] if self.checkpoint else []
 
     def _has_begun(self, asked: Continuation) -> bool:
-        """Whether there is nothing new to it, as when a job is queued again. It then resumes, and does not go back."""
+        """Whether this continuation changes nothing new, as when a job is requeued.
+
+        The run then resumes from its last checkpoint, instead of going back again.
+        """
         if not (self.path / RUN_RECORD).is_file() or keeping.last_whole_checkpoint(self.path) is None:
             return False
         record = _read_record(self.path)
@@ -123,7 +131,7 @@ class RunFolder:
         self.changes = with_change(record["changes"], theirs, ours, step, asked, keeps)
 
     def claim(self) -> None:
-        """Clear away what an earlier run wrote, or what a stopped one left broken. The user's own files stay."""
+        """Remove an earlier run's files, or a stopped run's incomplete checkpoints. The user's own files stay."""
         if (self.path / RUN_RECORD).is_file():
             adopt(self.path)
         if self._goes_back:
@@ -140,9 +148,12 @@ class RunFolder:
             keeping.copy(self.checkpoint, self.path / self.checkpoint.name)
 
     def _clear_what_came_later(self) -> None:
-        """Without `overwrite`, it moves into a subfolder, which is then a run of its own."""
+        """Move what was saved after the chosen checkpoint into a subfolder, which becomes a run of its own.
+
+        With `overwrite`, it is deleted instead.
+        """
         ours = [x for x in keeping.checkpoints_in(self.path) if (x / MANIFEST).exists()]
-        # One that the user has stripped of its optimizer goes too, since a resumed run would take it for broken.
+        # A checkpoint whose optimizer state the user removed goes too, since a resumed run would treat it as broken.
         later = [x for x in ours if keeping.step_of(x) > self.changes[-1].step or not keeping.is_whole(x)]
         if not later and not _read_record(self.path)["finished"]:
             return
@@ -178,7 +189,7 @@ def is_finished(path: Path, recipe: Recipe) -> bool:
 
 
 def _copy_aside(folder: Path, checkpoints: list[str]) -> Path:
-    """A subfolder with the run's own files, which appears whole. One that a killed try has left is taken up again."""
+    """Copy the run's own files into a new subfolder, atomically. A copy left by an interrupted attempt is reused."""
     names = [RUN_RECORD, *own_files(folder)]
     asides = (folder / f"before-change-{number}" for number in count(1))
     while os.path.lexists(aside := next(asides)):

@@ -1,4 +1,4 @@
-"""A run's pushes to the Hub: each checkpoint in the background, and the model at the end."""
+"""Pushing a run to the Hub: checkpoints in the background, and the final model at the end."""
 
 import json
 import logging
@@ -18,26 +18,26 @@ logger = logging.getLogger(__name__)
 
 
 class Uploads:
-    """Follows the `hub_*` settings of `TrainingArguments`."""
+    """Pushes checkpoints and the final model according to the `hub_*` settings of `TrainingArguments`."""
 
     def __init__(self, args: TrainingArguments, is_adapter: bool) -> None:
         self._folder = Path(args.output_dir)
         self._always = args.hub_always_push
         name = args.hub_model_id or self._folder.resolve().name
         self.repository = Repository.open(name, private=args.hub_private_repo, revision=args.hub_revision)
-        # Until it is merged, an adapter is no model that others could load.
+        # An adapter cannot be loaded as a model until it is merged, so only the final model is pushed.
         self._strategy = "end" if is_adapter else args.hub_strategy
         self._thread = ThreadPoolExecutor(1)
         self._jobs: dict[Path, Future[None]] = {}
 
     @property
     def waiting(self) -> list[Path]:
-        """The checkpoints that are still being read."""
+        """The checkpoints whose upload has not finished, and which must not be deleted yet."""
         return [checkpoint for checkpoint, job in self._jobs.items() if not job.done()]
 
     def push_checkpoint(self, checkpoint: Path) -> None:
         if self._strategy != "end" and not weight_files(checkpoint):
-            logger.warning("Sharded checkpoints hold no model that loads, so only the last model will be pushed.")
+            logger.warning("Sharded checkpoints cannot be loaded as models, so only the final model will be pushed.")
             self._strategy = "end"
         if self._strategy != "end" and (self._always or not self.waiting):
             self._jobs[checkpoint] = self._thread.submit(self._push_checkpoint, checkpoint)
@@ -65,7 +65,7 @@ class Uploads:
 
 
 def _training_state(checkpoint: Path) -> Upload:
-    """All that a resume needs, without the pickled arguments, and without the state's paths and names of sources."""
+    """Return the files needed to resume, without the pickled arguments, local paths or names of sources."""
     files: Upload = {name: checkpoint / name for name in own_files(checkpoint) if name != "training_args.bin"}
     state = json.loads((checkpoint / "trainer_state.json").read_bytes())
     state["best_model_checkpoint"] = state["best_model_checkpoint"] and Path(state["best_model_checkpoint"]).name

@@ -1,1 +1,1 @@
-"""Several processes and nodes."""
+"""Training on several processes and nodes."""

@@ -1,4 +1,4 @@
-"""Whether all processes are about to train the same thing. Nodes have commands and disks of their own."""
+"""Checking that all processes have the same recipe and files, since each node has its own command and disk."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ def require_same_recipe(recipe: Recipe, sources: list[dict[str, Any]]) -> None:
 
 
 def require_same_files(recipe: Recipe, sources: list[OpenSource], is_first_on_node: bool) -> None:
-    """`sources` are those that the first process found. One process on each node reads them."""
+    """Raise if the nodes' files differ. One process per node reads the `sources` that the first process found."""
 
     def checksums() -> dict[str, str]:
         tokenizer = recipe.data.tokenizer or recipe.start_from or ""

@@ -1,4 +1,4 @@
-"""What a run has to know of Trainer's engines: DDP, FSDP and DeepSpeed."""
+"""Support for Trainer's distributed backends, here called engines: DDP, FSDP and DeepSpeed."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ _PLAIN = "one process or DDP"
 
 
 class ShardCounts(NamedTuple):
-    """Into how many parts each is cut."""
+    """The number of shards into which the weights, the gradients and the optimizer state are each divided."""
 
     weights: int = 1
     gradients: int = 1
@@ -30,26 +30,31 @@ class ShardCounts(NamedTuple):
 
 
 def settle_engine(settings: dict[str, Any], device: str) -> None:
-    """Before `TrainingArguments` is made from these settings: say what will not hold, and start a CPU's processes."""
+    """Check the distributed settings before `TrainingArguments` is built from them.
+
+    This drops or warns about those that cannot apply, and on a CPU starts the process group if it needs a timeout.
+    """
     is_launched = "LOCAL_RANK" in os.environ
     if settings.get("deepspeed") and not is_launched:
         raise InputError("training.deepspeed needs a launcher, even for one process: torchrun -m xpos_hf train ...")
     if settings.get("fsdp") and not is_launched:
-        logger.warning("Left out training.fsdp: one process has none to share the model with. Use torchrun for more.")
+        logger.warning("Left out training.fsdp: sharding needs several processes. Launch them with torchrun.")
         settings["fsdp"] = settings["fsdp_config"] = None
     elif _wants_fsdp(settings.get("fsdp")) and device == "cpu":
         logger.warning("Trainer shards only on accelerators. On the CPU, FSDP runs as plain DDP.")
     if settings.pop("save_on_each_node", False):
         logger.warning(
-            "Left out training.save_on_each_node: the first node keeps the run, with or without a shared disk."
+            "Left out training.save_on_each_node: checkpoints are always collected on the first node, "
+            "with or without a shared disk."
         )
     is_gloo = device == "cpu" and settings.get("ddp_backend") in (None, "gloo")
     if is_launched and is_gloo and "ddp_timeout" in settings and not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=timedelta(seconds=settings["ddp_timeout"]))  # Trainer passes on none.
+        # Trainer would not pass the timeout on.
+        dist.init_process_group("gloo", timeout=timedelta(seconds=settings["ddp_timeout"]))
 
 
 def fit_deepspeed(args: TrainingArguments, is_global_batch: bool) -> None:
-    """Its config was filled in before the batch was shared out among the devices."""
+    """Update DeepSpeed's config, which was filled in before the batch was divided among the devices."""
     if args.deepspeed_plugin is None:
         return
     config = args.deepspeed_plugin.deepspeed_config
@@ -65,7 +70,10 @@ def fit_deepspeed(args: TrainingArguments, is_global_batch: bool) -> None:
 
 @contextmanager
 def whole_weights(args: TrainingArguments) -> Iterator[None]:
-    """Under ZeRO-3, Transformers shards a model as it loads it, and so waits for all processes to do the same."""
+    """Load models unsharded inside this context.
+
+    Under ZeRO-3, Transformers otherwise shards a model as it loads it, and waits for all processes to do the same.
+    """
     integration.unset_hf_deepspeed_config()
     try:
         yield
@@ -80,13 +88,16 @@ def shards_of(args: TrainingArguments) -> ShardCounts:
 
 
 def own_part(weight: Any) -> Any:
-    """What this process holds of a weight."""
+    """Return this process's shard of a weight, or the whole weight if it is not sharded."""
     part = getattr(weight, "ds_tensor", weight)
     return getattr(part, "to_local", part.detach)()
 
 
 def require_same_engine(checkpoint: Path, accelerator_state: Any) -> None:
-    """Each engine reads only its own optimizer's files, and ZeRO only those of as many processes."""
+    """Raise if this backend cannot resume the checkpoint.
+
+    Each backend reads only its own optimizer files, and ZeRO also needs the same number of processes.
+    """
     fsdp, deepspeed = (getattr(accelerator_state, name, None) for name in ("fsdp_plugin", "deepspeed_plugin"))
     if deepspeed is not None and deepspeed.deepspeed_config.get("checkpoint", {}).get("load_universal"):
         return

@@ -1,7 +1,7 @@
-"""Nodes that do not share the first one's output folder.
+"""Checkpointing on nodes that do not share the first node's output folder.
 
-The run lives on the first node alone. Each of the others saves its part of a checkpoint in a scratch folder and sends
-it there, and is sent the whole checkpoint to resume from. So only the first node has to keep its disk.
+The run's folder exists only on the first node. Each other node saves its part of a checkpoint in a scratch folder and
+sends it to the first, and on resuming receives the whole checkpoint. Only the first node needs a persistent disk.
 """
 
 import logging
@@ -29,14 +29,20 @@ _BYTES_AT_ONCE = 1 << 26
 
 @dataclass(frozen=True)
 class Nodes:
-    """`folder` is where this process saves. `senders` has the first rank of each node with a disk of its own."""
+    """Where each node saves.
+
+    `folder` is this process's folder, and `senders` holds the first rank of each node that has a disk of its own.
+    """
 
     folder: Path
     senders: tuple[int, ...] = ()
 
     @classmethod
     def find(cls, output: Path, args: TrainingArguments, exits: ExitStack) -> "Nodes":
-        """The first process must hold the lock on `output`. Refuses a folder that would not serve a restart."""
+        """Find out which nodes share `output`, and raise if the run could not be restarted from it.
+
+        The first process must hold the lock on `output`.
+        """
         if world_size() == 1:
             return cls(output)
         probe = output / broadcast(f"{UNFINISHED}{uuid.uuid4().hex}")
@@ -58,7 +64,7 @@ class Nodes:
         return cls(folder, senders)
 
     def hand_out(self, checkpoint: Path) -> Path:
-        """Returns where this process finds the first node's checkpoint."""
+        """Send the first node's checkpoint to the nodes that lack it, and return its path for this process."""
         if not self.senders:
             return checkpoint
         copy = self.folder / checkpoint.name
@@ -84,7 +90,7 @@ def _appears(file: Path) -> bool:
 
 def _make_scratch(folder: Path) -> None:
     if (folder.parent / RUN_RECORD).exists():
-        remedy = "Only the first node's copy counts: make this node the first, or move its folder away."
+        remedy = "A run resumes only from the first node's folder. Make this node the first, or move its folder away."
         raise InputError(f"{folder.parent} holds a run on a disk that rank 0 does not share. {remedy}")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

@@ -1,1 +1,1 @@
-"""What is worked out, shown and checked before the first step."""
+"""The plan of a run, with its cost estimates and data preview, which is shown before the first step."""

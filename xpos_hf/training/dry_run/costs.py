@@ -1,4 +1,4 @@
-"""What training costs, worked out from the model's shape, and the hardware that it runs on."""
+"""Estimating the compute and memory that training needs from the model's shape, and describing the hardware."""
 
 import os
 from typing import Any
@@ -12,7 +12,10 @@ from ..distributed.backends import shards_of
 
 
 def flops_per_token(model: Any, row_length: int) -> float:
-    """Of the products that a forward and a backward pass need. Hidden scores and recomputation do not count."""
+    """Return the FLOPs per token of the matrix products in a forward and a backward pass.
+
+    Masked attention scores and recomputed activations are not counted.
+    """
     config = model.config
     table = model.get_input_embeddings().weight
     matrices = [x for x in model.parameters() if x.ndim == 2 and (x is not table or config.tie_word_embeddings)]
@@ -27,9 +30,9 @@ def flops_per_token(model: Any, row_length: int) -> float:
 
 
 def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_muon: bool, rows: int = 0) -> float:
-    """The peak of one device's tensors. The allocator and the program itself come on top.
+    """Estimate the peak memory of one device's tensors in bytes, excluding the allocator's and program's overhead.
 
-    `rows` takes the place of the batch size.
+    If `rows` is given, it replaces the per-device batch size.
     """
     config = model.config
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -58,7 +61,8 @@ def expected_bytes(model: Any, args: TrainingArguments, row_length: int, uses_mu
         loss = 4 * 4 * tokens * config.vocab_size
     else:
         loss = 4 * min(tokens, chunk_tokens(args.device)) * config.vocab_size + 2 * 4 * head * (trained >= head)
-    overlap = args.gradient_accumulation_steps > 1 or checkpointed  # Otherwise gradients come as activations go.
+    # Otherwise activations are freed as gradients appear.
+    overlap = args.gradient_accumulation_steps > 1 or checkpointed
     together = gradients + activations if overlap else max(gradients, activations)
     return weights + optimizer + together + loss
 

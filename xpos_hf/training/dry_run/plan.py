@@ -1,4 +1,4 @@
-"""What a run is about to do, said before it costs anything."""
+"""The plan of a run: its size, duration in steps and memory, printed before training starts."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ from . import costs
 
 logger = logging.getLogger(__name__)
 
-# Up to here, repeated text is nearly as good as new text (Muennighoff et al., arXiv 2305.16264).
+# Up to this many epochs, repeated text is nearly as good as new text (Muennighoff et al., arXiv 2305.16264).
 _MANY_EPOCHS = 4
 
 
@@ -30,7 +30,7 @@ class RunPlan:
     exercises: Exercises | None
     block_size: int | None  # `None` under full attention.
     long_rows: LongRows | None = None
-    long_step_cost: float = 1  # In ordinary steps.
+    long_step_cost: float = 1  # The cost of a step on long sequences, relative to an ordinary step.
 
     @classmethod
     def of(
@@ -57,7 +57,7 @@ class RunPlan:
         return replace(self, long_rows=long_rows, long_step_cost=cost, memory=memory)
 
     def work(self, steps: int) -> float:
-        """That of the run's first so many steps, in ordinary ones."""
+        """Return the cost of the run's first `steps` steps, in units of one ordinary step."""
         long = max(steps - self.long_rows.first_step, 0) if self.long_rows else 0
         return steps + long * (self.long_step_cost - 1)
 
@@ -86,7 +86,7 @@ class RunPlan:
 
     @property
     def epochs(self) -> list[float]:
-        """Over each source."""
+        """The number of epochs over each source."""
         rows = self.tokens / self.mixture.row_length
         sources = self.mixture.sources
         return [rows * share / source.size for source, share in zip(sources, self.mixture.shares, strict=True)]
@@ -118,15 +118,18 @@ class RunPlan:
 
     def warn(self) -> None:
         if self.exercises and self.exercises.drill_steps > self.steps / 2:
-            logger.warning("Most steps are copying drills, which teach no language. See data.copying_drill_steps.")
+            logger.warning(
+                "Most steps are copying drills, which train on random tokens instead of text. "
+                "Lower data.copying_drill_steps, or train for more steps."
+            )
         for source, epochs in zip(self.mixture.sources, self.epochs, strict=True):
             if epochs > _MANY_EPOCHS:
                 remedy = "Add text, or train for fewer steps" + ", or lower its weight" * bool(self.mixture.weights)
                 seen = f"This run goes through {source.name} {_rounded(epochs)} times"
-                logger.warning("%s. Past about %d, repeats teach less and less. %s.", seen, _MANY_EPOCHS, remedy)
+                logger.warning("%s. Past about %d epochs, repeats teach less and less. %s.", seen, _MANY_EPOCHS, remedy)
         if self.memory > (available := costs.device_bytes(self.args.device) or math.inf):
             remedy = "Lower training.per_device_train_batch_size, or set training.activation_checkpointing=true"
-            logger.warning("The device has only %s. %s.", _size(available), remedy)
+            logger.warning("The run may run out of memory: the device has only %s. %s.", _size(available), remedy)
 
 
 def _size(count: float) -> str:

@@ -1,4 +1,4 @@
-"""A packed row as text, so that a user can see what the model will learn."""
+"""Printing packed sequences as text, so that a user can see which tokens the model is trained on."""
 
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
@@ -14,7 +14,7 @@ from .plan import RunPlan
 
 
 def first_rows(plan: RunPlan, dataset: Any) -> dict[str, Any]:
-    """Of the dataset that the run trains on, by what each is a row of. All processes must ask."""
+    """Return the first training sequence of each source, by source name. All processes must call this together."""
     sources = plan.mixture.sources
     if isinstance(dataset, Stream):
         rows = dataset.first_rows()
@@ -40,7 +40,7 @@ def print_rows(rows: dict[str, Any], plan: RunPlan, tokenizer: Any) -> None:
 
 
 def marked_row(batch: dict[str, Any], tokenizer: Any) -> Text:
-    """The batch's first, by the labels that the model is given. Padding is left out."""
+    """Decode the batch's first sequence, with brackets around the tokens that have labels. Padding is omitted."""
     ids, positions, labels = (batch[name][0].tolist() for name in ("input_ids", "position_ids", "labels"))
     examples = []
     for start, stop in pairwise([*(at for at, position in enumerate(positions) if position == 0), len(ids)]):
@@ -48,7 +48,7 @@ def marked_row(batch: dict[str, Any], tokenizer: Any) -> Text:
             examples.append(text := Text())
             shown = ""
             for is_learnt, run in groupby(range(start, stop), lambda at: labels[at] != IGNORED):
-                # Alone, a run might lose its first space, or part of a character.
+                # Decoded on its own, a span might lose its first space, or part of a character.
                 whole = tokenizer.decode(ids[start : max(run) + 1], clean_up_tokenization_spaces=False)
                 words = printable(whole[len(shown) :])
                 shown = whole

@@ -1,4 +1,4 @@
-"""How long a run would take, from a few real steps that nothing keeps."""
+"""Estimating how long a run would take, by timing a few real steps whose results are discarded."""
 
 import math
 import time
@@ -18,7 +18,7 @@ _ENOUGH_SECONDS = 20
 
 
 class Stopwatch(TrainerCallback):
-    """Takes steps of one micro-batch each, since a step of many could take hours. It times the optimizer apart."""
+    """Times steps of one micro-batch each, since a full step could take hours. The optimizer is timed separately."""
 
     def __init__(self, plan: RunPlan, steps_done: int) -> None:
         args = plan.args
@@ -28,12 +28,12 @@ class Stopwatch(TrainerCallback):
         if args.eval_strategy == "steps":
             every = args.eval_steps if args.eval_steps >= 1 else math.ceil(args.eval_steps * plan.steps)
         batches = len(plan.mixture.validation_rows) / (args.per_device_train_batch_size * args.world_size)
-        self._validation_batches = math.ceil(self._steps / every) * batches / 3  # They go only forward.
+        self._validation_batches = math.ceil(self._steps / every) * batches / 3  # Validation has no backward pass.
         self._ticks: list[float] = []
 
     @staticmethod
     def silence(args: TrainingArguments, scratch: str) -> None:
-        """Make these the arguments of a run that only takes steps."""
+        """Change `args` so that the run only takes a few steps, without logging, validating or saving."""
         args.output_dir = scratch
         args.gradient_accumulation_steps = 1
         args.report_to = []
@@ -56,7 +56,7 @@ class Stopwatch(TrainerCallback):
 
     @property
     def seconds(self) -> float:
-        """For the steps that are left, and their validations."""
+        """The estimated time in seconds for the remaining steps and their validations."""
         spans = [later - earlier for earlier, later in zip(self._ticks[2:], self._ticks[3:], strict=False)]
         one_batch = median(spans[::2])
         optimizer = median(spans[1::2])

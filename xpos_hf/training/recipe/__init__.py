@@ -1,1 +1,1 @@
-"""A run's settings, and the recipes that we ship."""
+"""Recipes, which hold a training run's settings, and the YAML recipes that ship with the package."""

@@ -1,4 +1,4 @@
-"""The shipped recipes' settings for AdamW, where Muon is not wanted or cannot run. Runs of format 1 need them too."""
+"""The shipped recipes' settings for AdamW, used when Muon is not chosen or cannot run, and by runs of format 1."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ ADAMW_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def rules_out_muon(training: dict[str, Any]) -> bool:
-    """DeepSpeed and FSDP 1 flatten the matrices."""
+    """Whether Muon is not chosen, or cannot run because DeepSpeed or FSDP 1 flattens the weight matrices."""
     sharding = training.get("fsdp_config")
     is_fsdp_1 = training.get("fsdp") and isinstance(sharding, dict) and str(sharding.get("version")) == "1"
     return bool(training.get("optim") != "muon" or training.get("deepspeed") or is_fsdp_1)

@@ -1,4 +1,4 @@
-"""`TrainingArguments` from a recipe, with defaults that suit the device."""
+"""Building `TrainingArguments` from a recipe, with defaults that suit the device."""
 
 import functools
 import logging
@@ -57,7 +57,8 @@ def training_arguments(recipe: Recipe, output: Path, may_use_cpu_bf16: bool = Tr
         settings["torch_compile"] = _can_compile()
     if settings.get("include_num_input_tokens_seen") != "non_padding":
         settings["include_num_input_tokens_seen"] = "all"
-    if settings["optim"] == "muon":  # Trainer does not know it by name. This is for the weights that it leaves out.
+    # Trainer does not know Muon. `optim` then selects the AdamW variant for the weights that Muon does not update.
+    if settings["optim"] == "muon":
         settings["optim"] = adamw
         momentum_in(settings.get("optim_args"))
     if (tokens := settings.pop("tokens_per_step", None)) is not None:
@@ -74,10 +75,10 @@ def training_arguments(recipe: Recipe, output: Path, may_use_cpu_bf16: bool = Tr
     ):
         raise InputError("There is nothing to train: set training.max_steps or training.num_train_epochs above 0.")
     if recipe.data.streaming and settings.get("max_steps", -1) < 1:
-        raise InputError("A stream has no length. Set training.max_steps.")
+        raise InputError("A stream has no length, so it cannot be trained on by epochs. Set training.max_steps.")
     try:
         settle_engine(settings, device)
-        if recipe.model.get("attn_implementation") == "xpos_varlen":  # It would refuse only in the first step.
+        if recipe.model.get("attn_implementation") == "xpos_varlen":  # Otherwise it would fail only in the first step.
             dtype = torch.bfloat16 if settings.get("bf16") or settings.get("fp16") else torch.float32
             require_varlen(torch.device(device), dtype, recipe.model.get("head_dim") or 8)
         return TrainingArguments(output_dir=str(output), **settings)
@@ -88,14 +89,17 @@ def training_arguments(recipe: Recipe, output: Path, may_use_cpu_bf16: bool = Tr
 
 
 def _repays_compiling(recipe: Recipe) -> bool:
-    """Compiling takes about a minute, and saves a third of each step. It has only been tried in one process."""
+    """Whether the run is long enough to gain from `torch.compile`.
+
+    Compiling takes about a minute, and saves a third of each step. It has only been tried in one process.
+    """
     is_long = recipe.training.get("max_steps", -1) >= _STEPS_THAT_REPAY_COMPILING
     return is_long and recipe.start_from is None and "LOCAL_RANK" not in os.environ
 
 
 @functools.cache
 def _can_compile() -> bool:
-    """That needs Triton, a C compiler and a card that Triton supports."""
+    """Whether `torch.compile` works here. It needs Triton, a C compiler and a GPU that Triton supports."""
     try:
         torch.compile(lambda x: x + 1)(torch.ones(1, device="cuda"))
     except RuntimeError as error:
@@ -127,7 +131,7 @@ def fit_batch(args: TrainingArguments, tokens_per_step: int | None, row_length: 
 
 
 def use_one_device(args: TrainingArguments) -> None:
-    """Without a launcher, Trainer would spread a larger batch over all GPUs."""
+    """Train on one GPU. Without a launcher, Trainer would use DataParallel with a larger batch on all GPUs."""
     if args.n_gpu > 1:
         launch = f"torchrun --nproc-per-node {args.n_gpu} -m xpos_hf train ..."
         logger.warning("Training on one of %d GPUs. To use all, run: %s", args.n_gpu, launch)

@@ -1,4 +1,4 @@
-"""The settings that make a run the run that it is. The others may change when it is resumed."""
+"""A run's *identity*: the settings that must stay the same when it is resumed. The others may change."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _INCIDENTAL = (
 
 def identity_of(recipe: Recipe) -> dict[str, Any]:
     settings = settings_of(recipe)
-    if settings.get("training.tokens_per_step"):  # It then only says how much of a step a device takes at once.
+    if settings.get("training.tokens_per_step"):  # The per-device batch size then only sets the size of a micro-batch.
         settings.pop("training.per_device_train_batch_size", None)
     return essential(settings)
 

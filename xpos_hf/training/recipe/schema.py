@@ -1,4 +1,4 @@
-"""Recipes: everything about a run but its folder."""
+"""The `Recipe` class, which holds a training run's settings, and the loading and checking of recipes."""
 
 import dataclasses
 import difflib
@@ -27,12 +27,12 @@ _MAX_RECIPE_BYTES = 1_000_000
 _NOT_FOR_RECIPES = {
     "model.dtype": "Weights are trained in fp32; training.bf16 sets the arithmetic's precision.",
     "training.output_dir": "Use --output.",
-    "training.resume_from_checkpoint": "The same command resumes by itself.",
+    "training.resume_from_checkpoint": "To resume a run, run the same command again.",
     "training.hub_token": "Recipes are saved and published; use `hf auth login` or HF_TOKEN.",
     "training.save_only_model": "A run could not resume without its optimizer.",
 }
 
-# An override of the first takes the place of a recipe's second, which would win over it or clash with it.
+# Overriding a key on the left removes the recipe's setting on the right, which would take precedence or conflict.
 _REPLACES = {
     "training.num_train_epochs": "max_steps",
     "training.gradient_accumulation_steps": "tokens_per_step",
@@ -53,6 +53,15 @@ _KEYWORD_FIELDS = (
 
 @dataclass
 class LoraSettings:
+    """The `lora` section of a `Recipe`. LoRA needs PEFT and a `start_from` checkpoint.
+
+    Args:
+        rank: The rank of the adapter. With 0, there is no adapter and all weights are trained.
+        alpha: The adapter's scaling factor, PEFT's `lora_alpha`.
+        dropout: The dropout probability in the adapter.
+        target_modules: The names of the modules to adapt, or `["all-linear"]`.
+    """
+
     rank: int = 0
     alpha: float = 32
     dropout: float = 0.0
@@ -61,6 +70,16 @@ class LoraSettings:
 
 @dataclass
 class CardSettings:
+    """The `card` section of a `Recipe`: what to write in the model card.
+
+    Args:
+        license: The licence's identifier. By default the card names only the base model's licence, if there is one.
+        language: The code of the model's language.
+        data_name: The name of the training data, in place of the sources' names.
+        notes: Free text to add to the card.
+        prompt: The prompt for the samples that are printed during training. The card has a sample only if this is set.
+    """
+
     license: str | None = None
     language: str | None = None
     data_name: str | None = None
@@ -70,7 +89,30 @@ class CardSettings:
 
 @dataclass
 class Recipe:
-    """`model` holds fields of `XPosConfig`, and `training` those of `TrainingArguments`. See docs/training.md."""
+    """All the settings of a training run, apart from its output folder.
+
+    A recipe is usually read with `load_recipe`, which also checks the keys and their values, and is then passed to
+    `train` or `prepare`. docs/training.md lists the keys and the recipes that ship with the package.
+
+    Args:
+        start_from: The folder or Hub name of an xPos checkpoint to fine-tune. With `None`, a new model is trained. An
+            empty string marks a fine-tuning recipe whose checkpoint has yet to be given, which `train` refuses.
+        model: Fields of `XPosConfig`, and optionally `attn_implementation`. With `start_from`, they override the
+            checkpoint's config, but cannot change the shapes of its weights.
+        training: Fields of `TrainingArguments`. In addition, `optim` may be `"muon"`, and `tokens_per_step` sets the
+            batch size in tokens over all devices together.
+        data: How the text is read and packed, such as `data.row_length`, the sequence length in tokens.
+        lora: The LoRA adapter's `rank`, `alpha`, `dropout` and `target_modules`. With the default rank of 0, all
+            weights are trained.
+        card: The model card's `license`, `language`, `data_name` and `notes`, and the `prompt` for its sample.
+
+    Example:
+        >>> from xpos_hf.training import Recipe
+        >>> recipe = Recipe(start_from="my-model", training={"max_steps": 100, "learning_rate": 1e-4})
+        >>> recipe.lora.rank = 16
+        >>> recipe.to_yaml().splitlines()[0]
+        'start_from: my-model'
+    """
 
     start_from: str | None = None
     model: dict[str, Any] = field(default_factory=dict)
@@ -81,9 +123,15 @@ class Recipe:
 
     @property
     def uses_muon(self) -> bool:
+        """Whether the recipe trains with the Muon optimizer, which `training.optim: muon` selects."""
         return self.training.get("optim") == "muon"
 
     def to_yaml(self) -> str:
+        """Serialize the recipe.
+
+        Returns:
+            YAML text that `load_recipe` can read from a file.
+        """
         return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)
 
 
@@ -101,7 +149,7 @@ _TYPES: dict[str, Any] = {"start_from": str | None} | {
     for entry in dataclasses.fields(fields)
     if entry.init
 }
-# These take more than their annotations say.
+# These keys accept more types than their annotations say.
 _TYPES |= {"training.fsdp": bool | str | list[str] | None, "training.debug": str | list[str]}
 _TYPES |= {"training.tokens_per_step": int | None, "model.attn_implementation": str | None}
 for _derived in (
@@ -120,7 +168,27 @@ def shipped_recipes() -> dict[str, Any]:
 
 
 def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """A shipped recipe by name, or a YAML file, with overrides such as `{"training.max_steps": 100}`."""
+    """Load a recipe that ships with the package, or one from a YAML file, and apply overrides to it.
+
+    An unknown key, or a value of the wrong type, raises a `ValueError` that names the key.
+
+    In a shipped recipe, some settings follow your overrides, unless you override them too. The recipe's
+    `model.xpos_scale_base` stays at twice `model.training_length`, and with `start_from` both come from the checkpoint.
+    If you choose another optimizer than Muon, or DeepSpeed or FSDP 1, the recipe switches to its settings for AdamW.
+
+    Args:
+        recipe: The name of a shipped recipe, such as `"tiny"`, `"small"` or `"tune-lora"`, or the path of a YAML file.
+        overrides: Values that replace the recipe's, by dotted key, such as `{"training.max_steps": 100}`.
+
+    Returns:
+        The `Recipe`, ready for `train` or `prepare`.
+
+    Example:
+        >>> from xpos_hf.training import load_recipe
+        >>> recipe = load_recipe("tiny", {"training.max_steps": 100})
+        >>> recipe.training["max_steps"], recipe.model["hidden_size"]
+        (100, 128)
+    """
     result = Recipe()
     try:
         for key, value in _flatten(parse_yaml(_read(recipe))):
@@ -152,7 +220,10 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
 
 
 def _follow_overrides(shipped: Recipe, overridden: set[str]) -> None:
-    """A shipped recipe's length and scale base are no choice of the user's. A checkpoint brings its own."""
+    """Adapt a shipped recipe's training length and scale base, which the user did not choose, to the overrides.
+
+    With `start_from`, both come from the checkpoint. Otherwise the scale base stays at twice the training length.
+    """
     if shipped.start_from is not None:
         for key in {"model.training_length", "model.xpos_scale_base"} - overridden:
             set_or_remove(shipped, key, None)
@@ -161,7 +232,10 @@ def _follow_overrides(shipped: Recipe, overridden: set[str]) -> None:
 
 
 def settings_of(recipe: Recipe) -> dict[str, Any]:
-    """By their dotted keys. Only what differs from the defaults, so that a setting added later changes nothing."""
+    """Return a recipe's settings by dotted key.
+
+    Defaults are omitted, so that adding a setting in a later release does not change the identity of existing runs.
+    """
     settings: dict[str, Any] = {"start_from": recipe.start_from}
     defaults = dataclasses.asdict(Recipe())
     for section, values in dataclasses.asdict(recipe).items():
@@ -171,7 +245,7 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def set_or_remove(recipe: Recipe, key: str, value: Any) -> None:
-    """`None` removes a key of the model or of training."""
+    """Set a dotted key. In the `model` and `training` sections, a value of `None` removes the key."""
     section, name = key.split(".")
     if section == "data":
         setattr(recipe.data, name, value)

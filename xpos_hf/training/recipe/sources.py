@@ -1,4 +1,4 @@
-"""A run's sources of text, as a recipe or `--data` names them."""
+"""Parsing a run's data sources and their options, from a recipe or from `--data`."""
 
 import difflib
 import logging
@@ -14,7 +14,7 @@ from .yaml_values import Unquoted, convert, normal_key
 
 logger = logging.getLogger(__name__)
 
-# A path, or a mapping with the `path` and what this source does not share with the others.
+# A path, or a mapping with the `path` and this source's own options.
 Source = StrPath | Mapping[str, Any]
 
 _OPTIONS: dict[str, Any] = {"path": str, "weight": float, "keep_special_tokens": bool}
@@ -23,14 +23,14 @@ _OPTIONS |= {"encoding": str}
 
 
 def parse_sources(sources: Any) -> list[dict[str, Any]]:
-    """One source or a list of them, each as a mapping."""
+    """Parse one source, or a list of sources, into a list of mappings."""
     if sources is None or (isinstance(sources, Unquoted) and sources.lower() in ("", "~", "null")):
         return []
     return [_parse(source) for source in (sources if isinstance(sources, list | tuple) else [sources])]
 
 
 def chosen_sources(given: Any, listed: Any) -> list[dict[str, Any]]:
-    """Those that are given, or else those that the recipe lists."""
+    """Return the sources that the caller gave, or else those that the recipe lists."""
     if (sources := parse_sources(given)) and listed:
         logger.warning("Left out the recipe's data.sources: --data takes their place.")
     if not (sources := sources or parse_sources(listed)):
@@ -39,13 +39,13 @@ def chosen_sources(given: Any, listed: Any) -> list[dict[str, Any]]:
 
 
 def as_recorded(source: dict[str, Any]) -> dict[str, Any]:
-    """A local path must not pass for a Hub name later, when the recipe is published from another folder."""
+    """Prefix a relative local path with "./", so that it is not mistaken for a Hub name when the run is published."""
     path = source["path"]
     return source | {"path": f"./{path}"} if re.match(r"\w[^:]*$", path) and os.path.exists(path) else source
 
 
 def unescaped(separator: str) -> str:
-    """As it is typed on a command line."""
+    """Turn the escapes for newline and tab, as typed on a command line, into those characters."""
     return separator.replace(r"\r\n", "\n").replace(r"\n", "\n").replace(r"\t", "\t")
 
 
@@ -67,7 +67,7 @@ def _parse(source: Any) -> dict[str, Any]:
 
 
 def _inline(text: str) -> dict[str, Any]:
-    """`PATH,name=value,...`. A file's own name may hold commas too."""
+    """Parse `PATH,name=value,...`. A path that exists is taken whole, since a file name may hold commas."""
     path, *pairs = re.split(r",\s*([\w-]+)\s*=", text)
     options = {normal_key(name): Unquoted(value) for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
     if os.path.exists(text) or not any(difflib.get_close_matches(name, _OPTIONS) for name in options):

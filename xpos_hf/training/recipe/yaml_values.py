@@ -1,4 +1,4 @@
-"""Reading YAML by the type of the field that a value is for: `3e-4` is a number, and `no` is not always false."""
+"""Reading YAML values by the type of their field, so that `3e-4` is a number and `no` is not always false."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _MAX_VALUES = 10_000
 
 
 class Unquoted(str):
-    """A scalar whose type is still open."""
+    """An unquoted YAML scalar, whose type has not been decided yet."""
 
 
 def normal_key(key: object) -> str:
@@ -26,7 +26,7 @@ def normal_key(key: object) -> str:
 
 
 def parse_yaml(text: str) -> Any:
-    """Dictionaries, lists, quoted strings and `Unquoted` scalars."""
+    """Parse YAML into dictionaries, lists, quoted strings and `Unquoted` scalars."""
     budget = iter(range(_MAX_VALUES))  # Aliases can multiply a small file.
 
     def build(node: yaml.Node) -> Any:
@@ -55,7 +55,7 @@ def parse_yaml(text: str) -> Any:
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
-    """The first reading of `value` that is of the field's type."""
+    """Return the first interpretation of `value` that has the field's type."""
     for reading in _readings(value):
         if accepts(annotation, reading):
             return reading
@@ -81,7 +81,7 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
 
 
 def _readings(value: Any) -> Iterator[Any]:
-    """All that a value could mean, from the likeliest on."""
+    """Yield every possible interpretation of a value, the most likely first."""
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, list | tuple):
@@ -105,7 +105,7 @@ def _readings(value: Any) -> Iterator[Any]:
 
 
 def _guess(value: Any) -> Any:
-    """For the inside of a list or mapping, where no type is declared."""
+    """Return the most likely interpretation of a value inside a list or mapping, where no type is declared."""
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,5 @@
-# The recipe of xpos_hf.DEMO_MODEL, of 3.8M parameters: minutes on a GPU, or some hours on two cores.
+# The recipe of xpos_hf.DEMO_MODEL, which has 3.8M parameters.
+# It trains in minutes on a GPU, or in some hours on two CPU cores.
 model:
   vocab_size: 4096
   hidden_size: 256
@@ -8,10 +9,10 @@ model:
   head_dim: 32
   global_layers: [2]
   tie_word_embeddings: true
-  training_length: 32  # Blocks of 16 leave more to the global layer, which then recalls more.
-  xpos_scale_base: 64  # Twice the training length, which recalls more than the paper's half.
+  training_length: 32  # Blocks of only 16 tokens make the model rely on its global layer, which improves recall.
+  xpos_scale_base: 64  # Twice the training length. This gives better recall than the paper's value, half of it.
   qk_norm: true
-  attention_bias: true  # A head can then attend by position alone, and copying sets in sooner.
+  attention_bias: true  # Lets a head attend by position alone, so the model learns to copy sooner.
 data:
   tokenizer_characters: 30_000_000
   row_length: 1024

@@ -1,4 +1,4 @@
-# The paper's shape: about 360M parameters, here on 7.3B tokens.
+# A model with the xPos paper's shape and about 360M parameters, trained here on 7.3B tokens.
 model:
   vocab_size: 50304
   hidden_size: 1024
@@ -11,7 +11,7 @@ model:
 training:
   max_steps: 14000
   per_device_train_batch_size: 8
-  tokens_per_step: 524_288  # On any number of devices.
+  tokens_per_step: 524_288  # The total over all devices, however many there are.
   optim: muon
   learning_rate: 3e-3
   lr_scheduler_type: linear

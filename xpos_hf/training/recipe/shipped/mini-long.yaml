@@ -1,4 +1,5 @@
-# A model of a million parameters whose global layer recalls from far past its rows: a quarter of an hour on one core.
+# A model of a million parameters with one global layer, which recalls text from far beyond the length of its
+# training sequences. It trains in a quarter of an hour on one CPU core.
 model:
   vocab_size: 2048
   hidden_size: 128
@@ -8,9 +9,9 @@ model:
   global_layers: [2]
   tie_word_embeddings: true
   training_length: 64
-  xpos_scale_base: 128  # Twice the training length, which recalls more than the paper's half.
+  xpos_scale_base: 128  # Twice the training length. This gives better recall than the paper's value, half of it.
   qk_norm: true
-  attention_bias: true  # A head can then attend by position alone, and copying sets in sooner.
+  attention_bias: true  # Lets a head attend by position alone, so the model learns to copy sooner.
 data:
   tokenizer_characters: 10_000_000
   validation_tokens: 65_536

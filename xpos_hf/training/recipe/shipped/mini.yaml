@@ -1,4 +1,5 @@
-# The shape of tiny, trained for long enough to copy from its context: about half an hour on one core.
+# A model with the shape of `tiny`, trained for long enough to learn to copy from its context.
+# It trains in about half an hour on one CPU core.
 model:
   vocab_size: 2048
   hidden_size: 128
@@ -7,9 +8,9 @@ model:
   num_attention_heads: 4
   tie_word_embeddings: true
   training_length: 256
-  xpos_scale_base: 512  # Twice the training length, which recalls more than the paper's half.
+  xpos_scale_base: 512  # Twice the training length. This gives better recall than the paper's value, half of it.
   qk_norm: true
-  attention_bias: true  # A head can then attend by position alone, and copying sets in sooner.
+  attention_bias: true  # Lets a head attend by position alone, so the model learns to copy sooner.
 data:
   tokenizer_characters: 10_000_000
   validation_tokens: 65_536

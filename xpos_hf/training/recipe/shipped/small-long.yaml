@@ -1,4 +1,5 @@
-# small, with one global layer in four and rows of eight blocks. Nobody has trained it yet.
+# The `small` recipe, with one global layer in every four, and sequences of eight blocks (4,096 tokens).
+# No model has been trained with this recipe yet.
 model:
   vocab_size: 50304
   hidden_size: 768
@@ -8,7 +9,7 @@ model:
   global_layers: [2, 6, 10]
   tie_word_embeddings: true
   training_length: 1024
-  xpos_scale_base: 2048  # Twice the training length, which recalls more than the paper's half.
+  xpos_scale_base: 2048  # Twice the training length. This gives better recall than the paper's value, half of it.
   qk_norm: true
 data:
   row_length: 4096
@@ -18,7 +19,7 @@ data:
 training:
   max_steps: 5000
   per_device_train_batch_size: 4
-  tokens_per_step: 524_288  # On any number of devices.
+  tokens_per_step: 524_288  # The total over all devices, however many there are.
   optim: muon
   learning_rate: 4e-3
   lr_scheduler_type: linear

@@ -1,4 +1,4 @@
-# About 124M parameters and 2.6B tokens, for one GPU.
+# A model of about 124M parameters, trained on 2.6B tokens. It is sized for one GPU.
 model:
   vocab_size: 50304
   hidden_size: 768
@@ -7,12 +7,12 @@ model:
   num_attention_heads: 12
   tie_word_embeddings: true
   training_length: 1024
-  xpos_scale_base: 2048  # Twice the training length, which recalls more than the paper's half.
+  xpos_scale_base: 2048  # Twice the training length. This gives better recall than the paper's value, half of it.
   qk_norm: true
 training:
   max_steps: 5000
   per_device_train_batch_size: 16
-  tokens_per_step: 524_288  # On any number of devices.
+  tokens_per_step: 524_288  # The total over all devices, however many there are.
   optim: muon
   learning_rate: 4e-3
   lr_scheduler_type: linear

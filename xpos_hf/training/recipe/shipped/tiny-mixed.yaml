@@ -1,4 +1,4 @@
-# `tiny`, with retention in its first and last layers and attention between them.
+# The `tiny` recipe, with retention in the first and last layers, and attention in the middle one.
 model:
   vocab_size: 2048
   hidden_size: 128
@@ -7,7 +7,7 @@ model:
   num_attention_heads: 4
   tie_word_embeddings: true
   training_length: 256
-  xpos_scale_base: 512  # Twice the training length, which recalls more than the paper's half.
+  xpos_scale_base: 512  # Twice the training length. This gives better recall than the paper's value, half of it.
   qk_norm: true
   retention_layers: [0, 2]
 data:
@@ -17,7 +17,7 @@ training:
   max_steps: 1000
   per_device_train_batch_size: 8
   optim: muon
-  optim_args: momentum=0.8  # So small a batch does better with less than the usual 0.95.
+  optim_args: momentum=0.8  # A batch this small trains better with less momentum than the usual 0.95.
   learning_rate: 1e-2
   lr_scheduler_type: linear
   warmup_steps: 0.05

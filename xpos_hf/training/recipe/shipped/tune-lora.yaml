@@ -1,5 +1,5 @@
-# `tune`, with a LoRA adapter that is merged at the end. Needs PEFT.
-start_from: ""  # Required. Empty, it stops the run from training a new model instead.
+# The `tune` recipe with a LoRA adapter, which is merged at the end. It needs PEFT.
+start_from: ""  # The checkpoint to fine-tune. Left empty, it makes --from required.
 lora:
   rank: 16
   alpha: 32

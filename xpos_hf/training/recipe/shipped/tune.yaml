@@ -1,6 +1,7 @@
-# A short tuning of all weights after `xpos-hf convert`. Give the checkpoint with --from.
-# Under blocks of up to 1,024, these rows meet block borders and displaced sinks.
-start_from: ""  # Required. Empty, it stops the run from training a new model instead.
+# A short fine-tuning of all weights after `xpos-hf convert`. Give the checkpoint with --from.
+# With a block size of up to 1,024 tokens, these sequences are long enough to train the model across block
+# boundaries, and with its attention sinks moved to the start of the previous block.
+start_from: ""  # The checkpoint to fine-tune. Left empty, it makes --from required.
 data:
   row_length: 4096
   validation_tokens: 32_768
