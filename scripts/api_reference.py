@@ -103,7 +103,11 @@ def _entry(level: int, name: str, value: Any) -> Iterator[str]:
 
 
 def render() -> str:
-    parts = [_OPENING.strip()]
+    links: dict[str, list[str]] = {module_name: [] for module_name in MODULES}
+    for module_name, name, _ in public_objects():
+        links[module_name].append(f"[`{name}`](#{name.lower()})")
+    contents = (f"| `{module_name}` | {', '.join(names)} |" for module_name, names in links.items())
+    parts = [_OPENING.strip(), "\n".join(["| Import from | Names |", "|---|---|", *contents])]
     for module_name, name, value in public_objects():
         if (heading := f"## {module_name}") not in parts:
             parts.append(heading)

@@ -58,7 +58,8 @@ def step_seconds(model: Any, ids: Tensor, steps: int = 48, **options: Any) -> fl
     ticks: list[float] = []
     streamer = SimpleNamespace(put=lambda _: ticks.append(now()), end=lambda: None)
     model.generate(ids, max_new_tokens=steps + 2, pad_token_id=0, streamer=streamer, **options)
-    return (ticks[-1] - ticks[2]) / steps  # After the prompt's tick, its token's, and a step to warm up.
+    timed = ticks[2:]  # After the prompt's tick, its token's, and a step to warm up. The text may end early.
+    return (timed[-1] - timed[0]) / (len(timed) - 1)
 
 
 def peak_mib(work: Callable[[], Any], device: torch.device) -> float:

@@ -2,7 +2,19 @@
 
 
 class InputError(ValueError):
-    """A file, a folder or an option that the user gave cannot be used. The message says what to do."""
+    """A file, a folder or an option that the user gave cannot be used. The message says what to do.
+
+    It is a subclass of `ValueError`. The commands print its message without a traceback.
+
+    Example:
+        >>> from xpos_hf.errors import InputError
+        >>> from xpos_hf.training import load_recipe
+        >>> try:
+        ...     load_recipe("no-such-recipe")
+        ... except InputError as error:
+        ...     print("no-such-recipe" in str(error))
+        True
+    """
 
 
 class NothingToLearn(InputError):

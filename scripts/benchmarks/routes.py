@@ -139,10 +139,14 @@ def route_replies(bench: Bench) -> Rows:
             text = " ".join(request.format(_PASSAGE).split())
             arguments = "chat", routes.folder, "--max-new-tokens", 128
             timers: Timers = {"chat": partial(routes.command, *arguments, text=text + "\n")}
-            if routes.tokenizer.chat_template:
-                options = {"messages": [{"role": "user", "content": text}], "max_tokens": 128, "temperature": 0}
-                timers["serve"] = partial(_streamed, routes.client.chat.completions.create, **options)
             ids = torch.tensor([routes.tokenizer(text).input_ids])
+            if routes.tokenizer.chat_template:
+                messages = [{"role": "user", "content": text}]
+                options = {"messages": messages, "max_tokens": 128, "temperature": 0}
+                timers["serve"] = partial(_streamed, routes.client.chat.completions.create, **options)
+                ids = torch.tensor(
+                    [routes.tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids]
+                )
             timers[_EAGER] = routes.python(routes.models[_EAGER], ids)
             yield from routes.race(title, timers, depth=ids.shape[1], steps=_STEPS)
 

@@ -115,7 +115,14 @@ class XPosCache(Cache):
         self._is_from_file = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        """The number of tokens that the model has been given, including padding and those no longer stored."""
+        """Count the tokens that the model has been given.
+
+        Args:
+            layer_idx: Ignored, since the count is the same for all layers.
+
+        Returns:
+            The number of tokens in each sequence, including padding and tokens whose keys have been dropped.
+        """
         return 0 if self.history is None else int(self.history.length)
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
