@@ -30,6 +30,7 @@ def test_the_difference_is_the_mean_over_documents_with_its_own_error(corpus, to
     assert (point["difference"], point["difference_error"]) == pytest.approx(expected, abs=1e-5)
     wholes = [entry["documents"]["whole"] for entry in saved]
     assert wholes[1]["difference"] == pytest.approx(wholes[1]["loss"] - wholes[0]["loss"])
+    assert abs(wholes[1]["difference"]) > 1e-3
     table = next(table for table in report.tables(results) if "paired" in table.title)
     assert table.rows == [["1", "{:+.4f} ± {:.4f}".format(*expected)]]
 
@@ -41,3 +42,6 @@ def test_masks_are_compared_and_other_tokens_are_not(trained, corpus, tmp_path):
     options = OPTIONS | {"measures": ["perplexity"], "masks": ["blockwise", "full"]}
     results = evaluate([trained, tmp_path / "other"], corpus, tmp_path / "out", **options)
     assert ["difference" in entry["perplexity"]["64"] for entry in results["models"]] == [False, True, False, False]
+    blockwise, full = (entry["perplexity"]["64"] for entry in results["models"][:2])
+    assert full["difference"] == pytest.approx(full["loss"] - blockwise["loss"])
+    assert abs(full["difference"]) > 1e-6

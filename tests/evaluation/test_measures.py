@@ -168,6 +168,7 @@ def test_errors_are_those_over_the_documents():
     alone = [perplexity_by_length(model, Sample(row[None], 20, 1), [8])[8] for row in ids]
     result = perplexity_by_length(model, Sample(ids, 100, 5), [8])[8]
     assert alone[0].loss_error is None
+    assert min(result.loss_error, result.bits_per_byte_error) > 1e-3
     assert result.loss_error == pytest.approx(stdev(each.loss for each in alone) / 5**0.5, rel=1e-4)
     assert result.bits_per_byte_error == pytest.approx(stdev(each.bits_per_byte for each in alone) / 5**0.5, rel=1e-4)
     assert result.perplexity_error == pytest.approx(
@@ -176,6 +177,7 @@ def test_errors_are_those_over_the_documents():
 
     others = [Sample(ids[torch.arange(5) != index], 80, 4) for index in range(5)]
     means = [fmean(measure_resolution(model, sample, 8, False)[0].values()) for sample in others]
+    assert stdev(means) > 1e-6
     assert measure_resolution(model, Sample(ids, 100, 5), 8, False)[1] == pytest.approx(stdev(means) * 4 / 5**0.5)
 
 

@@ -5,8 +5,11 @@ import importlib
 import json
 import math
 import re
+import runpy
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,7 +30,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from xpos_hf import DEMO_MODEL, XPosForCausalLM
 from xpos_hf.data import Corpus
-from xpos_hf.evaluation import leading_tokens
+from xpos_hf.evaluation import leading_tokens, retrieval_by_length
 from xpos_hf.training import load_recipe
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +39,13 @@ pytestmark = pytest.mark.slow
 
 def run(script, *words, **env):
     return python("-m", f"scripts.{script}", *words, cwd=ROOT, env={"COLUMNS": "250"} | env)
+
+
+@pytest.fixture
+def experiment(monkeypatch):
+    """Imports a module of scripts/experiments by its name."""
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"scripts.experiments.{name}")
 
 
 @pytest.fixture
@@ -120,6 +130,33 @@ def test_conversion(books, llama, tokenizer, tmp_path):
     assert results["far-no-decay"]["loss"][:2] == pytest.approx(results["far-original"]["loss"][:2], rel=1e-4)
     changes = [max(results["skipping-no-decay"][f"{count} blocks"]["largest change"]) for count in (2, 3)]
     assert changes[0] > 1e-3 > changes[1]  # Two layers reach three blocks.
+    ours, theirs = ([x["gain"] for x in results[f"recall-{name}"].values()] for name in ("no-decay", "original"))
+    assert ours == pytest.approx(theirs, abs=1e-4)  # These distances all lie within two blocks.
+    assert len(set(theirs)) == 3
+
+
+@torch.no_grad()
+def test_the_scripts_count_the_pass_keys_that_a_trained_model_finds(experiment, books, tmp_path):
+    """The other tests' models have random weights and find no key, so they cannot tell a count from a constant 0."""
+    write_documents(books / "validation.jsonl", sentences(2, words=12_500, seed=1))
+    model, tokenizer = XPosForCausalLM.from_pretrained(DEMO_MODEL), AutoTokenizer.from_pretrained(DEMO_MODEL)
+    args = SimpleNamespace(data=books, output=tmp_path / "out", model=DEMO_MODEL, block_size=16, trials=2)
+    sample = leading_tokens(Corpus.open(books, split="validation"), tokenizer, 1536)
+
+    def count(sample, **options):
+        found = retrieval_by_length(model, tokenizer, sample, [1536], **options)[1536].pass_key_right
+        right = sum(map(sum, found))
+        assert right > 0
+        return right
+
+    lookback, rereading, decay = map(experiment, ["lookback", "rereading", "decay"])
+    study, together = lookback.LookbackStudy(args), f"{count(sample)} of 8"
+    assert together in lookback.table({"Demo": study.retrieve("together", lambda: model, sample, 1536, 2)})
+    assert rereading.retrieve(study, "apart", model, sample.tokens, 1536)[0] == f"{count(sample, separately=True)} of 8"
+    figures = decay.measure(args, Path(DEMO_MODEL))
+    assert decay.against(figures, figures)[-1] == together
+    study = experiment("recall_study").RecallStudy(Path(DEMO_MODEL), books)
+    assert list(study.pass_keys(1536).values()) == [count(study.sample(1537, 2))]
 
 
 @torch.no_grad()
@@ -171,6 +208,7 @@ def test_rereading(llama, tmp_path):
         assert numbers_after(title, output)[1:3] == [8, pytest.approx(fmean(losses), abs=0.006)]
     means = [fmean(x for at in range(2) for x in results[f"text-train-{way}-{at}"]) for way in ("blocks", "rereading")]
     assert numbers_after("24 stretches", output)[:3] == pytest.approx([*means, means[1] - means[0]], abs=6e-4)
+    assert means[0] != means[1]
     assert len({str(x["passage_loss"]) for name, x in results.items() if re.match("tune-.*text0$", name)}) > 1
     assert len(set(results["long-reply-0"].values())) == 2
     assert [figures[0] for figures in results["speed"].values()] == [128, 64, 65_536, 65_536]
@@ -209,7 +247,14 @@ def test_questions(zoo, tmp_path):
         assert numbers_after(place, output)[::2] == [2, 2, 2, 1, 1, 1]
 
 
-def test_truncation(llama, tmp_path):
+def test_a_reply_is_right_only_if_it_holds_an_answer(experiment):
+    """In `test_questions`, whose model writes nonsense, one question accepts every reply and the other none."""
+    is_right, question = experiment("questions").is_right, {"answers": ["zed", "12"]}
+    replies = {"It is Zed's.": True, "12, I think": True, "Amazed": False, "120": False, "12,000": False, "": False}
+    assert {reply: is_right(reply, question) for reply in replies} == replies
+
+
+def test_truncation(experiment, llama, tmp_path, monkeypatch):
     write(tmp_path / "books", {"train.jsonl": json.dumps({"text": "\n".join(sentences(400, words=9))})})
     options = ["--data", tmp_path / "books", "--model", llama, "--block-size", 64, "--cases", 2]
     output = run("experiments.truncation", *options, "--output", tmp_path / "out", HF_HOME=str(tmp_path)).stdout
@@ -222,15 +267,52 @@ def test_truncation(llama, tmp_path):
         assert ours != last
         row = numbers_after("| generate", output.split(f"## {kind}")[1])
         assert row[:2] == pytest.approx([ours, ours - last], abs=6e-4)
+        assert row[-2:] == [0, 2]
+
+    # Random weights get no answer exactly right, so a method that knows the answers is scored too.
+    truncation = experiment("truncation")
+    monkeypatch.setitem(truncation.METHODS, "oracle", lambda study, case, answer: 50 * torch.eye(300)[answer][None])
+    monkeypatch.setattr(truncation, "books_of", lambda *_: [])
+    args = SimpleNamespace(data="", model=llama, output=tmp_path / "out", block_size=64, cases=2, tune=False)
+    args.methods = ["oracle"]
+    loss, *_, right, cases = numbers_after("| oracle", truncation.compare("log", truncation.Study(args)))
+    assert (loss, right, cases) == (0, 2, 2)
 
 
-def test_ruler(llama, tmp_path):
+def test_ruler(llama, tokenizer, tmp_path, monkeypatch, capsys):
+    """Both models generate, and their replies are then replaced by ones that are right to a known degree."""
+
+    def reply(prompt, index, is_original):
+        if needle := re.search(r"magic numbers for \S+ is: (\d+)", prompt):
+            return needle[1] if is_original or index == 0 else "unknown"
+        coded_words = re.findall(r"\b[a-z]{6}\b", prompt.split("coded words.")[1].split("Question:")[0])
+        return " ".join(word for word, _ in Counter(coded_words).most_common(2 if is_original else 1))
+
+    def answering(stock):
+        def generate(model, input_ids, **options):
+            assert stock(model, input_ids=input_ids, **options).shape[1] > input_ids.shape[1] > 2000
+            is_original = model.config.model_type == "llama"
+            assert is_original or model.config.reread_tokens
+            replies = [reply(prompt, at, is_original) for at, prompt in enumerate(tokenizer.batch_decode(input_ids))]
+            ids = [torch.tensor(tokenizer(text).input_ids) for text in replies]
+            return torch.cat([input_ids, torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)], dim=1)
+
+        return generate
+
+    for kind in (LlamaForCausalLM, XPosForCausalLM):
+        monkeypatch.setattr(kind, "generate", answering(kind.generate))
     (tmp_path / "tokenizers/punkt_tab").mkdir(parents=True)  # Or lm-eval downloads it, though no task here needs it.
+    monkeypatch.setenv("NLTK_DATA", str(tmp_path))
+    monkeypatch.setattr("nltk.data.path", [str(tmp_path)])
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     options = ["--model", llama, "--block-size", 64, "--samples", 2, "--lengths", 4096, "--output", tmp_path / "out"]
-    output = run("experiments.ruler", *options, "niah_single_1", "ruler_fwe", NLTK_DATA=str(tmp_path)).stdout
+    monkeypatch.setattr("sys.argv", ["ruler", *map(str, options), "niah_single_1", "ruler_fwe"])
+    monkeypatch.syspath_prepend(ROOT)
+    runpy.run_module("scripts.experiments.ruler", run_name="__main__")
+
     names = [f"{task}-{model}-4096" for task in ("niah_single_1", "ruler_fwe") for model in ("original", "rereading")]
-    assert results_in(tmp_path / "out") == dict.fromkeys(names, 0)  # A length without samples would have -1.
-    assert output.count("| 0% | 0% |") == 2
+    assert results_in(tmp_path / "out") == pytest.approx(dict(zip(names, [1, 1 / 2, 2 / 3, 1 / 3], strict=True)))
+    assert re.findall(r"\| (\d+)% \| (\d+)% \|", capsys.readouterr().out) == [("100", "50"), ("67", "33")]
 
 
 def test_paper(books, tmp_path):
@@ -239,7 +321,7 @@ def test_paper(books, tmp_path):
     options += ["--kinds", "xpos-quarter", "rope", "alibi", "mixed"]
     run("experiments.paper", "--data", books, "--output", out, *options)
     summary, trials = (out / "summary.md").read_text(), results_in(out / "rates")
-    _, rates, perplexity, _, recall, _ = summary.split("## ")
+    _, rates, perplexity, resolution, recall, copying = summary.split("## ")
     assert numbers_after("xPos", rates) == pytest.approx([trials["xpos-1e-06"], trials["xpos-0.01"], 0.01], abs=0.006)
     assert load_recipe(out / "xpos-quarter-seed0/recipe.yaml").training["learning_rate"] == 0.01
     kinds = {"÷ 4, blockwise": ("xpos-quarter", 0), "RoPE, full": ("rope", 1), "ALiBi, full": ("alibi", 1)}
@@ -250,8 +332,19 @@ def test_paper(books, tmp_path):
         assert config["xpos_scale_base"] == config["training_length"] / (8 if "quarter" in kind else 2)
         means = [fmean(x["perplexity"][length]["perplexity"] for x in models) for length in models[0]["perplexity"]]
         assert numbers_after(title, perplexity)[::2] == pytest.approx(means, abs=0.06)
+        assert len(set(means)) > 1
+        models = [results_in(out / f"{kind}-seed{seed}/resolution")["results"]["models"][mask] for seed in range(2)]
+        means = [fmean(x["resolution"][length]["mean"] for x in models) for length in models[0]["resolution"]]
+        assert numbers_after(title, resolution)[::2] == pytest.approx(means, abs=6e-5)
+        assert len(set(means)) > 1
         blockwise, full = results_in(out)[f"{kind}-seed0"]
         assert blockwise != full
+    runs = [results_in(out)[f"copying-xpos-seed{seed}"] for seed in range(2)]
+    gains = [fmean(x["recall"]["0"][distance]["gain"] for x in runs) for distance in runs[0]["recall"]["0"]]
+    row = numbers_after("| xPos |", copying)
+    assert row[:2] == pytest.approx([x["loss"] for x in runs], abs=0.006)
+    assert row[2::2] == pytest.approx(gains, abs=0.06)
+    assert abs(gains[0]) > 1e-4 > abs(gains[-1])  # Blocks alone do not reach the longest distance.
     assert "| Mixed |" in recall
     assert {file.stem for file in out.glob("*.png")} == {"perplexity", "recall", "copying"}
 
@@ -267,7 +360,7 @@ def test_recipe(books, tmp_path):
         assert (printed, ratio) == (pytest.approx(mean, abs=0.06), pytest.approx(mean / means[0], abs=0.006))
 
 
-def test_exercises(books, tmp_path, monkeypatch):
+def test_exercises(experiment, books, tmp_path):
     options = ["--rows", 4, "--trials", 4, *as_options(QUICK)]
     output = run("experiments.exercises", "--data", books, "--output", tmp_path / "out", *options).stdout
     ours, control = (results_in(tmp_path / "out")[f"{kind}-seed0"]["perplexity"] for kind in ("with", "without"))
@@ -275,8 +368,14 @@ def test_exercises(books, tmp_path, monkeypatch):
     assert numbers_after("| With, seed 0", output)[:3] == pytest.approx(list(ours.values()), abs=0.006)
     assert numbers_after("The ratio", output) == [pytest.approx(ours["All text"] / control["All text"], abs=6e-4)]
 
-    monkeypatch.syspath_prepend(ROOT)
-    repeats_a_pair = importlib.import_module("scripts.experiments.exercises").repeats_a_pair
+    # So short a run recalls next to nothing, so the script's measure is also taken of a trained model.
+    exercises = experiment("exercises")
+    figures = exercises.measure(SimpleNamespace(data=books, rows=8, trials=4), Path(DEMO_MODEL))
+    assert all(recall["gain"] > 0.5 for recall in figures["recall"].values())
+    assert (
+        figures["perplexity"]["Repeated pairs"] < figures["perplexity"]["All text"] < figures["perplexity"]["The rest"]
+    )
+    repeats_a_pair = exercises.repeats_a_pair
     assert repeats_a_pair(torch.tensor([[1, 2, 3, 1, 2, 1, 3, 1]])).int().tolist() == [[0, 0, 0, 1, 0, 0, 1]]
 
 
@@ -285,7 +384,8 @@ def test_plain_trainer(books, tmp_path):
     output = run("experiments.plain_trainer", "--data", books, "--output", tmp_path / "out", *options).stdout
     results = results_in(tmp_path / "out")
     assert results.keys() == {"collator-1", "collator-2", "no-norms-1", "no-norms-2"}
-    assert len({figures["Perplexity, 64"] for figures in results.values()}) == 4
+    for name in ("Perplexity, 64", "Recall, 1,024"):
+        assert len({figures[name] for figures in results.values()}) == len(results)
     table = output.split("A stock Trainer")[1]
     assert numbers_after("Perplexity, 64", table)[0] == pytest.approx(results["collator-1"]["Perplexity, 64"], 1e-3)
 
@@ -305,7 +405,7 @@ def test_demo_model(books, tmp_path):
     assert 0 < figures["Repeated 4-grams in samples"] < 1
 
 
-def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
+def test_global_layers(experiment, books, tokenizer, tmp_path):
     write_documents(books / "validation.jsonl", sentences(3, words=3300, seed=1))
     settings = {name: value for name, value in QUICK.items() if "layers" not in name}
     settings |= {"data.row_length": 64, "data.long_row_length": 128, "training.max_steps": 4}
@@ -314,11 +414,11 @@ def test_global_layers(books, tokenizer, tmp_path, monkeypatch):
     results = results_in(tmp_path / "out")
     assert results.keys() == {"global-1", "rope-2", "blocks-1", "look-back"}
     assert results["blocks-1"]["Recall, 1,536"] == 0 != results["global-1"]["Recall, 1,536"]
+    assert len({results[name]["Perplexity, 256"] for name in ("global-1", "rope-2", "blocks-1")}) == 3
     assert numbers_after("Perplexity, 256", output)[0] == pytest.approx(results["global-1"]["Perplexity, 256"], 1e-3)
 
-    monkeypatch.syspath_prepend(ROOT)
     ids = torch.tensor(tokenizer("the catqxj the cat catqxj" + " the" * 9 + " catqxj the").input_ids)
-    found = importlib.import_module("scripts.experiments.far_recall").rare_words(tokenizer, ids, far=8)
+    found = experiment("far_recall").rare_words(tokenizer, ids, far=8)
     assert {kind: [tokenizer.decode(ids[x]) for x in words] for kind, words in found.items()} == {
         "new": [" catqxj"],
         "far": [" catqxj"],

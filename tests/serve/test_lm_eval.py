@@ -1,12 +1,23 @@
-"""lm-eval gets the same scores through the server as from the model itself."""
+"""lm-eval gets the same scores through the server as from the model itself, and both are the known ones."""
 
 import json
 
 import pytest
+import torch
 from helpers import chat_pair, sentences
 from serving import serving
 
 pytestmark = pytest.mark.slow
+
+CHOICES = ["the cat", "a dog", "on"]
+
+
+@torch.no_grad()
+def log_likelihood(model, tokenizer, text, choice):
+    start, ids = len(tokenizer(text).input_ids), tokenizer(f"{text} {choice}", return_tensors="pt").input_ids
+    return -float(
+        torch.nn.functional.cross_entropy(model(ids).logits[0, start - 1 : -1], ids[0, start:], reduction="sum")
+    )
 
 
 def test_local_completions_agrees_with_the_hf_backend(tokenizer, tmp_path, monkeypatch):
@@ -17,13 +28,15 @@ def test_local_completions_agrees_with_the_hf_backend(tokenizer, tmp_path, monke
     model, tokenizer = chat_pair(tokenizer, eos_token_id=0)
     model.config.reread_tokens = 0  # The server would reread, and this model's own `generate()` would not.
     model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
-    rows = []
+    rows, likelihoods = [], []
     for index, text in enumerate(sentences(12, words=90)):
         ids = tokenizer(text, return_tensors="pt").input_ids
         own = tokenizer.decode(model.generate(ids, max_new_tokens=20)[0, ids.shape[1] :]).split("a")[0]
-        rows.append(
-            {"text": text, "own": own if index % 3 else "?", "choices": ["the cat", "a dog", "on"], "gold": index % 3}
-        )
+        likelihoods += [log_likelihood(model, tokenizer, text, choice) for choice in CHOICES]
+        worst, _, best = torch.tensor(likelihoods[-3:]).argsort().tolist()
+        # The model's own text is the target in two rows of three, and its own choice in three rows of four.
+        targets = {"own": own if index % 3 else "?", "gold": best if index % 4 else worst}
+        rows.append({"text": text, "choices": CHOICES} | targets)
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     shared = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}}}
     shared |= {"test_split": "test", "doc_to_text": "text"}
@@ -52,4 +65,6 @@ def test_local_completions_agrees_with_the_hf_backend(tokenizer, tmp_path, monke
         served = evaluate("local-completions", **address, tokenizer_backend="huggingface")
     assert served[:2] == direct[:2]
     assert served[2] == pytest.approx(direct[2], abs=1e-3)
-    assert served[0][1] == pytest.approx(2 / 3)
+    assert served[2] == pytest.approx(likelihoods, abs=1e-3)
+    assert len(set(served[2])) == len(likelihoods)
+    assert served[0] == pytest.approx((3 / 4, 2 / 3))
