@@ -390,6 +390,17 @@ def test_plain_trainer(books, tmp_path):
     assert numbers_after("Perplexity, 64", table)[0] == pytest.approx(results["collator-1"]["Perplexity, 64"], 1e-3)
 
 
+def test_by_length(books, tmp_path):
+    run("experiments.by_length", "--data", books, "--output", tmp_path / "out", "--steps", 2, "--lengths", 512, 1024)
+    results = results_in(tmp_path / "out")
+    assert results.keys() == {"xpos-1", "xpos-2", "rope-1", "rope-2"}
+    for name in ("Perplexity, 512", "Recall, 1,024"):
+        assert len({figures[name] for figures in results.values()}) == len(results)
+    config = XPosForCausalLM.from_pretrained(tmp_path / "out/rope-1").config
+    assert (config.position_embedding_type, config.blockwise, config.global_layers) == ("rope", False, None)
+    assert (tmp_path / "out/by_length.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_demo_model(books, tmp_path):
     """The demo model stands in for a run, so that a measure which recalled nothing would fail."""
     XPosForCausalLM.from_pretrained(DEMO_MODEL).save_pretrained(tmp_path / "run")
