@@ -246,7 +246,7 @@ def test_by_meaning_a_sentence_is_helped_by_its_neighbours_in_the_same_text(toke
         (lambda pair: Conversation(*pair).read(b"bytes"), "must be a string"),
         (lambda pair: Conversation(*pair).read("\udce9"), "UTF-8"),
         (lambda pair: Conversation(*pair).read("a" * 10_000_001), "10,000,000"),
-        (lambda pair: Conversation(*pair).send("a", reread_tokens=4), "not to one reply"),
+        (lambda pair: Conversation(*pair).send("a", reread_tokens=4), "One reply cannot change it"),
         (lambda pair: Conversation(*pair, embeddings="any", reread_tokens=0), "--reread"),
         (lambda pair: Conversation(*pair, reranker="any", reread_tokens=0), "--reread"),
         (lambda pair: Conversation(*pair, reranker="./nowhere/at/all"), "Cannot load the reranker"),

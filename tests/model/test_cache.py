@@ -125,7 +125,7 @@ def test_the_cache_of_another_model_is_refused(other):
 
 
 def test_llama_refuses_our_cache():
-    with pytest.raises(ValueError, match="only xPos models"):
+    with pytest.raises(ValueError, match="only with xPos models"):
         enlarge(LlamaForCausalLM(LlamaConfig(**SHAPE)))(random_ids(1, 3), cache=XPosCache(tiny_model().config))
 
 
