@@ -41,7 +41,7 @@ app = typer.Typer(
 _RECIPES = """Recipes that train a new model:
   tiny        0.9M parameters; takes minutes on a CPU
   tiny-mixed  tiny, with retention instead of attention in two layers
-  mini        tiny, trained until it can copy from its context
+  mini        the tiny model, trained until it can repeat earlier passages
   mini-long   1.1M parameters, with a global layer for long-range recall
   demo-model  3.8M parameters; the recipe of the bundled demo model
   small       124M parameters, for one GPU
@@ -51,7 +51,7 @@ _RECIPES = """Recipes that train a new model:
 Recipes that fine-tune the checkpoint given with --from:
   tune        a short fine-tuning of all weights
   tune-lora   a short fine-tuning with LoRA (needs PEFT)
-  tune-decay  restores the recall that convert --decay costs (needs PEFT)
+  tune-decay  regains recall lost by converting with --decay (needs PEFT)
 
 A global layer attends to the whole text, not only to two blocks. Retention
 is a recurrent form of attention without the softmax.
@@ -101,7 +101,7 @@ Tokenizer = Annotated[
 KeepSpecialTokens = Annotated[
     bool,
     _option(
-        "Tokenize text that spells a special token, such as <|endoftext|>, as that token. By default it stays text.",
+        "Treat a literal <|endoftext|> or the like in the data as the special token. By default it stays text.",
         "--keep-special-tokens",
         panel=_READING,
     ),
