@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graphs import SLOTS_IN_A_RUN, Graph, Shape, StepInputs
+from .graphs import SLOTS_IN_A_RUN, Graph, Shape, StepInputs, cached_columns
 from .library import load_graph
 
 
@@ -52,21 +52,20 @@ def _random_inputs(shape: Shape, size: int, rows: int, slots: int) -> list[Tenso
         inputs.append(torch.empty(weight.shape, dtype=getattr(torch, dtype)).normal_(std=weight.shape[-1] ** -0.5))
     if shape.is_head:
         return inputs
-    is_global = "global_head_dim" in settings
-    head_dim = settings["global_head_dim" if is_global else "head_dim"]
+    head_dim = settings["global_head_dim" if shape.is_global else "head_dim"]
     heads = settings["num_key_value_heads"] * settings["head_dim"] // head_dim
-    columns = (slots // SLOTS_IN_A_RUN + 1) * SLOTS_IN_A_RUN + size
+    columns = cached_columns(slots) + size
     visible = torch.rand(size, columns) < 0.9
     visible[:, slots:-size] = False
     visible[:, -size] = True
     inputs += StepInputs(
-        query_factors=torch.randn(2, 1 if is_global else 2, 1, size, head_dim),
+        query_factors=torch.randn(2, 1 if shape.is_global else 2, 1, size, head_dim),
         key_factors=torch.randn(2, 1, 1, size, head_dim),
         row=torch.randint(rows, (size,)),
         first=torch.zeros(size, dtype=torch.long),
         slots=torch.tensor([slots]),
         visible=visible,
-        choice=torch.randint(-1, columns, visible.shape) if is_global else torch.randint(2, visible.shape),
+        choice=torch.randint(-1, columns, visible.shape) if shape.is_global else torch.randint(2, visible.shape),
     )
     return inputs + [torch.randn(rows, heads, slots + 7 * (slots > 1), head_dim) for _ in range(2)]
 

@@ -35,11 +35,13 @@ class Shape(NamedTuple):
     settings: tuple[tuple[str, Any], ...]  # Fields of the config.
     dtypes: tuple[str, ...]  # Those of the weights, in the order of `parameters()`.
 
+    @property
+    def is_global(self) -> bool:
+        return "global_head_dim" in dict(self.settings)
+
     def module(self) -> nn.Module:
         """Without weights."""
-        settings = dict(self.settings)
-        is_global = "global_head_dim" in settings
-        config = XPosConfig(**settings, num_hidden_layers=1, global_layers=[0] if is_global else None)
+        config = XPosConfig(**dict(self.settings), num_hidden_layers=1, global_layers=[0] if self.is_global else None)
         with torch.device("meta"):
             if not self.is_head:
                 return XPosDecoderLayer(config, 0).eval()
@@ -63,6 +65,11 @@ class StepInputs(NamedTuple):
     # [tokens, columns]. In a blockwise layer, the version of the query that scores each key: see `SingleQuery`. In a
     # global layer, the column whose key finds each value, or -1 for a key of zeros.
     choice: Tensor
+
+
+def cached_columns(slots: int) -> int:
+    """The number of columns that `StepInputs` has before those of the new tokens."""
+    return (slots // SLOTS_IN_A_RUN + 1) * SLOTS_IN_A_RUN
 
 
 class _Step:
@@ -154,7 +161,7 @@ class Graph(nn.Module):
             if type(linear) is nn.Linear:
                 linear.__class__ = _SummingLinear
         self.names = [name for name, _ in module.named_parameters()]
-        self.is_global = "global_head_dim" in dict(shape.settings)
+        self.is_global = shape.is_global
         self.hidden = [module]  # In a list, so that its empty weights are not exported.
 
     def forward(self, hidden_states: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from ...model.configuration_xpos import XPosConfig
 from ...model.global_attention import WHOLE_DOCUMENT, Shift, archived_keys, sharpening
 from ...model.planning import Plan
 from ...model.xpos import KEY, QUERY, XPosEmbedding
-from .graphs import SLOTS_IN_A_RUN, StepInputs
+from .graphs import StepInputs, cached_columns
 
 
 def blockwise_inputs(plan: Plan, xpos: XPosEmbedding, size: int) -> StepInputs:
@@ -35,7 +35,7 @@ def global_inputs(plan: Plan, config: XPosConfig, size: int) -> StepInputs:
     if config.global_key_shift:
         shift = Shift(plan)
         source = shift.previous.masked_fill(shift.is_first, -1)
-    source = source.where(source < slots, source + (_cached_columns(slots) - slots))
+    source = source.where(source < slots, source + (cached_columns(slots) - slots))
     return _laid_out(key_factors * factor[:, None], key_factors, visible, source[:, None].expand_as(visible))
 
 
@@ -44,7 +44,7 @@ def _laid_out(query_factors: Tensor, key_factors: Tensor, visible: Tensor, choic
     batch_size, seq_len, keys = visible.shape
     size = key_factors.shape[3]
     slots = keys - seq_len
-    cached = _cached_columns(slots)
+    cached = cached_columns(slots)
 
     def in_columns(values: Tensor, dtype: torch.dtype) -> Tensor:
         columns = torch.zeros(size, cached + size, dtype=dtype)
@@ -57,10 +57,6 @@ def _laid_out(query_factors: Tensor, key_factors: Tensor, visible: Tensor, choic
     indices = torch.tensor(row), torch.tensor([x * seq_len for x in row]), torch.tensor([slots])
     factors = query_factors.contiguous(), key_factors.contiguous()
     return StepInputs(*factors, *indices, in_columns(visible, torch.bool), in_columns(choice, torch.long))
-
-
-def _cached_columns(slots: int) -> int:
-    return (slots // SLOTS_IN_A_RUN + 1) * SLOTS_IN_A_RUN
 
 
 def _filled_up(values: Tensor, size: int) -> Tensor:
